@@ -1,0 +1,116 @@
+"""Renders a checkpoint's Jinja chat template in a sandbox, with Hugging Face's settings."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.errors import LingError
+from ling_jax.files import parse_json
+
+Message = Mapping[str, Any]  # as in OpenAI's chat API
+Tool = Mapping[str, Any]
+
+ROLES = ("system", "user", "assistant", "tool")
+_SEAM = "\ufdd0"  # a Unicode noncharacter, reserved for uses like this one
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: str, variables: Mapping[str, str] | None = None) -> None:
+        """`variables` are the names that a template may use besides, such as `eos_token`."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            variables or {},
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        self._origin = origin
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise LingError(
+                f"{origin}: line {error.lineno} of the chat template is not valid Jinja "
+                f"({error.message}). Correct it, or fetch the file again."
+            ) from None
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Any
+    ) -> str:
+        """`options` are template variables, such as `enable_thinking`."""
+        options.setdefault("add_generation_prompt", True)
+        checked = _normalise(messages)
+        try:
+            return self._template.render(messages=checked, tools=tools, **options)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise LingError(
+                f"The chat template of {self._origin} rejected these messages: {error}"
+            ) from None
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        **options: Any,
+    ) -> list[int]:
+        """Renders and tokenizes. A control token quoted in a message stays text.
+
+        Otherwise a message could end its own turn and write one for another role.
+        """
+        controls = sorted({*tokenizer.control_tokens.values(), "<role>", "</role>", "<|role_end|>"})
+        checked = _normalise(messages)
+        for message in checked:
+            for control in controls:
+                seamed = control[:1] + _SEAM + control[1:]
+                message["content"] = message["content"].replace(control, seamed)
+        pieces = self.render(checked, tools, **options).split(_SEAM)
+        return [token for piece in pieces for token in tokenizer.encode(piece)]
+
+
+def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Copies of the messages as templates need them: text content, and arguments as a mapping."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise LingError('Messages must be a list such as [{"role": "user", "content": "Hi"}].')
+    normal = []
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+            raise LingError(f"Message {number} needs a `role`: one of {', '.join(ROLES)}.")
+        content, calls = message.get("content"), message.get("tool_calls") or []
+        if content is None and message["role"] == "assistant":
+            content = ""
+        if not isinstance(content, str):
+            raise LingError(f"The `content` of message {number} must be a string.")
+        if not isinstance(calls, Sequence):
+            raise LingError(f"The `tool_calls` of message {number} must be a list.")
+        normal.append({**message, "content": content})
+        if calls:
+            normal[-1]["tool_calls"] = [_normalise_call(call, number) for call in calls]
+    return normal
+
+
+def _normalise_call(call: Any, number: int) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise LingError(f"A tool call in message {number} has no function `name`.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, f"the tool call's arguments in message {number}")
+    if not isinstance(arguments, Mapping):
+        raise LingError(f"The tool call's `arguments` in message {number} must be a JSON object.")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this keeps key order and escapes neither HTML nor Unicode."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

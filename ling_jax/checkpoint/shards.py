@@ -1,0 +1,119 @@
+"""Finds tensors in safetensors files, and reads them straight into place.
+
+The headers are read here, not by the safetensors library, so that a damaged file is reported by
+the tensor that it lacks, and a stack of experts is filled without a second copy.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from ling_jax.errors import LingError
+from ling_jax.files import read_json_object
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+DTYPES = {
+    "BF16": np.dtype(jnp.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        where = f"{self.path}: tensor {self.name}"
+        if self.dtype not in DTYPES:
+            raise LingError(
+                f"{where} is {self.dtype}, but only {', '.join(DTYPES)} can be read. "
+                "Use the bfloat16 release of this model."
+            )
+        if self.shape != shape:
+            raise LingError(
+                f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}. "
+                "Check that the config belongs to these weights."
+            )
+        if self.size != math.prod(shape) * DTYPES[self.dtype].itemsize:
+            raise LingError(f"{where} has the wrong number of bytes. Download the file again.")
+
+    def read_into(self, target: np.ndarray) -> None:
+        stored = DTYPES[self.dtype]
+        landing = target if target.dtype == stored else np.empty(self.shape, stored)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(landing.reshape(-1).view(np.uint8).data) != self.size:
+                raise LingError(f"{self.path} changed while {self.name} was being read. Try again.")
+        if landing is not target:
+            target[...] = landing
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The weight files, as the index lists them. Their names follow no reliable pattern."""
+    index = folder / INDEX_FILE
+    if not index.exists():
+        return [SINGLE_FILE]
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise LingError(f"{index} has no `weight_map`. Download it again.")
+    for tensor, name in weight_map.items():
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise LingError(f"{index} puts {tensor} in {name!r}, which is not a file of its folder.")
+    return sorted(set(weight_map.values()))
+
+
+def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+    return {
+        tensor.name: tensor for name in shard_names(folder) for tensor in _read_header(folder / name)
+    }
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            text = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        file_size = path.stat().st_size
+    except OSError as error:
+        raise LingError(
+            f"Cannot read the weights in {path}: {error.strerror}. Finish downloading the "
+            "checkpoint; only safetensors files are read."
+        ) from None
+    try:
+        tensors = []
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                begin, end = map(int, entry["data_offsets"])
+                if not 0 <= begin <= end:
+                    raise ValueError(name)
+                dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
+                tensors.append(
+                    StoredTensor(name, path, dtype, shape, 8 + length + begin, end - begin)
+                )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise LingError(
+            f"{path} has a truncated or damaged safetensors header. Download it again "
+            "(in a Git clone, run `git lfs pull`)."
+        ) from None
+    cut = [tensor for tensor in tensors if tensor.offset + tensor.size > file_size]
+    if cut:
+        first = min(cut, key=lambda tensor: tensor.offset)
+        raise LingError(
+            f"{path} is truncated: it ends at byte {file_size:,}, before the end of tensor "
+            f"{first.name}. Download it again."
+        )
+    return tensors

@@ -1,0 +1,161 @@
+"""KDA on any backend: the public function, and the flat form that the model calls."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+import ascend_xla_backend as ascend
+from ling_jax.errors import LingError
+from ling_jax.kernels.backend import Backend, resolve_backend
+from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, xla
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule
+from ling_jax.kernels.rows import Rows
+
+
+def kda(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    initial_state: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    lower_bound: float | None = -5.0,
+    backend: str = "auto",
+    *,
+    schedule: KdaSchedule | None = None,
+) -> tuple[Array, Array]:
+    """Kimi Delta Attention over a batch of sequences.
+
+    Args:
+        q, k: [batch, time, heads, key], already normalised. 1/sqrt(key) is applied here.
+            If q is bfloat16, so are the matmul operands; otherwise they are float32.
+        v: [batch, time, heads, value].
+        g: [batch, time, heads, key], the log decay, from `lower_bound` to 0.
+        beta: [batch, time, heads].
+        initial_state: [batch, heads, key, value]; zeros if omitted.
+        lengths: [batch] real tokens in each row. The rest leave the state alone and give zeros.
+        lower_bound: The least value of g, or None for no bound. A g outside its range is refused.
+            Under `jax.jit`, where it cannot be read, one too low for the kernel gives NaN.
+        backend: `xla`, `pallas`, `ascend` or `auto`.
+        schedule: The Pallas kernel's tiling. The default depends on the length and the bound.
+
+    Returns:
+        The output [batch, time, heads, value] in v's type, and the final float32 state.
+    """
+    inputs = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), jnp.asarray(g), jnp.asarray(beta)
+    state = None if initial_state is None else jnp.asarray(initial_state, jnp.float32)
+    row_lengths = None if lengths is None else jnp.asarray(lengths, jnp.int32)
+    _check_shapes(inputs, state, row_lengths)
+    _check_values(inputs[3], row_lengths, lower_bound)
+    result: tuple[Array, Array] = _kda_batch(
+        inputs, state, row_lengths, lower_bound, resolve_backend(backend), schedule
+    )
+    return result
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _kda_batch(
+    inputs: xla.Inputs,
+    state: Array | None,
+    lengths: Array | None,
+    lower_bound: float | None,
+    backend: Backend,
+    schedule: KdaSchedule | None,
+) -> tuple[Array, Array]:
+    q, k, v, g, beta = (x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in inputs)
+    batch, time, heads, key_width = inputs[0].shape
+    if state is None:
+        state = jnp.zeros((batch, heads, key_width, v.shape[2]), jnp.float32)
+    if batch * time == 0:
+        return inputs[2], state
+    index = jnp.arange(batch, dtype=jnp.int32)
+    lengths = jnp.full_like(index, time) if lengths is None else jnp.clip(lengths, 0, time)
+    # No row is at position 0, so each continues from the state that it is given.
+    rows = Rows(index * time, lengths, positions=jnp.ones_like(index), slots=index, stride=time)
+    output, state = kda_rows((q, k, v, g, beta), state, rows, lower_bound, backend, schedule)
+    return output.reshape(inputs[2].shape), state
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))  # so that a model's layers share one trace and lowering
+def kda_rows(
+    inputs: xla.Inputs,
+    pool: Array,
+    rows: Rows,
+    lower_bound: float | None,
+    backend: Backend,
+    schedule: KdaSchedule | None = None,
+) -> tuple[Array, Array]:
+    """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...]."""
+    if backend == "xla":
+        if schedule is not None:
+            raise LingError("A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it.")
+        return xla.kda_rows(inputs, pool, rows, lower_bound)
+
+    schedule = schedule or default_schedule(rows.stride, lower_bound)
+    if not schedule.covers(lower_bound):
+        raise LingError(
+            f"With chunk={schedule.chunk} and band={schedule.band}, KDA is exact only for log "
+            f"decays down to {schedule.lowest_gate:.2f}, but lower_bound is {lower_bound}. "
+            "Use a smaller band and chunk, or the recurrent form."
+        )
+    if pool.shape[3] % schedule.value_split:
+        raise LingError(
+            f"value_split={schedule.value_split} does not divide the value width, {pool.shape[3]}."
+        )
+    form = pallas_chunked if schedule.form == "chunked" else pallas_recurrent
+    run = partial(form.kda_rows, schedule=schedule)
+    result: tuple[Array, Array]
+    if backend == "ascend":
+        result = ascend.offload(partial(run, interpret=False))(inputs, pool, rows)
+    else:
+        mosaic, interpreter = partial(run, interpret=False), partial(run, interpret=True)
+        result = lax.platform_dependent(inputs, pool, rows, tpu=mosaic, default=interpreter)
+    return result
+
+
+def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None) -> None:
+    q, k, v, g, beta = inputs
+    if q.ndim != 4 or v.ndim != 4:
+        raise LingError(f"q is {q.shape} and v is {v.shape}; both must be [batch, time, heads, d].")
+    batch, _, heads, key_width = q.shape
+    for name, x, shape in (
+        ("k", k, q.shape),
+        ("v", v, (*q.shape[:3], v.shape[3])),
+        ("g", g, q.shape),
+        ("beta", beta, q.shape[:3]),
+        ("initial_state", state, (batch, heads, key_width, v.shape[3])),
+        ("lengths", lengths, (batch,)),
+    ):
+        if x is not None and x.shape != shape:
+            raise LingError(f"{name} has shape {x.shape}, but q {q.shape} calls for {shape}.")
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs):
+        raise LingError("q, k, v, g and beta must be floating-point arrays.")
+
+
+def _check_values(g: Array, lengths: Array | None, lower_bound: float | None) -> None:
+    """Checks what can be read: under a JAX transformation, arrays have no values yet."""
+    if lower_bound is not None and not lower_bound < 0:
+        raise LingError(f"lower_bound is {lower_bound}; it must be negative, or None.")
+    if isinstance(lengths, jax.core.Tracer):
+        return
+    time = g.shape[1]
+    counts = np.full(g.shape[0], time) if lengths is None else np.asarray(lengths)
+    if ((counts < 0) | (counts > time)).any():
+        raise LingError(f"lengths are {counts.tolist()}; each must be from 0 to {time}.")
+    if isinstance(g, jax.core.Tracer):
+        return
+    gates = [row[:count] for row, count in zip(np.asarray(g), counts, strict=True) if count]
+    lowest = min((row.min() for row in gates), default=0)
+    highest = max((row.max() for row in gates), default=0)
+    if highest > 0:
+        raise LingError(f"g reaches {float(highest):g}, but a log decay cannot be above 0.")
+    if lower_bound is not None and lowest < np.asarray(lower_bound, g.dtype):
+        raise LingError(
+            f"g reaches {float(lowest):g}, below lower_bound={lower_bound:g}. "
+            "Pass the gate's true bound, or lower_bound=None if it has none."
+        )

@@ -1,0 +1,97 @@
+"""The recurrent KDA kernel, for decode: one token of one head in each grid step, with no matmul."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ling_jax.kernels.delta_rule.blocks import head_column
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule
+from ling_jax.kernels.delta_rule.xla import Inputs
+from ling_jax.kernels.rows import Rows
+
+Ref = Any
+
+
+def _kernel(
+    slot_ref: Ref,
+    length_ref: Ref,
+    fresh_ref: Ref,
+    q_ref: Ref,
+    k_ref: Ref,
+    v_ref: Ref,
+    g_ref: Ref,
+    beta_ref: Ref,
+    initial_ref: Ref,
+    o_ref: Ref,
+    state_ref: Ref,
+) -> None:
+    row, head, token = pl.program_id(0), pl.program_id(1), pl.program_id(3)
+
+    @pl.when(token == 0)
+    def enter_sequence() -> None:
+        state_ref[...] = jnp.where(fresh_ref[row] != 0, 0.0, initial_ref[...])
+
+    @pl.when(token < length_ref[row])
+    def step() -> None:
+        q, k, v, g = (ref[...].astype(jnp.float32) for ref in (q_ref, k_ref, v_ref, g_ref))
+        beta = head_column(beta_ref[...], head)
+        state = state_ref[...] * jnp.exp(g).T
+        recalled = (k.T * state).sum(axis=0, keepdims=True)
+        state += k.T * (beta * (v - recalled))
+        state_ref[...] = state
+        output = (q.T * state).sum(axis=0, keepdims=True) * q.shape[1] ** -0.5
+        o_ref[...] = output.astype(o_ref.dtype)
+
+    @pl.when(token >= length_ref[row])
+    def pad() -> None:
+        o_ref[...] = jnp.zeros_like(o_ref)
+
+
+def kda_rows(
+    inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
+) -> tuple[Array, Array]:
+    """As `xla.kda_rows`, for rows with a stride."""
+    v, split = inputs[2], schedule.value_split
+    tokens, heads, _ = v.shape
+    stride = tokens // rows.count
+    key_width, value_width = pool.shape[2], pool.shape[3] // split
+
+    def token_block(width: int, column: Any, **options: Any) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, 1, width),
+            lambda row, head, part, token, *_: (row * stride + token, 0, column(head, part)),
+            **options,
+        )
+
+    buffered = {"pipeline_mode": pl.Buffered(schedule.buffers)}
+    keys = token_block(key_width, lambda head, part: head, **buffered)
+    values = partial(token_block, value_width, lambda head, part: head * split + part)
+    betas = token_block(heads, lambda head, part: 0, **buffered)
+    state = pl.BlockSpec(
+        (None, None, key_width, value_width),
+        lambda row, head, part, token, slot, *_: (slot[row], head, 0, part),
+    )
+    scalars = rows.slots, rows.lengths, rows.fresh.astype(jnp.int32)
+    flat = [x.reshape(tokens, 1, -1) for x in inputs]
+    output, pool = pl.pallas_call(
+        _kernel,
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (flat[2], pool)],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(scalars),
+            grid=(rows.count, heads, split, stride),
+            in_specs=[keys, keys, values(**buffered), keys, betas, state],
+            out_specs=[values(), state],
+        ),
+        input_output_aliases={len(scalars) + len(flat): 1},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
+        ),
+        interpret=interpret,
+        name="kda_recurrent",
+    )(*scalars, *flat, pool)
+    return output.reshape(v.shape), pool

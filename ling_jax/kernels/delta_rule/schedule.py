@@ -1,0 +1,77 @@
+"""Tile choices for the KDA kernels, and the gate range that each can compute exactly."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ling_jax.errors import LingError
+
+# A band's decay is split into exp(x) and exp(-x). float32 and bfloat16 end near e^88, and the
+# small factor needs room below it for the keys that it multiplies.
+MAX_EXPONENT = 76.0
+# Decays are differences of a chunk's running sum, so they share its rounding error.
+MAX_RUNNING_SUM = 640.0
+# Rows this short are cheaper token by token than as a mostly empty chunk.
+MAX_RECURRENT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class KdaSchedule:
+    """How a Pallas KDA kernel is tiled.
+
+    Attributes:
+        form: `chunked` for prefill, or `recurrent` for decode.
+        chunk: Tokens solved together. A power of two from 16 to 128.
+        band: Tokens that share one anchor for their decay. A power of two, at most `chunk`.
+        value_split: Pieces into which a head's value channels are cut, each a parallel grid step.
+        buffers: Copies of each input block that the pipeline may hold, 1 or 2.
+    """
+
+    form: Literal["chunked", "recurrent"] = "chunked"
+    chunk: int = 64
+    band: int = 16
+    value_split: int = 1
+    buffers: int = 2
+
+    def __post_init__(self) -> None:
+        allowed = {
+            "form": ("chunked", "recurrent"),
+            "chunk": (16, 32, 64, 128),
+            "band": tuple(2**n for n in range(8) if 2**n <= self.chunk),
+            "value_split": (1, 2, 4, 8),
+            "buffers": (1, 2),
+        }
+        for name, options in allowed.items():
+            if getattr(self, name) not in options:
+                raise LingError(f"KDA's {name} is {getattr(self, name)!r}; use one of {options}.")
+
+    @property
+    def lowest_gate(self) -> float:
+        """The most negative log decay that this schedule computes exactly."""
+        if self.form == "recurrent":
+            return -float("inf")
+        return -min(MAX_EXPONENT / max(self.band - 1, 1), MAX_RUNNING_SUM / self.chunk)
+
+    def covers(self, lower_bound: float | None) -> bool:
+        return self.lowest_gate <= (-float("inf") if lower_bound is None else lower_bound)
+
+
+CHUNKED = (KdaSchedule(), KdaSchedule(chunk=32, band=8), KdaSchedule(chunk=16, band=4))
+RECURRENT = KdaSchedule(form="recurrent")
+
+
+def chunked_schedule(lower_bound: float | None) -> KdaSchedule | None:
+    """The widest chunked schedule that is exact down to `lower_bound`, if there is one."""
+    return next((schedule for schedule in CHUNKED if schedule.covers(lower_bound)), None)
+
+
+def default_schedule(stride: int | None, lower_bound: float | None) -> KdaSchedule:
+    chunked = chunked_schedule(lower_bound)
+    if stride is not None and (stride <= MAX_RECURRENT_TOKENS or chunked is None):
+        return RECURRENT
+    if chunked is None:
+        raise LingError(
+            f"The chunked Pallas KDA kernel is exact for log decays down to "
+            f"{CHUNKED[-1].lowest_gate:.1f}, but `kda_lower_bound` is {lower_bound}. "
+            "Use the xla backend, which takes any gate."
+        )
+    return chunked

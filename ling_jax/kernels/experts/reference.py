@@ -1,0 +1,34 @@
+"""Every expert on every token. Differentiable, and only sensible for small models."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from ling_jax.kernels.matmul import contract
+from ling_jax.kernels.weight import Weight, from_storage
+
+
+def swiglu(gate: Array, up: Array, limit: float | None) -> Array:
+    """The limit caps the gate after SiLU, from above only, and `up` on both sides."""
+    gate = jax.nn.silu(gate)
+    if limit is None:
+        return gate * up
+    return jnp.minimum(gate, limit) * jnp.clip(up, -limit, limit)
+
+
+def mix_experts(
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    matrices: tuple[Weight, Weight, Weight],
+    limit: float | None,
+    dtype: DTypeLike,
+) -> Array:
+    """As `xla.mix_experts`."""
+    gate, up, down = (from_storage(matrix.data) for matrix in matrices)
+    share = (jax.nn.one_hot(chosen, gate.shape[0]) * weights[..., None]).sum(1)
+    hidden = swiglu(
+        contract("td,emd->tem", x, gate, dtype), contract("td,emd->tem", x, up, dtype), limit
+    )
+    return contract("tem,edm->td", hidden * share[..., None], down, dtype)

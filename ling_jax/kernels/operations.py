@@ -1,0 +1,93 @@
+"""The operations that modules call. Only this object knows which backend runs them."""
+
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+from einops import rearrange
+from jax import Array
+from jax.sharding import Mesh
+
+import sharding
+from ling_jax.kernels import matmul
+from ling_jax.kernels.attention import reference as attention_reference
+from ling_jax.kernels.attention import xla as attention_xla
+from ling_jax.kernels.attention.pages import append_latents
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.delta_rule.api import kda_rows
+from ling_jax.kernels.experts import reference as experts_reference
+from ling_jax.kernels.experts import xla as experts_xla
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.weight import Weight, from_storage
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Results are float32; `dtype` is the type of matmul operands and of the latent cache.
+
+    `differentiable` swaps loops of run-time length for forms that `jax.grad` accepts. It needs the
+    xla backend, float32 weights and rows with a stride, and it evaluates every expert.
+    """
+
+    backend: Backend = "xla"
+    dtype: jnp.dtype = field(default_factory=lambda: jnp.dtype("float32"))
+    mesh: Mesh = field(default_factory=sharding.single_device_mesh)
+    differentiable: bool = False
+
+    def constrain(self, x: Array, *axes: str | None) -> Array:
+        return sharding.constrain(x, self.mesh, *axes)
+
+    def embed(self, token_ids: Array, table: Weight) -> Array:
+        return matmul.lookup(token_ids, table)
+
+    def project(self, x: Array, weight: Weight) -> Array:
+        """[tokens, in] to [tokens, out]."""
+        return matmul.project(x, from_storage(weight.data), self.dtype)
+
+    def kda(
+        self,
+        inputs: tuple[Array, Array, Array, Array, Array],
+        pool: Array,
+        rows: Rows,
+        lower_bound: float | None,
+    ) -> tuple[Array, Array]:
+        """q, k, v, g and beta [tokens, heads, ...] to the output, and the updated state pool."""
+        q, k, v, g, beta = inputs
+        inputs = q.astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype), g, beta
+        output, pool = kda_rows(inputs, pool, rows, lower_bound, self.backend)
+        return output.astype(jnp.float32), pool
+
+    def latent_attention(
+        self,
+        q_plain: Array,
+        q_rotary: Array,
+        latents: Array,
+        up_projection: Weight,
+        pages: Array,
+        rows: Rows,
+        page_table: Array,
+        scale: float,
+    ) -> tuple[Array, Array]:
+        """MLA's output [tokens, heads, value], and the pages with this step's latents added.
+
+        The up-projection is absorbed into the query and the output, so no key or value is formed.
+        """
+        _, heads, plain = q_plain.shape
+        up = rearrange(from_storage(up_projection.data), "(h n) c -> h n c", h=heads)
+        absorbed = matmul.contract("thn,hnc->thc", q_plain, up[:, :plain], self.dtype)
+        q = jnp.concatenate([absorbed, q_rotary], axis=-1).astype(self.dtype)
+        pages = append_latents(pages, latents.astype(self.dtype), rows, page_table)
+        form = attention_reference if self.differentiable else attention_xla
+        mixed, _ = form.attend(q, pages, rows, page_table, up.shape[2], scale)
+        return matmul.contract("thc,hvc->thv", mixed, up[:, plain:], self.dtype), pages
+
+    def mix_experts(
+        self,
+        x: Array,
+        chosen: Array,
+        weights: Array,
+        matrices: tuple[Weight, Weight, Weight],
+        limit: float | None,
+    ) -> Array:
+        form = experts_reference if self.differentiable else experts_xla
+        mixed: Array = form.mix_experts(x, chosen, weights, matrices, limit, self.dtype)
+        return mixed

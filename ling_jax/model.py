@@ -1,0 +1,64 @@
+"""The Ling-3.0 layer stack. One forward function serves prefill, decode and training."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from ling_jax.config import Config
+from ling_jax.kernels.operations import Operations
+from ling_jax.modules.basic import Embedding, Linear, RMSNorm
+from ling_jax.modules.layer import Layer
+from ling_jax.modules.mtp import MTP
+from ling_jax.modules.step import CacheSize, LayerCache, Step
+
+Caches = tuple[LayerCache, ...]  # one for each layer, the MTP layer's last
+
+
+class Ling(nnx.Module):
+    """Building one allocates nothing: its parameters are shapes until a loader fills them in."""
+
+    def __init__(self, config: Config, ops: Operations) -> None:
+        self.config, self.ops = config, ops
+        embed = ("embed", config.hidden_size)
+        self.word_embeddings = Embedding(ops, config.vocab_size, config.hidden_size)
+        layers = [
+            Layer(config, ops, index, mla, dense=index < config.first_k_dense_replace)
+            for index, mla in enumerate(config.mla_layers)
+        ]
+        if config.num_nextn_predict_layers:
+            layers.append(MTP(config, ops))
+        self.layers = nnx.List(layers)
+        self.norm = RMSNorm(embed, config.rms_norm_eps)
+        if not config.tie_word_embeddings:
+            self.lm_head = Linear(ops, embed, ("vocab", config.vocab_size))
+
+    def __call__(self, step: Step, caches: Caches) -> tuple[Array, Caches]:
+        """The final hidden states [tokens, embed], and the caches after the step."""
+        h = self.word_embeddings(step.token_ids)
+        updated = list(caches)
+        for index in range(self.config.num_hidden_layers):
+            h, updated[index] = self.layers[index](h, step, caches[index])
+        return self.norm(h), tuple(updated)
+
+    def draft(self, hidden: Array, step: Step, caches: Caches) -> tuple[Array, Caches]:
+        """The MTP layer's hidden states. `step` holds the token that follows each of `hidden`."""
+        mtp = self.layers[self.config.num_hidden_layers]
+        assert isinstance(mtp, MTP)
+        drafted, cache = mtp.draft(self.word_embeddings(step.token_ids), hidden, step, caches[-1])
+        return drafted, (*caches[:-1], cache)
+
+    def logits(self, hidden: Array) -> Array:
+        """[tokens, embed] to float32 [tokens, vocab]."""
+        head = self.word_embeddings if self.config.tie_word_embeddings else self.lm_head
+        logits = self.ops.project(hidden, head.weight.get_value())
+        return self.ops.constrain(logits, "tokens", "vocab")
+
+    def cache_shapes(self, size: CacheSize) -> Caches:
+        return tuple(layer.attention.cache_shapes(size) for layer in self.layers)
+
+    def empty_caches(self, size: CacheSize) -> Caches:
+        caches: Caches = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.cache_shapes(size)
+        )
+        return caches

@@ -1,0 +1,33 @@
+"""One layer of the stack: a token mixer, then a feed-forward, each behind a norm."""
+
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from ling_jax.config import Config
+from ling_jax.kernels.operations import Operations
+from ling_jax.modules.basic import RMSNorm
+from ling_jax.modules.kda import KDA
+from ling_jax.modules.mla import MLA
+from ling_jax.modules.moe import MLP, MoE
+from ling_jax.modules.step import LayerCache, Step
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, ops: Operations, index: int, mla: bool, dense: bool) -> None:
+        self.ops = ops
+        embed = ("embed", config.hidden_size)
+        self.input_layernorm = RMSNorm(embed, config.rms_norm_eps)
+        self.attention: Any = MLA(config, ops) if mla else KDA(config, ops)
+        self.post_attention_layernorm = RMSNorm(embed, config.rms_norm_eps)
+        self.mlp = (
+            MLP(config, ops, config.intermediate_size, None) if dense else MoE(config, ops, index)
+        )
+
+    def __call__(self, h: Array, step: Step, cache: LayerCache) -> tuple[Array, LayerCache]:
+        mixed, cache = self.attention(self.input_layernorm(h), step, cache)
+        h = h + mixed
+        x = self.post_attention_layernorm(h)
+        h = h + (self.mlp(x, step.real) if isinstance(self.mlp, MoE) else self.mlp(x))
+        return self.ops.constrain(h, "tokens", "embed"), cache

@@ -1,0 +1,80 @@
+"""Feed-forward layers: the dense MLP, and the mixture of experts with its grouped router."""
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jax import Array, lax
+
+from ling_jax.config import Config
+from ling_jax.kernels.experts.reference import swiglu
+from ling_jax.kernels.matmul import contract
+from ling_jax.kernels.operations import Operations
+from ling_jax.modules.basic import IndexedMatrix, Linear, float32_parameter, matrix
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, ops: Operations, width: int, limit: float | None) -> None:
+        embed, hidden = ("embed", config.hidden_size), ("mlp", width)
+        self.gate_proj, self.up_proj = Linear(ops, embed, hidden), Linear(ops, embed, hidden)
+        self.down_proj = Linear(ops, hidden, embed)
+        self.limit = limit
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x), self.limit))
+
+
+class Router(nnx.Module):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.weight = float32_parameter((None, config.num_experts), ("embed", config.hidden_size))
+        self.expert_bias = float32_parameter((None, config.num_experts))
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        """Each token's experts and their weights, both [tokens, k]. All in float32."""
+        config = self.config
+        scores = jax.nn.sigmoid(contract("td,ed->te", x, self.weight[...], jnp.float32))
+        # The bias steers the choice, and stays out of the weights.
+        biased = lax.stop_gradient(scores + self.expert_bias[...])
+        groups = rearrange(biased, "t (group e) -> t group e", group=config.n_group)
+        _, best_groups = lax.top_k(lax.top_k(groups, 2)[0].sum(-1), config.topk_group)
+        kept = (best_groups[..., None] == jnp.arange(config.n_group)).any(axis=1)
+        candidates = jnp.where(kept[..., None], groups, -jnp.inf).reshape(biased.shape)
+        _, chosen = lax.top_k(candidates, config.num_experts_per_tok)
+
+        weights = jnp.take_along_axis(scores, chosen, axis=-1)
+        if config.num_experts_per_tok > 1:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        return chosen, weights * config.routed_scaling_factor
+
+
+class Experts(nnx.Module):
+    """Every routed expert's matrices, stacked."""
+
+    def __init__(self, config: Config, ops: Operations, limit: float | None) -> None:
+        self.ops, self.limit = ops, limit
+        experts, embed = ("experts", config.num_experts), ("embed", config.hidden_size)
+        hidden = ("expert_mlp", config.moe_intermediate_size)
+        self.gate_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
+        self.up_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
+        self.down_proj = matrix(experts, embed, hidden, kind=IndexedMatrix)
+
+    def __call__(self, x: Array, chosen: Array, weights: Array) -> Array:
+        matrices = self.gate_proj.get_value(), self.up_proj.get_value(), self.down_proj.get_value()
+        return self.ops.mix_experts(x, chosen, weights, matrices, self.limit)
+
+
+class MoE(nnx.Module):
+    def __init__(self, config: Config, ops: Operations, layer: int) -> None:
+        routed_limit, shared_limit = config.swiglu_limits(layer)
+        self.num_experts = config.num_experts
+        self.gate = Router(config)
+        self.experts = Experts(config, ops, routed_limit)
+        width = config.shared_expert_size
+        self.shared_experts = MLP(config, ops, width, shared_limit) if width else None
+
+    def __call__(self, x: Array, real: Array) -> Array:
+        """x and the result are [tokens, embed]. Tokens that are not `real` go to no expert."""
+        chosen, weights = self.gate(x)
+        routed = self.experts(x, jnp.where(real[:, None], chosen, self.num_experts), weights)
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -1,0 +1,50 @@
+"""What one forward pass is given: tokens, where each row stands, and the caches."""
+
+from dataclasses import dataclass
+
+import jax
+from jax import Array
+
+from ling_jax.kernels.rows import Rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Step:
+    token_ids: Array  # [tokens], every row's tokens end to end, then padding
+    rows: Rows
+    page_table: Array  # [rows, pages] each row's latent pages, in order
+
+    @property
+    def positions(self) -> Array:
+        """[tokens] each token's place in its own sequence."""
+        row, offset, _ = self.rows.locate(self.token_ids.shape[0])
+        return self.rows.positions[row] + offset
+
+    @property
+    def real(self) -> Array:
+        """[tokens] false for padding."""
+        return self.rows.locate(self.token_ids.shape[0])[2]
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    slots: int
+    pages: int
+    page_size: int = 128
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KdaCache:
+    states: Array  # [slots, heads, key, value] float32
+    histories: tuple[Array, ...]  # q, k and v before their convolutions: [slots, width - 1, heads d]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MlaCache:
+    pages: Array  # [pages, page size, latent + rotary]
+
+
+LayerCache = KdaCache | MlaCache

@@ -1,0 +1,225 @@
+"""Trains the demo checkpoint on generated tasks, through the xla backend.
+
+python scripts/train_demo.py OUT
+"""
+
+import json
+import re
+import time
+from collections import Counter
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import typer
+from demo_tasks import training_conversation
+from flax import nnx
+from jax import Array
+
+from ling_jax.chat.template import ChatTemplate
+from ling_jax.chat.tokenizer import REPLY_TAGS, Tokenizer
+from ling_jax.checkpoint.synthetic import initialise
+from ling_jax.checkpoint.write import new_folder, write_json, write_weights
+from ling_jax.config import parse_config
+from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
+from ling_jax.model import Ling
+from ling_jax.modules.step import CacheSize, Step
+
+BATCH, LENGTH, VOCAB_SIZE, MTP_WEIGHT = 12, 96, 512, 0.3
+TEMPLATE = Path(__file__).with_name("demo_template.jinja").read_text(encoding="utf-8")
+END, PAD = "<|role_end|>", "<|endoftext|>"
+CONFIG: dict[str, Any] = {
+    "architectures": ["BailingMoeV3ForCausalLM"],
+    "model_type": "bailing_hybrid",
+    "torch_dtype": "bfloat16",
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "num_hidden_layers": 6,
+    "layer_group_size": 6,
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 16,
+    "short_conv_kernel_size": 4,
+    "no_kda_lora": True,
+    "kda_safe_gate": True,
+    "kda_lower_bound": -5.0,
+    "q_lora_rank": None,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "gated_attention_proj_granularity_type": "head_wise",
+    "rope_theta": 6000000.0,
+    "first_k_dense_replace": 2,
+    "intermediate_size": 256,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "num_shared_experts": 1,
+    "routed_scaling_factor": 2.5,
+}
+
+
+def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
+    """A byte-level tokenizer: the tasks' common words whole, and all else a byte at a time."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    stand_ins = (chr(256 + n) for n in range(256))
+    alphabet = [chr(byte) if byte in printable else next(stand_ins) for byte in range(256)]
+    tags = [PAD, END, "<role>", "</role>", *sorted(REPLY_TAGS)]
+
+    random, words = Random(0), Counter[str]()
+    for _ in range(8000):
+        messages, tools, thinking = training_conversation(random, turns=2)
+        text = template.render(messages, tools, enable_thinking=thinking)
+        words.update(re.findall(" ?[A-Za-z]{2,}", re.sub("|".join(map(re.escape, tags)), "\n", text)))
+    common = [word for word, count in words.most_common(VOCAB_SIZE - 256 - len(tags)) if count > 11]
+    tokens = alphabet + [word.replace(" ", alphabet[32]) for word in common]
+
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": len(tokens) + n, "content": tag, "special": tag not in REPLY_TAGS, **plain}
+            for n, tag in enumerate(tags)
+        ],
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "Digits", "individual_digits": True}, byte_level],
+        },
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": True,
+            "vocab": {token: n for n, token in enumerate(tokens)},
+            "merges": [],
+        },
+    }
+
+
+def make_batch(
+    random: Random, template: ChatTemplate, tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids [batch, length + 2], and which of them the assistant wrote."""
+    ids = np.full((BATCH, LENGTH + 2), tokenizer.vocabulary[PAD], np.int32)
+    written = np.zeros(ids.shape, np.float32)
+    think, end = tokenizer.vocabulary["<think>"], tokenizer.vocabulary[END]
+    for row in range(BATCH):
+        messages, tools, thinking = training_conversation(random, turns=4)
+        text = template.render(messages, tools, enable_thinking=thinking)
+        speaking = False
+        for column, token in enumerate(tokenizer.encode(text)[: LENGTH + 2]):
+            ids[row, column], written[row, column] = token, speaking
+            speaking = token == think or (speaking and token != end)
+    return ids, written
+
+
+def losses(model: Ling, ids: Array, written: Array) -> tuple[Array, Array]:
+    """Cross-entropy on the assistant's tokens, of the main head and of the MTP layer."""
+    index = jnp.arange(BATCH)
+    rows = Rows(index * LENGTH, jnp.full(BATCH, LENGTH), jnp.zeros_like(index), index, LENGTH)
+
+    def shifted(x: Array, by: int) -> Array:
+        return x[:, by : by + LENGTH].reshape(-1)
+
+    def loss(hidden: Array, ahead: int) -> Array:
+        each = optax.softmax_cross_entropy_with_integer_labels(
+            model.logits(hidden), shifted(ids, ahead)
+        )
+        return jnp.average(each, weights=shifted(written, ahead))
+
+    caches = model.empty_caches(CacheSize(slots=BATCH, pages=BATCH, page_size=LENGTH))
+    hidden, caches = model(Step(shifted(ids, 0), rows, index[:, None]), caches)
+    drafted, _ = model.draft(hidden, Step(shifted(ids, 1), rows, index[:, None]), caches)
+    return loss(hidden, 1), loss(drafted, 2)
+
+
+def learning_rate(step: int, progress: float) -> float:
+    """Warms up, holds, then falls to zero as `progress` reaches 1."""
+    return 4e-3 * min(step / 100, 1.0, 1.5 * (1 - progress))
+
+
+def make_optimiser() -> optax.GradientTransformation:
+    """Muon for the hidden matrices, and Adam for the rest."""
+
+    def matrix_axes(path: Any, x: Array) -> Any:
+        name = jax.tree_util.keystr(path)
+        hidden = x.ndim > 1 and not re.search("conv1d|embeddings|lm_head|'gate'", name)
+        return optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) if hidden else None
+
+    muon = optax.contrib.muon(
+        learning_rate=1.0,
+        weight_decay=0.05,
+        consistent_rms=0.2,
+        adam_b2=0.98,
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(matrix_axes, tree),
+    )
+    return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+
+def train(
+    model: Ling, template: ChatTemplate, tokenizer: Tokenizer, steps: int, minutes: float, seed: int
+) -> None:
+    graph, state = nnx.split(model)
+    optimiser = make_optimiser()
+
+    @jax.jit
+    def update(state: Any, moments: Any, ids: Array, written: Array, rate: float) -> tuple[Any, ...]:
+        def objective(state: Any) -> tuple[Array, tuple[Array, Array]]:
+            main, mtp = losses(nnx.merge(graph, state), ids, written)
+            return main + MTP_WEIGHT * mtp, (main, mtp)
+
+        gradients, both = jax.grad(objective, has_aux=True)(state)
+        updates, moments = optimiser.update(gradients, moments, state)
+        return jax.tree.map(lambda x, change: x + rate * change, state, updates), moments, both
+
+    moments, random, recent = optimiser.init(state), Random(seed), []
+    started = time.monotonic()
+    for step in range(1, steps + 1):
+        elapsed = (time.monotonic() - started) / 60
+        progress = max((step - 1) / steps, elapsed / minutes)
+        if progress >= 1:
+            break
+        batch = make_batch(random, template, tokenizer)
+        state, moments, both = update(state, moments, *batch, learning_rate(step, progress))
+        recent.append(both)
+        if step % 50 == 0:
+            main, mtp = np.mean(recent[-50:], axis=0)
+            print(f"step {step}  loss {main:.4f}  MTP loss {mtp:.4f}  {elapsed:.1f} min", flush=True)
+    nnx.update(model, state)
+
+
+def main(out: Path, steps: int = 6000, minutes: float = 42.0, seed: int = 0) -> None:
+    """Writes a new checkpoint folder, OUT, after `steps` steps or `minutes`, whichever is sooner."""
+    with new_folder(out) as folder:
+        template = ChatTemplate(TEMPLATE, "demo_template.jinja")
+        definition = tokenizer_definition(template)
+        tokenizer = Tokenizer(json.dumps(definition))
+        ids = {"eos_token_id": tokenizer.vocabulary[END], "pad_token_id": tokenizer.vocabulary[PAD]}
+        model = Ling(parse_config(CONFIG | ids), Operations(differentiable=True))
+        initialise(model, seed)
+        train(model, template, tokenizer, steps, minutes, seed)
+
+        write_weights(model, folder)
+        write_json(folder / "config.json", CONFIG | ids)
+        write_json(folder / "generation_config.json", {"do_sample": False, **ids})
+        write_json(folder / "tokenizer.json", definition)
+        write_json(
+            folder / "tokenizer_config.json",
+            {"eos_token": END, "pad_token": PAD, "chat_template": TEMPLATE},
+        )
+
+
+if __name__ == "__main__":
+    typer.run(main)
