@@ -105,7 +105,9 @@ class Config:
 
     @property
     def context_length(self) -> int:
-        stretched = self.yarn.factor * self.yarn.original_max_position_embeddings if self.yarn else 0
+        stretched = (
+            self.yarn.factor * self.yarn.original_max_position_embeddings if self.yarn else 0
+        )
         return max(self.max_position_embeddings, int(stretched))
 
     def swiglu_limits(self, layer: int) -> tuple[float | None, float | None]:
@@ -246,7 +248,9 @@ def _original_names(raw: Mapping[str, Any], origin: str) -> dict[str, Any]:
             "model. Choose a Ling-3.0 checkpoint, such as inclusionAI/Ling-3.0-tiny."
         )
     values = dict(raw)
-    values.update({old: raw[new] for new, old in _RESAVED_NAMES.items() if raw.get(new) is not None})
+    values.update(
+        {old: raw[new] for new, old in _RESAVED_NAMES.items() if raw.get(new) is not None}
+    )
     rope = values.get("rope_scaling")
     if isinstance(rope, dict) and "rope_theta" in rope:
         values["rope_theta"] = rope["rope_theta"]
@@ -271,7 +275,11 @@ def _mla_layers(keys: _Keys) -> tuple[bool, ...]:
     layers = keys.integer("num_hidden_layers", most=_MAX_LAYERS)
     if keys.has("layer_types"):
         kinds, known = keys.get("layer_types"), ("full_attention", "linear_attention")
-        if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
+        if (
+            not isinstance(kinds, list)
+            or len(kinds) != layers
+            or any(k not in known for k in kinds)
+        ):
             keys.refuse("layer_types", f"a list of {layers} entries, each {' or '.join(known)}")
         return tuple(kind == "full_attention" for kind in kinds)
     group = keys.integer("layer_group_size")

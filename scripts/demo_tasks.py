@@ -11,7 +11,11 @@ Message = dict[str, Any]
 
 
 def _tool(name: str, argument: str, kind: str) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {argument: {"type": kind}}, "required": [argument]}
+    parameters = {
+        "type": "object",
+        "properties": {argument: {"type": kind}},
+        "required": [argument],
+    }
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
@@ -126,7 +130,9 @@ class Tasks:
 
     def anything_else(self) -> list[Message]:
         words = [
-            self.random.choice(CHATTER) if self.random.random() < 0.6 else self._invented_name().lower()
+            self.random.choice(CHATTER)
+            if self.random.random() < 0.6
+            else self._invented_name().lower()
             for _ in range(self.random.randint(1, 5))
         ]
         question = " ".join(words) + self.random.choice(["?", ".", "!", ""])

@@ -82,7 +82,9 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
     for _ in range(8000):
         messages, tools, thinking = training_conversation(random, turns=2)
         text = template.render(messages, tools, enable_thinking=thinking)
-        words.update(re.findall(" ?[A-Za-z]{2,}", re.sub("|".join(map(re.escape, tags)), "\n", text)))
+        words.update(
+            re.findall(" ?[A-Za-z]{2,}", re.sub("|".join(map(re.escape, tags)), "\n", text))
+        )
     common = [word for word, count in words.most_common(VOCAB_SIZE - 256 - len(tags)) if count > 11]
     tokens = alphabet + [word.replace(" ", alphabet[32]) for word in common]
 
@@ -175,7 +177,9 @@ def train(
     optimiser = make_optimiser()
 
     @jax.jit
-    def update(state: Any, moments: Any, ids: Array, written: Array, rate: float) -> tuple[Any, ...]:
+    def update(
+        state: Any, moments: Any, ids: Array, written: Array, rate: float
+    ) -> tuple[Any, ...]:
         def objective(state: Any) -> tuple[Array, tuple[Array, Array]]:
             main, mtp = losses(nnx.merge(graph, state), ids, written)
             return main + MTP_WEIGHT * mtp, (main, mtp)
@@ -196,7 +200,9 @@ def train(
         recent.append(both)
         if step % 50 == 0:
             main, mtp = np.mean(recent[-50:], axis=0)
-            print(f"step {step}  loss {main:.4f}  MTP loss {mtp:.4f}  {elapsed:.1f} min", flush=True)
+            print(
+                f"step {step}  loss {main:.4f}  MTP loss {mtp:.4f}  {elapsed:.1f} min", flush=True
+            )
     nnx.update(model, state)
 
 

@@ -20,7 +20,9 @@ _SEAM = "\ufdd0"  # a Unicode noncharacter, reserved for uses like this one
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: str, variables: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, source: str, origin: str, variables: Mapping[str, str] | None = None
+    ) -> None:
         """`variables` are the names that a template may use besides, such as `eos_token`."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]

@@ -23,7 +23,9 @@ class Tokenizer:
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1.0
         except Exception as error:  # the library raises a bare Exception
-            raise LingError(f"{origin} is not a usable tokenizer ({error}). Fetch it again.") from None
+            raise LingError(
+                f"{origin} is not a usable tokenizer ({error}). Fetch it again."
+            ) from None
         self._inner = loaded
         self.vocabulary: dict[str, int] = loaded.get_vocab()
         self.known_ids = frozenset(self.vocabulary.values())

@@ -72,13 +72,17 @@ def shard_names(folder: Path) -> list[str]:
         raise LingError(f"{index} has no `weight_map`. Download it again.")
     for tensor, name in weight_map.items():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise LingError(f"{index} puts {tensor} in {name!r}, which is not a file of its folder.")
+            raise LingError(
+                f"{index} puts {tensor} in {name!r}, which is not a file of its folder."
+            )
     return sorted(set(weight_map.values()))
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     return {
-        tensor.name: tensor for name in shard_names(folder) for tensor in _read_header(folder / name)
+        tensor.name: tensor
+        for name in shard_names(folder)
+        for tensor in _read_header(folder / name)
     }
 
 

@@ -34,8 +34,13 @@ def initialise(model: Ling, seed: int) -> None:
     """Fills a model with random float32 weights."""
     generator = np.random.default_rng(seed)
     for parameter in parameters(model):
-        value, data = parameter.variable.get_value(), jnp.asarray(random_values(parameter, generator))
-        parameter.variable.set_value(replace(value, data=data) if isinstance(value, Weight) else data)
+        value, data = (
+            parameter.variable.get_value(),
+            jnp.asarray(random_values(parameter, generator)),
+        )
+        parameter.variable.set_value(
+            replace(value, data=data) if isinstance(value, Weight) else data
+        )
 
 
 def write_random_checkpoint(

@@ -38,7 +38,9 @@ class CacheSize:
 @dataclass(frozen=True)
 class KdaCache:
     states: Array  # [slots, heads, key, value] float32
-    histories: tuple[Array, ...]  # q, k and v before their convolutions: [slots, width - 1, heads d]
+    histories: tuple[
+        Array, ...
+    ]  # q, k and v before their convolutions: [slots, width - 1, heads d]
 
 
 @jax.tree_util.register_dataclass

@@ -93,7 +93,9 @@ def kda_rows(
     """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...]."""
     if backend == "xla":
         if schedule is not None:
-            raise LingError("A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it.")
+            raise LingError(
+                "A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it."
+            )
         return xla.kda_rows(inputs, pool, rows, lower_bound)
 
     schedule = schedule or default_schedule(rows.stride, lower_bound)
@@ -111,7 +113,8 @@ def kda_rows(
     run = partial(form.kda_rows, schedule=schedule)
     result: tuple[Array, Array]
     if backend == "ascend":
-        result = ascend.offload(partial(run, interpret=False))(inputs, pool, rows)
+        with ascend.emulate():
+            result = run(inputs, pool, rows, interpret=False)
     else:
         mosaic, interpreter = partial(run, interpret=False), partial(run, interpret=True)
         result = lax.platform_dependent(inputs, pool, rows, tpu=mosaic, default=interpreter)

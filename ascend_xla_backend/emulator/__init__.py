@@ -1,0 +1,1 @@
+"""Runs Programs inside jax.jit, on a native emulator."""

@@ -1,0 +1,158 @@
+#include "core.h"
+
+#include <algorithm>
+
+#include "scalar_unit.h"
+
+namespace ascend {
+namespace {
+
+constexpr size_t kQueueDepth = 256;
+
+bool IsTileInstruction(const Issued& issued) { return issued.statement->opcode >= Opcode::kTLoad; }
+
+void FillWithNaN(const Argument& tile) {
+  const int size = SizeOf(tile.dtype);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    std::memset(tile.data + row * tile.row_step * size, 0xff, tile.columns * size);
+  }
+}
+
+}  // namespace
+
+Core::Core(const Launch& launch, int group, int lane, std::vector<std::byte*> memories,
+           CoreFlags& flags, std::mt19937_64& random)
+    : launch_(launch),
+      stream_(lane == kCube ? launch.program.cube : launch.program.vector),
+      lane_(lane),
+      memories_(std::move(memories)),
+      core_flags_(flags),
+      random_(random),
+      variables_(launch.program.variables) {
+  variables_[kGroupVariable] = group;
+  variables_[kLaneVariable] = lane;
+}
+
+bool Core::Issue() {
+  if (next_ == stream_.size()) return false;
+  const Statement& statement = stream_[next_];
+  Issued issued{&statement, {}};
+  for (size_t i = 0; i < statement.operands.size(); ++i) {
+    issued.arguments[i] = Resolve(statement.operands[i], statement);
+  }
+  if (statement.opcode == Opcode::kJump || statement.opcode == Opcode::kJumpUnless) {
+    next_ = issued.arguments[1].integer ? next_ + 1 : issued.arguments[0].integer;
+    return true;
+  }
+  if (statement.pipe == Word::kS) {
+    if (!Run(issued)) return false;
+  } else {
+    auto& queue = queues_[int(statement.pipe)];
+    if (queue.size() == kQueueDepth) return false;
+    if (launch_.shuffled() || !queue.empty() || !Run(issued)) queue.push_back(issued);
+  }
+  ++next_;
+  return true;
+}
+
+bool Core::Retire(std::deque<Issued>& queue) {
+  if (queue.empty()) return false;
+  auto chosen = queue.begin();
+  if (launch_.shuffled() && chosen->statement->pipe == Word::kV) {
+    // Vector instructions overlap, unless a barrier or a flag stands between them.
+    const auto run = std::find_if_not(chosen, queue.end(), IsTileInstruction) - chosen;
+    if (run > 1) chosen += random_() % run;
+  }
+  if (!Run(*chosen)) return false;
+  queue.erase(chosen);
+  return true;
+}
+
+bool Core::Run(const Issued& issued) {
+  const Statement& statement = *issued.statement;
+  if (statement.opcode <= Opcode::kGetValue) {
+    variables_[statement.operands[0].value.constant] = ComputeScalar(issued);
+    return true;
+  }
+  if (!IsTileInstruction(issued)) return Synchronise(issued);
+  if (launch_.shuffled() && statement.opcode == Opcode::kTLoad) FillWithNaN(issued.arguments[0]);
+  launch_.execute(issued);
+  return true;
+}
+
+bool Core::Synchronise(const Issued& issued) {
+  const Statement& statement = *issued.statement;
+  const auto& x = issued.arguments;
+  if (statement.opcode == Opcode::kPipeBarrier) return x[0].word != Word::kAll || Drained();
+
+  if (statement.opcode == Opcode::kSetFlag || statement.opcode == Opcode::kWaitFlag) {
+    uint32_t& flags = raised_[int(x[0].word)][int(x[1].word)];
+    const uint32_t bit = 1u << x[2].integer;
+    if (statement.opcode == Opcode::kWaitFlag && !(flags & bit)) return false;
+    if (statement.opcode == Opcode::kSetFlag && flags & bit) Fail(statement, "sets a raised flag");
+    flags ^= bit;
+    return true;
+  }
+
+  const bool cube = lane_ == kCube, signal = statement.opcode == Opcode::kSignalCore;
+  auto& counters = cube == signal ? core_flags_.to_vector : core_flags_.to_cube;
+  const int id = x[signal].integer, first = cube ? 0 : lane_, last = cube ? 1 : lane_;
+  if (!signal && !(counters[first][id] && counters[last][id])) return false;
+  for (int lane = first; lane <= last; ++lane) {
+    counters[lane][id] += signal ? 1 : -1;
+    if (counters[lane][id] > launch_.program.core_flag_depth) Fail(statement, "overflows its flag");
+  }
+  return true;
+}
+
+bool Core::Drained() const {
+  return std::all_of(queues_.begin(), queues_.end(), [](auto& queue) { return queue.empty(); });
+}
+
+Argument Core::Resolve(const Operand& operand, const Statement& statement) const {
+  Argument argument{};
+  argument.word = operand.word;
+  const int64_t value = operand.value.Evaluate(variables_.data());
+  if (operand.kind != Operand::Kind::kMemory) {
+    argument.integer = value;
+    argument.real = BitCast<float>(argument.integer);
+    return argument;
+  }
+  auto clip = [&](const Sum& room, int64_t size) {
+    return std::clamp<int64_t>(room.Evaluate(variables_.data()), 0, size);
+  };
+  argument.dtype = operand.dtype;
+  argument.rows = clip(operand.row_room, operand.rows);
+  argument.columns = clip(operand.column_room, operand.columns);
+  argument.row_step = operand.transposed ? 1 : operand.pitch;
+  argument.column_step = operand.transposed ? operand.pitch : 1;
+  if (argument.rows == 0 || argument.columns == 0) return argument;
+
+  const Memory& memory = launch_.program.memories[operand.memory];
+  const int64_t last =
+      (argument.rows - 1) * argument.row_step + (argument.columns - 1) * argument.column_step;
+  const int64_t end = value + (last + 1) * SizeOf(operand.dtype);
+  if (value < 0 || end > memory.size) {
+    Fail(statement, "reaches bytes " + std::to_string(value) + " to " + std::to_string(end) +
+                        " of `" + std::string(memory.name) + "`, which has " +
+                        std::to_string(memory.size) +
+                        ". Check the index, and the values that it is computed from");
+  }
+  argument.data = memories_[operand.memory] + value;
+  return argument;
+}
+
+void Core::CheckFinished() const {
+  for (const auto& queue : queues_) {
+    if (!queue.empty()) Fail(*queue.front().statement, "never finishes: the cores are deadlocked");
+  }
+  if (next_ < stream_.size()) Fail(stream_[next_], "never finishes: the cores are deadlocked");
+}
+
+void Core::Fail(const Statement& statement, const std::string& fault) const {
+  const std::string where = statement.source.empty() ? "" : std::string(statement.source) + ": ";
+  throw std::runtime_error(where + "in " + std::string(launch_.program.name) + ", " +
+                           std::string(statement.name) + " " + fault + ".");
+}
+
+}  // namespace ascend

@@ -1,0 +1,87 @@
+#include "execute.h"
+
+#include <functional>
+
+#include "cube_unit.h"
+#include "vector_unit.h"
+
+namespace ascend {
+namespace {
+
+Argument Transposed(Argument tile) {
+  std::swap(tile.rows, tile.columns);
+  std::swap(tile.row_step, tile.column_step);
+  return tile;
+}
+
+template <int kLanes>
+void Execute(const Issued& issued) {
+  const auto& [d, a, b, c, _] = issued.arguments;
+  auto max = [](auto x, auto y) { return Max(x, y); };
+  auto divide = [](auto x, auto y) { return float(x) / float(y); };
+  switch (issued.statement->opcode) {
+    case Opcode::kTLoad:
+    case Opcode::kTStore:
+    case Opcode::kTExtract:
+    case Opcode::kTMov: return Transfer(d, a);
+    case Opcode::kTTrans: return Transfer(d, Transposed(a));
+    case Opcode::kTMatmul:
+    case Opcode::kTMatmulAcc:
+      return Multiply<kLanes>(d, a, b, issued.statement->opcode == Opcode::kTMatmulAcc);
+    case Opcode::kTAdd: return Binary(d, a, b, std::plus());
+    case Opcode::kTSub: return Binary(d, a, b, std::minus());
+    case Opcode::kTMul: return Binary(d, a, b, std::multiplies());
+    case Opcode::kTDiv: return Binary(d, a, b, divide);
+    case Opcode::kTMax: return Binary(d, a, b, max);
+    case Opcode::kTMin: return Binary(d, a, b, [](auto x, auto y) { return Min(x, y); });
+    case Opcode::kTExp: return Unary(d, a, [](float x) { return Exp(x); });
+    case Opcode::kTLog: return Unary(d, a, [](float x) { return Log(x); });
+    case Opcode::kTSqrt: return Unary(d, a, [](float x) { return std::sqrt(x); });
+    case Opcode::kTAbs: return Unary(d, a, [](float x) { return std::fabs(x); });
+    case Opcode::kTCvt: return Convert(d, a, b.word);
+    case Opcode::kTExpand: return Expand(d, a);
+    case Opcode::kTRowSum: return ReduceRows(d, a, b, std::plus());
+    case Opcode::kTRowMax: return ReduceRows(d, a, b, max);
+    case Opcode::kTColSum: return ReduceColumns(d, a, std::plus());
+    case Opcode::kTColMax: return ReduceColumns(d, a, max);
+    case Opcode::kTSel: return Select(d, a, b, c);
+    case Opcode::kTCmp:
+      if (c.word == Word::kEq) Compare(d, a, b, std::equal_to());
+      if (c.word == Word::kNe) Compare(d, a, b, std::not_equal_to());
+      if (c.word == Word::kLt) Compare(d, a, b, std::less());
+      if (c.word == Word::kLe) Compare(d, a, b, std::less_equal());
+      return;
+    default: __builtin_unreachable();  // the core runs scalar statements and flags itself
+  }
+}
+
+// `flatten` inlines everything, so that all of it is compiled for the stated target.
+[[gnu::flatten]] void Execute128(const Issued& issued) { Execute<4>(issued); }
+
+#ifdef __x86_64__
+[[gnu::flatten, gnu::target("avx2,fma")]] void Execute256(const Issued& issued) {
+  Execute<8>(issued);
+}
+
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]] void Execute512(
+    const Issued& issued) {
+  Execute<16>(issued);
+}
+#endif
+
+}  // namespace
+
+Executor ChooseExecutor([[maybe_unused]] int max_bits) {
+#ifdef __x86_64__
+  if (max_bits >= 512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return Execute512;
+  }
+  if (max_bits >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return Execute256;
+  }
+#endif
+  return Execute128;
+}
+
+}  // namespace ascend

@@ -1,0 +1,118 @@
+// The emulator as an XLA custom call. Core groups are shared out over XLA's thread pool.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "group.h"
+
+namespace ascend {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// The caller takes groups too, and waits only for those that have been started. So a busy pool
+// slows a launch down but cannot hang it.
+class GroupQueue {
+ public:
+  explicit GroupQueue(const Launch& launch) : launch_(launch), groups_(launch.program.groups) {}
+
+  void Work() {
+    for (int group; (group = next_++) < groups_;) {
+      std::string fault;
+      try {
+        RunGroup(launch_, group);
+      } catch (const std::exception& error) {
+        fault = error.what();
+      }
+      const std::lock_guard lock(mutex_);
+      if (!fault.empty()) faults_[group] = fault;
+      if (++finished_ == groups_) all_finished_.notify_one();
+    }
+  }
+
+  ffi::Error Wait() {
+    std::unique_lock lock(mutex_);
+    all_finished_.wait(lock, [&] { return finished_ == groups_; });
+    return faults_.empty() ? ffi::Error::Success()
+                           : ffi::Error::InvalidArgument(faults_.begin()->second);
+  }
+
+ private:
+  const Launch& launch_;  // valid while any group is unfinished
+  const int groups_;
+  std::atomic<int> next_ = 0;
+  std::mutex mutex_;
+  std::condition_variable all_finished_;
+  int finished_ = 0;
+  std::map<int, std::string> faults_;
+};
+
+std::mutex counts_mutex;
+std::map<std::string, int64_t> launch_counts;
+
+ffi::Error Emulate(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Span<const int64_t> words, std::string_view strings, int64_t seed,
+                   int64_t vector_bits) try {
+  const Program program = Decode(words.begin(), strings);
+  Launch launch{program, {}, ChooseExecutor(vector_bits), seed};
+  auto add = [&](const ffi::AnyBuffer& array) {
+    launch.arrays.push_back(static_cast<std::byte*>(array.untyped_data()));
+  };
+  for (size_t i = 0; i < operands.size(); ++i) add(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    const bool aliased =
+        std::count(launch.arrays.begin(), launch.arrays.end(), result.untyped_data());
+    if (launch.shuffled() && !aliased)
+      std::memset(result.untyped_data(), 0xff, result.size_bytes());
+    add(result);
+  }
+  {
+    const std::lock_guard lock(counts_mutex);
+    ++launch_counts[std::string(program.name)];
+  }
+
+  auto queue = std::make_shared<GroupQueue>(launch);
+  const int64_t threads =
+      launch.shuffled() ? 1 : std::min<int64_t>(pool.num_threads(), program.groups);
+  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([queue] { queue->Work(); });
+  queue->Work();
+  return queue->Wait();
+} catch (const std::exception& error) {
+  return ffi::Error::Internal(error.what());
+}
+
+}  // namespace
+}  // namespace ascend
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(AscendEmulate, ascend::Emulate,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<xla::ffi::Span<const int64_t>>("words")
+                                  .Attr<std::string_view>("strings")
+                                  .Attr<int64_t>("seed")
+                                  .Attr<int64_t>("vector_bits"));
+
+// A line for each program that has run: how many times, then its name.
+extern "C" const char* AscendLaunchCounts() {
+  thread_local std::string text;
+  text.clear();
+  const std::lock_guard lock(ascend::counts_mutex);
+  for (auto& [name, count] : ascend::launch_counts)
+    text += std::to_string(count) + " " + name + "\n";
+  return text.c_str();
+}
+
+extern "C" const char* AscendSourceDigest() { return ASCEND_SOURCE_DIGEST; }
+
+#pragma GCC visibility pop

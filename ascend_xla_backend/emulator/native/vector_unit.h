@@ -1,0 +1,225 @@
+// The vector core's instructions. Each rounds its result to its tile's type.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "execute.h"
+#include "numbers.h"
+
+namespace ascend {
+
+// The type that arithmetic on T is done in.
+template <class T>
+using Wide = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
+
+template <class F>
+void WithArithmeticType(DType dtype, F f) {
+  if (dtype == DType::kF32) f(float{});
+  if (dtype == DType::kF16) f(Half{});
+  if (dtype == DType::kI32) f(int32_t{});
+}
+
+template <class F>
+void WithBitsType(DType dtype, F f) {
+  if (SizeOf(dtype) == 4) f(uint32_t{});
+  if (SizeOf(dtype) == 2) f(uint16_t{});
+  if (SizeOf(dtype) == 1) f(uint8_t{});
+}
+
+// One row's worth of a source that may be a scalar, a row, a column or a whole tile.
+template <class T>
+struct Line {
+  const T* elements;  // null if they all equal `value`
+  T value;
+
+  Line(const Argument& source, int64_t row) : elements(nullptr) {
+    if (!source.data) {
+      value = std::is_integral_v<T> ? T(source.integer) : T(source.real);
+      return;
+    }
+    const T* start = source.Row<T>(source.rows == 1 ? 0 : row);
+    value = *start;
+    if (source.columns > 1) elements = start;
+  }
+};
+
+template <class To, class From, class F>
+void Map(const Argument& d, const Argument& a, F f) {
+  const int64_t columns = d.columns;
+  for (int64_t row = 0; row < d.rows; ++row) {
+    To* out = d.Row<To>(row);
+    const From* x = a.Row<From>(row);
+#pragma omp simd
+    for (int64_t i = 0; i < columns; ++i) out[i] = To(f(Wide<From>(x[i])));
+  }
+}
+
+template <class F>
+void Unary(const Argument& d, const Argument& a, F f) {
+  d.dtype == DType::kF32 ? Map<float, float>(d, a, f) : Map<Half, Half>(d, a, f);
+}
+
+template <class F>
+void Binary(const Argument& d, const Argument& a, const Argument& b, F f) {
+  WithArithmeticType(d.dtype, [&](auto type) {
+    using T = decltype(type);
+    using W = Wide<T>;
+    const int64_t columns = d.columns;
+    for (int64_t row = 0; row < d.rows; ++row) {
+      T* out = d.Row<T>(row);
+      const Line<T> left(a, row), right(b, row);
+      const T *x = left.elements, *y = right.elements;
+      const W x0 = left.value, y0 = right.value;
+      if (x && y) {
+#pragma omp simd
+        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), W(y[i])));
+      } else if (x) {
+#pragma omp simd
+        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), y0));
+      } else {
+        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(x0, y ? W(y[i]) : y0));
+      }
+    }
+  });
+}
+
+inline void Expand(const Argument& d, const Argument& a) {
+  auto expand = [&](auto type) {
+    using T = decltype(type);
+    for (int64_t row = 0; row < d.rows; ++row) {
+      const Line<T> line(a, row);
+      line.elements ? std::copy_n(line.elements, d.columns, d.Row<T>(row))
+                    : std::fill_n(d.Row<T>(row), d.columns, T(line.value));
+    }
+  };
+  a.data ? WithBitsType(d.dtype, expand) : WithArithmeticType(d.dtype, expand);
+}
+
+// Sums are pairwise, as the hardware's are within a repeat. `tmp` holds the partial results.
+template <class F>
+void ReduceRows(const Argument& d, const Argument& a, const Argument& tmp, F f) {
+  WithArithmeticType(d.dtype, [&](auto type) {
+    using T = decltype(type);
+    for (int64_t row = 0; row < a.rows; ++row) {
+      const T* x = a.Row<T>(row);
+      T* partial = tmp.Row<T>(row);
+      for (int64_t count = a.columns; count > 1; count -= count / 2, x = partial) {
+        const int64_t pairs = count / 2, kept = count - pairs;
+        partial[kept - 1] = x[kept - 1];
+#pragma omp simd
+        for (int64_t i = 0; i < pairs; ++i) partial[i] = T(f(Wide<T>(x[i]), Wide<T>(x[kept + i])));
+      }
+      *d.Row<T>(row) = *x;
+    }
+  });
+}
+
+template <class F>
+void ReduceColumns(const Argument& d, Argument a, F f) {
+  const int64_t rows = a.rows, step = a.row_step * SizeOf(a.dtype);
+  a.rows = 1;
+  std::memmove(d.data, a.data, a.columns * SizeOf(a.dtype));
+  for (int64_t row = 1; row < rows; ++row) {
+    a.data += step;
+    Binary(d, d, a, f);
+  }
+}
+
+template <class To, class From>
+void RoundToInteger(const Argument& d, const Argument& a, Word mode) {
+  auto round = [&](auto f) { Map<To, From>(d, a, [f](float x) { return ToInteger<To>(f(x)); }); };
+  if (mode == Word::kRint) round([](float x) { return std::nearbyint(x); });
+  if (mode == Word::kTrunc) round([](float x) { return x; });
+  if (mode == Word::kFloor) round([](float x) { return std::floor(x); });
+  if (mode == Word::kCeil) round([](float x) { return std::ceil(x); });
+}
+
+inline void Convert(const Argument& d, const Argument& a, Word mode) {
+  auto exact = [](auto x) { return float(x); };
+  auto is = [&](DType to, DType from) { return d.dtype == to && a.dtype == from; };
+  if (is(DType::kF16, DType::kF32)) Map<Half, float>(d, a, exact);
+  if (is(DType::kBF16, DType::kF32)) Map<BFloat16, float>(d, a, exact);
+  if (is(DType::kF32, DType::kF16)) Map<float, Half>(d, a, exact);
+  if (is(DType::kF32, DType::kBF16)) Map<float, BFloat16>(d, a, exact);
+  if (is(DType::kF32, DType::kI32)) Map<float, int32_t>(d, a, exact);
+  if (is(DType::kF16, DType::kI8)) Map<Half, int8_t>(d, a, exact);
+  if (is(DType::kI32, DType::kF32)) RoundToInteger<int32_t, float>(d, a, mode);
+  if (is(DType::kI8, DType::kF16)) RoundToInteger<int8_t, Half>(d, a, mode);
+}
+
+// A mask's rows are whole 32-byte blocks, so it can be read and written a word at a time.
+inline constexpr int32_t kMaskWord = 32;
+
+template <class F>
+void Compare(const Argument& mask, const Argument& a, const Argument& b, F f) {
+  WithArithmeticType(a.dtype, [&](auto type) {
+    using T = decltype(type);
+    for (int64_t row = 0; row < a.rows; ++row) {
+      const Line<T> right(b, row);
+      const Wide<T> y0 = right.value;
+      for (int64_t start = 0; start < a.columns; start += kMaskWord) {
+        const int32_t count = std::min<int64_t>(kMaskWord, a.columns - start);
+        const T* x = a.Row<T>(row) + start;
+        uint32_t word = 0;
+        if (const T* y = right.elements) {
+          for (int32_t i = 0; i < count; ++i)
+            word |= uint32_t(f(Wide<T>(x[i]), Wide<T>(y[start + i]))) << i;
+        } else {
+          for (int32_t i = 0; i < count; ++i) word |= uint32_t(f(Wide<T>(x[i]), y0)) << i;
+        }
+        std::memcpy(mask.Row<uint8_t>(row) + start / 8, &word, sizeof word);
+      }
+    }
+  });
+}
+
+inline void Select(const Argument& d, const Argument& mask, const Argument& a, const Argument& b) {
+  WithBitsType(d.dtype, [&](auto type) {
+    using T = decltype(type);
+    for (int64_t row = 0; row < d.rows; ++row) {
+      for (int64_t start = 0; start < d.columns; start += kMaskWord) {
+        const int32_t count = std::min<int64_t>(kMaskWord, d.columns - start);
+        uint32_t word;
+        std::memcpy(&word, mask.Row<uint8_t>(row) + start / 8, sizeof word);
+        T* out = d.Row<T>(row) + start;
+        const T *x = a.Row<T>(row) + start, *y = b.Row<T>(row) + start;
+        auto choose = [&](int32_t length) {
+#pragma omp simd
+          for (int32_t i = 0; i < length; ++i) {
+            const T chosen = x[i], other = y[i];
+            out[i] = word >> i & 1 ? chosen : other;
+          }
+        };
+        count == kMaskWord ? choose(kMaskWord) : choose(count);
+      }
+    }
+  });
+}
+
+// Copies as much as both sides have. The source may be transposed.
+inline void Transfer(const Argument& d, const Argument& a) {
+  const int64_t rows = std::min(d.rows, a.rows), columns = std::min(d.columns, a.columns);
+  if (rows == 0 || columns == 0) return;
+  WithBitsType(d.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (a.column_step == 1 && a.row_step == columns && d.row_step == columns) {
+      std::memmove(d.data, a.data, rows * columns * sizeof(T));
+    } else if (a.column_step == 1) {
+      for (int64_t row = 0; row < rows; ++row) std::copy_n(a.Row<T>(row), columns, d.Row<T>(row));
+    } else {
+      constexpr int64_t kBand = 16;  // columns at a time, so that their cache lines are used up
+      const int64_t step = a.column_step;
+      for (int64_t start = 0; start < columns; start += kBand) {
+        const int64_t count = std::min(kBand, columns - start);
+        for (int64_t row = 0; row < rows; ++row) {
+          T* out = d.Row<T>(row) + start;
+          const T* in = a.Row<T>(row) + start * step;
+          for (int64_t i = 0; i < count; ++i) out[i] = in[i * step];
+        }
+      }
+    }
+  });
+}
+
+}  // namespace ascend

@@ -1,0 +1,101 @@
+"""Walks a jaxpr, handing each equation to its primitive's rule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from ascend_xla_backend import jax_internals
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.frontend.blocks import Block, constant_block, dtype_name
+from ascend_xla_backend.ir.builder import Builder
+from ascend_xla_backend.ir.scalars import Index
+
+# rule(context, *operands, **params) returns a Block, or a list if the primitive has many results.
+Rule = Callable[..., Any]
+_RULES: dict[str, Rule] = {}
+
+
+@dataclass(frozen=True)
+class Context:
+    builder: Builder
+    grid: tuple[tuple[Index, Index], ...] = ()  # each axis's position and extent, as users see them
+    equation: Any = None
+    follows_source: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the equation's first result."""
+        return tuple(self.equation.outvars[0].aval.shape)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.equation.outvars[0].aval.dtype)
+
+    def evaluate(self, jaxpr: Any, *arguments: Any) -> list[Any]:
+        jaxpr, constants = jax_internals.open_jaxpr(jaxpr)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for name, constant in zip(jaxpr.constvars, constants, strict=True):
+            values[name] = constant_block(self.builder, constant, name.aval.dtype)
+
+        def read(atom: Any) -> Any:
+            if isinstance(atom, Literal):
+                return constant_block(self.builder, atom.val, atom.aval.dtype)
+            return values[atom]
+
+        outer = self.builder.source
+        for equation in jaxpr.eqns:
+            if self.follows_source:
+                self.builder.source = jax_internals.source_of(equation) or outer
+            results = self._apply(equation, read)
+            values.update(zip(equation.outvars, results, strict=True))
+        self.builder.source = outer
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def call(self, function: Callable[..., Any], *operands: Block) -> Any:
+        """Lowers a JAX function of the equation's operands in the equation's place."""
+        avals = (atom.aval for atom in self.equation.invars)
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+        jaxpr = jax.make_jaxpr(function)(*shapes)
+        results = replace(self, follows_source=False).evaluate(jaxpr, *operands)
+        return results if self.equation.primitive.multiple_results else results[0]
+
+    def _apply(self, equation: Any, read: Callable[[Any], Any]) -> Sequence[Any]:
+        name = equation.primitive.name
+        try:
+            if name not in _RULES:
+                raise AscendError(
+                    "the Ascend backend has no rule for this primitive. Write it with others, or "
+                    "compute it outside the kernel."
+                )
+            context = replace(self, equation=equation)
+            results = _RULES[name](context, *map(read, equation.invars), **equation.params)
+        except AscendError as error:
+            if error.source or not self.follows_source:
+                raise
+            raise AscendError(f"`{name}`: {error.message}", self.builder.source) from None
+        return results if equation.primitive.multiple_results else [results]
+
+
+def rule(*primitives: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+def decomposition(*primitives: str) -> Callable[[Rule], Rule]:
+    """Registers `function(*operands, **params)`, which computes a primitive from others in JAX."""
+
+    def register(function: Rule) -> Rule:
+        @rule(*primitives)
+        def lower(context: Context, *operands: Block, **params: Any) -> Any:
+            return context.call(partial(function, **params), *operands)
+
+        return function
+
+    return register

@@ -1,0 +1,122 @@
+"""Takes over pallas_call: those traced under `emulate` lower to the emulator, and no others.
+
+`emulate` marks equations with XLA metadata. The mark is part of jit's cache key and survives
+transformations, so the context need only be active while a function is traced.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import mlir
+
+from ascend_xla_backend import jax_internals
+from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, find_chip
+from ascend_xla_backend.compiler import compile_call
+from ascend_xla_backend.emulator.launch import launch
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.program.program import Program
+
+
+@dataclass(frozen=True)
+class _Setting:
+    chip: Chip
+    shuffle: int | None = None
+
+
+_MARK = "ascend_emulation"
+_SETTINGS: dict[str, _Setting] = {}
+_CURRENT: ContextVar[_Setting | None] = ContextVar(_MARK, default=None)
+
+
+def current_chip() -> Chip | None:
+    """The chip of the enclosing `emulate` or `compile`, if there is one."""
+    setting = _CURRENT.get()
+    return setting.chip if setting else None
+
+
+@contextmanager
+def emulate(chip: str | Chip | None = None, *, shuffle: int | None = None) -> Iterator[None]:
+    """Runs every `pl.pallas_call` traced inside on the emulator.
+
+    Args:
+        chip: Such as "910B3" or "910_9362". By default the enclosing context's, else the 910B3.
+        shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
+            padding and outputs start as NaN. By default the enclosing context's.
+    """
+    if shuffle is not None and not (isinstance(shuffle, int) and 0 <= shuffle < 2**63):
+        raise AscendError(f"shuffle is {shuffle!r}, but a seed is a whole number from 0 up.")
+    outer = _CURRENT.get() or _Setting(find_chip(DEFAULT_CHIP))
+    setting = _Setting(
+        outer.chip if chip is None else find_chip(chip),
+        outer.shuffle if shuffle is None else shuffle,
+    )
+    mark = f"{setting.chip.name}-{hashlib.sha256(repr(setting).encode()).hexdigest()[:16]}"
+    _SETTINGS[mark] = setting
+    token = _CURRENT.set(setting)
+    try:
+        with set_xla_metadata(**{_MARK: mark}):
+            yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def compile(
+    function: Callable[..., Any], *arguments: Any, target: str | Chip | None = None, **keywords: Any
+) -> list[Program]:
+    """The Program of each `pl.pallas_call` in `function(*arguments, **keywords)`, in order.
+
+    Nothing runs, so an argument may be a `jax.ShapeDtypeStruct`. `target` is as `emulate`'s chip.
+    """
+    with emulate(target):
+        jaxpr = jax.make_jaxpr(lambda *args: function(*args, **keywords))(*arguments)
+    return [
+        compile_call(
+            [x.aval for x in call.invars], call.params, _setting(call.ctx.xla_metadata).chip
+        )
+        for call in _pallas_calls(jaxpr)
+    ]
+
+
+def _pallas_calls(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is jax_internals.pallas_call_p:
+            yield equation
+            continue
+        inner = list(jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            inner = [next(j for j, p in zip(inner, platforms, strict=True) if not p or "cpu" in p)]
+        for nested in inner:
+            yield from _pallas_calls(nested)
+
+
+def _setting(metadata: Mapping[str, str]) -> _Setting:
+    return _SETTINGS[metadata[_MARK]]
+
+
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    metadata = jax_internals.metadata_at_trace_time(context)
+    if _MARK not in metadata:
+        return jax_internals.lower_as_jax_does(context, *operands, **params)
+    platforms = context.platforms or context.module_context.platforms
+    if set(platforms) != {"cpu"}:
+        raise AscendError(
+            f"The Ascend emulator runs on the CPU, but this is being compiled for "
+            f"{', '.join(platforms)}. Set JAX_PLATFORMS=cpu."
+        )
+    setting = _setting(metadata)
+    program = compile_call(context.avals_in, params, setting.chip)
+
+    def run(*arrays: Any) -> Any:
+        return launch(program, arrays, context.avals_out, shuffle=setting.shuffle)
+
+    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+
+jax_internals.replace_pallas_lowering(_lower)

@@ -1,0 +1,1 @@
+"""The tile IR: two-dimensional SSA tiles, scalars and structured control flow."""

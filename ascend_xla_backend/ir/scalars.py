@@ -1,0 +1,114 @@
+"""Values on a core's scalar unit.
+
+Integers are kept as linear sums of variables, so that a pass can tell when two addresses differ
+by a constant. Anything else is computed into a new variable by a `Let`.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sum:
+    """constant + coefficient * variable + ..., with at least one variable."""
+
+    terms: tuple[tuple[str, int], ...]
+    constant: int = 0
+
+    def __add__(self, other: "Index") -> "Index":
+        if isinstance(other, int):
+            return Sum(self.terms, self.constant + other)
+        merged = dict(self.terms)
+        for name, coefficient in other.terms:
+            merged[name] = merged.get(name, 0) + coefficient
+        terms = tuple(sorted(term for term in merged.items() if term[1]))
+        constant = self.constant + other.constant
+        return Sum(terms, constant) if terms else constant
+
+    def __mul__(self, factor: int) -> "Index":
+        terms = tuple((name, coefficient * factor) for name, coefficient in self.terms)
+        return Sum(terms, self.constant * factor) if factor else 0
+
+    def __sub__(self, other: "Index") -> "Index":
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> "Index":
+        return self * -1 + other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __str__(self) -> str:
+        parts = [name if factor == 1 else f"{factor}*{name}" for name, factor in self.terms]
+        parts += [str(self.constant)] if self.constant else []
+        return "+".join(parts).replace("+-", "-")
+
+
+@dataclass(frozen=True)
+class Real:
+    """A float32 variable."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Index = int | Sum
+Scalar = int | float | Sum | Real
+
+
+def variable(name: str) -> Sum:
+    return Sum(((name, 1),))
+
+
+def name_of(target: Sum | Real) -> str:
+    return target.name if isinstance(target, Real) else target.terms[0][0]
+
+
+def names_in(value: object) -> list[str]:
+    if isinstance(value, Sum):
+        return [name for name, _ in value.terms]
+    return [value.name] if isinstance(value, Real) else []
+
+
+def substitute(value: Any, replacements: Mapping[str, Any]) -> Any:
+    if isinstance(value, Sum):
+        terms = (replacements.get(name, variable(name)) * factor for name, factor in value.terms)
+        return sum(terms, value.constant)
+    return replacements.get(value.name, value) if isinstance(value, Real) else value
+
+
+def wrap_int32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def _divide(a: int, b: int) -> int:
+    """Rounds towards zero, as C does. Division by zero gives XLA's -1."""
+    return -1 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+# What a `Let` can compute from int32 operands. Truth is 1 and falsehood 0.
+INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
+    "copy": lambda a: a,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": lambda a, b: a - b * _divide(a, b),
+    "min": min,
+    "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": lambda a, b: a << b if 0 <= b < 32 else 0,
+    "shr": lambda a, b: a >> (b if 0 <= b < 32 else 31),
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "select": lambda condition, a, b: a if condition else b,
+}
+# And from float32 ones. `float` and `int` convert to that type; `fselect` has an integer condition.
+REAL_OPERATIONS = ("fcopy", "fadd", "fsub", "fmul", "fdiv", "fmin", "fmax", "fselect", "float")
+REAL_TO_INTEGER_OPERATIONS = ("feq", "fne", "flt", "fle", "int")

@@ -1,0 +1,89 @@
+"""Operations on tiles. An operation stands for the tile that it produces.
+
+    load(window)  store(window, x)      transfers to and from global memory
+    constant  fill(scalar)              `attribute` holds a constant's values
+    extract(variable, x)                sets a scalar variable from a 1x1 tile
+    add sub mul div max min (a, b)      elementwise; an operand may be a scalar, a row or a column
+    and or xor shl shr rem (a, b)       on integers; the chip has none, so they must fold
+    abs exp log sqrt convert floor ceil round (x)
+    eq ne lt le (a, b)                  masks are float32 tiles of 0 and 1
+    select(mask, a, b)
+    broadcast(x)  transpose(x)
+    slice(x)                            `attribute` is the first row and column
+    concat(x, ...)  sum(x)  amax(x)     `attribute` is the axis
+    matmul(a, b)
+    gemm(c, a, b)                       a matmul between windows; `attribute` says which of a
+                                        and b are stored transposed
+
+After `legalise`, arithmetic is named by its PTO instruction.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ascend_xla_backend.errors import Source
+from ascend_xla_backend.ir.control import Body
+from ascend_xla_backend.ir.memory import Tensor, Window
+from ascend_xla_backend.ir.scalars import Index, Scalar, Sum
+
+Shape = tuple[int, int]
+
+BINARY = frozenset({"add", "sub", "mul", "div", "max", "min"})
+INTEGER_ONLY = frozenset({"and", "or", "xor", "shl", "shr", "rem"})
+COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
+UNARY = frozenset({"abs", "exp", "log", "sqrt", "convert", "floor", "ceil", "round"})
+ELEMENTWISE = BINARY | INTEGER_ONLY | COMPARISONS | UNARY | {"select", "broadcast"}
+REDUCTIONS = frozenset({"sum", "amax"})
+EFFECTS = frozenset({"store", "gemm", "extract"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    name: str
+    operands: tuple[Any, ...]  # tiles, scalars and windows
+    shape: Shape
+    dtype: str
+    attribute: Any = None
+    source: Source | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.shape[0]}x{self.shape[1]} {self.dtype}>"
+
+    @property
+    def tiles(self) -> list["Op"]:
+        return [operand for operand in self.operands if isinstance(operand, Op)]
+
+    @property
+    def written(self) -> Window | None:
+        return self.operands[0] if self.name in ("store", "gemm") else None
+
+    @property
+    def read(self) -> tuple[Window, ...]:
+        return {"load": self.operands, "gemm": self.operands[1:]}.get(self.name, ())
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is cheap, and gives the same tile wherever it stands."""
+        if self.name == "load":
+            return bool(self.operands[0].tensor.read_only)
+        return self.name in ("constant", "fill", "TEXPANDS")
+
+
+Value = Op | Scalar
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`body` runs once for each point of the parallel axes, in any order and on any core."""
+
+    name: str
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]  # one that is also an operand is updated in place
+    prologue: Body  # reads the extents of a dynamic grid
+    parallel: tuple[tuple[Sum, Index], ...]  # each axis's variable and extent
+    body: Body
+
+
+def spans(length: int, size: int) -> list[tuple[int, int]]:
+    """The start and length of each piece, when `length` is cut into pieces of `size`."""
+    return [(start, min(size, length - start)) for start in range(0, length, size)]

@@ -1,0 +1,1 @@
+"""The compiler's passes, one to a file. `compiler.py` gives their order."""

@@ -1,0 +1,180 @@
+"""Gives each tile an address in the Unified Buffer, and so turns operations into instructions.
+
+When the buffer is full, the tiles needed last make way. One that can be loaded or filled again is
+dropped, and any other is spilled to the workspace.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.ir.control import Body, map_segments
+from ascend_xla_backend.ir.dtypes import round_up, size_of
+from ascend_xla_backend.ir.memory import Window, temporary
+from ascend_xla_backend.ir.tiles import Kernel, Op
+from ascend_xla_backend.program.instructions import INSTRUCTIONS
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
+
+
+def allocate(kernel: Kernel, chip: Chip) -> Kernel:
+    return replace(kernel, body=map_segments(kernel.body, lambda s: Allocator(s, chip).run()))
+
+
+def _base(x: Op) -> Op:
+    """The tile that owns the bytes of `x`."""
+    return _base(x.operands[0]) if x.name == "slice" else x
+
+
+def _pitch(x: Op) -> int:
+    return round_up(x.shape[1], BLOCK_BYTES // size_of(x.dtype))
+
+
+def _size(x: Op) -> int:
+    return x.shape[0] * _pitch(x) * size_of(x.dtype)
+
+
+def _part(tile: Tile, row: int, column: int, rows: int, columns: int) -> Tile:
+    address = tile.address + (row * tile.pitch + column) * size_of(tile.dtype)
+    return replace(tile, address=address, rows=rows, columns=columns)
+
+
+def _as_column(row: Tile) -> Tile:
+    return replace(row, rows=row.columns, columns=1, transposed=True)
+
+
+class Allocator:
+    def __init__(self, segment: Body, chip: Chip) -> None:
+        self.segment, self.chip = segment, chip
+        self.body: list[Any] = []
+        self.addresses: dict[Op, int] = {}
+        self.homes: dict[Op, Window] = {}  # where a tile can be loaded from again
+        self.uses: dict[Op, deque[int]] = defaultdict(deque)
+        self.writes: dict[object, list[tuple[int, Window]]] = defaultdict(list)
+        for time, op in enumerate(segment):
+            if isinstance(op, Op) and op.name != "slice":
+                for x in op.tiles:
+                    self.uses[_base(x)].append(time)
+                if op.written:
+                    self.writes[op.written.tensor].append((time, op.written))
+
+    def run(self) -> Body:
+        for time, op in enumerate(self.segment):
+            if not isinstance(op, Op) or op.name == "gemm":
+                self.body.append(op)
+            elif op.name == "load":
+                self._load(op, time)
+            elif op.name == "concat":
+                self._concat(op)
+            elif op.name in ("store", "extract"):
+                self._gather([_base(op.operands[1])], op)
+                name = "TSTORE" if op.name == "store" else "GETVALUE"
+                self._emit(name, op, op.operands[0], self._tile(op.operands[1]))
+                self._release(op.tiles)
+            elif op.name not in ("slice", "TEXPANDS"):  # a fill waits until it is needed
+                self._compute(op)
+        return tuple(self.body)
+
+    def _load(self, op: Op, time: int) -> None:
+        window, last = op.operands[0], self.uses[op][-1]
+        self.homes[op] = window
+        writes = self.writes[window.tensor]
+        if any(time < at <= last and window.may_overlap(other) for at, other in writes):
+            self._gather([op], op)
+            del self.homes[op]
+
+    def _concat(self, op: Op) -> None:
+        start = 0
+        for x in op.operands:
+            self._gather([op, _base(x)], op)
+            corner = (start, 0) if op.attribute == 0 else (0, start)
+            self._emit("TMOV", op, _part(self._tile(op), *corner, *x.shape), self._tile(x))
+            self.homes.pop(op, None)
+            self._release([x])
+            start += x.shape[op.attribute]
+
+    def _compute(self, op: Op) -> None:
+        form, bases = INSTRUCTIONS[op.name][0], [_base(x) for x in op.tiles]
+        scratch = []
+        if form.operands[-1] == "tmp":
+            shape = (1, BLOCK_BYTES) if op.name == "TSEL" else op.operands[0].shape
+            scratch = [Op("tmp", (), shape, op.dtype)]
+        donors = [
+            x
+            for x in op.tiles
+            if form.in_place and x.shape == op.shape and len(self.uses[x]) == bases.count(x) == 1
+        ]
+        self._gather([*bases, *scratch, *([] if donors else [op])], op)
+        if donors:
+            self.addresses[op] = self.addresses[donors[0]]
+        operands = [self._tile(x) if isinstance(x, Op) else x for x in (op, *op.operands, *scratch)]
+        for number, wanted in enumerate(form.operands):
+            if wanted.endswith("^"):
+                operands[number] = _as_column(operands[number])
+        self._emit(op.name, op, *operands)
+        self._release(op.tiles)
+        for x in scratch:
+            del self.addresses[x]
+
+    def _emit(self, name: str, cause: Op, *operands: Any) -> None:
+        self.body.append(Instruction(name, operands, cause.source))
+
+    def _tile(self, x: Op) -> Tile:
+        if x.name == "slice":
+            return _part(self._tile(x.operands[0]), *x.attribute, *x.shape)
+        return Tile("UB", self.addresses[x], x.dtype, *x.shape, _pitch(x))
+
+    def _release(self, tiles: list[Op]) -> None:
+        for x in map(_base, tiles):
+            self.uses[x].popleft()
+            if not self.uses[x]:
+                del self.addresses[x]
+
+    def _gather(self, tiles: list[Op], cause: Op) -> None:
+        """Brings `tiles` into the buffer together."""
+        if all(self._bring(x, tiles) for x in tiles):
+            return
+        for x in list(self.addresses):  # those that were there split up the free space
+            self._evict(x)
+        if not all(self._bring(x, tiles) for x in tiles):
+            raise AscendError(
+                f"this line needs {sum(map(_size, set(tiles))) >> 10} KiB of Unified Buffer at once; "
+                f"the {self.chip.name} has {self.chip.capacity('UB') >> 10} KiB free. "
+                "Try a smaller block.",
+                cause.source,
+            )
+
+    def _bring(self, x: Op, pinned: Collection[Op]) -> bool:
+        if x in self.addresses:
+            return True
+        choice = self._cheapest_place(_size(x), pinned)
+        if choice is None:
+            return False
+        for victim in choice[1]:
+            self._evict(victim)
+        self.addresses[x] = choice[0]
+        if x in self.homes:
+            self._emit("TLOAD", x, self._tile(x), self.homes[x])
+        elif x.name == "TEXPANDS":
+            self._emit(x.name, x, self._tile(x), *x.operands)
+        return True
+
+    def _cheapest_place(self, size: int, pinned: Collection[Op]) -> tuple[int, list[Op]] | None:
+        """An address, and the tiles in its way."""
+        spans = [(start, start + _size(x), x) for x, start in self.addresses.items()]
+        choices = []
+        for start in sorted({0, *(end for _, end, _ in spans)}):
+            victims = [x for low, high, x in spans if low < start + size and start < high]
+            if start + size <= self.chip.capacity("UB") and not any(x in pinned for x in victims):
+                if not victims:
+                    return start, []
+                choices.append((start, victims))
+        return max(choices, key=lambda c: min(self.uses[x][0] for x in c[1]), default=None)
+
+    def _evict(self, x: Op) -> None:
+        if x not in self.homes and x.name not in ("TEXPANDS", "tmp"):
+            self.homes[x] = temporary(x.shape, x.dtype)
+            self._emit("TSTORE", x, self.homes[x], self._tile(x))
+        del self.addresses[x]

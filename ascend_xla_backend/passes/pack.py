@@ -1,0 +1,91 @@
+"""Packs scratch arrays into one workspace, and constant tiles into one table.
+
+Each vector core has its own half of its group's workspace. Temporaries share bytes when their
+lives do not meet.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ascend_xla_backend.ir.control import Body, map_segments, segments
+from ascend_xla_backend.ir.dtypes import round_up, size_of
+from ascend_xla_backend.ir.memory import Tensor, Window
+from ascend_xla_backend.ir.scalars import Index
+from ascend_xla_backend.ir.tiles import Kernel
+from ascend_xla_backend.program.program import LANE
+
+ALIGNMENT = 512  # global memory moves fastest from such a boundary
+
+
+def pack(kernel: Kernel) -> tuple[Kernel, Tensor, Tensor]:
+    """The kernel, its constants and its workspace."""
+    table, offsets = _pack_constants(kernel.body)
+    constants = Tensor("constants", "constant", "u8", table.shape, table)
+    size, scratch_offsets = _pack_workspace(kernel.body)
+    workspace = Tensor("workspace", "workspace", "u8", (2 * size,))
+
+    def moved(x: Any) -> Any:
+        if not isinstance(x, Window) or x.tensor.role in ("input", "output"):
+            return x
+        element = size_of(x.dtype)
+        if x.tensor in offsets:
+            return replace(x, tensor=constants, offset=x.offset + offsets[x.tensor] // element)
+        start: Index = LANE * (size // element) + scratch_offsets[x.tensor] // element
+        return replace(x, tensor=workspace, offset=x.offset + start)
+
+    def move_segment(segment: Body) -> Body:
+        return tuple(replace(item, operands=tuple(map(moved, item.operands))) for item in segment)
+
+    return replace(kernel, body=map_segments(kernel.body, move_segment)), constants, workspace
+
+
+def _uses(segment: Body, *roles: str) -> Iterator[tuple[int, Tensor]]:
+    for time, item in enumerate(segment):
+        for x in item.operands:
+            if isinstance(x, Window) and x.tensor.role in roles:
+                yield time, x.tensor
+
+
+def _pack_constants(body: Body) -> tuple[np.ndarray, dict[Tensor, int]]:
+    table, offsets, seen = bytearray(), {}, dict[bytes, int]()
+    for segment in segments(body):
+        for _, tensor in _uses(segment, "constant"):
+            assert tensor.data is not None
+            data = tensor.data.tobytes()
+            if data not in seen:
+                seen[data] = len(table)
+                table += data.ljust(round_up(len(data), ALIGNMENT), b"\0")
+            offsets[tensor] = seen[data]
+    return np.frombuffer(bytes(table), np.uint8), offsets
+
+
+def _pack_workspace(body: Body) -> tuple[int, dict[Tensor, int]]:
+    lives: dict[Tensor, list[tuple[int, int]]] = {}
+    for number, segment in enumerate(segments(body)):
+        for time, tensor in _uses(segment, "workspace", "temporary"):
+            lives.setdefault(tensor, []).append((number, time))
+    brief = {t for t, life in lives.items() if t.role == "temporary" and life[0][0] == life[-1][0]}
+
+    offsets, floor = {}, 0
+    for tensor in lives:
+        if tensor not in brief:
+            offsets[tensor] = floor
+            floor += round_up(tensor.size, ALIGNMENT)
+    size, alive = floor, list[Tensor]()
+    for tensor in (tensor for tensor in lives if tensor in brief):
+        alive = sorted(
+            (t for t in alive if lives[t][-1] >= lives[tensor][0]), key=offsets.__getitem__
+        )
+        start = floor
+        for other in alive:
+            if start + tensor.size > offsets[other]:
+                start = round_up(offsets[other] + other.size, ALIGNMENT)
+            else:
+                break
+        offsets[tensor] = start
+        alive.append(tensor)
+        size = max(size, round_up(start + tensor.size, ALIGNMENT))
+    return size, offsets

@@ -1,0 +1,40 @@
+"""Removes what nothing depends on."""
+
+from typing import Any
+
+from ascend_xla_backend.ir.control import Body, Control, Let, map_regions, regions, variables_read
+from ascend_xla_backend.ir.scalars import name_of
+from ascend_xla_backend.ir.tiles import EFFECTS, Op
+
+
+def prune(body: Body) -> Body:
+    live: set[Op | str] = set()
+    while True:  # a loop can read a variable above the line that sets it
+        known = len(live)
+        kept = _keep_live(body, live)
+        if len(live) == known:
+            return kept
+
+
+def _keep_live(body: Body, live: set[Op | str]) -> Body:
+    kept = []
+    for statement in reversed(body):
+        if isinstance(statement, Control):
+            statement = map_regions(statement, lambda region: _keep_live(region, live))
+        if _is_needed(statement, live):
+            kept.append(statement)
+            live.update(variables_read(statement))
+            live.update(statement.tiles if isinstance(statement, Op) else ())
+    return tuple(reversed(kept))
+
+
+def _is_needed(statement: Any, live: set[Op | str]) -> bool:
+    if isinstance(statement, Control):
+        return any(regions(statement))
+    if isinstance(statement, Let):
+        return name_of(statement.target) in live
+    if isinstance(statement, Op):
+        if statement.name == "extract":
+            return name_of(statement.operands[0]) in live
+        return statement.name in EFFECTS or statement in live
+    return True
