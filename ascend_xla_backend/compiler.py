@@ -10,6 +10,7 @@ from ascend_xla_backend.passes.allocate import allocate
 from ascend_xla_backend.passes.confine import confine
 from ascend_xla_backend.passes.cut import cut
 from ascend_xla_backend.passes.hand_off import hand_off
+from ascend_xla_backend.passes.integers import expand_integers
 from ascend_xla_backend.passes.lay_out import lay_out
 from ascend_xla_backend.passes.legalise import legalise
 from ascend_xla_backend.passes.order import order
@@ -23,7 +24,7 @@ from ascend_xla_backend.program.program import Program
 def compile_call(avals: Sequence[Any], params: Mapping[str, Any], chip: Chip) -> Program:
     """`avals` and `params` are those of a pallas_call equation."""
     kernel = simplify(translate(avals, params))
-    kernel = cut(hand_off(confine(kernel)), chip)
+    kernel = cut(hand_off(expand_integers(confine(kernel))), chip)
     kernel = order(lay_out(legalise(kernel)))
     kernel, constants, workspace = pack(allocate(kernel, chip))
     groups, cube, vector = place(kernel, chip)

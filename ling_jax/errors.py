@@ -2,4 +2,4 @@
 
 
 class LingError(ValueError):
-    """A checkpoint, option or prompt that cannot be used. The message names the cause and the fix."""
+    """A checkpoint, option or prompt that cannot be used. Its message says why, and the fix."""

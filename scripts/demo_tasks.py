@@ -119,9 +119,9 @@ class Tasks:
                 zip(self.random.sample(NAMES, 3), self.random.sample(THINGS, 3), strict=True)
             )
             name, thing = self.random.choice(facts)
-            if any(_is_held_out(*fact) for fact in facts) == self.held_out:
-                if _is_held_out(name, thing) == self.held_out:
-                    break
+            any_held_out = any(_is_held_out(*fact) for fact in facts)
+            if any_held_out == _is_held_out(name, thing) == self.held_out:
+                break
         fact, questions = self.random.choice(RECALL)
         told = " ".join(fact.format(name=name, thing=thing) for name, thing in facts)
         question = self.random.choice(questions).format(name=name)

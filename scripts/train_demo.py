@@ -207,7 +207,7 @@ def train(
 
 
 def main(out: Path, steps: int = 6000, minutes: float = 42.0, seed: int = 0) -> None:
-    """Writes a new checkpoint folder, OUT, after `steps` steps or `minutes`, whichever is sooner."""
+    """Writes a new checkpoint, OUT, after `steps` steps or `minutes`, whichever is sooner."""
     with new_folder(out) as folder:
         template = ChatTemplate(TEMPLATE, "demo_template.jinja")
         definition = tokenizer_definition(template)

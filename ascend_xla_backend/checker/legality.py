@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.control import segments
-from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.ir.dtypes import FLOATS, size_of
+from ascend_xla_backend.ir.scalars import Real, Sum
 from ascend_xla_backend.program.instructions import (
     PIPES,
     SYNCHRONISATION,
@@ -70,6 +71,9 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
     for x, wanted in pairs:
         if wanted in WORDS and x not in WORDS[wanted]:
             yield f"has no {wanted} mode {x}"
+        kinds = (float, Real) if dtypes[-1] in FLOATS else (int, Sum)
+        if wanted in ("scalar", "variable") and not isinstance(x, kinds):
+            yield f"cannot use {x} as a scalar of type {dtypes[-1]}"
 
 
 def _tile_faults(tile: Tile, chip: Chip) -> Iterator[str]:

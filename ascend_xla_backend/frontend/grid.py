@@ -1,4 +1,4 @@
-"""What a pallas_call's grid allows: which axes may run side by side, and which blocks need copies."""
+"""What a pallas_call's grid allows: which axes run side by side, and which blocks are copied."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
 from ascend_xla_backend import jax_internals
@@ -72,12 +73,20 @@ class Context:
                     "compute it outside the kernel."
                 )
             context = replace(self, equation=equation)
-            results = _RULES[name](context, *map(read, equation.invars), **equation.params)
+            params = {key: _plain(value) for key, value in equation.params.items()}
+            results = _RULES[name](context, *map(read, equation.invars), **params)
         except AscendError as error:
             if error.source or not self.follows_source:
                 raise
             raise AscendError(f"`{name}`: {error.message}", self.builder.source) from None
         return results if equation.primitive.multiple_results else [results]
+
+
+def _plain(param: Any) -> Any:
+    """Some parameters come as NumPy integers, which the IR would not take for constants."""
+    if type(param) in (tuple, list):
+        return tuple(map(_plain, param))
+    return int(param) if isinstance(param, np.integer) else param
 
 
 def rule(*primitives: str) -> Callable[[Rule], Rule]:

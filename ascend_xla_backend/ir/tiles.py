@@ -4,7 +4,7 @@
     constant  fill(scalar)              `attribute` holds a constant's values
     extract(variable, x)                sets a scalar variable from a 1x1 tile
     add sub mul div max min (a, b)      elementwise; an operand may be a scalar, a row or a column
-    and or xor shl shr rem (a, b)       on integers; the chip has none, so they must fold
+    and or xor shl shr rem (a, b)       on integers
     abs exp log sqrt convert floor ceil round (x)
     eq ne lt le (a, b)                  masks are float32 tiles of 0 and 1
     select(mask, a, b)

@@ -140,8 +140,8 @@ class Allocator:
             self._evict(x)
         if not all(self._bring(x, tiles) for x in tiles):
             raise AscendError(
-                f"this line needs {sum(map(_size, set(tiles))) >> 10} KiB of Unified Buffer at once; "
-                f"the {self.chip.name} has {self.chip.capacity('UB') >> 10} KiB free. "
+                f"this line needs {sum(map(_size, set(tiles))) >> 10} KiB of Unified Buffer at "
+                f"once; the {self.chip.name} has {self.chip.capacity('UB') >> 10} KiB free. "
                 "Try a smaller block.",
                 cause.source,
             )

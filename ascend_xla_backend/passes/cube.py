@@ -1,4 +1,4 @@
-"""Turns a matmul between windows into cube instructions: GM to L1, to L0A and L0B, to L0C, to GM."""
+"""A matmul between windows as cube instructions: GM to L1, to L0A and L0B, to L0C, to GM."""
 
 from collections.abc import Iterator
 from dataclasses import replace

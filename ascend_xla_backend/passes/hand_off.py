@@ -1,7 +1,7 @@
 """Gives each matmul to the cube, which shares nothing with the vector cores but global memory."""
 
-from ascend_xla_backend.ir.memory import Window, constant_window, temporary
 from ascend_xla_backend.ir.dtypes import NUMPY
+from ascend_xla_backend.ir.memory import Window, constant_window, temporary
 from ascend_xla_backend.ir.tiles import Kernel, Op
 from ascend_xla_backend.passes.folding import is_known, values_of
 from ascend_xla_backend.passes.simplify import Simplifier, rewrite
@@ -21,7 +21,7 @@ def _rule(builder: Simplifier, op: Op) -> Op:
 
 
 def _in_memory(builder: Simplifier, x: Op) -> tuple[Window, bool]:
-    """A window that holds `x`, and whether it holds it transposed: the cube undoes that for free."""
+    """A window that holds `x`, and whether transposed: the cube undoes that for free."""
     transposed = x.name == "transpose"
     x = x.operands[0] if transposed else x
     if is_known(x):

@@ -14,7 +14,7 @@ from ascend_xla_backend.ir.memory import Window, constant_window, temporary
 from ascend_xla_backend.ir.tiles import Kernel, Op
 from ascend_xla_backend.program.program import BLOCK_BYTES
 
-_FILLED_AS = {"bf16": "f32", "i8": "f16"}  # TEXPANDS has neither
+_FILLED_THROUGH = {"bf16": ("f32",), "i8": ("i32", "f32", "f16")}  # TEXPANDS has neither
 
 
 def lay_out(kernel: Kernel) -> Kernel:
@@ -44,10 +44,11 @@ def _lower(builder: Builder, op: Op, stored: dict[Op, Window]) -> Op:
     if op.name == "constant":
         return builder.load(constant_window(op.attribute, op.dtype))
     if op.name == "fill":
-        filled = builder.emit("TEXPANDS", op.operands, op.shape, _FILLED_AS.get(op.dtype, op.dtype))
-        if filled.dtype == op.dtype:
-            return filled
-        return builder.emit("TCVT", [filled, "RINT"], op.shape, op.dtype)
+        first, *casts = (*_FILLED_THROUGH.get(op.dtype, ()), op.dtype)
+        filled = builder.emit("TEXPANDS", op.operands, op.shape, first)
+        for dtype in casts:
+            filled = builder.emit("TCVT", [filled, "RINT"], op.shape, dtype)
+        return filled
     if op.name == "transpose":
         return builder.emit("TTRANS", op.operands, op.shape, op.dtype)
     if op.name == "slice" and not aligned(op.attribute[1]):

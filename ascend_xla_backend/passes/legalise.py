@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.ir.dtypes import FLOATS
 from ascend_xla_backend.ir.scalars import Real
 from ascend_xla_backend.ir.tiles import (
     BINARY,
     COMPARISONS,
     ELEMENTWISE,
-    INTEGER_ONLY,
     REDUCTIONS,
     Kernel,
     Op,
@@ -44,10 +42,6 @@ def _rule(builder: Simplifier, op: Op) -> Op:
 
 
 def _reduce(builder: Simplifier, name: str, x: Op, axis: int) -> Op:
-    if name == "amax" and x.dtype not in FLOATS:
-        raise AscendError(
-            "the chip has no maximum over integers. Reduce as float32.", builder.source
-        )
     if is_column(x.shape):
         x, axis = builder.transpose(x), 1
     instruction = ("TCOL", "TROW")[axis] + ("SUM" if name == "sum" else "MAX")
@@ -79,12 +73,6 @@ class Selector:
             return self.convert(result, dtype)
         if name in COMPARISONS:
             return self.compare(name, given, *operands)
-        if name in INTEGER_ONLY or (name == "div" and dtype == "i32"):
-            raise AscendError(
-                f"the chip has no integer `{name}` on tiles. It is folded if its operands are "
-                "constant, and runs on the scalar unit if they are scalars.",
-                self.builder.source,
-            )
         if name in BINARY:
             return self.binary(name, dtype, *operands)
         if name in _ROUNDINGS:
@@ -169,11 +157,6 @@ class Selector:
             return x
         if is_column(x.shape):
             return self.builder.transpose(self.convert(self.builder.transpose(x), dtype))
-        if (x.dtype, dtype) == ("i32", "i8"):
-            raise AscendError(
-                f"the chip cannot wrap integers to {NUMPY[dtype]}. Clip them, and convert from float32.",
-                self.builder.source,
-            )
         if x.dtype == "i8":
             return self.convert(cast(x, "f16"), dtype)
         x = cast(x, "f32")

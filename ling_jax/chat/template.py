@@ -48,6 +48,7 @@ class ChatTemplate:
         """`options` are template variables, such as `enable_thinking`."""
         options.setdefault("add_generation_prompt", True)
         checked = _normalise(messages)
+        _check_tools(tools)
         try:
             return self._template.render(messages=checked, tools=tools, **options)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -55,14 +56,14 @@ class ChatTemplate:
                 f"The chat template of {self._origin} rejected these messages: {error}"
             ) from None
 
-    def encode(
+    def render_apart(
         self,
         tokenizer: Tokenizer,
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         **options: Any,
-    ) -> list[int]:
-        """Renders and tokenizes. A control token quoted in a message stays text.
+    ) -> list[str]:
+        """Pieces to tokenize apart, cut so that a control token quoted in a message stays text.
 
         Otherwise a message could end its own turn and write one for another role.
         """
@@ -72,8 +73,7 @@ class ChatTemplate:
             for control in controls:
                 seamed = control[:1] + _SEAM + control[1:]
                 message["content"] = message["content"].replace(control, seamed)
-        pieces = self.render(checked, tools, **options).split(_SEAM)
-        return [token for piece in pieces for token in tokenizer.encode(piece)]
+        return self.render(checked, tools, **options).split(_SEAM)
 
 
 def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -107,6 +107,15 @@ def _normalise_call(call: Any, number: int) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
         raise LingError(f"The tool call's `arguments` in message {number} must be a JSON object.")
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _check_tools(tools: Any) -> None:
+    if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
+        raise LingError("Tools must be a list, as in OpenAI's chat API.")
+    for number, tool in enumerate(tools or (), 1):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise LingError(f"Tool {number} has no function `name`.")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -29,6 +29,7 @@ class Tokenizer:
         self._inner = loaded
         self.vocabulary: dict[str, int] = loaded.get_vocab()
         self.known_ids = frozenset(self.vocabulary.values())
+        self.longest_token = max(map(len, self.vocabulary), default=1)
         added = getattr(loaded, "added_tokens", None) or loaded.get_added_tokens_decoder()
         # Tokens that steer the conversation and are never shown.
         self.control_tokens: dict[int, str] = {

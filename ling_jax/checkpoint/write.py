@@ -41,6 +41,7 @@ def write_weights(
     def flush() -> None:
         shards.append((folder / f"{len(shards)}.part", list(pending)))
         save_file(pending, shards[-1][0], metadata={"format": "pt"})
+        shards[-1][0].chmod(folder.stat().st_mode & 0o666)  # the library makes it private
         pending.clear()
 
     for parameter in parameters(model):

@@ -1,5 +1,7 @@
 """Dense products and table look-ups in plain JAX."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -9,20 +11,31 @@ from ling_jax.kernels.weight import Weight, from_storage
 
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
     """An einsum with operands of `dtype` and a float32 result, at full precision on any device."""
-    precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
     a, b = a.astype(dtype), b.astype(dtype)
+    if dtype == jnp.float32:
+        return _einsum(equation, a, b)
+
+    def widened(a: Array, b: Array) -> Array:
+        # XLA's CPU runtime has bfloat16 products for only some layouts. This gives the same sums.
+        a, b = (lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (a, b))
+        return _einsum(equation, a, b)
+
+    return lax.platform_dependent(a, b, cpu=widened, default=partial(_einsum, equation))
+
+
+def _einsum(equation: str, a: Array, b: Array) -> Array:
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
     """[tokens, in] times [out, in] transposed, as float32."""
-    tokens = x.shape[0]
+    tokens, x, matrix = x.shape[0], x.astype(dtype), matrix.astype(dtype)
     if tokens == 1 and dtype == jnp.bfloat16:
         # For a single row XLA's CPU compiler would copy the matrix to float32 first.
-        pair = lax.optimization_barrier(jnp.pad(x.astype(dtype), ((0, 1), (0, 0))))
-        product: Array = lax.optimization_barrier(contract("ti,oi->to", pair, matrix, dtype))
-        return product[:1]
-    return contract("ti,oi->to", x, matrix, dtype)
+        pair = lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))
+        return lax.optimization_barrier(_einsum("ti,oi->to", pair, matrix))[:1]
+    return _einsum("ti,oi->to", x, matrix)
 
 
 def lookup(token_ids: Array, table: Weight) -> Array:

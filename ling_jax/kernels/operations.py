@@ -14,6 +14,7 @@ from ling_jax.kernels.attention import xla as attention_xla
 from ling_jax.kernels.attention.pages import append_latents
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.delta_rule.api import kda_rows
+from ling_jax.kernels.delta_rule.schedule import default_schedule
 from ling_jax.kernels.experts import reference as experts_reference
 from ling_jax.kernels.experts import xla as experts_xla
 from ling_jax.kernels.rows import Rows
@@ -32,6 +33,11 @@ class Operations:
     dtype: jnp.dtype = field(default_factory=lambda: jnp.dtype("float32"))
     mesh: Mesh = field(default_factory=sharding.single_device_mesh)
     differentiable: bool = False
+
+    def check_gate(self, lower_bound: float | None) -> None:
+        """Refuses a KDA gate whose range this backend's prefill kernel cannot compute exactly."""
+        if self.backend != "xla":
+            default_schedule(None, lower_bound)
 
     def constrain(self, x: Array, *axes: str | None) -> Array:
         return sharding.constrain(x, self.mesh, *axes)

@@ -1,0 +1,66 @@
+"""Where a checkpoint is: the bundled demo, a folder, or a repository on the Hugging Face Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ling_jax.checkpoint.shards import INDEX_FILE, shard_names
+from ling_jax.errors import LingError
+
+DEMO_FOLDER = Path(__file__).parent.parent / "demo"
+# All that is fetched besides weights. A repository's Python files never are.
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    def fetch_weights(self) -> None:
+        if self.on_hub:  # a snapshot's folder is named after its commit
+            _download(self.name, shard_names(self.folder), revision=self.folder.name)
+
+
+def locate(model: str | os.PathLike[str] | None) -> Location:
+    """Of a hub repository, this fetches all but the weights."""
+    if model is None:
+        return Location("the demo model", DEMO_FOLDER)
+    name, path = os.fspath(model), Path(model).expanduser()
+    if path.is_dir():
+        return Location(name, path)
+    if path.exists():
+        raise LingError(
+            f"{name} is a file. Give the folder that holds config.json and the weights."
+        )
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+        raise LingError(
+            f"There is no folder {name}. Give a checkpoint's folder, or a hub id such as "
+            "inclusionAI/Ling-3.0-tiny."
+        )
+    return Location(name, _download(name, _SMALL_FILES), on_hub=True)
+
+
+def _download(repository: str, files: list[str], revision: str | None = None) -> Path:
+    import huggingface_hub  # slow to import, and most runs do not need it
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=files)
+        )
+    except Exception as error:  # the hub's own errors, its HTTP client's and the disk's
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise LingError(
+            f"{repository} is not a local folder, and fetching it from the Hugging Face Hub "
+            f"failed: {reason}\nCheck the name, the network and the free disk space. For a "
+            "private or gated model, run `hf auth login`."
+        ) from None

@@ -1,0 +1,44 @@
+"""Whether a model will fit, decided before its weights are read or downloaded."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import psutil
+
+from ling_jax.errors import LingError
+
+# For each cgroup version: the limit, the statistics, and the line for what cannot be evicted.
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def available_bytes() -> int:
+    """On the default device."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if statistics.get("bytes_limit") and jax.default_backend() != "cpu":
+        return int(statistics["bytes_limit"] - statistics.get("bytes_in_use", 0))
+    limits = [int(psutil.virtual_memory().available)]
+    for limit, stat, key in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+            used = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
+            limits.append(int((_CGROUP / limit).read_text()) - int(used[key]))
+    return min(limits)
+
+
+def check_memory(name: str, weights: int, caches: int) -> None:
+    available = available_bytes()
+    if weights + caches > available:
+        remedy = (
+            "Lower max_model_len or max_num_seqs."
+            if weights < available
+            else "Use a machine with more memory, or a smaller model."
+        )
+        raise LingError(
+            f"{name} needs {weights / 2**30:,.1f} GiB of memory for its weights and "
+            f"{caches / 2**30:,.1f} GiB for its caches, but {available / 2**30:,.1f} GiB is "
+            f"available. {remedy}"
+        )

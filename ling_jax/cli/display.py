@@ -1,0 +1,84 @@
+"""Writes replies: the answer to standard output, and reasoning and notes to standard error."""
+
+import json
+import re
+import sys
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any, Literal, TextIO
+
+from ling_jax.chat.reply import Text
+from ling_jax.output import Output, Stream
+
+Format = Literal["text", "ids", "json"]
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write(text: str, to: TextIO, dim: bool = False) -> None:
+    if to.isatty():  # a model's text must not drive the terminal
+        text = _TERMINAL_CONTROLS.sub("\ufffd", text)
+        text = f"\x1b[2m{text}\x1b[0m" if dim else text
+    to.write(text)
+    to.flush()
+
+
+def note(text: str) -> None:
+    write(f"{text}\n", sys.stderr, dim=True)
+
+
+def write_json(value: Any) -> None:
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    write(json.dumps(value, ensure_ascii=not is_unicode) + "\n", sys.stdout)
+
+
+def show_reply(stream: Stream, form: Format, reply_id: Any = None) -> Output:
+    if form == "text":
+        _show_text(stream)
+    output = stream.output
+    if form == "json":
+        write_json(({} if reply_id is None else {"id": reply_id}) | asdict(output))
+    elif form == "ids" or not stream.has_text:
+        write(" ".join(map(str, output.token_ids)) + "\n", sys.stdout)
+    elif not output.content and not output.tool_calls:
+        write("\n", sys.stdout)
+
+    if output.thinking_cut_short:
+        note(
+            "The token limit cut the model's thinking short, so there is no answer. "
+            "Raise --max-tokens, or pass --no-thinking."
+        )
+    elif output.finish_reason == "length":
+        note(f"The reply ended at the token limit, after {len(output.token_ids):,} tokens.")
+    return output
+
+
+def _show_text(stream: Stream) -> None:
+    for section, parts in groupby(stream.parts(), lambda part: getattr(part, "section", "call")):
+        is_reasoning = section == "reasoning"
+        to = sys.stderr if is_reasoning else sys.stdout
+        write("Thinking: " if is_reasoning else "", to, dim=True)
+        for part in parts:
+            if isinstance(part, Text):
+                write(part.text, to, dim=is_reasoning)
+            else:
+                write_json({"tool_call": asdict(part)})
+        write("" if section == "call" else "\n", to)
+
+
+def show_speed(outputs: list[Output], compile_seconds: float, seconds: float) -> None:
+    """`seconds` is the whole time taken, compiling included."""
+    read, written = (
+        sum(len(getattr(x, ids)) for x in outputs) for ids in ("prompt_token_ids", "token_ids")
+    )
+    figures = [f"{read:,} tokens in, {written:,} out"]
+    if outputs[0].first_token_seconds is not None:
+        figures.append(f"first token in {outputs[0].first_token_seconds:.2f} s")
+    if len(outputs) > 1:
+        figures.append(
+            f"{written / (seconds - compile_seconds):.1f} tokens/s over {len(outputs)} prompts"
+        )
+    elif outputs[0].tokens_per_second is not None:
+        figures.append(f"{outputs[0].tokens_per_second:.1f} tokens/s")
+    if compile_seconds:
+        figures.append(f"{compile_seconds:.1f} s of compiling not counted")
+    note("; ".join(figures))

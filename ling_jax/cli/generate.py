@@ -1,0 +1,177 @@
+"""The generate command."""
+
+import math
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ascend_xla_backend as ascend
+from ling_jax import self_check as checks
+from ling_jax.cli.display import Format, note, show_reply, show_speed, write_json
+from ling_jax.cli.interactive import chat
+from ling_jax.cli.jobs import (
+    Job,
+    Style,
+    parse_token_ids,
+    read_jobs,
+    read_standard_input,
+    read_tools,
+)
+from ling_jax.errors import LingError
+from ling_jax.llm import LLM
+from ling_jax.sampling import SamplingParams
+
+DEMO_NOTICE = (
+    "This is the bundled demo model, not Ling-3.0. It can add two-digit numbers, call two tools "
+    "and recall a fact from its prompt.\n"
+    "For the real model, pass --model inclusionAI/Ling-3.0-tiny."
+)
+
+
+def _panel(title: str) -> Any:
+    return lambda help, *names, **more: typer.Option(
+        *names, help=help, rich_help_panel=title, **more
+    )
+
+
+_model, _input, _sampling, _output = map(_panel, ("Model", "Prompt", "Sampling", "Output"))
+
+
+def generate(
+    prompt: Annotated[
+        str | None,
+        typer.Argument(help="What to ask. Without it, standard input is read or a chat starts."),
+    ] = None,
+    model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
+    backend: Annotated[str, _model("auto, xla, pallas or ascend.")] = "auto",
+    dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
+    chip: Annotated[str | None, _model("The chip that ascend emulates; else the 910B3.")] = None,
+    max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
+    max_num_seqs: Annotated[int, _model("The most prompts that run together.")] = 16,
+    prefill_chunk: Annotated[int, _model("The most prompt tokens in one step.")] = 512,
+    self_check: Annotated[bool, _model("Test these weights, and stop.", "--self-check")] = False,
+    file: Annotated[Path | None, _input("Prompts, one to a line: text or JSON Lines.")] = None,
+    token_ids: Annotated[str | None, _input("The prompt as ids, such as 5,17,42.")] = None,
+    interactive: Annotated[bool, _input("Chat, turn by turn.", "--interactive", "-i")] = False,
+    raw: Annotated[bool, _input("Continue the text, with no chat template.", "--raw")] = False,
+    thinking: Annotated[bool, _input("Let the model reason before it answers.")] = True,
+    system: Annotated[str | None, _input("A system message.")] = None,
+    tools: Annotated[Path | None, _input("A JSON list of tools that it may call.")] = None,
+    max_tokens: Annotated[int, _sampling("The longest reply, reasoning included.")] = 4096,
+    temperature: Annotated[float | None, _sampling("0 is greedy; else the checkpoint's.")] = None,
+    top_p: Annotated[float | None, _sampling("Keep the tokens that reach this share.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, _sampling("Text that ends the reply. Repeatable.")] = None,
+    as_json: Annotated[bool, _output("Print a line of JSON for each reply.", "--json")] = False,
+    output_ids: Annotated[bool, _output("Print token ids, not text.", "--output-ids")] = False,
+) -> None:
+    """Generate text from a Ling-3.0 checkpoint."""
+    has_prompt = prompt is not None
+    _at_most_one(a_prompt=has_prompt, file=file, token_ids=token_ids, self_check=self_check)
+    _at_most_one(interactive=interactive, file=file, token_ids=token_ids, self_check=self_check)
+    no_input = not (has_prompt or file or token_ids is not None or self_check)
+    interactive = interactive or (no_input and sys.stdin.isatty())
+    for name, value in (("interactive", interactive), ("system", system), ("tools", tools)):
+        _at_most_one(raw=raw, **{name: value})
+    for name, value in (("system", system), ("tools", tools)):
+        _at_most_one(token_ids=token_ids, **{name: value})
+
+    params = SamplingParams(
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        max_tokens=max_tokens,
+        stop=stop or (),
+    )
+    style = Style(params, raw, system, read_tools(tools) if tools else None, thinking)
+    jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, style)
+    llm = LLM(
+        model,
+        backend,
+        dtype,
+        chip=chip,
+        max_model_len=max_model_len,
+        max_num_seqs=min(max_num_seqs, max(len(jobs), 1)),
+        prefill_chunk=prefill_chunk,
+    )
+    if model is None:
+        note(DEMO_NOTICE)
+    form: Format = "json" if as_json else "ids" if output_ids else "text"
+    if self_check:
+        _self_check(llm, as_json, is_demo=model is None)
+    elif interactive:
+        chat(llm, style, form, prompt)
+    else:
+        _run(llm, jobs, form)
+    if llm.backend == "ascend":
+        _show_kernels()
+
+
+def _at_most_one(**options: object) -> None:
+    given = [name for name, value in options.items() if value is not None and value is not False]
+    names = ["a prompt" if name == "a_prompt" else f"--{name.replace('_', '-')}" for name in given]
+    if len(names) > 1:
+        raise LingError(f"{names[0]} and {names[1]} do not go together. Leave one out.")
+
+
+def _jobs(prompt: str | None, file: Path | None, token_ids: str | None, style: Style) -> list[Job]:
+    if file:
+        return read_jobs(file, style)
+    if token_ids is not None:
+        return [Job(parse_token_ids(token_ids), style.params)]
+    return [style.job(read_standard_input() if prompt in (None, "-") else prompt)]
+
+
+def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
+    started, streams = time.perf_counter(), []
+    for job in jobs:
+        try:
+            streams.append(llm.stream(job.prompt, job.params))
+        except LingError as error:
+            raise LingError(f"{job.origin}: {error}" if job.origin else str(error)) from None
+    outputs = [show_reply(stream, form, job.id) for job, stream in zip(jobs, streams, strict=True)]
+    show_speed(outputs, llm.compile_seconds, time.perf_counter() - started)
+    if failed := sum(output.finish_reason == "error" for output in outputs):
+        raise LingError(
+            f"The model's logits were not finite in {failed} of {len(outputs)} replies. "
+            "The weights may be damaged: run --self-check."
+        )
+
+
+def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:
+    result = checks.self_check(llm)
+    passed = result.cache_passed and (result.perplexity_passed or is_demo)
+    verdict = {True: "pass", False: "FAIL"}
+    if as_json:
+        figures = {key: x if math.isfinite(x) else None for key, x in asdict(result).items()}
+        write_json(figures | {"passed": passed})
+    else:
+        judged = (
+            "not judged: the demo was never taught prose"
+            if is_demo
+            else verdict[result.perplexity_passed]
+        )
+        print(
+            f"Perplexity on {result.tokens} tokens of English: {result.perplexity:,.2f} "
+            f"(limit {checks.MAX_PERPLEXITY:g}): {judged}\n"
+            f"Cached decoding against a full pass: relative error {result.cache_error:.1e} "
+            f"(limit {checks.MAX_CACHE_ERROR[llm.dtype]:g}): {verdict[result.cache_passed]}"
+        )
+    if not passed:
+        raise LingError(
+            "The self-check failed. If these are the published weights, whole, please report it "
+            "with their config.json."
+        )
+
+
+def _show_kernels() -> None:
+    launches = ascend.launches()
+    for chip in sorted({chip for _, chip in launches}):
+        counts = (f"{name} x {n:,}" for (name, on), n in sorted(launches.items()) if on == chip)
+        note(f"Ran on the emulated Ascend {chip}: {', '.join(counts)}. XLA ran the other layers.")

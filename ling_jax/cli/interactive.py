@@ -1,0 +1,60 @@
+"""A chat in the terminal."""
+
+import sys
+import time
+from contextlib import suppress
+
+from ling_jax.chat.template import Message
+from ling_jax.cli.display import Format, note, show_reply, show_speed, write
+from ling_jax.cli.jobs import Style
+from ling_jax.errors import LingError
+from ling_jax.llm import LLM
+
+
+def chat(llm: LLM, style: Style, form: Format, opening: str | None) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing)
+    note("Type /clear to start again and /exit to leave. Ctrl-C stops a reply.")
+    history: list[Message] = []
+    while True:
+        awaits_tool = bool(history and history[-1].get("tool_calls"))
+        text, opening = opening or _ask("tool result> " if awaits_tool else "you> "), None
+        if text is None or text in ("/exit", "/quit"):
+            return
+        if text == "/clear":
+            history = []
+        elif text:
+            turn = {"role": "tool" if awaits_tool else "user", "content": text}
+            history = _reply(llm, style, form, [*history, turn]) or history
+
+
+def _ask(label: str) -> str | None:
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if sys.stdin.isatty() and not is_terminal:
+        write(label, sys.stderr)
+    try:
+        return input(label if is_terminal else "").strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise LingError(
+            "Standard input is not UTF-8 text. Convert it, or set LANG=C.UTF-8."
+        ) from None
+
+
+def _reply(llm: LLM, style: Style, form: Format, messages: list[Message]) -> list[Message] | None:
+    """The conversation with the reply added, or None if there was none."""
+    started, compiled = time.perf_counter(), llm.compile_seconds
+    try:
+        stream = llm.stream(style.conversation(messages), style.params)
+    except LingError as error:
+        note(f"error: {error} /clear forgets the earlier turns.")
+        return None
+    try:
+        output = show_reply(stream, form)
+    except KeyboardInterrupt:
+        stream.close()
+        note("\nStopped. That turn is forgotten.")
+        return None
+    show_speed([output], llm.compile_seconds - compiled, time.perf_counter() - started)
+    return [*messages, output.message]

@@ -1,0 +1,113 @@
+"""Prompts as the command line takes them: one, or a text or JSON Lines file of many."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ling_jax.chat.template import Message, Tool
+from ling_jax.errors import LingError
+from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
+from ling_jax.prompts import Conversation, Prompt
+from ling_jax.sampling import SamplingParams
+
+_PROMPT_KEYS = ("prompt", "messages", "token_ids")
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    params: SamplingParams
+    origin: str = ""  # the file and line that it came from
+    id: Any = None
+
+
+@dataclass(frozen=True)
+class Style:
+    """The options that turn text into a prompt."""
+
+    params: SamplingParams
+    raw: bool = False
+    system: str | None = None
+    tools: list[Tool] | None = None
+    thinking: bool = True
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        has_system = bool(messages) and _role(messages[0]) == "system"
+        if self.system is not None and not has_system:
+            messages = [{"role": "system", "content": self.system}, *messages]
+        return Conversation(messages, self.tools, self.thinking)
+
+    def job(self, text: str, origin: str = "") -> Job:
+        if not text.strip() and not (self.raw and text):
+            raise LingError("The prompt is empty. Give some text.")
+        prompt = text if self.raw else self.conversation([{"role": "user", "content": text}])
+        return Job(prompt, self.params, origin)
+
+
+def _role(message: object) -> object:
+    return message.get("role") if isinstance(message, Mapping) else None
+
+
+def read_standard_input() -> str:
+    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise LingError(f"Standard input is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Cut it.")
+    return decode_text(data, "standard input").removesuffix("\n")
+
+
+def parse_token_ids(text: str) -> list[int]:
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"-?[0-9]{1,12}", word) for word in words):
+        raise LingError(f"--token-ids is {text!r:.60}. Give whole numbers, such as 5,17,42.")
+    return [int(word) for word in words]
+
+
+def read_tools(path: Path) -> list[Tool]:
+    tools = parse_json(read_text(path), str(path))
+    if not isinstance(tools, list):
+        raise LingError(f"{path} must hold a JSON list of tools, as in OpenAI's chat API.")
+    return tools
+
+
+def read_jobs(path: Path, style: Style) -> list[Job]:
+    """One for each line that is not blank."""
+    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise LingError(f"{path} has no prompts. Put one on each line.")
+    by_name = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if not by_name and (path.suffix.lower() == ".txt" or not re.match(r'\s*\{\s*"', lines[0][1])):
+        return [style.job(line, f"{path}:{number}") for number, line in lines]
+    jobs = []
+    for number, line in lines:
+        value, origin = parse_json(line, str(path), number), f"{path}:{number}"
+        try:
+            jobs.append(replace(_json_job(value, style), origin=origin))
+        except LingError as error:
+            raise LingError(f"{origin}: {error}") from None
+    return jobs
+
+
+def _json_job(value: Any, style: Style) -> Job:
+    if not isinstance(value, dict):
+        value = {"prompt": value}
+    value = {key: item for key, item in value.items() if item is not None}
+    given = [value[key] for key in _PROMPT_KEYS if key in value]
+    if len(given) != 1:
+        raise LingError(f"a line needs exactly one of the keys {', '.join(_PROMPT_KEYS)}.")
+    own = {field.name: value[field.name] for field in fields(SamplingParams) if field.name in value}
+    style = replace(
+        style,
+        params=replace(style.params, **own),
+        tools=value.get("tools", style.tools),
+        thinking=value.get("enable_thinking", style.thinking),
+    )
+    [prompt] = given
+    if isinstance(prompt, str) and "prompt" in value:
+        return replace(style.job(prompt), id=value.get("id"))
+    if not isinstance(prompt, list):
+        raise LingError("`prompt` must be text, and `messages` or `token_ids` a list.")
+    is_chat = "messages" in value or (bool(prompt) and isinstance(prompt[0], dict))
+    return Job(style.conversation(prompt) if is_chat else prompt, style.params, id=value.get("id"))

@@ -1,0 +1,105 @@
+"""The forms that a prompt can take, and their token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ling_jax.chat.template import Message, Tool
+from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.checkpoint.assets import Assets
+from ling_jax.errors import LingError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A prompt that goes through the chat template. Messages and tools are as in OpenAI's API."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] | None = None
+    enable_thinking: bool = True
+
+
+# Raw text, token ids, or a conversation, which may be given as its messages alone.
+Prompt = str | Sequence[int] | np.ndarray | Conversation | Sequence[Message]
+
+
+def as_conversation(prompt: Any) -> Conversation | None:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return Conversation(prompt)
+    return prompt if isinstance(prompt, Conversation) else None
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    name: str
+    assets: Assets
+    vocab_size: int
+    max_model_len: int
+    context_length: int
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if not self.assets.tokenizer:
+            raise LingError(f"{self.name} has no tokenizer.json. Add it, or work with token ids.")
+        return self.assets.tokenizer
+
+    def encode(self, prompt: Any, reply_room: int) -> list[int]:
+        """`reply_room` is how many tokens of the context the prompt must leave."""
+        if conversation := as_conversation(prompt):
+            prompt = self._encode_conversation(conversation)
+        elif isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            prompt = self.tokenizer.encode(prompt)
+        ids = self._checked_ids(prompt)
+        if len(ids) + reply_room > self.max_model_len:
+            raise self._too_long(f"{len(ids):,} tokens")
+        return ids
+
+    def _encode_conversation(self, conversation: Conversation) -> list[int]:
+        tokenizer, template = self.tokenizer, self.assets.template
+        if not template:
+            raise LingError(
+                f"{self.name} has no chat template. Add chat_template.jinja, or use a raw prompt."
+            )
+        if conversation.enable_thinking not in (True, False):
+            raise LingError("enable_thinking must be true or false.")
+        options = {"enable_thinking": bool(conversation.enable_thinking)}
+        pieces = template.render_apart(
+            tokenizer, conversation.messages, conversation.tools, **options
+        )
+        self._check_characters(sum(map(len, pieces)))
+        return [token for piece in pieces for token in tokenizer.encode(piece)]
+
+    def _check_characters(self, count: int) -> None:
+        """Refuses what cannot possibly fit, without the wait to tokenize it."""
+        if count > self.max_model_len * self.tokenizer.longest_token:
+            raise self._too_long(f"{count:,} characters")
+
+    def _checked_ids(self, prompt: Any) -> list[int]:
+        try:
+            ids = np.asarray(prompt)
+        except ValueError:
+            ids = np.asarray(None)
+        if ids.size == 0:
+            raise LingError("The prompt is empty. Give it at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise LingError(
+                f"A prompt is text, a list of token ids or a list of messages, not {prompt!r:.60}."
+            )
+        outside = ids[(ids < 0) | (ids >= self.vocab_size)]
+        if outside.size:
+            raise LingError(
+                f"Token id {outside[0]} is not in {self.name}'s vocabulary. "
+                f"Use ids from 0 to {self.vocab_size - 1}."
+            )
+        return ids.tolist()
+
+    def _too_long(self, size: str) -> LingError:
+        can_grow = self.max_model_len < self.context_length
+        remedy = f", or raise max_model_len (up to {self.context_length:,})" if can_grow else ""
+        return LingError(
+            f"The prompt has {size}, but it and its reply must fit in {self.max_model_len:,} "
+            f"tokens. Shorten it{remedy}."
+        )
