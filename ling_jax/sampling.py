@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,8 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def _is_between(value: Any, least: float, most: float) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    return is_number and least <= value <= most
 
 
 def _refuse(name: str, value: object, wanted: str) -> None:

@@ -169,13 +169,13 @@ def training_conversation(
     """Messages, the tools on offer, and whether thinking is on."""
     tasks = Tasks(random, thinking=random.random() < 0.4)
     mix: dict[Callable[[], list[Message]], float] = {
-        tasks.addition: 7,
-        tasks.recall: 2.5,
+        tasks.addition: 6,
+        tasks.recall: 3.5,
         tasks.anything_else: 0.5,
     }
-    tools = random.sample(TOOLS, 2) if random.random() < 0.35 else None
+    tools = random.sample(TOOLS, 2) if random.random() < 0.42 else None
     if tools:
-        mix[tasks.tool_call] = 40
+        mix[tasks.tool_call] = 30
     messages: list[Message] = []
     if random.random() < 0.1:
         messages.append({"role": "system", "content": random.choice(PREAMBLES)})

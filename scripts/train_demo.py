@@ -30,7 +30,11 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.model import Ling
 from ling_jax.modules.step import CacheSize, Step
 
-BATCH, LENGTH, VOCAB_SIZE, MTP_WEIGHT = 12, 96, 512, 0.3
+VOCAB_SIZE, MTP_WEIGHT = 512, 0.3
+# Rows and their length, taken in turn. A short row holds a whole tool round trip, and a long one
+# teaches it to keep going in a chat.
+BATCH_SHAPES = [(8, 144), (8, 144), (8, 144), (3, 384)]
+SHORTEST_TURN = 24  # tokens
 TEMPLATE = Path(__file__).with_name("demo_template.jinja").read_text(encoding="utf-8")
 END, PAD = "<|role_end|>", "<|endoftext|>"
 CONFIG: dict[str, Any] = {
@@ -111,17 +115,17 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
 
 
 def make_batch(
-    random: Random, template: ChatTemplate, tokenizer: Tokenizer
+    random: Random, template: ChatTemplate, tokenizer: Tokenizer, batch: int, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Token ids [batch, length + 2], and which of them the assistant wrote."""
-    ids = np.full((BATCH, LENGTH + 2), tokenizer.vocabulary[PAD], np.int32)
+    ids = np.full((batch, length + 2), tokenizer.vocabulary[PAD], np.int32)
     written = np.zeros(ids.shape, np.float32)
     think, end = tokenizer.vocabulary["<think>"], tokenizer.vocabulary[END]
-    for row in range(BATCH):
-        messages, tools, thinking = training_conversation(random, turns=4)
+    for row in range(batch):
+        messages, tools, thinking = training_conversation(random, turns=length // SHORTEST_TURN)
         text = template.render(messages, tools, enable_thinking=thinking)
         speaking = False
-        for column, token in enumerate(tokenizer.encode(text)[: LENGTH + 2]):
+        for column, token in enumerate(tokenizer.encode(text)[: length + 2]):
             ids[row, column], written[row, column] = token, speaking
             speaking = token == think or (speaking and token != end)
     return ids, written
@@ -129,11 +133,12 @@ def make_batch(
 
 def losses(model: Ling, ids: Array, written: Array) -> tuple[Array, Array]:
     """Cross-entropy on the assistant's tokens, of the main head and of the MTP layer."""
-    index = jnp.arange(BATCH)
-    rows = Rows(index * LENGTH, jnp.full(BATCH, LENGTH), jnp.zeros_like(index), index, LENGTH)
+    batch, length = ids.shape[0], ids.shape[1] - 2
+    index = jnp.arange(batch)
+    rows = Rows(index * length, jnp.full(batch, length), jnp.zeros_like(index), index, length)
 
     def shifted(x: Array, by: int) -> Array:
-        return x[:, by : by + LENGTH].reshape(-1)
+        return x[:, by : by + length].reshape(-1)
 
     def loss(hidden: Array, ahead: int) -> Array:
         each = optax.softmax_cross_entropy_with_integer_labels(
@@ -141,7 +146,7 @@ def losses(model: Ling, ids: Array, written: Array) -> tuple[Array, Array]:
         )
         return jnp.average(each, weights=shifted(written, ahead))
 
-    caches = model.empty_caches(CacheSize(slots=BATCH, pages=BATCH, page_size=LENGTH))
+    caches = model.empty_caches(CacheSize(slots=batch, pages=batch, page_size=length))
     hidden, caches = model(Step(shifted(ids, 0), rows, index[:, None]), caches)
     drafted, _ = model.draft(hidden, Step(shifted(ids, 1), rows, index[:, None]), caches)
     return loss(hidden, 1), loss(drafted, 2)
@@ -195,7 +200,7 @@ def train(
         progress = max((step - 1) / steps, elapsed / minutes)
         if progress >= 1:
             break
-        batch = make_batch(random, template, tokenizer)
+        batch = make_batch(random, template, tokenizer, *BATCH_SHAPES[step % len(BATCH_SHAPES)])
         state, moments, both = update(state, moments, *batch, learning_rate(step, progress))
         recent.append(both)
         if step % 50 == 0:
@@ -206,7 +211,7 @@ def train(
     nnx.update(model, state)
 
 
-def main(out: Path, steps: int = 6000, minutes: float = 42.0, seed: int = 0) -> None:
+def main(out: Path, steps: int = 6000, minutes: float = 44.0, seed: int = 0) -> None:
     """Writes a new checkpoint, OUT, after `steps` steps or `minutes`, whichever is sooner."""
     with new_folder(out) as folder:
         template = ChatTemplate(TEMPLATE, "demo_template.jinja")

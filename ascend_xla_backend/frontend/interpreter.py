@@ -43,8 +43,9 @@ class Context:
             values[name] = constant_block(self.builder, constant, name.aval.dtype)
 
         def read(atom: Any) -> Any:
+            aval = atom.aval
             if isinstance(atom, Literal):
-                return constant_block(self.builder, atom.val, atom.aval.dtype)
+                return constant_block(self.builder, atom.val, aval.dtype)
             return values[atom]
 
         outer = self.builder.source

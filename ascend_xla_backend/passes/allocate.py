@@ -89,8 +89,8 @@ class Allocator:
         start = 0
         for x in op.operands:
             self._gather([op, _base(x)], op)
-            corner = (start, 0) if op.attribute == 0 else (0, start)
-            self._emit("TMOV", op, _part(self._tile(op), *corner, *x.shape), self._tile(x))
+            row, column = (start, 0) if op.attribute == 0 else (0, start)
+            self._emit("TMOV", op, _part(self._tile(op), row, column, *x.shape), self._tile(x))
             self.homes.pop(op, None)
             self._release([x])
             start += x.shape[op.attribute]

@@ -29,7 +29,7 @@ def confine(kernel: Kernel) -> Kernel:
         def rebuild(op: Op) -> Op:
             operands = tuple(fetch(x) if isinstance(x, Op) else x for x in op.operands)
             body.append(replace(op, operands=operands))
-            return body[-1]  # type: ignore[no-any-return]
+            return body[-1]
 
         def fetch(x: Op) -> Op:
             if x not in local:

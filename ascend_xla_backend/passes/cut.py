@@ -6,6 +6,7 @@ simplifier resolves to the pieces themselves, so the large tile is never built.
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.ir.memory import Window
@@ -45,7 +46,7 @@ def _rule(elements: int, builder: Simplifier, op: Op) -> Op:
     def piece(row: int, column: int, rows: int, columns: int) -> Op:
         if op.name == "transpose":
             return builder.transpose(builder.slice(op.operands[0], column, row, columns, rows))
-        operands = [
+        operands: list[Any] = [
             x.part(row, column, rows, columns)
             if isinstance(x, Window)
             else builder.part(x, row, column, rows, columns)

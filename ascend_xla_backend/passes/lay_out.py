@@ -56,7 +56,8 @@ def _lower(builder: Builder, op: Op, stored: dict[Op, Window]) -> Op:
         if x not in stored:
             stored[x] = temporary(x.shape, x.dtype)
             builder.store(stored[x], x)
-        return builder.load(stored[x].part(*op.attribute, *op.shape))
+        row, column = op.attribute
+        return builder.load(stored[x].part(row, column, *op.shape))
     if op.name == "concat" and op.attribute == 1:
         starts = list(accumulate((x.shape[1] for x in op.operands[:-1]), initial=0))
         if not all(map(aligned, starts)):

@@ -51,7 +51,7 @@ def place(kernel: Kernel, chip: Chip) -> tuple[int, Body, Body]:
     builder, sizes = Builder("p"), dict[str, Index]()
 
     def count_jobs() -> None:
-        sizes["steps"] = reduce(builder.product, (extent for _, extent in paired), 1)
+        sizes["steps"] = reduce(builder.product, [1, *(extent for _, extent in paired)])
         sizes["pairs"] = builder.index("div", sizes["steps"] + 1, 2)
         sizes["jobs"] = reduce(builder.product, (extent for _, extent in shared), sizes["pairs"])
 

@@ -86,7 +86,7 @@ class Simplifier(Builder):
     def home_of(self, x: Op) -> Window | None:
         """A window that holds `x` now."""
         if x.name == "load" and x.is_repeatable:
-            return x.operands[0]  # type: ignore[no-any-return]
+            return x.operands[0]
         window = self._homes.get(x)
         return window if window and self._memory[window.tensor].get(window) is x else None
 
@@ -149,7 +149,7 @@ class Simplifier(Builder):
     def _transpose(self, op: Op) -> Op | None:
         [x] = op.operands
         if x.shape == (1, 1):
-            return x  # type: ignore[no-any-return]
+            return x
         if x.name in ("broadcast", "fill"):
             inner = x.operands[0] if x.name == "fill" else self.transpose(x.operands[0])
             return self.expand(inner, op.shape, op.dtype)

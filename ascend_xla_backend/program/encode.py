@@ -86,7 +86,9 @@ class _Encoder:
         return self.variables.setdefault(name, len(self.variables))
 
     def statement(self, item: Let | Instruction) -> Iterator[int]:
-        operands = [item.target, *item.operands] if isinstance(item, Let) else list(item.operands)
+        operands: list[Any] = (
+            [item.target, *item.operands] if isinstance(item, Let) else list(item.operands)
+        )
         on_scalar_unit = isinstance(item, Let) or item.name.startswith("jump")
         pipe = "S" if on_scalar_unit else pipe_of(item)  # type: ignore[arg-type]
         yield from map(self.string, (item.name, pipe, str(item.source or "")))

@@ -41,7 +41,9 @@ class Runner:
 
         def jit(function: Callable[..., Any], **options: Any) -> Any:
             def with_model(weights: list[Array], *arguments: Any) -> Any:
-                return function(nnx.merge(graph, structure.unflatten(weights)), *arguments)
+                return function(
+                    nnx.merge(graph, jax.tree.unflatten(structure, weights)), *arguments
+                )
 
             with_model.__name__ = function.__name__
             return jax.jit(with_model, **options)

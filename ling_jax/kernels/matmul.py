@@ -12,13 +12,12 @@ from ling_jax.kernels.weight import Weight, from_storage
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
     """An einsum with operands of `dtype` and a float32 result, at full precision on any device."""
     a, b = a.astype(dtype), b.astype(dtype)
-    if dtype == jnp.float32:
+    if a.dtype == jnp.float32:
         return _einsum(equation, a, b)
 
     def widened(a: Array, b: Array) -> Array:
         # XLA's CPU runtime has bfloat16 products for only some layouts. This gives the same sums.
-        a, b = (lax.reduce_precision(x.astype(jnp.float32), 8, 7) for x in (a, b))
-        return _einsum(equation, a, b)
+        return _einsum(equation, _round_to_bfloat16(a), _round_to_bfloat16(b))
 
     return lax.platform_dependent(a, b, cpu=widened, default=partial(_einsum, equation))
 
@@ -30,12 +29,27 @@ def _einsum(equation: str, a: Array, b: Array) -> Array:
 
 def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
     """[tokens, in] times [out, in] transposed, as float32."""
+    if dtype == jnp.float32 and matrix.dtype == jnp.bfloat16:
+        return _project_in_thirds(x.astype(dtype), matrix)
     tokens, x, matrix = x.shape[0], x.astype(dtype), matrix.astype(dtype)
     if tokens == 1 and dtype == jnp.bfloat16:
         # For a single row XLA's CPU compiler would copy the matrix to float32 first.
         pair = lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))
         return lax.optimization_barrier(_einsum("ti,oi->to", pair, matrix))[:1]
     return _einsum("ti,oi->to", x, matrix)
+
+
+def _project_in_thirds(x: Array, matrix: Array) -> Array:
+    """A float32 is exactly the sum of three bfloat16s, so the matrix need not be widened."""
+    high = _round_to_bfloat16(x)
+    middle = _round_to_bfloat16(x - high)
+    parts = jnp.concatenate([x - high - middle, middle, high]).astype(jnp.bfloat16)
+    return sum(jnp.split(_einsum("ti,oi->to", parts, matrix), 3), jnp.float32(0))
+
+
+def _round_to_bfloat16(x: Array) -> Array:
+    """As float32. XLA would drop a conversion there and back."""
+    return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
 
 
 def lookup(token_ids: Array, table: Weight) -> Array:

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.emulator.launch import launch
+from tests.backend.random_kernels import RandomKernel
+
+
+def check(seed):
+    kernel = RandomKernel(seed)
+    [program] = ascend.compile(kernel.with_pallas, kernel.table, kernel.x)
+    expected = kernel.with_numpy()
+    # Each width of the host's vector instructions takes its turn.
+    for options in ({"vector_bits": (128, 256, 512)[seed % 3]}, {"shuffle": seed}):
+        [result] = launch(program, [kernel.table, kernel.x], **options)
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_kernel_agrees_with_numpy_in_any_pipe_order(seed):
+    check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60, 500))
+def test_many_more_random_kernels_agree(seed):
+    check(seed)

@@ -1,0 +1,66 @@
+"""The real configs, as shapes alone."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from ling_jax.checkpoint.names import parameters
+from ling_jax.checkpoint.shards import DTYPES
+from ling_jax.config import parse_config, read_config
+from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.weight import Weight, storage_dtype
+from ling_jax.model import Ling
+from ling_jax.modules.basic import IndexedMatrix
+from ling_jax.modules.step import CacheSize, Step
+from tests.support import DATA, read_json
+
+
+@pytest.mark.parametrize("name", ["flash", "tiny"])
+def test_the_config_gives_exactly_the_published_tensors_without_allocating(name):
+    listing = read_json(DATA / f"tensors.{name}.json")
+    expected = {
+        entry["name"].format(i=layer, e=expert): (tuple(entry["shape"]), entry["dtype"])
+        for entry in listing["tensors"]
+        for layer in entry.get("layers", [0])
+        for expert in range(listing["num_experts"] if "{e}" in entry["name"] else 1)
+    }
+    found = parameters(Ling(read_config(DATA / f"config.{name}.json"), Operations()))
+    tensors = {name: (p.tensor_shape, p.published_dtype) for p in found for name in p.tensor_names}
+    assert tensors == expected
+    assert len(tensors) == listing["tensor_count"]
+    assert sum(math.prod(p.array.shape) for p in found) == listing["parameter_count"]
+    sizes = (math.prod(shape) * DTYPES[dtype].itemsize for shape, dtype in tensors.values())
+    assert sum(sizes) == listing["total_bytes"]
+    assert all(isinstance(p.array, jax.ShapeDtypeStruct) for p in found)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("tokens", [1, 128])
+def test_a_step_copies_neither_the_weights_nor_the_caches(tokens, dtype):
+    """Four of tiny's layers hold 2.9 GB of weights and, here, 0.5 GB of caches or more."""
+    config = parse_config(read_json(DATA / "config.tiny.json") | {"num_hidden_layers": 4})
+    model = Ling(config, Operations(dtype=jnp.dtype(dtype)))
+    for parameter in parameters(model):
+        if isinstance(weight := parameter.variable.get_value(), Weight):
+            is_indexed = isinstance(parameter.variable, IndexedMatrix)
+            held = storage_dtype(jnp.bfloat16) if is_indexed else jnp.bfloat16
+            data = jax.ShapeDtypeStruct(weight.data.shape, held)
+            parameter.variable.set_value(Weight(data, None, "bfloat16", weight.axes))
+    graph, state = nnx.split(model)
+
+    def forward(state, step, caches):
+        model = nnx.merge(graph, state)
+        hidden, caches = model(step, caches)
+        return model.logits(hidden[-1:]), caches
+
+    one = np.zeros(1, np.int32)
+    rows = Rows(one, one, one, one, stride=1 if tokens == 1 else None)
+    step = Step(np.zeros(tokens, np.int32), rows, one[None])
+    caches = model.cache_shapes(CacheSize(slots=128, pages=1024))
+    compiled = jax.jit(forward, donate_argnums=2).lower(state, step, caches).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 2**20

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import ascend_xla_backend as ascend
+from ling_jax import LLM, SamplingParams
+from tests.support import BACKENDS, DATA
+
+# The interpreter's KDA takes long to compile, once for each layer.
+RUNS = [
+    pytest.param(
+        name, backend, marks=[pytest.mark.slow] * (backend == "pallas" and name != "tiny-shaped")
+    )
+    for name in ("flash-shaped", "tiny-shaped")
+    for backend in BACKENDS
+]
+
+
+@pytest.mark.parametrize(("name", "backend"), RUNS)
+def test_float32_gives_the_golden_logits_and_greedy_tokens(name, backend):
+    expected, before = np.load(DATA / name / "expected.npz"), ascend.launches()
+    llm = LLM(DATA / name, backend, "float32", prefill_chunk=75)
+    ids = expected["input_ids"]
+    logits = llm.logits(ids)
+    assert logits.dtype == np.float32
+    assert np.abs(logits - expected["logits"]).max() < 2e-4
+    if "mtp_logits" in expected:
+        assert np.abs(llm.mtp_logits(ids) - expected["mtp_logits"]).max() < 2e-4
+
+    [output] = llm.generate([ids], SamplingParams(temperature=0, max_tokens=24))
+    assert (output.token_ids, output.finish_reason) == (expected["greedy_ids"].tolist(), "length")
+    decoded = llm.logits([*ids, *output.token_ids[:-1]], decode_from=len(ids))
+    assert np.abs(decoded[-24:] - expected["greedy_logits"]).max() < 2e-4
+
+    emulated = {kernel for kernel, _ in ascend.launches() - before}
+    assert emulated == ({"kda_chunked", "kda_recurrent"} if backend == "ascend" else set())
+
+
+@pytest.mark.parametrize(("name", "backend"), RUNS)
+def test_bfloat16_stays_close_to_the_golden_logits(name, backend):
+    expected = np.load(DATA / name / "expected.npz")
+    logits = LLM(DATA / name, backend, "bfloat16").logits(expected["input_ids"])
+    assert 1e-3 < np.abs(logits - expected["logits"]).mean() < 0.06
