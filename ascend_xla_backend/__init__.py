@@ -1,9 +1,31 @@
-"""Lowers Pallas kernels to Huawei Ascend's PTO tile instructions, and emulates them."""
+"""Lowers Pallas kernels to Huawei Ascend: checks them, emulates them and exports PTO C++."""
 
+from ascend_xla_backend.calls import Call, compile, record
+from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.emulator.launch import launches
+from ascend_xla_backend.emulator.launch import launches, run
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.hook import compile, current_chip, emulate
+from ascend_xla_backend.exporter.folder import export
+from ascend_xla_backend.frontend.interpreter import register_rule
+from ascend_xla_backend.hook import current_chip, emulate
+from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
 
-__all__ = ["AscendError", "Chip", "Program", "compile", "current_chip", "emulate", "launches"]
+__all__ = [
+    "AscendError",
+    "Call",
+    "Chip",
+    "Diagnostic",
+    "Program",
+    "check",
+    "compile",
+    "current_chip",
+    "emulate",
+    "export",
+    "launches",
+    "parse",
+    "record",
+    "register_rule",
+    "run",
+]

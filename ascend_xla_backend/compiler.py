@@ -1,11 +1,13 @@
 """The passes in order, from a pallas_call to its Program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from ascend_xla_backend.checker.legality import check_legality
+from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.frontend.pallas import translate
+from ascend_xla_backend.ir.tiles import Kernel
 from ascend_xla_backend.passes.allocate import allocate
 from ascend_xla_backend.passes.confine import confine
 from ascend_xla_backend.passes.cut import cut
@@ -16,21 +18,46 @@ from ascend_xla_backend.passes.legalise import legalise
 from ascend_xla_backend.passes.order import order
 from ascend_xla_backend.passes.pack import pack
 from ascend_xla_backend.passes.place import place
+from ascend_xla_backend.passes.share import share_scalars
 from ascend_xla_backend.passes.simplify import simplify
 from ascend_xla_backend.passes.synchronise import synchronise
 from ascend_xla_backend.program.program import Program
 
 
+def kernel_passes(chip: Chip) -> dict[str, Callable[[Kernel], Kernel]]:
+    return {
+        "frontend": lambda kernel: kernel,
+        "simplify": simplify,
+        "share": share_scalars,
+        "confine": confine,
+        "integers": expand_integers,
+        "hand_off": hand_off,
+        "cut": partial(cut, chip=chip),
+        "legalise": legalise,
+        "lay_out": lay_out,
+        "order": order,
+        "allocate": partial(allocate, chip=chip),
+    }
+
+
+def lower_call(
+    avals: Sequence[Any], params: Mapping[str, Any], chip: Chip, last: str = "allocate"
+) -> Kernel:
+    """The tile IR after the pass named `last`. `avals` and `params` are a pallas_call's."""
+    kernel = translate(avals, params)
+    for name, run in kernel_passes(chip).items():
+        kernel = run(kernel)
+        if name == last:
+            break
+    return kernel
+
+
 def compile_call(avals: Sequence[Any], params: Mapping[str, Any], chip: Chip) -> Program:
-    """`avals` and `params` are those of a pallas_call equation."""
-    kernel = simplify(translate(avals, params))
-    kernel = cut(hand_off(expand_integers(confine(kernel))), chip)
-    kernel = order(lay_out(legalise(kernel)))
-    kernel, constants, workspace = pack(allocate(kernel, chip))
+    kernel, constants, workspace = pack(lower_call(avals, params, chip))
     groups, cube, vector = place(kernel, chip)
     program = Program(
         kernel.name, chip, groups, kernel.operands, kernel.results, constants, workspace,
         synchronise(cube, chip), synchronise(vector, chip),
     )  # fmt: skip
-    check_legality(program)
+    require_legal(program)
     return program

@@ -1,5 +1,6 @@
 """Errors, and the places in a kernel's source that they point to."""
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -8,9 +9,11 @@ from pathlib import PurePath
 class Source:
     file: str
     line: int
+    is_program_text: bool = False  # a line of a parsed Program that names no other source
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}"
+        """Safe to put in a comment, in any language."""
+        return re.sub(r"[^\w.<>+ -]", "_", PurePath(self.file).name).strip() + f":{self.line}"
 
 
 class AscendError(ValueError):

@@ -5,23 +5,20 @@ transformations, so the context need only be active while a function is traced.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
 from ascend_xla_backend import jax_internals
-from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, find_chip
+from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, ChipLike, find_chip
 from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.emulator.launch import launch
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.program.program import Program
 
 
 @dataclass(frozen=True)
@@ -42,11 +39,12 @@ def current_chip() -> Chip | None:
 
 
 @contextmanager
-def emulate(chip: str | Chip | None = None, *, shuffle: int | None = None) -> Iterator[None]:
+def emulate(chip: ChipLike | None = None, *, shuffle: int | None = None) -> Iterator[None]:
     """Runs every `pl.pallas_call` traced inside on the emulator.
 
     Args:
-        chip: Such as "910B3" or "910_9362". By default the enclosing context's, else the 910B3.
+        chip: Such as "910B3" or "910_9362", or a chip's .toml file. By default the enclosing
+            context's, else the 910B3.
         shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
             padding and outputs start as NaN. By default the enclosing context's.
     """
@@ -67,37 +65,9 @@ def emulate(chip: str | Chip | None = None, *, shuffle: int | None = None) -> It
         _CURRENT.reset(token)
 
 
-def compile(
-    function: Callable[..., Any], *arguments: Any, target: str | Chip | None = None, **keywords: Any
-) -> list[Program]:
-    """The Program of each `pl.pallas_call` in `function(*arguments, **keywords)`, in order.
-
-    Nothing runs, so an argument may be a `jax.ShapeDtypeStruct`. `target` is as `emulate`'s chip.
-    """
-    with emulate(target):
-        jaxpr = jax.make_jaxpr(lambda *args: function(*args, **keywords))(*arguments)
-    return [
-        compile_call(
-            [x.aval for x in call.invars], call.params, _setting(call.ctx.xla_metadata).chip
-        )
-        for call in _pallas_calls(jaxpr)
-    ]
-
-
-def _pallas_calls(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if equation.primitive is jax_internals.pallas_call_p:
-            yield equation
-            continue
-        inner = list(jaxprs_in_params(equation.params))
-        if platforms := equation.params.get("branches_platforms"):
-            inner = [next(j for j, p in zip(inner, platforms, strict=True) if not p or "cpu" in p)]
-        for nested in inner:
-            yield from _pallas_calls(nested)
-
-
-def _setting(metadata: Mapping[str, str]) -> _Setting:
-    return _SETTINGS[metadata[_MARK]]
+def chip_of(equation: Any) -> Chip:
+    """The chip that an equation was traced for."""
+    return _SETTINGS[equation.ctx.xla_metadata[_MARK]].chip
 
 
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
@@ -110,7 +80,7 @@ def _lower(context: Any, *operands: Any, **params: Any) -> Any:
             f"The Ascend emulator runs on the CPU, but this is being compiled for "
             f"{', '.join(platforms)}. Set JAX_PLATFORMS=cpu."
         )
-    setting = _setting(metadata)
+    setting = _SETTINGS[metadata[_MARK]]
     program = compile_call(context.avals_in, params, setting.chip)
 
     def run(*arrays: Any) -> Any:

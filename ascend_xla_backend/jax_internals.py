@@ -17,6 +17,17 @@ def replace_pallas_lowering(rule: Callable[..., Any]) -> None:
     mlir.register_lowering(pallas_call_p, rule)
 
 
+def watch_eager_pallas_calls(watch: Callable[[Sequence[Any], Mapping[str, Any]], None]) -> None:
+    """`watch` is given the arrays and parameters of each call that runs outside jit."""
+    run = pallas_call_p.impl
+
+    def watched(*arrays: Any, **params: Any) -> Any:
+        watch(arrays, params)
+        return run(*arrays, **params)
+
+    pallas_call_p.def_impl(watched)
+
+
 def metadata_at_trace_time(lowering_context: Any) -> Mapping[str, str]:
     equation = lowering_context.jaxpr_eqn_ctx
     return (equation and equation.xla_metadata) or {}
@@ -28,10 +39,19 @@ def source_of(equation: Any) -> Source | None:
     return Source(frame.file_name, frame.start_line) if frame else None
 
 
+def source_of_kernel(jaxpr: Any) -> Source | None:
+    info = jaxpr.debug_info
+    return Source(info.func_filename, info.func_lineno) if info.func_filename else None
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants, whether or not this version wraps them in a ClosedJaxpr."""
     constants = getattr(jaxpr, "consts", ())
     return (jaxpr if hasattr(jaxpr, "constvars") else jaxpr.jaxpr), constants
+
+
+def block_type(block_mapping: Any) -> Any:
+    return getattr(block_mapping, "block_aval", None) or block_mapping.transformed_block_aval
 
 
 def scan_counts(params: Mapping[str, Any], operands: int) -> tuple[int, int]:

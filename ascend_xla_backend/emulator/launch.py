@@ -1,17 +1,24 @@
 """A Program as a JAX operation."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.emulator.library import TARGET, load_library
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
+
+_HELD_AS = {"bool": NUMPY["i8"], "uint16": NUMPY["bf16"]}
 
 
 def launch(
@@ -44,6 +51,36 @@ def launch(
         vector_bits=np.int64(vector_bits),
     )
     return results
+
+
+def run(program: Program, *operands: Any, shuffle: int | None = None) -> list[Array]:
+    """Runs a Program, such as one parsed from text, on arrays. `shuffle` is as for `emulate`."""
+    require_legal(program)
+    if len(operands) != len(program.operands):
+        names = ", ".join(tensor.name for tensor in program.operands)
+        raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
+    arrays = [jnp.asarray(x) for x in operands]
+    for tensor, x in zip(program.operands, arrays, strict=True):
+        dtype = _HELD_AS.get(x.dtype.name, x.dtype)
+        if (x.shape, dtype) != (tensor.shape, NUMPY[tensor.dtype]):
+            raise AscendError(
+                f"`{tensor.name}` must be {NUMPY[tensor.dtype]}{list(tensor.shape)}, "
+                f"not {x.dtype}{list(x.shape)}."
+            )
+    held = [x.view(NUMPY[tensor.dtype]) for tensor, x in zip(program.operands, arrays, strict=True)]
+    with faults_as_errors():
+        return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
+
+
+@contextmanager
+def faults_as_errors() -> Iterator[None]:
+    """Turns what the emulator found as it ran into an AscendError."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (fault := re.search(r"INVALID_ARGUMENT: (.* on the .*)", str(error))):
+            raise
+        raise AscendError(fault[1]) from None
 
 
 def launches() -> Counter[tuple[str, str]]:

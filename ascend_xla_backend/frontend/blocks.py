@@ -13,7 +13,7 @@ from ascend_xla_backend.ir.scalars import Index, Scalar, Sum
 from ascend_xla_backend.ir.tiles import Op, Shape, Value
 
 _DTYPES = {NUMPY[name]: name for name in ("f32", "f16", "bf16", "i32", "i8")}
-_DTYPES[np.dtype(bool)] = "bool"
+_DTYPES |= {np.dtype(bool): "bool", np.dtype(np.uint16): "u16"}
 
 
 def dtype_name(dtype: Any) -> str:
@@ -24,8 +24,8 @@ def dtype_name(dtype: Any) -> str:
 
 
 def held_as(dtype: str) -> str:
-    """A tile of truth values is float32, since that is what the vector unit computes with."""
-    return "f32" if dtype == "bool" else dtype
+    """Truth values are float32, which the vector unit computes with. uint16 is only ever moved."""
+    return {"bool": "f32", "u16": "bf16"}.get(dtype, dtype)
 
 
 def tile_shape(shape: tuple[int, ...]) -> Shape:

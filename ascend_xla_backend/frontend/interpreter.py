@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
@@ -18,6 +18,10 @@ from ascend_xla_backend.ir.scalars import Index
 # rule(context, *operands, **params) returns a Block, or a list if the primitive has many results.
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
+_MOVES = frozenset(
+    "get swap dma_start dma_wait bitcast_convert_type bitcast slice concatenate reshape squeeze "
+    "transpose jit cond scan while run_scoped".split()
+)
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,13 @@ class Context:
     def dtype(self) -> str:
         return dtype_name(self.equation.outvars[0].aval.dtype)
 
-    def evaluate(self, jaxpr: Any, *arguments: Any) -> list[Any]:
-        jaxpr, constants = jax_internals.open_jaxpr(jaxpr)
-        values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for name, constant in zip(jaxpr.constvars, constants, strict=True):
-            values[name] = constant_block(self.builder, constant, name.aval.dtype)
+    def evaluate(self, jaxpr: Any, *arguments: Any, constants: Sequence[Any] = ()) -> list[Any]:
+        jaxpr, arrays = jax_internals.open_jaxpr(jaxpr)
+        constants = constants or [
+            constant_block(self.builder, array, name.aval.dtype)
+            for name, array in zip(jaxpr.constvars, arrays, strict=True)
+        ]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(atom: Any) -> Any:
             aval = atom.aval
@@ -70,9 +76,10 @@ class Context:
         try:
             if name not in _RULES:
                 raise AscendError(
-                    "the Ascend backend has no rule for this primitive. Write it with others, or "
-                    "compute it outside the kernel."
+                    "the Ascend backend has no rule for this primitive. Write it with others, "
+                    "compute it outside the kernel, or add a rule with `register_rule`."
                 )
+            _refuse_uint16_arithmetic(equation)
             context = replace(self, equation=equation)
             params = {key: _plain(value) for key, value in equation.params.items()}
             results = _RULES[name](context, *map(read, equation.invars), **params)
@@ -81,6 +88,12 @@ class Context:
                 raise
             raise AscendError(f"`{name}`: {error.message}", self.builder.source) from None
         return results if equation.primitive.multiple_results else [results]
+
+
+def _refuse_uint16_arithmetic(equation: Any) -> None:
+    dtypes = (getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars))
+    if equation.primitive.name not in _MOVES and any(dtype == np.uint16 for dtype in dtypes):
+        raise AscendError("uint16 can only be moved, or bitcast to a 16-bit float. Use int32.")
 
 
 def _plain(param: Any) -> Any:
@@ -109,3 +122,12 @@ def decomposition(*primitives: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def register_rule(primitive: Primitive | str) -> Callable[[Rule], Rule]:
+    """Teaches the backend a primitive, or replaces its rule.
+
+    Decorate `function(*operands, **params)`, a JAX function that computes the primitive from
+    those that the backend already has.
+    """
+    return decomposition(primitive if isinstance(primitive, str) else primitive.name)

@@ -1,25 +1,23 @@
 """A pallas_call's grid and BlockSpecs, as loops and windows on global memory.
 
-A block is not copied: its ref views the array where it lies. So an output that several grid steps
+A block is seldom copied: its ref views the array where it lies. So an output that several grid steps
 revisit simply accumulates in place.
 """
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-
-from jax.experimental import pallas as pl
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.frontend.blocks import Block, dtype_name
-from ascend_xla_backend.frontend.grid import parallel_axes, refs_to_copy
+from ascend_xla_backend.frontend.block_specs import BlockCopy, locate_block
+from ascend_xla_backend.frontend.blocks import Block, dtype_name, held_as
+from ascend_xla_backend.frontend.grid import blocks_to_copy, parallel_axes, scalars_written
 from ascend_xla_backend.frontend.interpreter import Context
-from ascend_xla_backend.frontend.refs import Ref, Span
+from ascend_xla_backend.frontend.refs import Ref
 from ascend_xla_backend.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.ir.builder import Builder
-from ascend_xla_backend.ir.control import For, If
+from ascend_xla_backend.ir.control import For
 from ascend_xla_backend.ir.memory import Tensor
 from ascend_xla_backend.ir.scalars import Index, Sum, variable
 from ascend_xla_backend.ir.tiles import Kernel
@@ -27,9 +25,18 @@ from ascend_xla_backend.ir.tiles import Kernel
 
 def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     """`avals` are the call's operands: dynamic grid extents, prefetched scalars, then inputs."""
+    builder = Builder()
+    builder.source = source = jax_internals.source_of_kernel(params["jaxpr"])
+    try:
+        return _translate(builder, avals, params)
+    except AscendError as error:  # one about the call as a whole points at the kernel's definition
+        raise AscendError(error.message, error.source or source) from None
+
+
+def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     if params.get("mesh") is not None:
         raise AscendError("kernels over a core mesh are not supported. Use a grid.")
-    builder, mapping = Builder(), params["grid_mapping"]
+    mapping = params["grid_mapping"]
     operands, results = _arrays(avals, params)
     dynamic, fixed = mapping.num_dynamic_grid_bounds, len(avals) - mapping.num_inputs
     prefetched = operands[dynamic:fixed]
@@ -44,27 +51,34 @@ def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     visible = (axis for axis in range(len(extents)) if axis not in mapping.vmapped_dims)
     context = Context(builder, tuple((positions[axis], extents[axis]) for axis in visible))
     parallel = [axis for axis in parallel_axes(params) if extents[axis] != 1]
-    loops = [(counters[a], n) for a, n in enumerate(extents) if n != 1 and a not in parallel]
+    loops = [axis for axis, extent in enumerate(extents) if extent != 1 and axis not in parallel]
+    arrays = list(zip(operands[fixed:] + results, mapping.block_mappings, strict=True))
 
     def job() -> None:
         scratch = [scratch_ref(aval) for aval in mapping.scratch_avals]
-        held = {index: builder.integer_variable() for index in refs_to_copy(params, bool(loops))}
-        for block_held in held.values():
-            builder.assign(block_held, -1)
+        for number in scalars_written(params):
+            original = prefetched[number]
+            prefetched[number] = Ref.scratch(original.shape, original.dtype)
+            prefetched[number].store(builder, original.load(builder))
+        copies = {
+            number: BlockCopy(builder, *arrays[number], copying)
+            for number, copying in blocks_to_copy(params, loops).items()
+        }
+
+        def block(number: int, array: Ref, spec: Any) -> Ref:
+            arguments = [*(Block.of(position, "i32") for position in positions), *prefetched]
+            indices = [x.index(builder) for x in context.evaluate(spec.index_map_jaxpr, *arguments)]
+            if number in copies:
+                return copies[number].move_to(indices)
+            return locate_block(builder, array, spec, indices)
 
         def step() -> None:
-            arguments = [*(Block.of(position, "i32") for position in positions), *prefetched]
-            blocks = [
-                _block(context, array, spec, context.evaluate(spec.index_map_jaxpr, *arguments))
-                for array, spec in zip(
-                    operands[fixed:] + results, mapping.block_mappings, strict=True
-                )
-            ]
-            for index, block_held in held.items():
-                blocks[index] = _private_copy(builder, blocks[index], block_held)
+            blocks = [block(number, *pair) for number, pair in enumerate(arrays)]
             context.evaluate(params["jaxpr"], *prefetched, *blocks, *scratch)
 
-        _nest(builder, loops, step)
+        _nest(builder, [(counters[axis], extents[axis]) for axis in loops], step)
+        for copy in copies.values():
+            copy.write_back()
 
     return Kernel(
         kernel_name(params),
@@ -77,7 +91,8 @@ def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
 
 
 def kernel_name(params: Mapping[str, Any]) -> str:
-    return _identifier(params.get("name") or params["jaxpr"].debug_info.func_name)
+    name = _identifier(params.get("name") or params["jaxpr"].debug_info.func_name)
+    return name if name.isidentifier() else f"kernel_{name}"
 
 
 def _identifier(text: str) -> str:
@@ -92,9 +107,9 @@ def _arrays(avals: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Ref],
 
     def array(number: int, aval: Any) -> Ref:
         name, dtype = names[number] if number < len(names) else "", dtype_name(aval.dtype)
-        if not name.isidentifier() or names.count(name) > 1:
+        if not name.isidentifier() or [*names, "constants", "workspace"].count(name) > 1:
             name = f"{name if name.isidentifier() else 'array'}_{number}"
-        stored = "i8" if dtype == "bool" else dtype
+        stored = "i8" if dtype == "bool" else held_as(dtype)
         role = "input" if number < len(avals) else "output"
         return Ref.of(Tensor(name, role, stored, tuple(aval.shape)), dtype)  # type: ignore[arg-type]
 
@@ -110,34 +125,3 @@ def _nest(builder: Builder, loops: Sequence[tuple[Sum, Index]], inner: Callable[
         return inner()
     body = builder.region(lambda: _nest(builder, loops[1:], inner))
     builder.append(For(loops[0][0], 0, loops[0][1], 1, body))
-
-
-def _block(context: Context, array: Ref, spec: Any, indices: Sequence[Block]) -> Ref:
-    builder = context.builder
-    selection: list[Index | Span] = []
-    axes = list(array.axes)
-    if len(indices) != len(axes):
-        raise AscendError("pl.BoundedSlice is not supported. Use blocks of a fixed size.")
-    for number, (dimension, block) in enumerate(zip(spec.block_shape, indices, strict=True)):
-        index, whole = block.index(builder), axes[number].size
-        if isinstance(dimension, pl.Squeezed):
-            selection.append(index)
-            continue
-        size, by_element = dimension.block_size, isinstance(dimension, pl.Element)
-        if by_element and dimension.padding[0]:
-            raise AscendError(
-                "pl.Element with low padding is not supported. Pad the array instead."
-            )
-        selection.append(Span(index if by_element else index * size, size))
-        if by_element or whole % size:
-            axes[number] = replace(axes[number], room=whole)
-    return replace(array, axes=tuple(axes)).select(builder, selection)
-
-
-def _private_copy(builder: Builder, block: Ref, block_held: Sum) -> Ref:
-    """A copy of an input block that, as in Pallas, is fetched again only when the block moves."""
-    copy = Ref.scratch(block.shape, block.dtype)
-    moved = builder.index("ne", builder.snapshot(block_held), block.offset)
-    builder.append(If(moved, builder.region(lambda: copy.store(builder, block.load(builder)))))
-    builder.assign(block_held, block.offset)
-    return copy

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, held_as
 from ascend_xla_backend.ir.builder import Builder
 from ascend_xla_backend.ir.memory import Tensor, Window
@@ -25,12 +26,14 @@ class Span:
     start: Index
     size: int
     step: int = 1
+    length: Index | None = None  # if less than `size` is wanted, as known only at run time
 
 
 @dataclass(frozen=True)
 class Ref:
     tensor: Tensor
     dtype: str
+    stored: str  # the type of its elements in memory
     offset: Index
     axes: tuple[Axis, ...]
     rooms: tuple[Index, ...] = ()  # of axes that were indexed away; all must be positive
@@ -39,7 +42,7 @@ class Ref:
     def of(cls, tensor: Tensor, dtype: str, shape: Sequence[int] | None = None) -> "Ref":
         shape = tensor.shape if shape is None else shape
         axes = (Axis(size, prod(shape[axis + 1 :])) for axis, size in enumerate(shape))
-        return cls(tensor, dtype, 0, tuple(axes))
+        return cls(tensor, dtype, tensor.dtype, 0, tuple(axes))
 
     @classmethod
     def scratch(cls, shape: tuple[int, ...], dtype: str) -> "Ref":
@@ -69,24 +72,46 @@ class Ref:
                 continue
             if room is not None and index.step != 1:
                 room = builder.index("div", room + (index.step - 1), index.step)
+            if index.length is not None:
+                room = index.length if room is None else builder.index("min", room, index.length)
             axes.append(Axis(index.size, axis.stride * index.step, room))
-        return Ref(self.tensor, self.dtype, offset, (*axes, *self.axes[len(indices) :]), (*rooms,))
+        return replace(
+            self, offset=offset, axes=(*axes, *self.axes[len(indices) :]), rooms=(*rooms,)
+        )
 
     def permute(self, order: Sequence[int]) -> "Ref":
         return replace(self, axes=tuple(self.axes[axis] for axis in order))
 
+    def reshape(self, shape: Sequence[int]) -> "Ref":
+        """Axes that are merged or split must be evenly spaced in memory."""
+        old, axes = [axis for axis in self.axes if axis.size > 1], list[Axis]()
+        run = Axis(1, 1)  # what is left of the old axes taken so far, from the right
+        for size in reversed(shape):
+            while run.size % size:
+                axis = old.pop()
+                is_even = run.size == 1 or axis.stride == run.stride * run.size
+                if not is_even or (axis.room is not None and axis.size != size):
+                    raise AscendError("this view of a ref cannot be reshaped. Load it first.")
+                run = axis if run.size == 1 else Axis(run.size * axis.size, run.stride)
+            axes.insert(0, Axis(size, run.stride, run.room))
+            run = Axis(run.size // size, run.stride * size)
+        rooms = (axis.room for axis in self.axes if axis.size == 1 and axis.room is not None)
+        return replace(self, axes=tuple(axes), rooms=(*self.rooms, *rooms))
+
     def load(self, builder: Builder) -> Block:
         def value(index: tuple[int, ...]) -> Value:
             view = self.select(builder, index)
-            if not self.axes and self.tensor.read_only:
+            if not self.axes and self.tensor.read_only and self.dtype != "u16":
                 return builder.let("load", view._window(builder))
             return builder.convert(view._load_tile(builder), held_as(self.dtype))
 
         return Block.build(self.shape, self.dtype, value)
 
     def store(self, builder: Builder, block: Block) -> None:
+        if self.tensor.read_only:
+            raise AscendError(f"`{self.tensor.name}` is read-only. Alias it to an output.")
         for index in np.ndindex(self.shape[:-2]):
-            tile = builder.convert(block.tile(builder, index), self.tensor.dtype)
+            tile = builder.convert(block.tile(builder, index), self.stored)
             self.select(builder, index)._store_tile(builder, tile)
 
     # A transfer moves rows of adjacent elements. Other views are transposed, or taken row by row.
@@ -125,7 +150,7 @@ class Ref:
             )
         stride = rows.stride if rows.size > 1 else columns.size
         return Window(
-            self.tensor, self.tensor.dtype, self.offset, rows.size, columns.size, stride,
+            self.tensor, self.stored, self.offset, rows.size, columns.size, stride,
             row_room, columns.room,
         )  # fmt: skip
 

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.scalars import Index, Real, Scalar, Sum
 from ascend_xla_backend.ir.tiles import COMPARISONS, Op, Shape, Value
+
+_Variable = TypeVar("_Variable", Sum, Real)
 
 
 class Builder:
@@ -53,8 +55,12 @@ class Builder:
         key = name, *map(operand_key, operands)
         if key not in self._lets:
             first = operands[0]
-            real = first.dtype in FLOATS if isinstance(first, Window) else False
-            self._lets[key] = self.variable(real or name in scalars.REAL_OPERATIONS)
+            real = (
+                first.dtype in FLOATS
+                if isinstance(first, Window)
+                else scalars.SIGNATURES[name][0] == "f"
+            )
+            self._lets[key] = self.variable(real)
             self.append(Let(self._lets[key], name, operands, self.source))
         return self._lets[key]
 
@@ -68,15 +74,23 @@ class Builder:
             return a * b
         return a * b if isinstance(b, int) else self.index("mul", a, b)
 
+    def unravel(self, index: Index, extents: Sequence[Index]) -> list[Index]:
+        """The digits of `index`, the most significant first."""
+        digits: list[Index] = []
+        for extent in reversed(extents[1:]):
+            digits.insert(0, 0 if extent == 1 else self.index("rem", index, extent))
+            index = index if extent == 1 else self.index("div", index, extent)
+        return [index, *digits] if extents else []
+
     def assign(self, target: Sum | Real, value: Scalar) -> None:
         name = "fcopy" if isinstance(target, Real) else "copy"
         self.append(Let(target, name, (value,), self.source))
 
-    def snapshot(self, cell: Sum | Real) -> Sum | Real:
+    def snapshot(self, cell: _Variable) -> _Variable:
         """The present value of a variable that is assigned more than once."""
         copy = self.variable(isinstance(cell, Real))
         self.assign(copy, cell)
-        return copy
+        return cast(_Variable, copy)
 
     # Tiles
 

@@ -15,7 +15,7 @@ Body = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Let:
-    """Sets a variable. `load` reads one element of a read-only window.
+    """Sets a variable. `load` reads one element of a window.
 
     Only loop carries and branch results are set more than once, and those are read by `copy` alone.
     """

@@ -109,6 +109,11 @@ INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
     "le": operator.le,
     "select": lambda condition, a, b: a if condition else b,
 }
-# And from float32 ones. `float` and `int` convert to that type; `fselect` has an integer condition.
-REAL_OPERATIONS = ("fcopy", "fadd", "fsub", "fmul", "fdiv", "fmin", "fmax", "fselect", "float")
-REAL_TO_INTEGER_OPERATIONS = ("feq", "fne", "flt", "fle", "int")
+# Each operation's result and operands: i for an integer, f for a float32.
+SIGNATURES = {
+    **dict.fromkeys(INTEGER_OPERATIONS, "i:ii"),
+    **dict.fromkeys(("fadd", "fsub", "fmul", "fdiv", "fmin", "fmax"), "f:ff"),
+    **dict.fromkeys(("feq", "fne", "flt", "fle"), "i:ff"),
+    **{"copy": "i:i", "select": "i:iii", "fcopy": "f:f", "fselect": "f:iff"},
+    **{"float": "f:i", "int": "i:f"},
+}

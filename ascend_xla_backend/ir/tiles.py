@@ -14,6 +14,7 @@
     matmul(a, b)
     gemm(c, a, b)                       a matmul between windows; `attribute` says which of a
                                         and b are stored transposed
+    meet                                waits until the group's three cores are all here
 
 After `legalise`, arithmetic is named by its PTO instruction.
 """
@@ -34,7 +35,8 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 UNARY = frozenset({"abs", "exp", "log", "sqrt", "convert", "floor", "ceil", "round"})
 ELEMENTWISE = BINARY | INTEGER_ONLY | COMPARISONS | UNARY | {"select", "broadcast"}
 REDUCTIONS = frozenset({"sum", "amax"})
-EFFECTS = frozenset({"store", "gemm", "extract"})
+CUBE_CALLS = frozenset({"gemm", "meet"})
+EFFECTS = CUBE_CALLS | {"store", "extract"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,10 +58,6 @@ class Op:
     @property
     def written(self) -> Window | None:
         return self.operands[0] if self.name in ("store", "gemm") else None
-
-    @property
-    def read(self) -> tuple[Window, ...]:
-        return {"load": self.operands, "gemm": self.operands[1:]}.get(self.name, ())
 
     @property
     def is_repeatable(self) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.control import Body, map_segments
-from ascend_xla_backend.ir.dtypes import round_up, size_of
+from ascend_xla_backend.ir.dtypes import NUMPY, round_up, size_of
 from ascend_xla_backend.ir.memory import Window, temporary
-from ascend_xla_backend.ir.tiles import Kernel, Op
+from ascend_xla_backend.ir.tiles import CUBE_CALLS, Kernel, Op, Shape
+from ascend_xla_backend.passes.lay_out import ONES, pitch_of
 from ascend_xla_backend.program.instructions import INSTRUCTIONS
-from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, natural_pitch
 
 
 def allocate(kernel: Kernel, chip: Chip) -> Kernel:
@@ -28,21 +29,25 @@ def _base(x: Op) -> Op:
     return _base(x.operands[0]) if x.name == "slice" else x
 
 
-def _pitch(x: Op) -> int:
-    return round_up(x.shape[1], BLOCK_BYTES // size_of(x.dtype))
-
-
 def _size(x: Op) -> int:
-    return x.shape[0] * _pitch(x) * size_of(x.dtype)
+    return x.shape[0] * pitch_of(x) * size_of(x.dtype)
 
 
-def _part(tile: Tile, row: int, column: int, rows: int, columns: int) -> Tile:
+def _part(tile: Tile, corner: Shape, shape: Shape) -> Tile:
+    (row, column), (rows, columns) = corner, shape
     address = tile.address + (row * tile.pitch + column) * size_of(tile.dtype)
-    return replace(tile, address=address, rows=rows, columns=columns)
+    pitch = tile.pitch if rows > 1 else natural_pitch(columns, tile.dtype)
+    return replace(tile, address=address, rows=rows, columns=columns, pitch=pitch)
 
 
 def _as_column(row: Tile) -> Tile:
     return replace(row, rows=row.columns, columns=1, transposed=True)
+
+
+def _scratch_shape(op: Op) -> Shape:
+    if op.name == "TTRANS":  # it transposes whole blocks there, then copies out what is valid
+        return round_up(op.shape[0], BLOCK_BYTES), round_up(op.shape[1], BLOCK_BYTES)
+    return (1, BLOCK_BYTES) if op.name == "TSEL" else op.operands[0].shape
 
 
 class Allocator:
@@ -62,7 +67,7 @@ class Allocator:
 
     def run(self) -> Body:
         for time, op in enumerate(self.segment):
-            if not isinstance(op, Op) or op.name == "gemm":
+            if not isinstance(op, Op) or op.name in CUBE_CALLS:
                 self.body.append(op)
             elif op.name == "load":
                 self._load(op, time)
@@ -89,22 +94,25 @@ class Allocator:
         start = 0
         for x in op.operands:
             self._gather([op, _base(x)], op)
-            row, column = (start, 0) if op.attribute == 0 else (0, start)
-            self._emit("TMOV", op, _part(self._tile(op), row, column, *x.shape), self._tile(x))
+            corner = (start, 0) if op.attribute == 0 else (0, start)
+            target, source = _part(self._tile(op), corner, x.shape), self._tile(x)
+            if target.pitch == source.pitch:
+                self._emit("TMOV", op, target, source)
+            else:
+                self._emit("TMULS", op, target, source, ONES[op.dtype])
             self.homes.pop(op, None)
             self._release([x])
             start += x.shape[op.attribute]
 
     def _compute(self, op: Op) -> None:
         form, bases = INSTRUCTIONS[op.name][0], [_base(x) for x in op.tiles]
-        scratch = []
-        if form.operands[-1] == "tmp":
-            shape = (1, BLOCK_BYTES) if op.name == "TSEL" else op.operands[0].shape
-            scratch = [Op("tmp", (), shape, op.dtype)]
+        scratch = [Op("tmp", (), _scratch_shape(op), op.dtype)] if "tmp" in form.operands else []
         donors = [
             x
             for x in op.tiles
-            if form.in_place and x.shape == op.shape and len(self.uses[x]) == bases.count(x) == 1
+            if form.in_place
+            and (x.shape, pitch_of(x)) == (op.shape, pitch_of(op))
+            and len(self.uses[x]) == bases.count(x) == 1
         ]
         self._gather([*bases, *scratch, *([] if donors else [op])], op)
         if donors:
@@ -123,8 +131,8 @@ class Allocator:
 
     def _tile(self, x: Op) -> Tile:
         if x.name == "slice":
-            return _part(self._tile(x.operands[0]), *x.attribute, *x.shape)
-        return Tile("UB", self.addresses[x], x.dtype, *x.shape, _pitch(x))
+            return _part(self._tile(x.operands[0]), x.attribute, x.shape)
+        return Tile("UB", self.addresses[x], x.dtype, *x.shape, pitch_of(x))
 
     def _release(self, tiles: list[Op]) -> None:
         for x in map(_base, tiles):
@@ -139,12 +147,19 @@ class Allocator:
         for x in list(self.addresses):  # those that were there split up the free space
             self._evict(x)
         if not all(self._bring(x, tiles) for x in tiles):
-            raise AscendError(
-                f"this line needs {sum(map(_size, set(tiles))) >> 10} KiB of Unified Buffer at "
-                f"once; the {self.chip.name} has {self.chip.capacity('UB') >> 10} KiB free. "
-                "Try a smaller block.",
-                cause.source,
-            )
+            raise AscendError(self._overflow(list(dict.fromkeys(tiles))), cause.source)
+
+    def _overflow(self, tiles: list[Op]) -> str:
+        lines = [
+            f"this line needs {sum(map(_size, tiles)) / 1024:.1f} KiB of Unified Buffer at once; "
+            f"the {self.chip.name} has {self.chip.capacity('UB') >> 10} KiB free."
+        ]
+        for x in tiles:
+            name = x.operands[0].tensor.name if x.name == "load" else x.name
+            where = f"  (line {x.source.line})" if x.source else ""
+            size = f"{x.shape[0]}x{x.shape[1]} {NUMPY[x.dtype]}  {_size(x) / 1024:.1f} KiB"
+            lines.append(f"  {name}  {size}{where}")
+        return "\n".join([*lines, "Try a smaller block."])
 
     def _bring(self, x: Op, pinned: Collection[Op]) -> bool:
         if x in self.addresses:

@@ -8,9 +8,8 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.ir.dtypes import round_up, size_of
 from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.tiles import Op, Shape, spans
-from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, fractal_side
 
-FRACTAL_ROWS = 16
 MAX_SIDE = 128
 
 
@@ -61,9 +60,7 @@ class CubeEmitter:
         return side, room // (side * size_of(dtype)) // BLOCK_BYTES * BLOCK_BYTES
 
     def _take(self, buffer: str, shape: Shape, dtype: str) -> Tile:
-        # Whole fractals either way round, since the tile may be read transposed.
-        unit = max(FRACTAL_ROWS, BLOCK_BYTES // size_of(dtype))
-        rows, pitch = round_up(shape[0], unit), round_up(shape[1], unit)
+        rows, pitch = (round_up(size, fractal_side(dtype)) for size in shape)
         size = rows * pitch * size_of(dtype)
         address = (
             self._next[buffer] if self._next[buffer] + size <= self.chip.capacity(buffer) else 0

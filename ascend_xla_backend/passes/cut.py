@@ -12,9 +12,11 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.tiles import ELEMENTWISE, REDUCTIONS, Kernel, Op, Shape, spans
 from ascend_xla_backend.passes.simplify import Simplifier, rewrite
+from ascend_xla_backend.program.program import BLOCK_BYTES
 
 MAX_ROWS = 128  # a machine instruction repeats at most 255 times, often once for each row
 MIN_WIDTH = 256  # global memory moves long rows fastest
+MAX_WIDTH = 2048  # a view may overhang its tile by a row, which must fit in the reserved bytes
 PIECES_AT_ONCE = 5
 
 
@@ -26,8 +28,8 @@ def cut(kernel: Kernel, chip: Chip) -> Kernel:
 def _piece_shape(shape: Shape, elements: int) -> Shape:
     """Powers of two, so that the pieces of different tiles share their edges."""
     rows, columns = (1 << (size - 1).bit_length() for size in shape)
-    width = min(columns, max(MIN_WIDTH, elements // rows))
-    return min(rows, MAX_ROWS, elements // width), width
+    width = min(columns, elements, MAX_WIDTH, max(MIN_WIDTH, elements // rows))
+    return min(rows, MAX_ROWS, max(1, elements // max(width, BLOCK_BYTES))), width
 
 
 def _pieces(shape: Shape, size: Shape, build: Callable[..., Op]) -> list[list[Op]]:

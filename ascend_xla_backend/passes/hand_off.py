@@ -27,7 +27,7 @@ def _in_memory(builder: Simplifier, x: Op) -> tuple[Window, bool]:
     if is_known(x):
         return constant_window(values_of(x).astype(NUMPY[x.dtype]), x.dtype), transposed
     window = builder.home_of(x)
-    if not window:
+    if not window or (x.name != "load" and window.tensor.role != "temporary"):
         window = temporary(x.shape, x.dtype)
         builder.store(window, x)
     return window, transposed

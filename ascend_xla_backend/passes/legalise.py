@@ -1,5 +1,6 @@
 """Rewrites arithmetic as PTO instructions, in the types that the vector unit has."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from ascend_xla_backend.passes.simplify import Simplifier, is_column, rewrite
 _COMMUTATIVE = ("add", "mul", "max", "min")
 _BROADCASTING = ("add", "sub", "mul", "div")  # these take a row or a column as it is
 _ROUNDINGS = {"floor": "FLOOR", "ceil": "CEIL", "round": "RINT"}
+_MIRRORED = {"LT": "GT", "LE": "GE"}
+_LARGEST = float(np.finfo(np.float32).max)
 _WIDER = {"bf16": "f32", "i8": "i32"}
 
 
@@ -114,21 +117,32 @@ class Selector:
         return self.emit(f"T{name.upper()}", dtype, a, self.full(b, dtype))
 
     def compare(self, name: str, dtype: str, a: Any, b: Any) -> Op:
-        yes, no = 1.0, 0.0
+        """Always against a scalar: Huawei's simulator gets TCMP wrong, so it cannot be checked."""
+        mode, yes, no = name.upper(), 1.0, 0.0
         if dtype == "i32":  # only equality exists: a <= b where max(a, b) == b
-            if name in ("ne", "lt"):
-                yes, no = no, yes
             if name in ("le", "lt"):
                 a, b = self.binary("max", dtype, a, b), b if name == "le" else a
-            name = "eq"
-        return self.choose(self.bits(name.upper(), dtype, a, b), "f32", yes, no)
+            mode, yes, no = ("EQ", no, yes) if name in ("ne", "lt") else ("EQ", yes, no)
+        elif a is b and name != "lt":  # a test for NaN
+            b, mode, yes, no = math.inf, "LE", *((no, yes) if name == "ne" else (yes, no))
+        if not isinstance(a, Op):
+            a, b, mode = b, a, _MIRRORED.get(mode, mode)
+        if isinstance(b, Op):
+            if dtype != "i32" and name != "lt":
+                a, b, dtype = self.made_finite(a), self.made_finite(b), "f32"
+            a, b = self.binary("sub", dtype, a, b), 0 if dtype == "i32" else 0.0
+        return self.choose(self.bits(mode, dtype, a, b), "f32", yes, no)
+
+    def made_finite(self, x: Op) -> Op:
+        """Keeps the order of values, but lets equal infinities cancel."""
+        if is_column(x.shape):
+            return self.builder.transpose(self.made_finite(self.builder.transpose(x)))
+        own, x = Selector(self.builder, x.shape), self.convert(x, "f32")
+        halved = own.binary("mul", "f32", x, 0.5)
+        return own.binary("max", "f32", own.binary("min", "f32", halved, _LARGEST), -_LARGEST)
 
     def bits(self, mode: str, dtype: str, a: Value, b: Value) -> Op:
         shape = self.shape[0], -(-self.shape[1] // 8)
-        if isinstance(b, Op):
-            return self.builder.emit(
-                "TCMP", [self.full(a, dtype), self.full(b, dtype), mode], shape, "u8"
-            )
         return self.builder.emit("TCMPS", [self.full(a, dtype), b, mode], shape, "u8")
 
     def choose(self, bits: Op, dtype: str, a: Value, b: Value) -> Op:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_xla_backend.ir.control import Body, map_segments, segments
+from ascend_xla_backend.ir.control import Body, Let, map_segments, segments
 from ascend_xla_backend.ir.dtypes import round_up, size_of
 from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.scalars import Index
@@ -27,17 +27,21 @@ def pack(kernel: Kernel) -> tuple[Kernel, Tensor, Tensor]:
     size, scratch_offsets = _pack_workspace(kernel.body)
     workspace = Tensor("workspace", "workspace", "u8", (2 * size,))
 
-    def moved(x: Any) -> Any:
+    def moved(x: Any, lane: Index) -> Any:
         if not isinstance(x, Window) or x.tensor.role in ("input", "output"):
             return x
         element = size_of(x.dtype)
         if x.tensor in offsets:
             return replace(x, tensor=constants, offset=x.offset + offsets[x.tensor] // element)
-        start: Index = LANE * (size // element) + scratch_offsets[x.tensor] // element
+        start = lane * (size // element) + scratch_offsets[x.tensor] // element
         return replace(x, tensor=workspace, offset=x.offset + start)
 
+    def move(item: Any) -> Any:
+        lane = 0 if isinstance(item, Let) else LANE  # every core reads a shared scalar's one copy
+        return replace(item, operands=tuple(moved(x, lane) for x in item.operands))
+
     def move_segment(segment: Body) -> Body:
-        return tuple(replace(item, operands=tuple(map(moved, item.operands))) for item in segment)
+        return tuple(map(move, segment))
 
     return replace(kernel, body=map_segments(kernel.body, move_segment)), constants, workspace
 

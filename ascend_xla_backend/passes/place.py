@@ -5,12 +5,11 @@ signals both at once, so two steps can be paired only if they reach the same mat
 order. A vector core with no step must still answer the cube.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.builder import Builder
 from ascend_xla_backend.ir.control import (
     Body,
@@ -42,10 +41,10 @@ def place(kernel: Kernel, chip: Chip) -> tuple[int, Body, Body]:
     The vector stream keeps each `gemm`, for `synchronise` to turn into flags.
     """
     on_cube = _with_gemms_as(kernel.body, lambda op: [op])
-    _refuse_vector_scalars(kernel.body, on_cube)
     idle = _with_gemms_as(kernel.body, _answer)
     steering = {name for statement in walk(idle) for name in variables_read(statement)}
-    shared = [axis for axis in kernel.parallel if name_of(axis[0]) in steering]
+    follows_data = any(isinstance(item, Op) and item.name == "meet" for item in walk(on_cube))
+    shared = [axis for axis in kernel.parallel if follows_data or name_of(axis[0]) in steering]
     paired = [axis for axis in kernel.parallel if axis not in shared]
 
     builder, sizes = Builder("p"), dict[str, Index]()
@@ -61,8 +60,8 @@ def place(kernel: Kernel, chip: Chip) -> tuple[int, Body, Body]:
     positions: dict[str, Index] = {}
 
     def locate() -> None:
-        *outer, pair = _unravel(builder, JOB, [*(extent for _, extent in shared), pairs])
-        inner = _unravel(builder, 2 * pair + LANE, [extent for _, extent in paired])
+        *outer, pair = builder.unravel(JOB, [*(extent for _, extent in shared), pairs])
+        inner = builder.unravel(2 * pair + LANE, [extent for _, extent in paired])
         positions.update(zip((name_of(i) for i, _ in shared + paired), outer + inner, strict=True))
         if isinstance(steps, int) and steps % 2 == 0:
             sizes["busy"] = sizes["both"] = 1
@@ -99,26 +98,6 @@ def _answer(op: Op) -> list[Instruction]:
         Instruction("signal_core", ("MTE3", OPERANDS_READY), op.source),
         Instruction("wait_core", (RESULT_READY,), op.source),
     ]
-
-
-def _refuse_vector_scalars(body: Body, on_cube: Body) -> None:
-    needed = {name for statement in walk(on_cube) for name in variables_read(statement)}
-    for item in walk(body):
-        if getattr(item, "name", "") == "GETVALUE" and name_of(item.operands[0]) in needed:
-            raise AscendError(
-                "a matmul's branch, loop or address depends on this value, which only a vector "
-                "core has. Compute it from grid indices or prefetched scalars.",
-                item.source,
-            )
-
-
-def _unravel(builder: Builder, index: Index, extents: Sequence[Index]) -> list[Index]:
-    """The digits of `index`, the most significant first."""
-    digits: list[Index] = []
-    for extent in reversed(extents[1:]):
-        digits.insert(0, 0 if extent == 1 else builder.index("rem", index, extent))
-        index = index if extent == 1 else builder.index("div", index, extent)
-    return [index, *digits] if extents else []
 
 
 def _either(condition: Index, body: Body, otherwise: Body) -> Body:
@@ -163,7 +142,8 @@ def _serve(body: Body, chip: Chip) -> Body:
                 served.append(item)
                 continue
             served.append(Instruction("wait_core", (OPERANDS_READY,), item.source))
-            served += (x for gemm in item.tiles or [item] for x in emitter.gemm(gemm))
+            gemms = (op for op in item.tiles or [item] if op.name == "gemm")
+            served += (x for gemm in gemms for x in emitter.gemm(gemm))
             served.append(Instruction("signal_core", ("FIX", RESULT_READY), item.source))
         return tuple(served)
 

@@ -17,6 +17,7 @@ from ascend_xla_backend.passes.place import OPERANDS_READY, RESULT_READY
 from ascend_xla_backend.program.instructions import accesses, form_of
 from ascend_xla_backend.program.program import Instruction, Tile
 
+MAX_HISTORY = 256  # accesses to compare with; draining there keeps this pass linear
 Clock = dict[str, int]  # for each pipe, the last of its instructions known to have finished
 Access = tuple[Any, bool]  # a tile or a window, and whether it is written
 
@@ -59,9 +60,10 @@ class Synchroniser:
                 self._record(touched, form.pipe, self._issue(item, form.pipe, touched))
             else:
                 self.slots.append([item])
-        self._collect(len(self.on_cube), None)
         if self.finished:
-            self._append("pipe_barrier", ("ALL",), None)
+            last = self.slots[max(self.finished)][0].source
+            self._collect(len(self.on_cube), last)
+            self._drain(last)
         return tuple(statement for slot in self.slots for statement in slot)
 
     def _append(self, name: str, operands: tuple[Any, ...], source: Source | None) -> None:
@@ -71,7 +73,7 @@ class Synchroniser:
 
     def _call_cube(self, gemm: Op) -> None:
         """The signal stands for the cube's accesses, and waits for whatever they conflict with."""
-        touched = [(gemm.written, True), *((window, False) for window in gemm.read)]
+        touched = [(window, number == 0) for number, window in enumerate(gemm.operands)]
         self._collect(len(self.on_cube) + 1 - self.chip.core_flag_depth, gemm.source)
         signal = Instruction("signal_core", ("MTE3", OPERANDS_READY), gemm.source)
         self.on_cube.append((touched, self._issue(signal, "MTE3", touched)))
@@ -96,6 +98,8 @@ class Synchroniser:
     # Between pipes
 
     def _issue(self, instruction: Instruction, pipe: str, touched: list[Access]) -> int:
+        if sum(map(len, self.history.values())) > MAX_HISTORY:
+            self._drain(instruction.source)
         clock = self.clocks[pipe]
         _merge(clock, self.clocks["S"])  # the scalar unit issues everything, in order
         needed: Clock = {}
@@ -127,16 +131,21 @@ class Synchroniser:
             self.clocks[pipe][pipe] = len(self.slots) - 1
             self._append("pipe_barrier", (pipe,), source)
             return []
-        for flag in ((producer, pipe, number) for number in range(self.chip.pipe_flags)):
+        first = int("S" in (producer, pipe))  # the PTO headers use id 0 with the scalar unit
+        for flag in ((producer, pipe, number) for number in range(first, self.chip.pipe_flags)):
             if self.last_waits.get(flag, -1) <= known.get(pipe, -1):  # its last use is surely over
                 self.slots[time].append(Instruction("set_flag", flag, self.slots[time][0].source))
                 self._append("wait_flag", flag, source)
                 return [flag]
+        self._drain(source)
+        return []
+
+    def _drain(self, source: Source | None) -> None:
         everything = dict.fromkeys(self.clocks, len(self.slots))
         self._append("pipe_barrier", ("ALL",), source)
         for clock in self.clocks.values():
             clock.update(everything)
-        return []
+        self.history.clear()
 
     def _record(self, touched: list[Access], pipe: str, time: int) -> None:
         for region, writes in touched:

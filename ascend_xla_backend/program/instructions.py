@@ -9,10 +9,17 @@ from ascend_xla_backend.program.program import Instruction, Tile
 
 PIPES = {"cube": ("S", "MTE2", "MTE1", "M", "FIX", "MTE3"), "vector": ("S", "MTE2", "V", "MTE3")}
 WORDS = {
-    "compare": ("EQ", "NE", "LT", "LE"),
+    "compare": ("EQ", "NE", "LT", "LE", "GT", "GE"),
     "rounding": ("RINT", "TRUNC", "FLOOR", "CEIL"),
 }
-SYNCHRONISATION = ("set_flag", "wait_flag", "pipe_barrier", "signal_core", "wait_core")
+# The operands of what has no tiles.
+SYNCHRONISATION = {
+    "set_flag": ("pipe", "pipe", "id"),  # from, to
+    "wait_flag": ("pipe", "pipe", "id"),
+    "pipe_barrier": ("pipe",),  # or ALL
+    "signal_core": ("pipe", "id"),  # from a vector core to its cube, or from the cube to both
+    "wait_core": ("id",),
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,8 @@ class Form:
     """One legal use of an instruction. The first operand is written, and the rest are read.
 
     An operand is `scalar`, `variable`, `tmp` (scratch in UB), a key of WORDS, or `PLACE:rc`, where
-    r and c name its rows and columns: a letter has one value throughout, and `_` is any.
+    r and c name its rows and columns: a letter has one value throughout. A mask has b bytes
+    to a row.
     A `^` after it marks a column that is stored as a row.
     """
 
@@ -96,12 +104,13 @@ INSTRUCTIONS: dict[str, list[Form]] = {
     **_vector("TCOLEXPAND", "UB:rc UB:1c", _ANY),
     **_vector("TTRANS", "UB:cr UB:rc tmp", _ANY),
     # A mask has a bit for each element. Integers can be compared only for equality.
-    **_vector("TCMP", "UB:r_ UB:rc UB:rc compare", [("u8", t, t) for t in _FI]),
-    **_vector("TCMPS", "UB:r_ UB:rc scalar compare", [("u8", t) for t in _FI]),
+    **_vector("TCMPS", "UB:rb UB:rc scalar compare", [("u8", t) for t in _FI]),
     **_vector(
-        "TSEL", "UB:rc UB:r_ UB:rc UB:rc tmp", [(t, "u8", t, t) for t in (*_FI, "bf16")], False
+        "TSEL", "UB:rc UB:rb UB:rc UB:rc tmp", [(t, "u8", t, t) for t in (*_FI, "bf16")], False
     ),
 }
+# These take their whole-tile operands as one C++ type, and so with one pitch.
+ONE_PITCH = frozenset("TADD TSUB TMUL TDIV TMAX TMIN TABS TSEL TMOV".split())
 
 
 def place_of(operand: object) -> str | None:

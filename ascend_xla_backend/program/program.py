@@ -5,10 +5,10 @@ from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.ir.control import Body
-from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.ir.control import Body, For, Let
+from ascend_xla_backend.ir.dtypes import FLOATS, round_up, size_of
 from ascend_xla_backend.ir.memory import Tensor
-from ascend_xla_backend.ir.scalars import variable
+from ascend_xla_backend.ir.scalars import Real, Sum, variable
 
 BUFFERS = ("UB", "L1", "L0A", "L0B", "L0C")
 BLOCK_BYTES = 32  # every row in the Unified Buffer starts on such a boundary
@@ -16,6 +16,16 @@ FRACTAL_BYTES = 512  # the cube's buffers hold 16 rows of 32 bytes at a time
 
 GROUP = variable("group")  # which core group runs the stream
 LANE = variable("lane")  # which of the group's two vector cores
+
+
+def natural_pitch(columns: int, dtype: str) -> int:
+    """The least that a row in the Unified Buffer can take, in elements."""
+    return round_up(columns, BLOCK_BYTES // size_of(dtype))
+
+
+def fractal_side(dtype: str) -> int:
+    """A cube tile is whole fractals either way round, and an integer result matches its operands."""
+    return 16 if dtype in FLOATS else 32
 
 
 @dataclass(frozen=True)
@@ -64,10 +74,23 @@ class Program:
     cube: Body
     vector: Body
 
+    @property
+    def streams(self) -> dict[str, Body]:
+        return {"cube": self.cube, "vector": self.vector}
+
     def __str__(self) -> str:
+        """The text form, which `parse` reads back."""
         from ascend_xla_backend.program.text import format_program
 
         return format_program(self)
 
     def __repr__(self) -> str:
         return f"<Program {self.name} for the {self.chip.name}>"
+
+
+def variable_set(statement: object) -> Sum | Real | None:
+    if isinstance(statement, Instruction):
+        return statement.operands[0] if statement.name == "GETVALUE" else None
+    if isinstance(statement, For):
+        return statement.index
+    return statement.target if isinstance(statement, Let) else None

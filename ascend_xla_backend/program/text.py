@@ -1,5 +1,6 @@
 """A Program as text."""
 
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,17 +8,30 @@ from ascend_xla_backend.ir.control import Body, For, If, Let, While
 from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.program.program import Program, Tile
 
+FORMAT_VERSION = 1
+DATA_LINE_BYTES = 72
+
 
 def format_program(program: Program) -> str:
-    lines = [f"program {program.name} for {program.chip.name} on {program.groups} groups"]
-    lines += (f"operand {_tensor(tensor)}" for tensor in program.operands)
-    lines += (f"result {_tensor(tensor)}" for tensor in program.results)
-    lines += (
-        f"{tensor.name} {tensor.size} bytes" for tensor in (program.constants, program.workspace)
-    )
-    for name, body in (("cube", program.cube), ("vector", program.vector)):
-        lines += ["", f"{name}:", *format_body(body, _instruction)]
-    return "\n".join(lines) + "\n"
+    chip, data = program.chip, program.constants.data
+    assert data is not None
+    changes = "".join(f" {key}={value}" for key, value in chip.changes().items())
+    lines = [
+        f"format {FORMAT_VERSION}",
+        f"program {program.name}",
+        f"chip {chip.name}" + (f" extends {chip.base}{changes}" if chip.name != chip.base else ""),
+        f"groups {program.groups}",
+        *(f"operand {_tensor(tensor)}" for tensor in program.operands),
+        *(f"result {_tensor(tensor)}" for tensor in program.results),
+        f"workspace {program.workspace.size}",
+    ]
+    for name, body in program.streams.items():
+        lines += ["", f"{name}:", *format_body(body, format_instruction)]
+    lines += ["", f"constants {data.size}:"]
+    for start in range(0, data.size, DATA_LINE_BYTES):  # rows of zeros are left out
+        if (row := data[start : start + DATA_LINE_BYTES]).any():
+            lines.append(f"  {start} {b64encode(row.tobytes()).decode()}")
+    return "\n".join([*lines, "end", ""])
 
 
 def format_body(body: Body, describe: Callable[[Any], str], indent: str = "  ") -> Iterator[str]:
@@ -38,9 +52,13 @@ def format_body(body: Body, describe: Callable[[Any], str], indent: str = "  ") 
             yield from nested(f"while {item.condition}", item.body)
         else:
             text = (
-                f"{item.target} = {_instruction(item)}" if isinstance(item, Let) else describe(item)
+                f"{item.target} = {format_instruction(item)}"
+                if isinstance(item, Let)
+                else describe(item)
             )
-            yield f"{indent}{text}" + (f"  # {item.source}" if item.source else "")
+            yield f"{indent}{text}" + (
+                f"  # {item.source}" if item.source and not item.source.is_program_text else ""
+            )
 
 
 def format_operand(operand: object) -> str:
@@ -55,7 +73,7 @@ def format_operand(operand: object) -> str:
     return str(operand)
 
 
-def _instruction(item: Any) -> str:
+def format_instruction(item: Any) -> str:
     return f"{item.name} {', '.join(map(format_operand, item.operands))}"
 
 

@@ -174,4 +174,4 @@ def _show_kernels() -> None:
     launches = ascend.launches()
     for chip in sorted({chip for _, chip in launches}):
         counts = (f"{name} x {n:,}" for (name, on), n in sorted(launches.items()) if on == chip)
-        note(f"Ran on the emulated Ascend {chip}: {', '.join(counts)}. XLA ran the other layers.")
+        note(f"Ran on the emulated Ascend {chip}: {', '.join(counts)}. XLA ran the glue.")

@@ -1,6 +1,7 @@
 """The operations that modules call. Only this object knows which backend runs them."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax.numpy as jnp
 from einops import rearrange
@@ -8,15 +9,16 @@ from jax import Array
 from jax.sharding import Mesh
 
 import sharding
-from ling_jax.kernels import matmul
 from ling_jax.kernels.attention import reference as attention_reference
-from ling_jax.kernels.attention import xla as attention_xla
+from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.pages import append_latents
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.delta_rule.api import kda_rows
 from ling_jax.kernels.delta_rule.schedule import default_schedule
+from ling_jax.kernels.dense.api import project
+from ling_jax.kernels.dense.xla import contract, lookup
 from ling_jax.kernels.experts import reference as experts_reference
-from ling_jax.kernels.experts import xla as experts_xla
+from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, from_storage
 
@@ -43,11 +45,11 @@ class Operations:
         return sharding.constrain(x, self.mesh, *axes)
 
     def embed(self, token_ids: Array, table: Weight) -> Array:
-        return matmul.lookup(token_ids, table)
+        return lookup(token_ids, table)
 
     def project(self, x: Array, weight: Weight) -> Array:
         """[tokens, in] to [tokens, out]."""
-        return matmul.project(x, from_storage(weight.data), self.dtype)
+        return project(x, weight, self.dtype, self.backend)
 
     def kda(
         self,
@@ -79,12 +81,16 @@ class Operations:
         """
         _, heads, plain = q_plain.shape
         up = rearrange(from_storage(up_projection.data), "(h n) c -> h n c", h=heads)
-        absorbed = matmul.contract("thn,hnc->thc", q_plain, up[:, :plain], self.dtype)
+        absorbed = contract("thn,hnc->thc", q_plain, up[:, :plain], self.dtype)
         q = jnp.concatenate([absorbed, q_rotary], axis=-1).astype(self.dtype)
         pages = append_latents(pages, latents.astype(self.dtype), rows, page_table)
-        form = attention_reference if self.differentiable else attention_xla
-        mixed, _ = form.attend(q, pages, rows, page_table, up.shape[2], scale)
-        return matmul.contract("thc,hvc->thv", mixed, up[:, plain:], self.dtype), pages
+        form = (
+            attention_reference.attend
+            if self.differentiable
+            else partial(attend, backend=self.backend)
+        )
+        mixed, _ = form(q, pages, rows, page_table, up.shape[2], scale)
+        return contract("thc,hvc->thv", mixed, up[:, plain:], self.dtype), pages
 
     def mix_experts(
         self,
@@ -94,6 +100,6 @@ class Operations:
         matrices: tuple[Weight, Weight, Weight],
         limit: float | None,
     ) -> Array:
-        form = experts_reference if self.differentiable else experts_xla
-        mixed: Array = form.mix_experts(x, chosen, weights, matrices, limit, self.dtype)
-        return mixed
+        if self.differentiable:
+            return experts_reference.mix_experts(x, chosen, weights, matrices, limit, self.dtype)
+        return mix_experts(x, chosen, weights, matrices, limit, self.dtype, self.backend)

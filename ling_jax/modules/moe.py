@@ -7,8 +7,8 @@ from flax import nnx
 from jax import Array, lax
 
 from ling_jax.config import Config
+from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.matmul import contract
 from ling_jax.kernels.operations import Operations
 from ling_jax.modules.basic import IndexedMatrix, Linear, float32_parameter, matrix
 

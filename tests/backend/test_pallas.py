@@ -1,6 +1,9 @@
 """Pallas's features, and JAX's transformations around them."""
 
 import inspect
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -140,3 +143,58 @@ def test_an_index_outside_its_array_is_an_error_that_names_both():
     call = pl.pallas_call(kernel, like(normal(1, 8)), grid_spec=spec)
     with pytest.raises(Exception, match=r"test_pallas.py:\d+: .*bytes 128 to 160 of `table`"):
         emulated(call, np.array([4], np.int32), normal(4, 8))
+
+
+def test_only_real_elements_of_edge_blocks_reach_a_result():
+    """The padding is NaN in a shuffled run, and all real values are negative."""
+
+    def kernel(x_ref, peak_ref, total_ref):
+        @pl.when(pl.program_id(1) == 0)
+        def begin():
+            peak_ref[...], total_ref[...] = jnp.full((32, 1), -jnp.inf), jnp.zeros((32, 1))
+
+        column = lax.broadcasted_iota(jnp.int32, (32, 128), 1) + 128 * pl.program_id(1)
+        x = jnp.where(column < 130, x_ref[...], -jnp.inf)
+        peak_ref[...] = jnp.maximum(peak_ref[...], x.max(1, keepdims=True))
+        total_ref[...] += jnp.exp(x).sum(1, keepdims=True)
+
+    x, column = -abs(normal(34, 130)) - 1, pl.BlockSpec((32, 1), lambda i, j: (i, 0))
+    specs = {"in_specs": [pl.BlockSpec((32, 128), lambda i, j: (i, j))], "out_specs": [column] * 2}
+    peak, total = emulated(pl.pallas_call(kernel, [like(x[:, :1])] * 2, grid=(2, 2), **specs), x)
+    np.testing.assert_array_equal(peak, x.max(1, keepdims=True))
+    np.testing.assert_allclose(total, np.exp(x).sum(1, keepdims=True), rtol=1e-6)
+
+
+def test_an_outputs_padding_keeps_what_the_kernel_wrote_there():
+    def kernel(o_ref):
+        @pl.when(pl.program_id(0) == 0)
+        def begin():
+            o_ref[...] = jnp.ones_like(o_ref)
+
+        o_ref[...] += o_ref[...].sum()
+
+    call = pl.pallas_call(
+        kernel, like(normal(1, 3)), grid=(2,), out_specs=pl.BlockSpec((1, 8), lambda i: (0, 0))
+    )
+    assert emulated(call).tolist() == [[81] * 3]
+
+
+def test_it_runs_on_each_device_under_shard_map():
+    script = """
+import jax, numpy as np, ascend_xla_backend as ascend
+from tests.backend.test_pallas import doubled, doubled_by_numpy, normal
+jax.config.update("jax_num_cpu_devices", 8)
+mesh = jax.make_mesh((8,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+rows, x = jax.P("rows"), normal(8, 8, 5)
+with ascend.emulate():
+    split = jax.shard_map(doubled, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    y = jax.jit(split)(x.reshape(64, 5))
+print((np.asarray(y).reshape(x.shape) == doubled_by_numpy(x)).all(), ascend.launches().total())
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
+    )
+    assert result.stdout == "True 8\n", result.stderr

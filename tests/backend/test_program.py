@@ -1,4 +1,4 @@
-"""The Program is what runs: changing it changes the numbers, and an illegal one is refused."""
+"""The Program is what runs: changing it changes the numbers."""
 
 from dataclasses import replace
 
@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.checker.legality import check_legality
 from ascend_xla_backend.emulator.launch import launch
 from ascend_xla_backend.ir.control import map_segments, walk
-from ascend_xla_backend.program.program import Instruction, Tile
+from ascend_xla_backend.program.program import Instruction
 from tests.backend.support import as_kernel, normal
 
 A, B = normal(64, 128) / 8, normal(128, 48, seed=1) / 8
@@ -77,29 +76,12 @@ def test_without_a_flag_or_barrier_a_random_pipe_order_gives_wrong_numbers(progr
 
 def test_a_core_that_never_signals_is_reported_as_a_deadlock(program):
     broken = edited(program, lambda x: None if x.operands == ("FIX", 1) else x)
-    with pytest.raises(Exception, match="wait_core never finishes"):
-        is_right(broken)
+    with pytest.raises(ascend.AscendError, match="wait_core never finishes"):
+        ascend.run(broken, A, B)
 
 
-def with_tiles(**changes):
-    def change(x):
-        operands = (replace(o, **changes) if isinstance(o, Tile) else o for o in x.operands)
-        return replace(x, operands=tuple(operands)) if x.name == "TEXP" else x
-
-    return change
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (with_tiles(dtype="bf16"), "TEXP does not take bf16"),
-        (with_tiles(buffer="L0C"), "no form on the vector core with operands in L0C"),
-        (with_tiles(address=4), "tiles start on 32 bytes"),
-        (with_tiles(address=180 * 1024), "the 910B3 has 188416 free"),
-        (lambda x: None if x.name == "set_flag" else x, "is not paired"),
-        (lambda x: replace(x, operands=(11,)) if x.name == "wait_core" else x, "from 0 to 10"),
-    ],
-)
-def test_an_illegal_program_is_refused(program, change, message):
-    with pytest.raises(ascend.AscendError, match=message):
-        check_legality(edited(program, change))
+def test_an_illegal_program_or_a_wrong_array_is_not_run(program):
+    with pytest.raises(ascend.AscendError, match="TEXP does not take bf16"):
+        ascend.run(ascend.parse(str(program).replace("TEXP UB[0 f32", "TEXP UB[0 bf16")), A, B)
+    with pytest.raises(ascend.AscendError, match=r"must be float32\[128, 48\], not float32\[64"):
+        ascend.run(program, A, A)

@@ -9,7 +9,10 @@ from tests.backend.random_kernels import RandomKernel
 def check(seed):
     kernel = RandomKernel(seed)
     [program] = ascend.compile(kernel.with_pallas, kernel.table, kernel.x)
-    expected = kernel.with_numpy()
+    text = str(program)
+    program, expected = ascend.parse(text), kernel.with_numpy()
+    assert str(program) == text
+    assert ascend.check(program, [kernel.table]) == []
     # Each width of the host's vector instructions takes its turn.
     for options in ({"vector_bits": (128, 256, 512)[seed % 3]}, {"shuffle": seed}):
         [result] = launch(program, [kernel.table, kernel.x], **options)
@@ -17,7 +20,7 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_random_kernel_agrees_with_numpy_in_any_pipe_order(seed):
+def test_a_random_kernel_is_safe_and_agrees_with_numpy_in_any_pipe_order(seed):
     check(seed)
 
 

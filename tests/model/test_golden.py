@@ -5,11 +5,11 @@ import ascend_xla_backend as ascend
 from ling_jax import LLM, SamplingParams
 from tests.support import BACKENDS, DATA
 
-# The interpreter's KDA takes long to compile, once for each layer.
+KERNELS = {"kda_chunked", "kda_recurrent", "mla_prefill", "mla_decode"}
+KERNELS |= {"matmul", "experts_gate_up", "experts_down"}
+# XLA takes long to compile the interpreter's loops, which it does again for each call.
 RUNS = [
-    pytest.param(
-        name, backend, marks=[pytest.mark.slow] * (backend == "pallas" and name != "tiny-shaped")
-    )
+    pytest.param(name, backend, marks=[pytest.mark.slow] * (backend == "pallas"))
     for name in ("flash-shaped", "tiny-shaped")
     for backend in BACKENDS
 ]
@@ -32,7 +32,7 @@ def test_float32_gives_the_golden_logits_and_greedy_tokens(name, backend):
     assert np.abs(decoded[-24:] - expected["greedy_logits"]).max() < 2e-4
 
     emulated = {kernel for kernel, _ in ascend.launches() - before}
-    assert emulated == ({"kda_chunked", "kda_recurrent"} if backend == "ascend" else set())
+    assert emulated == (KERNELS if backend == "ascend" else set())
 
 
 @pytest.mark.parametrize(("name", "backend"), RUNS)

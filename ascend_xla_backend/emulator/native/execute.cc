@@ -50,6 +50,8 @@ void Execute(const Issued& issued) {
       if (c.word == Word::kNe) Compare(d, a, b, std::not_equal_to());
       if (c.word == Word::kLt) Compare(d, a, b, std::less());
       if (c.word == Word::kLe) Compare(d, a, b, std::less_equal());
+      if (c.word == Word::kGt) Compare(d, a, b, std::greater());
+      if (c.word == Word::kGe) Compare(d, a, b, std::greater_equal());
       return;
     default: __builtin_unreachable();  // the core runs scalar statements and flags itself
   }

@@ -33,13 +33,14 @@ const Names<Opcode> kOpcodes = {
     {"TEXP", O::kTExp}, {"TLOG", O::kTLog}, {"TSQRT", O::kTSqrt}, {"TABS", O::kTAbs},
     {"TCVT", O::kTCvt}, {"TEXPANDS", O::kTExpand}, {"TROWEXPAND", O::kTExpand},
     {"TCOLEXPAND", O::kTExpand}, {"TROWSUM", O::kTRowSum}, {"TROWMAX", O::kTRowMax},
-    {"TCOLSUM", O::kTColSum}, {"TCOLMAX", O::kTColMax}, {"TCMP", O::kTCmp}, {"TCMPS", O::kTCmp},
+    {"TCOLSUM", O::kTColSum}, {"TCOLMAX", O::kTColMax}, {"TCMPS", O::kTCmp},
     {"TSEL", O::kTSel},
 };
 const Names<Word> kWords = {
     {"S", Word::kS}, {"MTE2", Word::kMte2}, {"MTE1", Word::kMte1}, {"M", Word::kM},
     {"FIX", Word::kFix}, {"MTE3", Word::kMte3}, {"V", Word::kV}, {"ALL", Word::kAll},
     {"EQ", Word::kEq}, {"NE", Word::kNe}, {"LT", Word::kLt}, {"LE", Word::kLe},
+    {"GT", Word::kGt}, {"GE", Word::kGe},
     {"RINT", Word::kRint}, {"TRUNC", Word::kTrunc}, {"FLOOR", Word::kFloor}, {"CEIL", Word::kCeil},
 };
 const Names<DType> kDTypes = {

@@ -24,7 +24,7 @@ enum class Opcode {
 };
 enum class Word {
   kS, kMte2, kMte1, kM, kFix, kMte3, kV, kAll,
-  kEq, kNe, kLt, kLe, kRint, kTrunc, kFloor, kCeil,
+  kEq, kNe, kLt, kLe, kGt, kGe, kRint, kTrunc, kFloor, kCeil,
 };
 // clang-format on
 inline constexpr int kPipes = static_cast<int>(Word::kAll);

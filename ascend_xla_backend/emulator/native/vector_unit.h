@@ -155,19 +155,13 @@ template <class F>
 void Compare(const Argument& mask, const Argument& a, const Argument& b, F f) {
   WithArithmeticType(a.dtype, [&](auto type) {
     using T = decltype(type);
+    const Wide<T> y = Line<T>(b, 0).value;
     for (int64_t row = 0; row < a.rows; ++row) {
-      const Line<T> right(b, row);
-      const Wide<T> y0 = right.value;
       for (int64_t start = 0; start < a.columns; start += kMaskWord) {
         const int32_t count = std::min<int64_t>(kMaskWord, a.columns - start);
         const T* x = a.Row<T>(row) + start;
         uint32_t word = 0;
-        if (const T* y = right.elements) {
-          for (int32_t i = 0; i < count; ++i)
-            word |= uint32_t(f(Wide<T>(x[i]), Wide<T>(y[start + i]))) << i;
-        } else {
-          for (int32_t i = 0; i < count; ++i) word |= uint32_t(f(Wide<T>(x[i]), y0)) << i;
-        }
+        for (int32_t i = 0; i < count; ++i) word |= uint32_t(f(Wide<T>(x[i]), y)) << i;
         std::memcpy(mask.Row<uint8_t>(row) + start / 8, &word, sizeof word);
       }
     }

@@ -54,6 +54,13 @@ def call(context: Context, *operands: Any, **params: Any) -> list[Any]:
     return context.evaluate(params.get("jaxpr") or params["call_jaxpr"], *operands)
 
 
+@rule("run_scoped")
+def run_scoped(context: Context, *operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    """Its operands are the jaxpr's constants, and its arguments are fresh scratch."""
+    scratch = [scratch_ref(name.aval) for name in jaxpr.invars]
+    return context.evaluate(jaxpr, *scratch, constants=operands)
+
+
 @rule("cond")
 def cond(context: Context, which: Block, *operands: Any, branches: Any, **_: Any) -> list[Any]:
     builder = context.builder

@@ -130,6 +130,17 @@ def erf(x: Array) -> Array:
     return jnp.where(abs(x) < 0.75, x * _polynomial(x * x, taylor), jnp.where(x < 0, -far, far))
 
 
+@decomposition("erfc")
+@in_float32
+def erfc(x: Array) -> Array:
+    # The Chebyshev fit of Numerical Recipes, section 6.2.
+    t = 1 / (1 + 0.5 * abs(x))
+    fit = [-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806]
+    fit += [0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277]
+    tail = t * jnp.exp(_polynomial(t, fit) - x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
 @decomposition("pow")
 @in_float32
 def power(x: Array, y: Array) -> Array:

@@ -1,46 +1,66 @@
-"""Reading and writing refs, and a kernel's place in its grid."""
+"""Reading, writing and copying refs, and a kernel's place in its grid."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.frontend.blocks import Block, dtype_name
+from ascend_xla_backend.frontend.blocks import Block, dtype_name, held_as
 from ascend_xla_backend.frontend.interpreter import Context, rule
 from ascend_xla_backend.frontend.refs import Ref, Span
+from ascend_xla_backend.frontend.rules.gather import gather_by_arrays
 from ascend_xla_backend.ir.builder import Builder
+from ascend_xla_backend.ir.dtypes import size_of
 from ascend_xla_backend.ir.scalars import Index
 from ascend_xla_backend.ir.tiles import Op
 
 
-def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
+def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
     def position(index: Any) -> Index:
-        if not isinstance(index, Block):
-            return int(index)
-        if index.shape:
-            raise AscendError("a ref cannot be indexed by an array. Read one row at a time.")
-        return index.index(builder)
+        if isinstance(index, Block) and index.shape:
+            raise AscendError("only a plain read can index a ref by an array. Use a loop.")
+        return index.index(builder) if isinstance(index, Block) else int(index)
 
-    def selection(index: Any) -> Index | Span:
-        if not isinstance(index, pl.Slice):
-            return position(index)
-        if isinstance(index.size, Block):
-            raise AscendError("a slice's size must be known when the kernel is compiled.")
-        return Span(position(index.start), int(index.size), index.stride)
+    if not isinstance(index, pl.Slice):
+        return position(index)
+    if isinstance(index.size, Block):
+        return Span(position(index.start), size, index.stride, position(index.size))
+    return Span(position(index.start), int(index.size), index.stride)
 
+
+def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
     for transform in transforms:
-        if not hasattr(transform, "indices"):
-            name = type(transform).__name__
-            raise AscendError(f"a ref cannot take a {name}. Load it, then transform the array.")
-        ref = ref.select(builder, [selection(index) for index in transform.indices])
+        kind = type(transform).__name__
+        if kind == "NDIndexer":
+            pairs = zip(transform.indices, ref.shape, strict=True)
+            ref = ref.select(builder, [_selection(builder, index, size) for index, size in pairs])
+        elif kind == "ReshapeTransform":
+            ref = ref.reshape(transform.shape)
+        elif kind == "TransposeTransform":
+            ref = ref.permute(transform.permutation)
+        else:
+            raise AscendError(f"a ref cannot take a {kind}. Load it, then transform the array.")
     return ref
+
+
+def _read(builder: Builder, ref: Ref, transforms: Sequence[Any], shape: tuple[int, ...]) -> Block:
+    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
+    if not any(isinstance(index, Block) and index.shape for index in indices):
+        return _view(builder, ref, transforms).load(builder)
+    ref = _view(builder, ref, transforms[:-1])
+    selections = [
+        _selection(builder, index, size) if isinstance(index, pl.Slice) else index
+        for index, size in zip(indices, ref.shape, strict=True)
+    ]
+    return gather_by_arrays(builder, ref, selections, shape)
 
 
 @rule("get")
 def get(context: Context, ref: Ref, *indices: Block, tree: Any) -> Block:
-    return _view(context.builder, ref, jax.tree.unflatten(tree, indices)).load(context.builder)
+    return _read(context.builder, ref, jax.tree.unflatten(tree, indices), context.shape)
 
 
 @rule("swap")
@@ -53,19 +73,78 @@ def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -
 
 @rule("addupdate")
 def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> list[Block]:
-    builder = context.builder
-    view = _view(builder, ref, jax.tree.unflatten(tree, indices))
-    old = view.load(builder)
-
-    def total(index: tuple[int, ...]) -> Op:
-        return builder.elementwise("add", value.operand(builder, index), old.tile(builder, index))
-
-    view.store(builder, Block.build(old.shape, old.dtype, total))
+    view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
+    view.store(context.builder, _combine(context.builder, "add", value, view.load(context.builder)))
     return []
 
 
+@rule("masked_load")
+def masked_load(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+    ref, transforms, mask, other = jax.tree.unflatten(args_tree, operands)
+    value = _read(context.builder, ref, transforms, context.shape)
+    if mask is None or other is None:
+        return value
+    return _combine(context.builder, "select", mask, value, other)
+
+
+@rule("masked_swap")
+def masked_swap(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+    builder, (ref, transforms, value, mask) = (
+        context.builder,
+        jax.tree.unflatten(args_tree, operands),
+    )
+    view = _view(builder, ref, transforms)
+    old = view.load(builder)
+    view.store(builder, value if mask is None else _combine(builder, "select", mask, value, old))
+    return old
+
+
+def _combine(builder: Builder, name: str, *operands: Block) -> Block:
+    whole = max(operands, key=lambda x: len(x.shape))
+
+    def combined(index: tuple[int, ...]) -> Op:
+        tiles = (x.tile(builder, index if x.shape else ()) for x in operands)
+        return builder.elementwise(name, *tiles)
+
+    return Block.build(whole.shape, operands[-1].dtype, combined)
+
+
+@rule("dma_start")
+def copy(context: Context, *operands: Any, tree: Any, **params: Any) -> list[Block]:
+    """The copy is made at once, which is one of the times at which it may happen."""
+    builder, (source, target, *_, device) = context.builder, jax.tree.unflatten(tree, operands)
+    if device is not None or params.get("add"):
+        raise AscendError("only plain copies within one device are supported.")
+    source, target = (
+        x if isinstance(x, Ref) else _view(builder, x.ref, x.transforms) for x in (source, target)
+    )
+    # A size that is known only at run time stands for the most that its own array allows.
+    common = [Span(0, min(sizes)) for sizes in zip(source.shape, target.shape, strict=True)]
+    target.select(builder, common).store(builder, source.select(builder, common).load(builder))
+    return []
+
+
+@rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
+def nothing(context: Context, *operands: Any, **params: Any) -> list[Block]:
+    return []
+
+
+@rule("bitcast_convert_type", "bitcast")
+def bitcast(context: Context, x: Block, **_: Any) -> Block:
+    old, new = held_as(x.dtype), held_as(context.dtype)
+    if size_of(old) != size_of(new):
+        raise AscendError("a bitcast cannot change the width of an element.")
+    if old == new:
+        return replace(x, dtype=context.dtype)
+    return replace(Ref.holding(context.builder, x), dtype=context.dtype, stored=new).load(
+        context.builder
+    )
+
+
 def scratch_ref(aval: Any) -> Ref:
-    return Ref.scratch(tuple(aval.shape), dtype_name(aval.dtype))
+    """Semaphores get a place too, but copies finish at once and so never touch it."""
+    is_semaphore = "sem" in str(aval.dtype)
+    return Ref.scratch(tuple(aval.shape), "i32" if is_semaphore else dtype_name(aval.dtype))
 
 
 @rule("program_id")

@@ -24,9 +24,9 @@ def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
         return Block.of(x.first, x.dtype, shape)
     if old == new[::-1] and 1 in old:
         return reshaped(builder, _swap_last_axes(builder, x), shape)
-    if old[1] == 1:  # as rows, columns can be joined and cut
+    if old[1] == 1 < old[0]:  # as rows, columns can be joined and cut
         return reshaped(builder, _swap_last_axes(builder, x), shape)
-    if new[1] == 1 and len(shape) > 1:
+    if new[1] == 1 < new[0]:
         return _swap_last_axes(builder, reshaped(builder, x, (*shape[:-2], 1, new[0])))
     if old[1] != new[1]:
         return Ref.of(Ref.holding(builder, x).tensor, x.dtype, shape).load(builder)

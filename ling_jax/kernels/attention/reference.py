@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import Array
 
-from ling_jax.kernels.matmul import contract
+from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import from_storage
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ling_jax.kernels.matmul import contract
+from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
 

@@ -5,14 +5,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-import ascend_xla_backend as ascend
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend, resolve_backend
 from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, xla
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule
+from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
 
 
@@ -110,15 +110,7 @@ def kda_rows(
             f"value_split={schedule.value_split} does not divide the value width, {pool.shape[3]}."
         )
     form = pallas_chunked if schedule.form == "chunked" else pallas_recurrent
-    run = partial(form.kda_rows, schedule=schedule)
-    result: tuple[Array, Array]
-    if backend == "ascend":
-        with ascend.emulate():
-            result = run(inputs, pool, rows, interpret=False)
-    else:
-        mosaic, interpreter = partial(run, interpret=False), partial(run, interpret=True)
-        result = lax.platform_dependent(inputs, pool, rows, tpu=mosaic, default=interpreter)
-    return result
+    return run_on(backend, partial(form.kda_rows, schedule=schedule), inputs, pool, rows)
 
 
 def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None) -> None:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from ling_jax.kernels.pallas import dot
+
 
 def kda_chunk(
     state: Array,
@@ -38,15 +40,15 @@ def kda_chunk(
     g = jnp.where(g < lowest_gate, jnp.nan, g)  # a broken promise must not look like an answer
     row, column = (lax.broadcasted_iota(jnp.int32, (size, size), axis) for axis in (0, 1))
 
-    running = _dot((column <= row).astype(jnp.float32), g, jnp.float32)
+    running = dot((column <= row).astype(jnp.float32), g, jnp.float32)
     query_scores, key_scores = _decayed_scores(q, k, running, band, dtype)
     inverse = _invert_unit_lower(beta * key_scores, row, column, dtype)
 
     decay, total = jnp.exp(running), running[size - 1 :]
-    written = _dot(inverse, beta * (v - _dot(k * decay, state, dtype)), dtype)
+    written = dot(inverse, beta * (v - dot(k * decay, state, dtype)), dtype)
     attention = jnp.where(column <= row, query_scores, 0.0)
-    output = _dot(q * decay, state, dtype) + _dot(attention, written, dtype)
-    update = _dot(k * jnp.exp(total - running), written, dtype, contracted=(0, 0))
+    output = dot(q * decay, state, dtype) + dot(attention, written, dtype)
+    update = dot(k * jnp.exp(total - running), written, dtype, contracted=(0, 0))
     return state * jnp.exp(total).T + update, output * key_width**-0.5
 
 
@@ -68,7 +70,7 @@ def _decayed_scores(
         right = k[:end] * jnp.exp(anchor - running[:end])
         if end < size:
             right = jnp.concatenate([right, jnp.zeros((size - end, key_width), jnp.float32)])
-        scores = _dot(left, right, dtype, contracted=(1, 1))
+        scores = dot(left, right, dtype, contracted=(1, 1))
         query_bands.append(scores[:band])
         key_bands.append(scores[band:])
     return jnp.concatenate(query_bands), jnp.concatenate(key_bands)
@@ -87,15 +89,5 @@ def _invert_unit_lower(matrix: Array, row: Array, column: Array, dtype: DTypeLik
 
     inverse = (row == column).astype(jnp.float32) - between_blocks(1)
     for level in range(1, matrix.shape[0].bit_length() - 1):
-        inverse -= _dot(_dot(inverse, between_blocks(2**level), dtype), inverse, dtype)
+        inverse -= dot(dot(inverse, between_blocks(2**level), dtype), inverse, dtype)
     return inverse
-
-
-def _dot(a: Array, b: Array, dtype: DTypeLike, contracted: tuple[int, int] = (1, 0)) -> Array:
-    return lax.dot_general(
-        a.astype(dtype),
-        b.astype(dtype),
-        ((contracted[:1], contracted[1:]), ((), ())),
-        precision=lax.Precision.HIGHEST if dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
-    )

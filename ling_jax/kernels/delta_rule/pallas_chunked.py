@@ -18,9 +18,8 @@ from ling_jax.kernels.delta_rule.blocks import head_column
 from ling_jax.kernels.delta_rule.chunk import kda_chunk
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule
 from ling_jax.kernels.delta_rule.xla import Inputs
+from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.rows import Rows, enumerate_tiles
-
-Ref = Any
 
 
 def _kernel(

@@ -12,9 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from ling_jax.kernels.delta_rule.blocks import head_column
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule
 from ling_jax.kernels.delta_rule.xla import Inputs
+from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.rows import Rows
-
-Ref = Any
 
 
 def _kernel(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from ling_jax.kernels.matmul import contract
+from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.weight import Weight, from_storage
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from ling_jax.kernels.dense.xla import project
 from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.matmul import project
-from ling_jax.kernels.rows import enumerate_tiles
+from ling_jax.kernels.experts.routing import route
 from ling_jax.kernels.weight import Weight, from_storage
 
 MAX_TILE = 48
@@ -28,27 +28,14 @@ def mix_experts(
     x is [tokens, embed]; `chosen` and `weights` are [tokens, k]; `matrices` are the stacked gate,
     up and down projections. An id equal to the number of experts chooses none.
     """
-    tokens, k = chosen.shape
-    experts, pairs = matrices[0].data.shape[0], tokens * k
-    size = min(MAX_TILE, 2 * -(-pairs // experts))
-    order = jnp.argsort(chosen.reshape(-1))
-    counts = jnp.zeros(experts, jnp.int32).at[chosen.reshape(-1)].add(1, mode="drop")
-    starts = jnp.cumsum(counts) - counts
-    count, tile_expert, tile_index = enumerate_tiles(
-        -(-counts // size), pairs // size + min(experts, pairs)
-    )
-    sorted_x = x[jnp.pad(order // k, (0, size))]
+    experts = matrices[0].data.shape[0]
+    routing = route(chosen, experts, min(MAX_TILE, 2 * -(-chosen.size // experts)))
 
     def run_tile(tile: Array, outputs: Array) -> Array:
-        expert = tile_expert[tile]
-        start = starts[expert] + tile_index[tile] * size
+        expert, rows = routing.tile_expert[tile], x[routing.tile_tokens[tile]]
         gate, up, down = (from_storage(matrix.data[expert]) for matrix in matrices)
-        rows = lax.dynamic_slice_in_dim(sorted_x, start, size)
         hidden = swiglu(project(rows, gate, dtype), project(rows, up, dtype), limit)
-        # A tile's overhang is overwritten by the next expert's tiles.
-        return lax.dynamic_update_slice_in_dim(outputs, project(hidden, down, dtype), start, 0)
+        return outputs.at[tile].set(project(hidden, down, dtype))
 
-    outputs = lax.fori_loop(0, count, run_tile, jnp.zeros(sorted_x.shape, jnp.float32))
-    rank = jnp.zeros_like(order).at[order].set(jnp.arange(pairs, dtype=order.dtype))
-    weighted = outputs[rank.reshape(tokens, k)] * weights[..., None]
-    return jnp.where(chosen[..., None] < experts, weighted, 0).sum(1)
+    empty = jnp.zeros((*routing.tile_tokens.shape, x.shape[1]), jnp.float32)
+    return routing.combine(lax.fori_loop(0, routing.count, run_tile, empty), weights)

@@ -1,0 +1,33 @@
+"""What the checker reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ascend_xla_backend.errors import Source
+
+Kind = Literal[
+    "illegal",
+    "alignment",
+    "overflow",
+    "flag",
+    "bounds",
+    "uninitialised",
+    "race",
+    "deadlock",
+    "limit",
+]
+Severity = Literal["error", "warning", "unproved"]
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """`unproved` marks what depends on values that the checker was not given."""
+
+    kind: Kind
+    message: str
+    source: Source | None = None
+    severity: Severity = "error"
+
+    def __str__(self) -> str:
+        where = f"{self.source}: " if self.source else ""
+        return f"{where}{self.severity}: {self.message}"

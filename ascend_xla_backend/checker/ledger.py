@@ -1,0 +1,99 @@
+"""Remembers who touched which bytes of one memory, and which bytes have been written."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.program.program import Instruction
+
+SHELVES = 1024  # a large array's accesses are filed by address, so that few need comparing
+SMALLEST_SHELF = 2**20
+
+
+class Region(NamedTuple):
+    """`rows` runs of `width` bytes, `stride` apart."""
+
+    start: int
+    end: int
+    rows: int
+    width: int
+    stride: int
+
+    @classmethod
+    def of(cls, start: int, rows: int, width: int, stride: int) -> "Region":
+        end = start + (rows - 1) * stride + width
+        if rows == 1 or stride <= width:
+            return cls(start, end, 1, end - start, end - start)
+        return cls(start, end, rows, width, stride)
+
+    def meets(self, other: "Region") -> bool:
+        """For regions whose spans are known to overlap."""
+        if self.rows == other.rows == 1:
+            return True
+        if self.stride == other.stride:
+            column = (other.start - self.start) % self.stride
+            return column < self.width or column + other.width > self.stride
+        few, many = sorted((self, other), key=lambda region: region.rows)
+        for start in range(few.start, few.end, few.stride):
+            row = max(0, (start - many.start - many.width) // many.stride + 1)
+            if row < many.rows and many.start + row * many.stride < start + few.width:
+                return True
+        return False
+
+    def covers(self, other: "Region") -> bool:
+        return self == other or (
+            self.rows == 1 and self.start <= other.start and other.end <= self.end
+        )
+
+
+class Access(NamedTuple):
+    region: Region
+    writes: bool
+    group: int
+    pipe: int  # numbered across the group's three cores
+    time: int
+    statement: Let | Instruction
+
+
+class Ledger:
+    def __init__(self, size: int, is_written: bool = False) -> None:
+        self._shelf_bytes = max(size // SHELVES, SMALLEST_SHELF)
+        self._shelves: dict[int, list[Access]] = defaultdict(list)
+        self._written = None if is_written else np.zeros(size, bool)
+
+    def add(self, access: Access, clock: list[int]) -> Iterator[Access]:
+        """Yields each earlier access that conflicts with this one and may not have finished."""
+        region, writes, group, pipe = access[:4]
+        start, end = region[:2]
+        for number in range(start // self._shelf_bytes, (end - 1) // self._shelf_bytes + 1):
+            kept = []
+            for other in self._shelves[number]:
+                theirs = other.region
+                if theirs.start < end and start < theirs.end:
+                    is_ordered = other.group == group and other.time <= clock[other.pipe]
+                    if not is_ordered and (writes or other.writes) and region.meets(theirs):
+                        yield other
+                    # What must follow this access will then follow that one too.
+                    stands_in = writes or (not other.writes and other.pipe == pipe)
+                    if is_ordered and stands_in and region.covers(theirs):
+                        continue
+                kept.append(other)
+            self._shelves[number] = [*kept, access]
+
+    def forget(self) -> None:
+        """For when every access so far has finished before any that is to come."""
+        self._shelves.clear()
+
+    def mark_written(self, region: Region) -> None:
+        if self._written is not None:
+            self._view(region)[...] = True
+
+    def is_written(self, region: Region) -> bool:
+        return self._written is None or bool(self._view(region).all())
+
+    def _view(self, region: Region) -> np.ndarray:
+        shape, strides = (region.rows, region.width), (region.stride, 1)
+        return np.ndarray(shape, bool, self._written, region.start, strides)

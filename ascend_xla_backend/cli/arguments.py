@@ -1,0 +1,109 @@
+"""A function and its arguments, as the command line names them."""
+
+import ast
+import importlib
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.ir.dtypes import NUMPY
+
+MAX_ARRAY_BYTES = 2**32
+_DTYPES = {**NUMPY, **{dtype.name: dtype for dtype in NUMPY.values()}, "bool": np.dtype(bool)}
+_EXAMPLES = "such as f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file"
+
+
+def load_function(target: str) -> Callable[..., Any]:
+    """From `file.py:function` or `module:function`. This runs the user's file, as importing does."""
+    where, _, name = target.rpartition(":")
+    if not where or not name:
+        raise AscendError(f"{target} is not file.py:function, module:function or a program's text.")
+    first, *rest = name.split(".")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise AscendError(f"There is no file {where}. Check the path.")
+    sys.path.insert(0, str(Path(where).parent) if where.endswith(".py") else "")
+    names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+    function = reduce(lambda x, part: getattr(x, part, None), rest, names.get(first))
+    if not callable(function):
+        raise AscendError(f"{where} has no function `{name}`. Check the name.")
+    return function
+
+
+def parse_keywords(settings: list[str]) -> dict[str, Any]:
+    """A value is a Python literal if it reads as one, and otherwise text."""
+    keywords = {}
+    for setting in settings:
+        name, equals, keywords[setting.partition("=")[0]] = setting.partition("=")
+        if not equals or not name.isidentifier():
+            raise AscendError(f"--set {setting} is not NAME=VALUE.")
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            keywords[name] = ast.literal_eval(keywords[name])
+    return keywords
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    text: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: str | np.ndarray | None
+
+    @classmethod
+    def parse(cls, text: str) -> "ArraySpec":
+        if text.endswith(".npy"):
+            try:
+                array = np.load(text, allow_pickle=False)
+                return cls(text, array.shape, jax.dtypes.canonicalize_dtype(array.dtype), array)
+            except (OSError, ValueError, TypeError, EOFError) as error:
+                raise AscendError(f"Cannot read an array from {text}: {error}") from None
+        match = re.fullmatch(
+            r"(\w+)\[((?:[1-9]\d{0,9}[,x]?)*+)\](?:=(.+))?", text.replace(" ", ""), re.ASCII
+        )
+        if not match or match[1] not in _DTYPES:
+            raise AscendError(f"{text} is not an array. Give a type and a shape, {_EXAMPLES}.")
+        return cls(text, tuple(map(int, re.findall(r"\d+", match[2]))), _DTYPES[match[1]], match[3])
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def array(self, random: np.random.Generator) -> np.ndarray:
+        """Unless values are given, floats are drawn from -1 to 1, and integers are zero."""
+        if isinstance(self.values, np.ndarray):
+            return self.values.astype(self.dtype)
+        if prod(self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES:
+            raise AscendError(
+                f"{self.text} is over {MAX_ARRAY_BYTES >> 30} GiB. Use a smaller shape."
+            )
+        is_whole = self.dtype.kind in "iub"
+        low, dots, high = (self.values or ("0" if is_whole else "-1..1")).partition("..")
+        try:
+            if not dots:
+                listed = np.array(low.split(","), np.int64 if is_whole else np.float64)
+                values = (
+                    np.full(self.shape, listed[0])
+                    if listed.size == 1
+                    else listed.reshape(self.shape)
+                )
+            elif is_whole:
+                values = random.integers(int(low), int(high), self.shape, endpoint=True)
+            else:
+                values = random.random(self.shape, np.float32) * (float(high) - float(low)) + float(
+                    low
+                )
+        except (ValueError, OverflowError):
+            raise AscendError(
+                f"The values in {self.text} do not fit. Give one, all of them, or LOW..HIGH."
+            ) from None
+        return np.asarray(values).astype(self.dtype)

@@ -1,0 +1,69 @@
+"""The exported folder: sources, a Makefile and test vectors."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ascend_xla_backend.checker.check import check, steering_operands
+from ascend_xla_backend.emulator.launch import run
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.exporter.arguments import arguments_header
+from ascend_xla_backend.exporter.kernel import kernel_header
+from ascend_xla_backend.files import new_folder
+from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.program import Program
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def export(
+    program: Program, folder: str | os.PathLike[str], inputs: Sequence[Any] | None = None
+) -> Path:
+    """Writes a Program as PTO C++ into a new or empty folder, unless the checker finds an error.
+
+    `inputs` are the test vectors' operands, such as those from `record`. By default they are
+    random, except that those which steer addresses or branches are zero.
+    """
+    with new_folder(Path(folder)) as staged:
+        operands = _random_operands(program) if inputs is None else list(inputs)
+        # In this mode, what the kernel leaves unset comes out as NaN.
+        results = run(program, *operands, shuffle=0)
+        for diagnostic in check(program, operands):
+            if diagnostic.severity == "error":
+                raise AscendError(f"{program.name} is not safe to export. {diagnostic}")
+
+        for template in _TEMPLATES.iterdir():
+            shutil.copyfile(template, staged / template.name)
+        texts = {
+            "kernel.h": kernel_header(program),
+            "arguments.h": arguments_header(program),
+            "program.txt": str(program),
+        }
+        for name, text in texts.items():
+            (staged / name).write_text(text, encoding="utf-8")
+        (staged / "vectors").mkdir()
+        for suffix, tensors, arrays in (
+            ("in", (*program.operands, program.constants), (*operands, program.constants.data)),
+            ("out", program.results, results),
+        ):
+            for tensor, array in zip(tensors, arrays, strict=True):
+                data = np.asarray(jnp.asarray(array)).tobytes()
+                (staged / "vectors" / f"{tensor.name}.{suffix}.bin").write_bytes(data)
+    return Path(folder)
+
+
+def _random_operands(program: Program) -> list[np.ndarray]:
+    random, steering = np.random.default_rng(0), steering_operands(program)
+    arrays = []
+    for tensor in program.operands:
+        if tensor.dtype in FLOATS:
+            values = random.uniform(-1, 1, tensor.shape)
+        else:
+            values = random.integers(0, 1 if tensor in steering else 2, tensor.shape)
+        arrays.append(np.asarray(values).astype(NUMPY[tensor.dtype]))
+    return arrays

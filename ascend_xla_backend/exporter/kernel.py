@@ -1,0 +1,267 @@
+"""A Program as a C++17 header: a function for each kind of core, and the entry point."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ascend_xla_backend.exporter.arguments import C_TYPES, arguments_of, pointer_name
+from ascend_xla_backend.ir.control import Body, For, If, Let, While, walk
+from ascend_xla_backend.ir.dtypes import round_up
+from ascend_xla_backend.ir.memory import Window
+from ascend_xla_backend.ir.scalars import Index, Real, Sum, names_in, wrap_int32
+from ascend_xla_backend.program.program import (
+    Instruction,
+    Program,
+    Tile,
+    fractal_side,
+    variable_set,
+)
+
+_TILE_TYPES = {
+    ("UB", False): "Ub", ("UB", True): "UbColumn", ("L1", False): "L1", ("L1", True): "L1Transposed",
+    ("L0A", False): "TileLeft", ("L0B", False): "TileRight", ("L0C", False): "TileAcc",
+}  # fmt: skip
+_EXPRESSIONS = {
+    "copy": "{}", "mul": "int32_t(int64_t({}) * {})", "select": "{} ? {} : {}",
+    "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}",
+    "eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}",
+    "min": "scalar::min<int32_t>({}, {})", "max": "scalar::max<int32_t>({}, {})",
+    **{name: f"scalar::{name}({{}}, {{}})" for name in ("div", "rem", "shl", "shr")},
+    "fcopy": "{}", "fselect": "{} ? {} : {}", "float": "float({})", "int": "scalar::to_int({})",
+    "fadd": "{} + {}", "fsub": "{} - {}", "fmul": "{} * {}", "fdiv": "{} / {}",
+    "feq": "{} == {}", "fne": "{} != {}", "flt": "{} < {}", "fle": "{} <= {}",
+    "fmin": "scalar::min({}, {})", "fmax": "scalar::max({}, {})",
+}  # fmt: skip
+_SYNCHRONISATION = {
+    "set_flag": "set_flag(PIPE_{}, PIPE_{}, EVENT_ID{})",
+    "wait_flag": "wait_flag(PIPE_{}, PIPE_{}, EVENT_ID{})",
+    "pipe_barrier": "pipe_barrier(PIPE_{})",
+    "signal_core": "signal_core<PIPE_{}>({})",
+    "wait_core": "wait_flag_dev({})",
+}
+
+
+@dataclass(frozen=True)
+class _Tall(Tile):
+    """A tile that is declared with more rows than are valid."""
+
+    declared_rows: int = 0
+
+
+def kernel_header(program: Program) -> str:
+    names = [f"{tensor.name}_bytes" for tensor in arguments_of(program)]
+    parameters = ",\n    ".join(f"__gm__ uint8_t* {name}" for name in names)
+    cube, vector = (_Function(program, body).text() for body in (program.cube, program.vector))
+    return f"""\
+// {program.name}, for the {program.chip.name}. Exported by ling-jax from a Pallas kernel, whose lines the
+// comments give. A tile is named by its buffer, byte address, type and shape.
+#pragma once
+
+#include "support.h"
+
+#if defined(__DAV_CUBE__) || defined(__CPU_SIM)
+AICORE inline void cube_core(int64_t group,
+    {parameters}) {{
+{cube}}}
+#endif
+
+#if defined(__DAV_VEC__) || defined(__CPU_SIM)
+AICORE inline void vector_core(int64_t group, int64_t lane,
+    {parameters}) {{
+  set_mask_norm();
+  set_vector_mask(-1, -1);
+{vector}}}
+#endif
+
+#define KERNEL {program.name}_kernel
+#if !defined(__CPU_SIM) && !defined(__COSTMODEL)
+extern "C" __global__ AICORE void KERNEL(uint64_t flags,
+    {parameters}) {{
+  set_ffts_base_addr(flags);
+#ifdef __DAV_CUBE__
+  cube_core(get_block_idx(), {", ".join(names)});
+#endif
+#ifdef __DAV_VEC__
+  vector_core(get_block_idx(), get_subblockid(), {", ".join(names)});
+#endif
+}}
+#endif
+"""
+
+
+class _Function:
+    def __init__(self, program: Program, body: Body) -> None:
+        self.program, self.body = program, body
+        self.tiles: dict[Tile, str] = {}
+        self.pointers: dict[str, str] = {}
+        targets = [variable_set(item) for item in walk(body) if not isinstance(item, For)]
+        self.variables = list(dict.fromkeys(filter(None, targets)))
+        self.source: object = None
+
+    def text(self) -> str:
+        code = list(self.statements(self.body, "  "))
+        head = list(self.pointers.values())
+        for kind, c_type in ((Sum, "int64_t"), (Real, "float")):
+            names = [f"{_index(x)} = 0" for x in self.variables if isinstance(x, kind)]
+            head += (f"{c_type} {', '.join(names[i : i + 8])};" for i in range(0, len(names), 8))
+        head += (
+            f"{_tile_type(tile)} {name}; TASSIGN({name}, {tile.address});"
+            for tile, name in self.tiles.items()
+        )
+        return "".join(
+            f"{line}\n" for line in [*(f"  {x}" for x in head), *[""] * bool(head), *code]
+        )
+
+    def statements(self, body: Body, indent: str) -> Iterator[str]:
+        inner = indent + "  "
+        for item in body:
+            if isinstance(item, For):
+                i, start, stop = map(_index, (item.index, item.start, item.stop))
+                yield f"{indent}for (int64_t {i} = {start}; {i} < {stop}; {i} += {item.step}) {{"
+                yield from self.statements(item.body, inner)
+            elif isinstance(item, If):
+                yield f"{indent}if ({_scalar(item.condition)}) {{"
+                yield from self.statements(item.body, inner)
+                yield from [f"{indent}}} else {{"] if item.otherwise else ()
+                yield from self.statements(item.otherwise, inner)
+            elif isinstance(item, While):
+                yield f"{indent}while (true) {{"
+                yield from self.statements(item.head, inner)
+                yield f"{inner}if (!{_scalar(item.condition)}) break;"
+                yield from self.statements(item.body, inner)
+            else:
+                if item.source and item.source != self.source and item.name not in _SYNCHRONISATION:
+                    self.source = item.source
+                    yield f"{indent}// {item.source}"
+                yield f"{indent}{self.let(item) if isinstance(item, Let) else self.instruction(item)};"
+                continue
+            self.source = None
+            yield f"{indent}}}"
+
+    def let(self, item: Let) -> str:
+        if not isinstance(window := item.operands[0], Window):
+            return f"{_index(item.target)} = {_EXPRESSIONS[item.name].format(*map(_scalar, item.operands))}"
+        place = self.place(window)
+        value = f"scalar::read_bfloat16({place})" if window.dtype == "bf16" else f"*({place})"
+        value = value if window.tensor.read_only else f"scalar::read_fresh({place})"
+        inside = [
+            f"{_index(x)} > 0" for x in (window.row_room, window.column_room) if x is not None
+        ]
+        return f"{_index(item.target)} = " + (
+            f"{' && '.join(inside)} ? +{value} : 0" if inside else value
+        )
+
+    def instruction(self, item: Instruction) -> str:
+        name, operands = item.name, _as_pto_wants(item)
+        if name in _SYNCHRONISATION:
+            return _SYNCHRONISATION[name].format(*operands)
+        if name in ("TLOAD", "TSTORE"):
+            return self.transfer(name[1:].lower(), *operands[:: 1 if name == "TLOAD" else -1])
+        if name == "GETVALUE":
+            return f"{_index(operands[0])} = {self.tile(operands[1])}.GetValue(0)"
+        dtype = [x.dtype for x in operands if isinstance(x, Tile)][-1]
+
+        def argument(x: Any) -> str:
+            if isinstance(x, Tile):
+                return self.tile(x)
+            if isinstance(x, str):
+                return f"RoundMode::CAST_{x}" if name == "TCVT" else f"CmpMode::{x}"
+            is_plain = dtype == "f32" or (dtype == "i32" and isinstance(x, int))
+            return (
+                _scalar(x)
+                if is_plain
+                else f"{C_TYPES[dtype]}({_index(x) if dtype == 'i32' else _scalar(x)})"
+            )
+
+        words = list(map(argument, operands))
+        words += {"TEXTRACT": ["0", "0"], "TCOLSUM": ["false"]}.get(name, [])
+        return f"{name}({', '.join(words[:1] * (name == 'TMATMUL_ACC') + words)})"
+
+    def transfer(self, verb: str, tile: Tile, window: Window) -> str:
+        near = self.tile(tile) if window.is_whole else str(tile.address)
+        ends = ", ".join([near, self.place(window)][:: 1 if verb == "load" else -1])
+        if window.is_whole:
+            return f"{verb}<{window.stride}>({ends})"
+        rows, columns = (
+            size if room is None else f"scalar::min<int64_t>({_index(room)}, {size})"
+            for size, room in zip(window.shape, (window.row_room, window.column_room), strict=True)
+        )
+        return (
+            f"{verb}_edge<{_tile_type(tile, '-1, -1')}, {window.stride}>({ends}, {rows}, {columns})"
+        )
+
+    def place(self, window: Window) -> str:
+        tensor, c_type = window.tensor, f"__gm__ {C_TYPES[window.dtype]}*"
+        name, start = pointer_name(tensor, window.dtype), f"{tensor.name}_bytes"
+        if tensor is self.program.workspace:
+            start = f"({start} + group * {tensor.size})"
+        self.pointers[name] = f"{c_type} {name} = ({c_type}){start};"
+        return (
+            name if window.offset == 0 else f"{name} + {_index(window.offset)}".replace("+ -", "- ")
+        )
+
+    def tile(self, tile: Tile) -> str:
+        if tile not in self.tiles:
+            name = f"{tile.buffer.lower()}_{tile.address}_{tile.dtype}_{tile.rows}x{tile.columns}"
+            name += "t" * tile.transposed
+            self.tiles[tile] = f"{name}_{len(self.tiles)}" if name in self.tiles.values() else name
+        return self.tiles[tile]
+
+
+def _as_pto_wants(item: Instruction) -> list[Any]:
+    """Widens some tiles into their own padding, where the packaged headers go wrong otherwise.
+
+    On the device, TEXPANDS takes any tile for a contiguous one. The simulator's TCMPS and TSEL
+    take a mask for one unbroken stream of bits, and its row reductions want as many rows in the
+    source as the result has room for.
+    """
+    if item.name in ("TROWSUM", "TROWMAX"):
+        result, source, tmp = item.operands
+        if source.rows != result.pitch:
+            return [result, _Tall(**vars(source), declared_rows=result.pitch), tmp]
+
+    def widened(x: Any) -> Any:
+        if not isinstance(x, Tile):
+            return x
+        if item.name == "TSEL":
+            return x if x.dtype == "u8" else replace(x, columns=round_up(x.columns, 8))
+        return replace(x, columns=x.pitch // 8 if x.dtype == "u8" else x.pitch)
+
+    is_affected = item.name in ("TEXPANDS", "TCMPS", "TSEL")
+    return list(map(widened, item.operands) if is_affected else item.operands)
+
+
+def _tile_type(tile: Tile, valid: str = "") -> str:
+    lines = tile.columns if tile.transposed else getattr(tile, "declared_rows", tile.rows)
+    lines = lines if tile.buffer == "UB" else round_up(lines, fractal_side(tile.dtype))
+    rows, columns = (tile.pitch, lines) if tile.transposed else (lines, tile.pitch)
+    sizes = f"{rows}, {columns}, {valid or f'{tile.rows}, {tile.columns}'}"
+    return f"{_TILE_TYPES[tile.buffer, tile.transposed]}<{C_TYPES[tile.dtype]}, {sizes}>"
+
+
+def _index(x: Index | Real) -> str:
+    """A name of the compiler's own ends in a number. Any other is kept clear of C++'s words."""
+    text = re.sub(r"\b(?!(?:group|lane|job)\b)[a-z]\w*", _variable_name, str(x))
+    return re.sub(r"(?<=.)([+*-])", r" \1 ", text)
+
+
+def _variable_name(match: re.Match[str]) -> str:
+    return match[0] if re.fullmatch(r"[a-z]+\d+b?", match[0]) else f"{match[0]}_value"
+
+
+def _scalar(x: Any) -> str:
+    """An operand of scalar arithmetic, which is int32 or float32."""
+    if isinstance(x, float):
+        sign = "-" * (math.copysign(1, x) < 0)
+        with np.errstate(over="ignore"):
+            size = np.float32(abs(x))
+        if not np.isfinite(size):
+            return '__builtin_nanf("")' if np.isnan(size) else f"{sign}__builtin_inff()"
+        return f"{sign}{size!s}f"
+    if isinstance(x, int):
+        return str(wrap_int32(x))
+    return _index(x) if names_in(x) == [str(x)] else f"int32_t({_index(x)})"

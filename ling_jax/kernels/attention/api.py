@@ -1,0 +1,32 @@
+"""Paged latent attention on any backend."""
+
+from functools import partial
+
+import jax
+from jax import Array
+
+from ling_jax.kernels.attention import pallas, xla
+from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.pallas import run_on
+from ling_jax.kernels.rows import Rows
+
+
+@partial(jax.jit, static_argnums=(4, 5, 6, 7))  # so that layers share one trace and lowering
+def attend(
+    q: Array,
+    pages: Array,
+    rows: Rows,
+    page_table: Array,
+    rank: int,
+    scale: float,
+    backend: Backend,
+    schedule: AttentionSchedule | None = None,
+) -> tuple[Array, Array]:
+    """As `xla.attend`."""
+    if backend == "xla":
+        return xla.attend(q, pages, rows, page_table, rank, scale)
+    kernel = partial(
+        pallas.attend, rank=rank, scale=scale, schedule=schedule or AttentionSchedule()
+    )
+    return run_on(backend, kernel, q, pages, rows, page_table)

@@ -1,0 +1,1 @@
+"""Products with a dense matrix, and table look-ups."""

@@ -1,0 +1,30 @@
+"""Tile choices for the dense and grouped matmuls."""
+
+from dataclasses import dataclass
+
+from ling_jax.kernels.pallas import check_positive
+
+LANES = 128
+
+
+@dataclass(frozen=True)
+class MatmulSchedule:
+    """The most that one grid step takes of each axis. For a TPU, use multiples of 16, 128 and 128.
+
+    Attributes:
+        rows: Tokens.
+        columns: Output channels.
+        depth: Input channels. The largest multiple of 128 up to this that divides them is used.
+    """
+
+    rows: int = 128
+    columns: int = 256
+    depth: int = 1024
+
+    def __post_init__(self) -> None:
+        check_positive(self)
+
+    def step_depth(self, channels: int) -> int:
+        """It divides `channels`, so that no step has a tail to mask."""
+        sizes = range(self.depth // LANES * LANES, 0, -LANES)
+        return next((size for size in sizes if channels % size == 0), channels)

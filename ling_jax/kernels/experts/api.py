@@ -1,0 +1,31 @@
+"""The routed experts on any backend."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.dense.schedule import MatmulSchedule
+from ling_jax.kernels.experts import pallas, xla
+from ling_jax.kernels.pallas import run_on
+from ling_jax.kernels.weight import Weight
+
+
+@partial(jax.jit, static_argnums=(4, 5, 6, 7))  # so that layers share one trace and lowering
+def mix_experts(
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    matrices: tuple[Weight, Weight, Weight],
+    limit: float | None,
+    dtype: jnp.dtype,
+    backend: Backend,
+    schedule: MatmulSchedule | None = None,
+) -> Array:
+    """As `xla.mix_experts`."""
+    if backend == "xla":
+        return xla.mix_experts(x, chosen, weights, matrices, limit, dtype)
+    kernel = partial(pallas.mix_experts, limit=limit, schedule=schedule or MatmulSchedule())
+    return run_on(backend, kernel, x.astype(dtype), chosen, weights, [m.data for m in matrices])

@@ -1,0 +1,82 @@
+"""Small launches of each of Ling's kernels, as (function, arguments) on a given backend."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ling_jax import kernels
+from ling_jax.kernels.attention.api import attend
+from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.dense.api import project
+from ling_jax.kernels.dense.schedule import MatmulSchedule
+from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.weight import Weight, to_storage
+
+
+Case = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def normal(seed: int, *shape: int) -> Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def kda(time: int, dtype: Any, backend: Backend) -> Case:
+    q, k, v, g = normal(0, 4, 1, time, 3, 32)
+    q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    inputs = (
+        *(x.astype(dtype) for x in (q, k, v)),
+        -5 / (1 + jnp.exp(3 - 3 * g)),
+        (jnp.tanh(v[..., 0]) + 1) / 2,
+    )
+    return partial(kernels.kda, backend=backend), (*inputs, normal(1, 1, 3, 32, 32))
+
+
+def attention(is_decode: bool, dtype: Any, backend: Backend) -> Case:
+    """Three sequences and a padding row. Pages hold NaN wherever no sequence has written."""
+    lengths = np.array([1, 1, 1, 0] if is_decode else [11, 1, 20, 0], np.int32)
+    positions, starts = np.array([37, 0, 15, 0], np.int32), lengths.cumsum(dtype=np.int32) - lengths
+    table = np.random.default_rng(0).permutation(12).reshape(4, 3).astype(np.int32)
+    pages = np.full((12, 16, 48), np.nan, np.float32)
+    for row, context in enumerate(positions + lengths):
+        at = np.arange(context)
+        pages[table[row, at // 16], at % 16] = normal(row, context, 48)
+    rows = Rows(*map(jnp.asarray, (starts, lengths, positions, range(4))))
+    rows = replace(rows, stride=1 if is_decode else None)
+    q = normal(9, 4 if is_decode else 34, 4, 48).astype(dtype)
+    function = partial(attend, rank=32, scale=0.2, backend=backend, schedule=AttentionSchedule(32))
+    return function, (q, to_storage(jnp.asarray(pages, dtype)), rows, table)
+
+
+def experts(dtype: Any, backend: Backend) -> Case:
+    """Expert 1 has most of the tokens, expert 2 none, and one token chooses none."""
+    chosen = np.random.default_rng(0).choice([0, 1, 1, 1, 3], (21, 2)).astype(np.int32)
+    chosen[5] = 4
+    shapes = (4, 40, 256), (4, 40, 256), (4, 256, 40)
+    stacks = ((normal(n, *shape) / 8).astype(jnp.bfloat16) for n, shape in enumerate(shapes))
+    matrices = tuple(Weight(to_storage(stack), format="bfloat16") for stack in stacks)
+    options = {"limit": 1.5, "dtype": jnp.dtype(dtype), "schedule": MatmulSchedule(16, 128, 128)}
+    arguments = normal(5, 21, 256), chosen, abs(normal(6, 21, 2)), matrices
+    return partial(mix_experts, backend=backend, **options), arguments
+
+
+def matmul(dtype: Any, backend: Backend) -> Case:
+    weight = Weight((normal(1, 150, 384) / 16).astype(jnp.bfloat16), format="bfloat16")
+    options = {"dtype": jnp.dtype(dtype), "schedule": MatmulSchedule(16, 128, 128)}
+    return partial(project, backend=backend, **options), (normal(0, 20, 384), weight)
+
+
+CASES: dict[str, Callable[[Any, Backend], Case]] = {
+    "kda_chunked": partial(kda, 70),
+    "kda_recurrent": partial(kda, 2),
+    "mla_prefill": partial(attention, False),
+    "mla_decode": partial(attention, True),
+    "experts": experts,
+    "matmul": matmul,
+}

@@ -1,0 +1,81 @@
+"""Removes each synchronisation from Ling's kernels in turn, to test the checker.
+
+python scripts/mutate_sync.py
+
+A mutant is harmful if, in some random pipe order, it gives other numbers or hangs. The checker
+must report every harmful one. It may report more: a race need not show in the orders tried.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import typer
+from kernel_cases import CASES
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.emulator.launch import faults_as_errors, launch
+from ascend_xla_backend.ir.control import map_segments, walk
+from ascend_xla_backend.program.instructions import SYNCHRONISATION
+from ascend_xla_backend.program.program import Instruction
+
+
+def synchronisations(program: ascend.Program) -> Iterator[list[Instruction]]:
+    """A barrier, a cross-core signal or wait, or a flag's set together with its wait."""
+    sets: dict[object, deque[Instruction]] = defaultdict(deque)
+    for item in walk(program.cube + program.vector):
+        if isinstance(item, Instruction) and item.name == "set_flag":
+            sets[item.operands].append(item)
+        elif isinstance(item, Instruction) and item.name in SYNCHRONISATION:
+            yield [sets[item.operands].popleft(), item] if item.name == "wait_flag" else [item]
+
+
+def without(program: ascend.Program, removed: list[Instruction]) -> ascend.Program:
+    gone = set(map(id, removed))
+    cube, vector = (
+        map_segments(stream, lambda segment: tuple(x for x in segment if id(x) not in gone))
+        for stream in (program.cube, program.vector)
+    )
+    return replace(program, cube=cube, vector=vector)
+
+
+def results(program: ascend.Program, operands: tuple[np.ndarray, ...], orders: int) -> set[bytes]:
+    """What each order gives. A hang or a fault gives nothing."""
+    try:
+        with faults_as_errors():
+            return {
+                b"".join(np.asarray(x).tobytes() for x in launch(program, operands, shuffle=seed))
+                for seed in range(orders)
+            }
+    except ascend.AscendError:
+        return set()
+
+
+def survey(call: ascend.Call, orders: int, every: int = 1) -> Counter[str]:
+    """Counts of mutants: all, harmful, reported, and missed, which is harmful but not reported."""
+    expected, counts = results(call.program, call.operands, orders), Counter[str]()
+    assert len(expected) == 1 and not ascend.check(call.program, call.operands)
+    for removed in list(synchronisations(call.program))[::every]:
+        mutant = without(call.program, removed)
+        harmful = results(mutant, call.operands, orders) != expected
+        reported = any(x.severity == "error" for x in ascend.check(mutant, call.operands))
+        counts.update(mutants=1, harmful=harmful, reported=reported, missed=harmful > reported)
+    return counts
+
+
+def main(orders: int = 8) -> None:
+    columns = "mutants", "harmful", "reported", "missed"
+    print(f"{'':16}" + "".join(f"{name:>10}" for name in columns))
+    for case in CASES.values():
+        function, arguments = case(jnp.float32, "ascend")
+        for call in ascend.record(function, *arguments):
+            counts = survey(call, orders)
+            print(
+                f"{call.program.name:16}" + "".join(f"{counts[x]:10}" for x in columns), flush=True
+            )
+
+
+if __name__ == "__main__":
+    typer.run(main)

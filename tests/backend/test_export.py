@@ -1,0 +1,144 @@
+"""Exports, and what Huawei's headers make of them."""
+
+import os
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from kernel_cases import CASES
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.ir.control import walk
+from ascend_xla_backend.program.instructions import INSTRUCTIONS, form_of
+from ascend_xla_backend.program.program import Instruction
+from tests.backend.random_kernels import RandomKernel
+from tests.backend.support import as_kernel, normal
+
+needs_headers = pytest.mark.skipif(
+    "PTO_INCLUDE" not in os.environ,
+    reason="needs Huawei's PTO headers in PTO_INCLUDE and g++ 14 in PTO_CXX; .ci/run fetches both",
+)
+
+
+def every_instruction(x, y, counts):
+    """Built so that each instruction has a visible effect on the result."""
+    row, column, size = y[:1], y[:, :1], abs(x) + 1
+    total = jnp.maximum(x, y) * jnp.minimum(x, 0.5) - jnp.maximum(jnp.minimum(x, y), -1) / size
+    total += ((x + row) * row - row) / size[:1] + ((y + column) * column - column) / size[:, :1]
+    total += jnp.exp(x) + jnp.log(size) + jnp.sqrt(size) + 2 / size + x / 3 + jnp.floor(4 * y)
+    total += x.sum(0) + y.max(0) + (x.sum(1) * y.max(1))[:, None] + jnp.where(x < y, x, row)
+    total += (counts * counts[:, :1]).astype(jnp.float32) + (x.T * 2).T * 3
+    total += lax.dynamic_slice(y, (jnp.argmax(x[0, :8]), 0), (1, 200))
+    total += jnp.concatenate([x[:8] + 1, y[8:] + 2])
+    return total + ((x @ y.T) @ x + x @ (y.T @ x)) / 64 + (x.T @ y)[:24]
+
+
+def instruction_call():
+    arrays = normal(24, 200), normal(24, 200, seed=1), np.int32(normal(24, 200, seed=2) * 2)
+    return ascend.record(as_kernel(every_instruction), *arrays)[0]
+
+
+def make(folder, target):
+    compiler = f"CXX={os.environ.get('PTO_CXX', 'g++')}"
+    return subprocess.run(
+        ["make", "-s", "-C", folder, compiler, target], capture_output=True, text=True, timeout=300
+    )
+
+
+def assert_passes_both_checks(call, folder):
+    ascend.export(call.program, folder, call.operands)
+    for target, verdict in (("simulate", "PASS"), ("legality", "accepted every instruction")):
+        result = make(folder, target)
+        assert result.returncode == 0 and verdict in result.stdout, (
+            result.stdout + result.stderr[-3000:]
+        )
+
+
+def test_one_kernel_has_every_form_of_every_instruction():
+    program = instruction_call().program
+    instructions = (x for x in walk(program.cube + program.vector) if isinstance(x, Instruction))
+    used = {(x.name, form_of(x)) for x in instructions}
+    assert [
+        (name, form.operands)
+        for name, forms in INSTRUCTIONS.items()
+        for form in forms
+        if (name, form) not in used
+    ] == []
+
+
+def test_an_export_keeps_loops_as_loops_and_holds_the_emulators_results(tmp_path):
+    function, arguments = CASES["matmul"](jnp.float32, "ascend")
+    [call] = ascend.record(function, *arguments)
+    folder = ascend.export(call.program, tmp_path / "out", call.operands)
+    source = (folder / "kernel.h").read_text()
+    assert "for (int64_t grid2 = 0; grid2 < 3; grid2 += 1)" in source and "// pallas.py:" in source
+    stored = np.fromfile(folder / "vectors" / "y.out.bin", np.float32)
+    np.testing.assert_array_equal(stored, function(*arguments).ravel())
+    assert (folder / "program.txt").read_text() == str(call.program)
+
+
+def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path):
+    [program] = ascend.compile(as_kernel(jnp.exp), normal(4, 4))
+    ascend.export(program, tmp_path / "first")
+    with pytest.raises(ascend.AscendError, match="already exists"):
+        ascend.export(program, tmp_path / "first")
+    racy = ascend.parse(re.sub(r".*_flag MTE2, V.*\n", "", str(program)))
+    with pytest.raises(ascend.AscendError, match="not safe to export"):
+        ascend.export(racy, tmp_path / "second")
+    assert [path.name for path in tmp_path.iterdir()] == ["first"]
+
+
+def test_names_from_the_user_stay_out_of_the_code(tmp_path):
+    source = "def kernel(constants, é_ref, int):\n    int[...] = constants[...] + é_ref[...]"
+    names = {}
+    exec(compile(source, 'a\\\n#error "x".py', "exec"), names)
+    call = pl.pallas_call(names["kernel"], jax.ShapeDtypeStruct((2, 2), "f"), name="9 */ bad; name")
+    [program] = ascend.compile(call, normal(2, 2), normal(2, 2))
+    text = (ascend.export(program, tmp_path / "out") / "kernel.h").read_text()
+    assert "#error" not in text and "\\" not in text and "kernel_9_bad_name_kernel" in text
+    assert str(ascend.parse(str(program))) == str(program)
+
+
+@needs_headers
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("case", CASES)
+def test_lings_kernels_pass_both_checks(tmp_path, case, dtype):
+    function, arguments = CASES[case](dtype, "ascend")
+    for number, call in enumerate(ascend.record(function, *arguments)):
+        assert_passes_both_checks(call, tmp_path / str(number))
+        table = (tmp_path / str(number) / "arguments.h").read_text()
+        assert dtype == jnp.bfloat16 or set(re.findall(r"true, ([\d.e-]+)}", table)) == {"1e-05"}
+
+
+@needs_headers
+@pytest.mark.slow
+def test_every_instruction_passes_both_checks(tmp_path):
+    assert_passes_both_checks(instruction_call(), tmp_path / "out")
+
+
+@needs_headers
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_kernel_passes_both_checks(tmp_path, seed):
+    kernel = RandomKernel(seed)
+    assert_passes_both_checks(
+        ascend.record(kernel.with_pallas, kernel.table, kernel.x)[0], tmp_path / "out"
+    )
+
+
+@needs_headers
+@pytest.mark.slow
+def test_both_checks_can_fail(tmp_path):
+    [program] = ascend.compile(as_kernel(lambda x, y: x + y), normal(16, 16), normal(16, 16))
+    header = ascend.export(program, tmp_path / "out") / "kernel.h"
+    source = header.read_text()
+    header.write_text(source.replace("TADD(", "TSUB("))
+    assert "FAIL" in make(header.parent, "simulate").stdout
+    header.write_text(source.replace("float", "bfloat16_t"))
+    assert "static assertion failed" in make(header.parent, "legality").stderr
