@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, ChipLike, find_chip
 from ascend_xla_backend.compiler import compile_call
-from ascend_xla_backend.emulator.launch import launch
+from ascend_xla_backend.emulator.launch import check_seed, launch
 from ascend_xla_backend.errors import AscendError
 
 
@@ -48,8 +48,7 @@ def emulate(chip: ChipLike | None = None, *, shuffle: int | None = None) -> Iter
         shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
             padding and outputs start as NaN. By default the enclosing context's.
     """
-    if shuffle is not None and not (isinstance(shuffle, int) and 0 <= shuffle < 2**63):
-        raise AscendError(f"shuffle is {shuffle!r}, but a seed is a whole number from 0 up.")
+    check_seed(shuffle)
     outer = _CURRENT.get() or _Setting(find_chip(DEFAULT_CHIP))
     setting = _Setting(
         outer.chip if chip is None else find_chip(chip),

@@ -1,7 +1,6 @@
 """Small launches of each of Ling's kernels, as (function, arguments) on a given backend."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,6 @@ from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, to_storage
-
 
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -47,8 +45,8 @@ def attention(is_decode: bool, dtype: Any, backend: Backend) -> Case:
     for row, context in enumerate(positions + lengths):
         at = np.arange(context)
         pages[table[row, at // 16], at % 16] = normal(row, context, 48)
-    rows = Rows(*map(jnp.asarray, (starts, lengths, positions, range(4))))
-    rows = replace(rows, stride=1 if is_decode else None)
+    fields: Any = starts, lengths, positions, np.arange(4), 1 if is_decode else None
+    rows = Rows(*fields)
     q = normal(9, 4 if is_decode else 34, 4, 48).astype(dtype)
     function = partial(attend, rank=32, scale=0.2, backend=backend, schedule=AttentionSchedule(32))
     return function, (q, to_storage(jnp.asarray(pages, dtype)), rows, table)

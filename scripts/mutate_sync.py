@@ -10,6 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
@@ -43,12 +44,10 @@ def without(program: ascend.Program, removed: list[Instruction]) -> ascend.Progr
 
 def results(program: ascend.Program, operands: tuple[np.ndarray, ...], orders: int) -> set[bytes]:
     """What each order gives. A hang or a fault gives nothing."""
+    run = jax.jit(lambda seed: launch(program, operands, shuffle=seed))
     try:
         with faults_as_errors():
-            return {
-                b"".join(np.asarray(x).tobytes() for x in launch(program, operands, shuffle=seed))
-                for seed in range(orders)
-            }
+            return {b"".join(np.asarray(x).tobytes() for x in run(seed)) for seed in range(orders)}
     except ascend.AscendError:
         return set()
 
@@ -65,7 +64,7 @@ def survey(call: ascend.Call, orders: int, every: int = 1) -> Counter[str]:
     return counts
 
 
-def main(orders: int = 8) -> None:
+def main(orders: int = 16) -> None:
     columns = "mutants", "harmful", "reported", "missed"
     print(f"{'':16}" + "".join(f"{name:>10}" for name in columns))
     for case in CASES.values():

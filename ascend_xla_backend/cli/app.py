@@ -110,7 +110,8 @@ def check(
             )
         )
     for program, diagnostics in () if as_json else found:
-        print(*diagnostics or [f"{program.name} is safe on the {program.chip.name}."], sep="\n")
+        verdict = f"{program.name} is safe on the {program.chip.name}."
+        print("\n".join(map(str, diagnostics)) or verdict)
     if any(x.severity == "error" for _, diagnostics in found for x in diagnostics):
         raise typer.Exit(1)
 

@@ -25,7 +25,7 @@ _EXAMPLES = "such as f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file"
 
 
 def load_function(target: str) -> Callable[..., Any]:
-    """From `file.py:function` or `module:function`. This runs the user's file, as importing does."""
+    """From `file.py:function` or `module:function`. This runs the file, as importing does."""
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise AscendError(f"{target} is not file.py:function, module:function or a program's text.")

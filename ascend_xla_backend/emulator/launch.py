@@ -26,7 +26,7 @@ def launch(
     operands: Sequence[Any],
     result_types: Sequence[Any] | None = None,
     *,
-    shuffle: int | None = None,
+    shuffle: int | Array | None = None,
     vector_bits: int = 512,
 ) -> Sequence[Array]:
     """`vector_bits` caps the width of the host's own vector instructions."""
@@ -36,18 +36,18 @@ def launch(
         TARGET,
         result_types or [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results],
         input_output_aliases={
-            1 + program.operands.index(tensor): number
+            2 + program.operands.index(tensor): number
             for number, tensor in enumerate(program.results)
             if tensor in program.operands
         },
     )
     assert program.constants.data is not None
     results: Sequence[Array] = call(
+        jnp.int32(-1 if shuffle is None else shuffle),
         program.constants.data,
         *operands,
         words=words,
         strings=strings,
-        seed=np.int64(-1 if shuffle is None else shuffle),
         vector_bits=np.int64(vector_bits),
     )
     return results
@@ -56,6 +56,7 @@ def launch(
 def run(program: Program, *operands: Any, shuffle: int | None = None) -> list[Array]:
     """Runs a Program, such as one parsed from text, on arrays. `shuffle` is as for `emulate`."""
     require_legal(program)
+    check_seed(shuffle)
     if len(operands) != len(program.operands):
         names = ", ".join(tensor.name for tensor in program.operands)
         raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
@@ -70,6 +71,13 @@ def run(program: Program, *operands: Any, shuffle: int | None = None) -> list[Ar
     held = [x.view(NUMPY[tensor.dtype]) for tensor, x in zip(program.operands, arrays, strict=True)]
     with faults_as_errors():
         return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
+
+
+def check_seed(shuffle: object) -> None:
+    if shuffle is not None and not (isinstance(shuffle, int | np.integer) and 0 <= shuffle < 2**31):
+        raise AscendError(
+            f"shuffle is {shuffle!r}, but a seed is a whole number from 0 to 2^31 - 1."
+        )
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from ascend_xla_backend.ir.memory import Tensor
 from ascend_xla_backend.program.program import Instruction, Program
 
 C_TYPES = {
-    "f32": "float", "f16": "half", "bf16": "bfloat16_t", "i32": "int32_t", "i8": "int8_t", "u8": "uint8_t"
+    "f32": "float", "f16": "half", "bf16": "bfloat16_t",
+    "i32": "int32_t", "i8": "int8_t", "u8": "uint8_t"
 }  # fmt: skip
 # A sum taken in another order can round the other way, by one step of the narrowest type in use.
 _TOLERANCES = {"bf16": 1e-2, "f16": 2e-3, "f32": 1e-5}
@@ -37,7 +38,8 @@ def arguments_header(program: Program) -> str:
         limit = max(tolerance, _TOLERANCES[tensor.dtype]) if tensor.dtype in FLOATS else 0
         flags = f"{is_read}, {tensor in program.results}".lower()
         sizes = f"{copies * prod(tensor.shape)}, {copies * tensor.size}"
-        return f'    {{"{tensor.name}", "{tensor.dtype}", {sizes}, {flags}, {limit}}},  // {list(tensor.shape)}\n'
+        fields = f'"{tensor.name}", "{tensor.dtype}", {sizes}, {flags}, {limit}'
+        return f"    {{{fields}}},  // {list(tensor.shape)}\n"
 
     return f"""\
 // The arguments of {program.name}, in order. Arrays are row-major.

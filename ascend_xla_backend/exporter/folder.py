@@ -60,6 +60,7 @@ def export(
 def _random_operands(program: Program) -> list[np.ndarray]:
     random, steering = np.random.default_rng(0), steering_operands(program)
     arrays = []
+    values: np.ndarray
     for tensor in program.operands:
         if tensor.dtype in FLOATS:
             values = random.uniform(-1, 1, tensor.shape)

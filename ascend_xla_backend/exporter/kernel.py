@@ -22,7 +22,8 @@ from ascend_xla_backend.program.program import (
 )
 
 _TILE_TYPES = {
-    ("UB", False): "Ub", ("UB", True): "UbColumn", ("L1", False): "L1", ("L1", True): "L1Transposed",
+    ("UB", False): "Ub", ("UB", True): "UbColumn",
+    ("L1", False): "L1", ("L1", True): "L1Transposed",
     ("L0A", False): "TileLeft", ("L0B", False): "TileRight", ("L0C", False): "TileAcc",
 }  # fmt: skip
 _EXPRESSIONS = {
@@ -57,8 +58,9 @@ def kernel_header(program: Program) -> str:
     parameters = ",\n    ".join(f"__gm__ uint8_t* {name}" for name in names)
     cube, vector = (_Function(program, body).text() for body in (program.cube, program.vector))
     return f"""\
-// {program.name}, for the {program.chip.name}. Exported by ling-jax from a Pallas kernel, whose lines the
-// comments give. A tile is named by its buffer, byte address, type and shape.
+// {program.name}, for the {program.chip.name}.
+// Exported by ling-jax from a Pallas kernel, whose lines the comments give.
+// A tile is named by its buffer, byte address, type and shape.
 #pragma once
 
 #include "support.h"
@@ -137,14 +139,16 @@ class _Function:
                 if item.source and item.source != self.source and item.name not in _SYNCHRONISATION:
                     self.source = item.source
                     yield f"{indent}// {item.source}"
-                yield f"{indent}{self.let(item) if isinstance(item, Let) else self.instruction(item)};"
+                code = self.let(item) if isinstance(item, Let) else self.instruction(item)
+                yield f"{indent}{code};"
                 continue
             self.source = None
             yield f"{indent}}}"
 
     def let(self, item: Let) -> str:
         if not isinstance(window := item.operands[0], Window):
-            return f"{_index(item.target)} = {_EXPRESSIONS[item.name].format(*map(_scalar, item.operands))}"
+            value = _EXPRESSIONS[item.name].format(*map(_scalar, item.operands))
+            return f"{_index(item.target)} = {value}"
         place = self.place(window)
         value = f"scalar::read_bfloat16({place})" if window.dtype == "bf16" else f"*({place})"
         value = value if window.tensor.read_only else f"scalar::read_fresh({place})"

@@ -1,7 +1,7 @@
 """A pallas_call's grid and BlockSpecs, as loops and windows on global memory.
 
-A block is seldom copied: its ref views the array where it lies. So an output that several grid steps
-revisit simply accumulates in place.
+A block is seldom copied: its ref views the array where it lies. So an output that several grid
+steps revisit simply accumulates in place.
 """
 
 import re

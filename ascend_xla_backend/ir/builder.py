@@ -15,7 +15,7 @@ from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.scalars import Index, Real, Scalar, Sum
 from ascend_xla_backend.ir.tiles import COMPARISONS, Op, Shape, Value
 
-_Variable = TypeVar("_Variable", Sum, Real)
+_Variable = TypeVar("_Variable", bound=Sum | Real)
 
 
 class Builder:

@@ -24,7 +24,7 @@ def natural_pitch(columns: int, dtype: str) -> int:
 
 
 def fractal_side(dtype: str) -> int:
-    """A cube tile is whole fractals either way round, and an integer result matches its operands."""
+    """A cube tile is whole fractals either way round. An integer result matches its operands."""
     return 16 if dtype in FLOATS else 32
 
 

@@ -47,7 +47,7 @@ def test_the_readme_command_answers_on_the_emulated_ascend_and_caches_its_compil
         "--model inclusionAI/Ling-3.0-tiny",
         r"Thinking: Ones: 2\+0=2",
         r"first token in [\d.]+ s; [\d.]+ tokens/s",
-        r"emulated Ascend 910B3: kda_chunked x 5, kda_recurrent x \d+",
+        r"emulated Ascend 910B3: .*kda_chunked x 5, kda_recurrent x \d+, matmul.*mla_prefill",
     ):
         assert re.search(pattern, result.stderr)
     assert list((tmp_path / "ling-jax").glob("jit__forward*"))

@@ -56,11 +56,11 @@ class GroupQueue {
 std::mutex counts_mutex;
 std::map<std::string, int64_t> launch_counts;
 
-ffi::Error Emulate(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   ffi::Span<const int64_t> words, std::string_view strings, int64_t seed,
-                   int64_t vector_bits) try {
+ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::RemainingArgs operands,
+                   ffi::RemainingRets results, ffi::Span<const int64_t> words,
+                   std::string_view strings, int64_t vector_bits) try {
   const Program program = Decode(words.begin(), strings);
-  Launch launch{program, {}, ChooseExecutor(vector_bits), seed};
+  Launch launch{program, {}, ChooseExecutor(vector_bits), *seed.typed_data()};
   auto add = [&](const ffi::AnyBuffer& array) {
     launch.arrays.push_back(static_cast<std::byte*>(array.untyped_data()));
   };
@@ -96,11 +96,11 @@ ffi::Error Emulate(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
 XLA_FFI_DEFINE_HANDLER_SYMBOL(AscendEmulate, ascend::Emulate,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<xla::ffi::Span<const int64_t>>("words")
                                   .Attr<std::string_view>("strings")
-                                  .Attr<int64_t>("seed")
                                   .Attr<int64_t>("vector_bits"));
 
 // A line for each program that has run: how many times, then its name.

@@ -37,14 +37,16 @@ void run(std::vector<Bytes>& arrays) {
     const size_t size = arrays[i].size();
     check(aclrtMalloc(&on_device[i], size + 32, ACL_MEM_MALLOC_HUGE_FIRST), "aclrtMalloc");
     if (size == 0) continue;
-    check(aclrtMemcpy(on_device[i], size, arrays[i].data(), size, ACL_MEMCPY_HOST_TO_DEVICE), "aclrtMemcpy");
+    check(aclrtMemcpy(on_device[i], size, arrays[i].data(), size, ACL_MEMCPY_HOST_TO_DEVICE),
+          "aclrtMemcpy");
   }
   launch(stream, flags, on_device, std::make_index_sequence<kArgumentCount>());
   check(aclrtSynchronizeStream(stream), "the kernel");
   for (size_t i = 0; i < kArgumentCount; ++i) {
     const size_t size = arrays[i].size();
     if (kArguments[i].is_result) {
-      check(aclrtMemcpy(arrays[i].data(), size, on_device[i], size, ACL_MEMCPY_DEVICE_TO_HOST), "aclrtMemcpy");
+      check(aclrtMemcpy(arrays[i].data(), size, on_device[i], size, ACL_MEMCPY_DEVICE_TO_HOST),
+            "aclrtMemcpy");
     }
     aclrtFree(on_device[i]);
   }

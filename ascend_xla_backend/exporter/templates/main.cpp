@@ -30,8 +30,9 @@ T element(const Bytes& bytes, size_t index) {
 double small_float(int bits, int mantissa_bits) {
   const int top = (1 << (15 - mantissa_bits)) - 1, exponent = bits >> mantissa_bits & top;
   const double fraction = std::ldexp(bits & ((1 << mantissa_bits) - 1), -mantissa_bits);
-  const double size = exponent == top ? (fraction ? NAN : INFINITY)
-                                      : std::ldexp((exponent > 0) + fraction, std::max(exponent, 1) - top / 2);
+  const double size = exponent == top
+                          ? (fraction ? NAN : INFINITY)
+                          : std::ldexp((exponent > 0) + fraction, std::max(exponent, 1) - top / 2);
   return bits >> 15 ? -size : size;
 }
 
@@ -62,7 +63,8 @@ int main(int count, char** words) try {
   std::vector<Bytes> arrays;
   for (const Argument& argument : kArguments) {
     const std::string path = folder + "/" + argument.name + ".in.bin";
-    arrays.push_back(argument.is_read ? read_file(path, argument.bytes) : Bytes(argument.bytes, 0xff));
+    arrays.push_back(argument.is_read ? read_file(path, argument.bytes)
+                                      : Bytes(argument.bytes, 0xff));
   }
   run(arrays);
 #ifdef __COSTMODEL

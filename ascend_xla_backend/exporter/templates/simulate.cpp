@@ -4,7 +4,6 @@
 //   __COSTMODEL  compiles the device's own implementations, and so rejects what is illegal there.
 #include <condition_variable>
 #include <cstdio>
-#include <cstdlib>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -21,12 +20,13 @@ namespace {
 // The cross-core flags of the one group that is running.
 std::mutex mutex;
 std::condition_variable changed;
-int signals[2][2][16];  // to the cube or not, vector core, id
+int signals[2][2][16];       // to the cube or not, vector core, id
 thread_local int this_lane;  // negative on the cube core
 
 void ffts_cross_core_sync(pipe_t, int message) {
   const std::lock_guard lock(mutex);
-  for (int lane : {0, 1}) signals[this_lane >= 0][lane][message >> 8] += this_lane < 0 || lane == this_lane;
+  for (int lane : {0, 1})
+    signals[this_lane >= 0][lane][message >> 8] += this_lane < 0 || lane == this_lane;
   changed.notify_all();
 }
 
@@ -44,11 +44,13 @@ void wait_flag_dev(int id) {
 
 #else
 
-// What the headers' own assertions call when they fail.
+// How the headers' own assertions report.
 namespace cce {
-using std::printf;
+template <class... T>
+void printf(const char* format, T... values) {
+  std::fprintf(stderr, format, values...);
 }
-[[noreturn]] static void trap() { std::exit(1); }
+}  // namespace cce
 
 // This mode wires in only some of the device's instructions. The rest go before its main header.
 // clang-format off
@@ -103,7 +105,8 @@ void run(std::vector<Bytes>& arrays) {
   for (int group = 0; group < kGroups; ++group) {
     std::vector<std::thread> cores;
     for (int lane : {-1, 0, 1}) {
-      cores.emplace_back([&, lane] { run_core(group, lane, arrays, std::make_index_sequence<kArgumentCount>()); });
+      cores.emplace_back(
+          [&, lane] { run_core(group, lane, arrays, std::make_index_sequence<kArgumentCount>()); });
 #ifdef __COSTMODEL
       cores.back().join();  // its flags do not wait, and its trace is not shared safely
       cores.pop_back();

@@ -1,0 +1,189 @@
+"""One walk through every group's streams, looking at each access to memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind, Severity
+from ascend_xla_backend.checker.ledger import Access, Ledger, Region
+from ascend_xla_backend.checker.ordering import (
+    ALL_PIPES,
+    Clock,
+    Group,
+    Issued,
+    describe_pipe,
+    pipe_number,
+)
+from ascend_xla_backend.checker.values import ScalarUnit, World
+from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.ir.memory import Tensor, Window
+from ascend_xla_backend.ir.scalars import Sum
+from ascend_xla_backend.program.instructions import accesses, form_of, pipe_of
+from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+
+MAX_STATEMENTS = 20_000_000
+
+
+class Walk:
+    def __init__(self, program: Program, world: World, found: dict[object, Diagnostic]) -> None:
+        self.program, self.world, self.found = program, world, found
+        self.statements = self.group = 0
+        self.ledgers: dict[object, Ledger] = {
+            tensor: Ledger(tensor.size, tensor in program.operands) for tensor in program.results
+        }
+        self.is_exact = True  # until a write goes to an address that is not known
+        self.plans: dict[int, tuple[str, list[tuple[Any, bool]]]] = {}
+
+    def run(self) -> None:
+        program = self.program
+        for self.group in range(program.groups):
+            self.ledgers[program.workspace] = Ledger(program.workspace.size)
+            for core, buffer in (
+                (c, b) for c in range(3) for b in BUFFERS if (b == "UB") == (c > 0)
+            ):
+                self.ledgers[core, buffer] = Ledger(program.chip.capacity(buffer))
+            streams = [self._issue(core) for core in range(3)]
+            group = Group(streams, program.chip.core_flag_depth, self._access, self._forget)
+            group.run()
+            if self.statements > MAX_STATEMENTS:
+                message = (
+                    f"the check stopped after {MAX_STATEMENTS:,} statements. Use smaller shapes."
+                )
+                self.found["limit"] = Diagnostic("limit", message, severity="unproved")
+                break
+            for fault in group.faults:
+                self.found.setdefault((fault.kind, fault.source), fault)
+        for source, origins in self.world.guesses.items():
+            message = f"the path to this line depends on {_blame(origins)}"
+            self.found.setdefault(
+                ("path", origins), Diagnostic("limit", message, source, "unproved")
+            )
+
+    def _report(
+        self, kind: Kind, item: Any, message: str, severity: Severity = "error", key: object = None
+    ) -> None:
+        if self.world.guesses and kind in ("bounds", "uninitialised") and severity != "unproved":
+            severity, message = "unproved", f"on a path that may not be taken, {message}"
+        diagnostic = Diagnostic(kind, message, item.source, severity)
+        self.found.setdefault((kind, severity, key or (item.name, item.source)), diagnostic)
+
+    def _issue(self, core: int) -> Iterator[Issued]:
+        unit = ScalarUnit(self.world, self.group, core - 1)
+        for item in unit.run(self.program.vector if core else self.program.cube):
+            self.statements += 1
+            if self.statements > MAX_STATEMENTS:
+                return
+            if isinstance(item, Let) and item.name != "load":
+                continue
+            if id(item) not in self.plans:
+                self.plans[id(item)] = _plan(item)
+            pipe, touched = self.plans[id(item)]
+            places = [
+                ((core, x[0]), x[1], writes)
+                if isinstance(x, tuple)
+                else self._locate(x, writes, item, unit)
+                for x, writes in touched
+            ]
+            yield Issued(item, pipe_number(core, pipe), list(filter(None, places)))
+
+    def _locate(self, window: Window, writes: bool, item: Any, unit: ScalarUnit) -> Any:
+        """The bytes of a window, if they are known, inside their array and able to change."""
+        tensor, size = window.tensor, size_of(window.dtype)
+        offset, rows, columns = parts = [
+            unit.value(whole if part is None else part)
+            for part, whole in zip(
+                (window.offset, window.row_room, window.column_room),
+                (0, *window.shape),
+                strict=True,
+            )
+        ]
+        if any(isinstance(part, Sum) for part in parts):
+            origins = self.world.origins_of(*parts)
+            message = f"the address in `{tensor.name}` depends on {_blame(origins)}"
+            self._report("bounds", item, message, "unproved", (tensor, origins))
+            self.is_exact &= not writes
+            return None
+        rows, columns = min(rows, window.rows), min(columns, window.columns)
+        if rows <= 0 or columns <= 0:
+            return None
+        region = Region.of(offset * size, rows, columns * size, window.stride * size)
+        if region.start < 0 or region.end > tensor.size:
+            reach = (
+                f"bytes {region.start} to {region.end} of `{tensor.name}`, which has {tensor.size}"
+            )
+            self._report("bounds", item, f"{item.name} reaches {reach}. Check the index.")
+            return None
+        return None if tensor.read_only else (tensor, region, writes)
+
+    def _access(self, issued: Issued, time: int, clock: Clock) -> None:
+        item, pipe, places = issued
+        for memory, region, writes in places:
+            ledger = self.ledgers[memory]
+            name = f"`{memory.name}`" if isinstance(memory, Tensor) else memory[1]
+            if writes:
+                ledger.mark_written(region)
+            elif self.is_exact and not ledger.is_written(region):
+                is_output = isinstance(memory, Tensor) and memory.role == "output"
+                message = (
+                    f"{item.name} reads bytes of {name} that nothing has written. Set them first."
+                )
+                self._report("uninitialised", item, message, "warning" if is_output else "error")
+            access = Access(region, writes, self.group, pipe, time, item)
+            for other in list(ledger.add(access, clock)):
+                if (other.group, other.pipe, other.time) != (self.group, pipe, time):
+                    self._report("race", item, _describe_race(access, other, name))
+
+    def _forget(self, core: int) -> None:
+        for buffer in BUFFERS:
+            if ledger := self.ledgers.get((core, buffer)):
+                ledger.forget()
+
+
+def _plan(item: Let | Instruction) -> tuple[str, list[tuple[Any, bool]]]:
+    """A statement's pipe, and what it reads and then writes: windows, and buffers with regions."""
+    if isinstance(item, Let):
+        return "S", [(item.operands[0], False)]
+    form = form_of(item)
+    touched = sorted(accesses(item, form), key=lambda access: access[1]) if form else []
+    if item.name == "TMATMUL_ACC":
+        touched.insert(0, (item.operands[0], False))
+    return pipe_of(item), [
+        ((x.buffer, _region(x)) if isinstance(x, Tile) else x, w) for x, w in touched
+    ]
+
+
+def _region(tile: Tile) -> Region:
+    lines, length = tile.shape[::-1] if tile.transposed else tile.shape
+    size = size_of(tile.dtype)
+    return Region.of(tile.address, lines, length * size, tile.pitch * size)
+
+
+def _blame(origins: frozenset[str]) -> str:
+    if not origins:
+        return "the data. The emulator checks bounds as it runs."
+    return f"{', '.join(f'`{name}`' for name in sorted(origins))}. Give the values as scalars."
+
+
+def _describe_race(later: Access, earlier: Access, memory: str) -> str:
+    def line(access: Access) -> str:
+        statement, region = access.statement, access.region
+        verb, place = ("reads", "writes")[access.writes], describe_pipe(access.pipe)
+        return (
+            f"  {statement.name} {verb} bytes {region.start} to {region.end} on {place}, "
+            f"group {access.group}  ({statement.source})"
+        )
+
+    cores = {(access.group, access.pipe // len(ALL_PIPES)) for access in (earlier, later)}
+    if later.group != earlier.group or (len(cores) == 2 and all(core for _, core in cores)):
+        remedy = 'Steps of a "parallel" grid axis must not share what they write.'
+    elif len(cores) == 2:
+        remedy = "Signal the other core after the first, and wait for that before the second."
+    else:
+        remedy = (
+            "Put a pipe_barrier between them."
+            if later.pipe == earlier.pipe
+            else "Put a flag between them."
+        )
+    return "\n".join(
+        [f"a race on {memory}: nothing orders these two.", line(earlier), line(later), remedy]
+    )

@@ -1,0 +1,101 @@
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ascend_xla_backend.cli import app
+
+KERNELS = """\
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+def pick(index, table, scale=1):
+    def kernel(index_ref, table_ref, o_ref):
+        o_ref[...] = table_ref[...] * scale
+    row = pl.BlockSpec((1, 8), lambda i, index: (index[0], 0))
+    spec = pltpu.PrefetchScalarGridSpec(1, (1,), [row], pl.BlockSpec((1, 8)))
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct((1, 8), "f"), grid_spec=spec)(index, table)
+
+def twice(index, table):
+    return pick(index, table) + pick(index, table, 2) + pick(index, table)
+
+def broken(x):
+    return x.nothing
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("k.py").write_text(KERNELS)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["ascend", *command.split()])
+        with pytest.raises(SystemExit) as ending:
+            app.main()
+        return SimpleNamespace(out=capsys.readouterr().out, error=ending.value.code)
+
+    return run
+
+
+@pytest.mark.parametrize("name", app.PASSES)
+def test_inspect_prints_the_ir_after_any_pass(run, name):
+    out = run(f"inspect k.py:pick i32[1] f32[4,8] --set scale=3 --after {name}").out
+    chosen = app.PASSES.index(name) >= app.PASSES.index("legalise")
+    assert ("TMULS" in out, "3.0  # k.py:7" in out) == (chosen, True)
+
+
+def test_saved_text_can_be_checked_and_a_fault_in_it_exits_with_1(run):
+    text = run("inspect k.py:pick i32[1] f32[4,8] --chip 910B1").out
+    Path("p.txt").write_text(text)
+    result = run("check p.txt")
+    assert result.error == 0 and "unproved: the address in `table` depends on `index`" in result.out
+    assert run("check p.txt i32[1]=3").out == "kernel is safe on the 910B1.\n"
+    result = run("check p.txt i32[1]=4 --json")
+    [fault] = json.loads(result.out)
+    assert result.error == 1 and (fault["kind"], fault["file"], fault["line"]) == (
+        "bounds",
+        "k.py",
+        7,
+    )
+
+
+def test_export_gives_each_distinct_kernel_a_folder_with_the_given_inputs(run):
+    np.save("table.npy", np.arange(32.0).reshape(4, 8))
+    assert run("export k.py:twice i32[1]=2 table.npy --out out").error == 0
+    assert sorted(path.name for path in Path("out").iterdir()) == ["1_kernel", "2_kernel"]
+    assert np.fromfile("out/2_kernel/vectors/o.out.bin", "f").tolist() == list(range(32, 48, 2))
+    assert "already exists" in run("export k.py:pick i32[1] table.npy --out out").error
+
+
+def test_a_function_can_come_from_a_module(run):
+    arrays = "f32[1,2,1,8] " * 3 + "f32[1,2,1,8]=-5..0 f32[1,2,1]=0..1"
+    out = run(f"check ling_jax.kernels:kda {arrays} --set backend=ascend").out
+    assert out == "kda_recurrent is safe on the 910B3.\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("check none.py:f", "There is no file none.py"),
+        ("check k.py", "is not file.py:function"),
+        ("check k.py:other", "has no function `other`"),
+        ("check no_module:f", "No module named 'no_module'"),
+        ("check none.txt", "Cannot read none.txt"),
+        ("check k.py:pick i32[1]", "missing 1 required positional argument"),
+        ("check k.py:broken f32[1]", "k.py:16: k.py:broken raised AttributeError"),
+        ("check k.py:pick i32[1] f64[4,8]", "f64[4,8] is not an array"),
+        ("check k.py:pick i32[1]=1,2 f32[4,8]", "do not fit"),
+        ("check k.py:pick i32[1] f32[99999,99999]", "is over 4 GiB"),
+        ("check k.py:pick i32[1]=9 f32[4,8]", "k.py:7: in kernel on the 910B3, TLOAD reaches"),
+        ("inspect jax.numpy:exp f32[1]", "makes no pallas_call"),
+        ("inspect k.py:pick --after nothing", "one of frontend, simplify"),
+        ("inspect k.py:pick i32[1] f32[4,8] --set scale", "is not NAME=VALUE"),
+    ],
+)
+def test_bad_input_gets_a_message(run, command, message):
+    assert message in run(command).error

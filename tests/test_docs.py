@@ -1,0 +1,63 @@
+"""The manual's examples run as they are written."""
+
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+
+import ascend_xla_backend as ascend
+import ling_jax
+from ascend_xla_backend.cli import app
+from tests.support import ROOT, demo
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
+
+
+def run_python(page, folder):
+    (folder / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    return runpy.run_path(str(folder / "page.py"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    page = "docs/tutorial.md"
+    (tmp_path / "layer.py").write_text(blocks(page, "python")[0])
+    assert "a race on UB" in str(run_python(page, tmp_path)["race"])
+    for command in "".join(blocks(page, "sh")).splitlines():
+        monkeypatch.setattr(sys, "argv", shlex.split(command)[2:])
+        with pytest.raises(SystemExit) as ending:
+            app.main()
+        assert ending.value.code == 0
+    printed = re.sub(r"(?m)^ +", "", capsys.readouterr().out)
+    for text in (blocks(page, "text")[0], "= matmul %0, %1", "of 184 KiB", "is safe on the 910B3"):
+        assert text in printed
+    assert "TROWMAX(" in (tmp_path / "softmax_layer" / "kernel.h").read_text()
+
+
+def test_the_plug_in_examples(tmp_path):
+    assert run_python("docs/backend.md", tmp_path)["program"].chip.groups == 10
+
+
+def test_the_program_text_example():
+    program = ascend.parse(blocks("docs/compiler.md", "text")[0])
+    assert ascend.check(program) == []
+    assert ascend.run(program, [[3.0] * 8] * 4)[0].tolist() == [[6.0] * 8] * 4
+
+
+@pytest.mark.parametrize(
+    ("page", "answer"), [("README.md", "= 85"), ("docs/generating.md", "= 42")]
+)
+def test_the_generation_examples(page, answer, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(ling_jax, "LLM", lambda **options: demo())  # already compiled
+    run_python(page, tmp_path)
+    assert answer in capsys.readouterr().out
