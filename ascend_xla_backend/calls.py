@@ -1,6 +1,7 @@
 """Finds the pallas_calls in a function: by tracing it, or by running it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +47,20 @@ def record(
     A launch's operands are what `check` wants as scalars, and `export` as inputs.
     """
     calls: list[Call] = []
+    with recording(calls, target):
+        jax.block_until_ready(function(*arguments, **keywords))
+    return calls
+
+
+@contextmanager
+def recording(calls: list[Call], target: ChipLike | None) -> Iterator[None]:
+    """Appends each launch before it runs, so one that faults is there too."""
     token = _RECORDING.set(calls)
     try:
         with emulate(target), jax.disable_jit(), faults_as_errors():
-            jax.block_until_ready(function(*arguments, **keywords))
+            yield
     finally:
         _RECORDING.reset(token)
-    return calls
 
 
 def trace_calls(

@@ -22,3 +22,7 @@ class AscendError(ValueError):
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(f"{source}: {message}" if source else message)
         self.message, self.source = message, source
+
+
+class EmulatorFault(AscendError):
+    """What the emulator found as it ran, such as an address outside its array."""

@@ -20,8 +20,6 @@ _RESAVED_NAMES = {
     "num_expert_group": "n_group",
     "num_experts_per_token": "num_experts_per_tok",
     "moe_renormalize": "norm_topk_prob",
-    "model_max_length": "max_position_embeddings",
-    "rope_parameters": "rope_scaling",
 }
 
 # Keys that describe fixed behaviour: any other value would be a different model.
@@ -251,9 +249,14 @@ def _original_names(raw: Mapping[str, Any], origin: str) -> dict[str, Any]:
     values.update(
         {old: raw[new] for new, old in _RESAVED_NAMES.items() if raw.get(new) is not None}
     )
-    rope = values.get("rope_scaling")
-    if isinstance(rope, dict) and "rope_theta" in rope:
-        values["rope_theta"] = rope["rope_theta"]
+    if raw.get("max_position_embeddings") is None:
+        values["max_position_embeddings"] = raw.get("model_max_length")
+    # A `rope_scaling` beside `rope_parameters` is the user's own override.
+    for rope in (raw.get("rope_parameters"), raw.get("rope_scaling")):
+        if rope is not None:
+            values["rope_scaling"] = rope
+        if isinstance(rope, dict) and "rope_theta" in rope:
+            values["rope_theta"] = rope["rope_theta"]
     if _ORIGINAL not in names:  # transformers hard-codes these, so it may not write them
         values.setdefault("no_kda_lora", True)
         values.setdefault("gated_attention_proj_granularity_type", "head_wise")

@@ -1,7 +1,7 @@
 """A loaded model, and what can be asked of it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -170,13 +170,15 @@ class LLM:
                 self._engine.step()
         finally:
             scoring.finish_reason = scoring.finish_reason or "cancelled"
-        if scoring.computed < len(ids):
-            raise RuntimeError("A step failed in another thread, and took the caches with it.")
-        return np.concatenate(scoring.logits)
+        return np.stack(scoring.logits)
 
 
 def _is_one_prompt(prompts: Any) -> bool:
-    if isinstance(prompts, str) or as_conversation(prompts) or not hasattr(prompts, "__iter__"):
+    if (
+        isinstance(prompts, str | Mapping)
+        or as_conversation(prompts)
+        or not hasattr(prompts, "__iter__")
+    ):
         return True
     is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
     return getattr(prompts, "ndim", None) == 1 or (is_list and isinstance(prompts[0], Integral))

@@ -10,18 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.calls import trace_calls
+from ascend_xla_backend.calls import recording, trace_calls
+from ascend_xla_backend.checker.check import steering_operands
 from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
 from ascend_xla_backend.cli.arguments import ArraySpec, load_function, parse_keywords
 from ascend_xla_backend.cli.buffer_map import format_buffer_map
 from ascend_xla_backend.cli.kernel_text import format_kernel
 from ascend_xla_backend.compiler import compile_call, kernel_passes, lower_call
-from ascend_xla_backend.errors import AscendError, Source
+from ascend_xla_backend.errors import AscendError, EmulatorFault, Source
 from ascend_xla_backend.files import new_folder, read_text
 
 _T = TypeVar("_T")
@@ -55,6 +57,8 @@ def main() -> None:
         app()
     except AscendError as error:
         sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: out of memory. Use smaller shapes.")
 
 
 @app.command()
@@ -124,7 +128,7 @@ def export(
     chip: ChipOption = None,
     keywords: Keywords = None,
 ) -> None:
-    """Write PTO C++, a launcher, a Makefile and test vectors. Several kernels get a folder each."""
+    """Write PTO C++, a launcher, a Makefile and test vectors: a folder for each launch."""
     with new_folder(out) as staged:
         launches = _launches(target, arrays, chip, keywords)
         names = [
@@ -150,18 +154,27 @@ def _read_program(target: str, chip: str | None, keywords: list[str] | None) -> 
 def _launches(
     target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
 ) -> list[tuple[ascend.Program, Sequence[Any] | None]]:
-    """Each distinct Program, with the operands of its first launch."""
+    """Each launch that differs in its Program, or in the scalars that steer it."""
     random = np.random.default_rng(0)
     arguments = [ArraySpec.parse(text).array(random) for text in arrays or ()]
     if _is_text(target):
         return [(_read_program(target, chip, keywords), arguments or None)]
-    with _blaming_the_function(target):
-        function = partial(load_function(target), **parse_keywords(keywords or []))
-        calls = ascend.record(function, *map(jnp.asarray, arguments), target=chip)
-    first: dict[str, ascend.Call] = {}
+    calls: list[ascend.Call] = []
+    try:
+        with _blaming_the_function(target), recording(calls, chip):
+            function = partial(load_function(target), **parse_keywords(keywords or []))
+            jax.block_until_ready(function(*map(jnp.asarray, arguments)))
+    except EmulatorFault:  # the checker says more about it, unless it depends on the data
+        found = (x for call in calls for x in ascend.check(call.program, call.operands))
+        if not any(x.severity == "error" for x in found):
+            raise
+    distinct: dict[object, ascend.Call] = {}
     for call in _some(calls, target):
-        first.setdefault(str(call.program), call)
-    return [(call.program, call.operands) for call in first.values()]
+        steering = map(call.program.operands.index, steering_operands(call.program))
+        distinct.setdefault(
+            (str(call.program), *(call.operands[n].tobytes() for n in steering)), call
+        )
+    return [(call.program, call.operands) for call in distinct.values()]
 
 
 def _some(calls: list[_T], target: str) -> list[_T]:

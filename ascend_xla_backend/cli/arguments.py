@@ -65,7 +65,7 @@ class ArraySpec:
             try:
                 array = np.load(text, allow_pickle=False)
                 return cls(text, array.shape, jax.dtypes.canonicalize_dtype(array.dtype), array)
-            except (OSError, ValueError, TypeError, EOFError) as error:
+            except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
                 raise AscendError(f"Cannot read an array from {text}: {error}") from None
         match = re.fullmatch(
             r"(\w+)\[((?:[1-9]\d{0,9}[,x]?)*+)\](?:=(.+))?", text.replace(" ", ""), re.ASCII
@@ -81,7 +81,7 @@ class ArraySpec:
     def array(self, random: np.random.Generator) -> np.ndarray:
         """Unless values are given, floats are drawn from -1 to 1, and integers are zero."""
         if isinstance(self.values, np.ndarray):
-            return self.values.astype(self.dtype)
+            return self._narrowed(self.values)
         if prod(self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES:
             raise AscendError(
                 f"{self.text} is over {MAX_ARRAY_BYTES >> 30} GiB. Use a smaller shape."
@@ -106,4 +106,10 @@ class ArraySpec:
             raise AscendError(
                 f"The values in {self.text} do not fit. Give one, all of them, or LOW..HIGH."
             ) from None
-        return np.asarray(values).astype(self.dtype)
+        return self._narrowed(np.asarray(values))
+
+    def _narrowed(self, values: np.ndarray) -> np.ndarray:
+        narrowed = values.astype(self.dtype)
+        if self.dtype.kind in "iub" and (narrowed != values).any():
+            raise AscendError(f"The values in {self.text} do not fit {self.dtype}. Correct them.")
+        return narrowed

@@ -13,7 +13,7 @@ from jax import Array
 
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.emulator.library import TARGET, load_library
-from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.ir.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
@@ -82,13 +82,13 @@ def check_seed(shuffle: object) -> None:
 
 @contextmanager
 def faults_as_errors() -> Iterator[None]:
-    """Turns what the emulator found as it ran into an AscendError."""
+    """Turns what the emulator found as it ran into an EmulatorFault."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not (fault := re.search(r"INVALID_ARGUMENT: (.* on the .*)", str(error))):
             raise
-        raise AscendError(fault[1]) from None
+        raise EmulatorFault(fault[1]) from None
 
 
 def launches() -> Counter[tuple[str, str]]:

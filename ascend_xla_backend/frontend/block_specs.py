@@ -29,7 +29,7 @@ def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Inde
         if by_element and dimension.padding[0]:
             raise AscendError("pl.Element with low padding is not supported. Pad the array.")
         selection.append(Span(index if by_element else index * size, size))
-        if by_element or axes[number].size % size:
+        if by_element or axes[number].size % max(size, 1):
             axes[number] = replace(axes[number], room=axes[number].size)
     return replace(array, axes=tuple(axes)).select(builder, selection)
 

@@ -83,7 +83,9 @@ def _is_in_main_memory(spec: Any) -> bool:
 
 def _overhangs(spec: Any) -> bool:
     pairs = zip(spec.block_shape, spec.array_aval.shape, strict=True)
-    return any(isinstance(x, pl.Element) or size % getattr(x, "block_size", 1) for x, size in pairs)
+    return any(
+        isinstance(x, pl.Element) or size % (getattr(x, "block_size", 1) or 1) for x, size in pairs
+    )
 
 
 def _moves(spec: Any, axis: int) -> bool:

@@ -13,6 +13,7 @@ from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, constant_block, dtype_name
 from ascend_xla_backend.ir.builder import Builder
+from ascend_xla_backend.ir.dtypes import FLOATS
 from ascend_xla_backend.ir.scalars import Index
 
 # rule(context, *operands, **params) returns a Block, or a list if the primitive has many results.
@@ -82,7 +83,9 @@ class Context:
             _refuse_uint16_arithmetic(equation)
             context = replace(self, equation=equation)
             params = {key: _plain(value) for key, value in equation.params.items()}
-            results = _RULES[name](context, *map(read, equation.invars), **params)
+            results = (_empty_rule(equation) or _RULES[name])(
+                context, *map(read, equation.invars), **params
+            )
         except AscendError as error:
             if error.source or not self.follows_source:
                 raise
@@ -94,6 +97,27 @@ def _refuse_uint16_arithmetic(equation: Any) -> None:
     dtypes = (getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars))
     if equation.primitive.name not in _MOVES and any(dtype == np.uint16 for dtype in dtypes):
         raise AscendError("uint16 can only be moved, or bitcast to a 16-bit float. Use int32.")
+
+
+def _empty_rule(equation: Any) -> Rule | None:
+    """Tiles cannot be empty, so what makes or sums an empty array is settled here."""
+
+    def is_empty(atom: Any) -> bool:
+        return 0 in getattr(atom.aval, "shape", ())
+
+    def zeros(context: Context, *_: Any, **__: Any) -> Block:
+        return Block.of(0.0 if context.dtype in FLOATS else 0, context.dtype, context.shape)
+
+    name = equation.primitive.name
+    if equation.primitive.multiple_results or not any(
+        map(is_empty, [*equation.invars, *equation.outvars])
+    ):
+        return None
+    if is_empty(equation.outvars[0]) or name in ("reduce_sum", "reduce_or", "dot_general"):
+        return zeros
+    if name not in ("concatenate", "pad"):
+        raise AscendError("an empty operand is not supported here. Leave it out.")
+    return None
 
 
 def _plain(param: Any) -> Any:

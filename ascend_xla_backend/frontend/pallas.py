@@ -104,11 +104,15 @@ def _arrays(avals: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Ref],
     dynamic = params["grid_mapping"].num_dynamic_grid_bounds
     given = jax_internals.open_jaxpr(params["jaxpr"])[0].debug_info.arg_names or ()
     names = ["extent"] * dynamic + [_identifier(name).removesuffix("_ref") for name in given]
+    taken: set[str] = set()
 
     def array(number: int, aval: Any) -> Ref:
         name, dtype = names[number] if number < len(names) else "", dtype_name(aval.dtype)
         if not name.isidentifier() or [*names, "constants", "workspace"].count(name) > 1:
             name = f"{name if name.isidentifier() else 'array'}_{number}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
         stored = "i8" if dtype == "bool" else held_as(dtype)
         role = "input" if number < len(avals) else "output"
         return Ref.of(Tensor(name, role, stored, tuple(aval.shape)), dtype)  # type: ignore[arg-type]

@@ -100,6 +100,8 @@ class Ref:
 
     def load(self, builder: Builder) -> Block:
         def value(index: tuple[int, ...]) -> Value:
+            if 0 in self.shape:
+                return 0
             view = self.select(builder, index)
             if not self.axes and self.tensor.read_only and self.dtype != "u16":
                 return builder.let("load", view._window(builder))
@@ -110,7 +112,7 @@ class Ref:
     def store(self, builder: Builder, block: Block) -> None:
         if self.tensor.read_only:
             raise AscendError(f"`{self.tensor.name}` is read-only. Alias it to an output.")
-        for index in np.ndindex(self.shape[:-2]):
+        for index in () if 0 in self.shape else np.ndindex(self.shape[:-2]):
             tile = builder.convert(block.tile(builder, index), self.stored)
             self.select(builder, index)._store_tile(builder, tile)
 

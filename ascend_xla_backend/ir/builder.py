@@ -74,6 +74,10 @@ class Builder:
             return a * b
         return a * b if isinstance(b, int) else self.index("mul", a, b)
 
+    def from_either_end(self, index: Index, size: int) -> Index:
+        """A negative index counts back from `size`, as in NumPy."""
+        return index + self.index("lt", index, 0) * size
+
     def unravel(self, index: Index, extents: Sequence[Index]) -> list[Index]:
         """The digits of `index`, the most significant first."""
         digits: list[Index] = []

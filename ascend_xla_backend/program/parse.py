@@ -4,6 +4,7 @@ import re
 from base64 import b64decode
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from ascend_xla_backend.program.text import FORMAT_VERSION
 
 MAX_DEPTH = 64
 MAX_BYTES = 2**30  # of constants, and of workspace
+MAX_ARRAY_BYTES = 2**36  # the most that a chip has
 _T = TypeVar("_T")
 
 _NAME, _COUNT, _DTYPE = r"[A-Za-z_]\w*", r"\d{1,12}", "|".join(NUMPY)
@@ -134,6 +136,8 @@ class _Parser:
             raise AscendError(f"the name `{name}` is taken. Choose another.")
         if earlier and (earlier.dtype, earlier.shape) != (tensor.dtype, shape):
             raise AscendError(f"result `{name}` must have the type and shape of its operand.")
+        if prod(shape) * NUMPY[tensor.dtype].itemsize > MAX_ARRAY_BYTES:
+            raise AscendError(f"`{name}` is over the limit of {MAX_ARRAY_BYTES >> 30} GiB.")
         self.tensors[name] = tensor
         return name
 

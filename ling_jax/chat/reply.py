@@ -10,6 +10,7 @@ from ling_jax.chat.detokeniser import unfinished_length
 from ling_jax.chat.template import Tool
 
 _ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 Section = Literal["reasoning", "content", "call"]
 # A tool call may open while the reasoning is still open, and then closes it.
 _TRANSITIONS: dict[Section, dict[str, Section]] = {
@@ -82,16 +83,17 @@ class ReplyParser:
         position, name = len(name), name.strip()
         while match := _ARGUMENT.match(text, position):
             key, position = match[1].strip(), match.end()
-            arguments[key] = _typed(match[2], self._schema(name, key))
+            arguments[key] = _typed(match[2], self._types(name, key))
         is_whole = re.fullmatch(r"[^\s<]+", name) and not text[position:].strip()
         return ToolCall(name, arguments) if is_whole else None
 
-    def _schema(self, name: str, key: str) -> Any:
+    def _types(self, name: str, key: str) -> set[str]:
         for tool in self._tools:
             function = tool.get("function", tool)
             if function.get("name") == name:
-                return _lookup(function, "parameters", "properties", key)
-        return None
+                root = function.get("parameters")
+                return _json_types(_lookup(root, "properties", key), root)
+        return set()
 
 
 def _lookup(value: Any, *path: str) -> Any:
@@ -100,23 +102,32 @@ def _lookup(value: Any, *path: str) -> Any:
     return value
 
 
-def _allows_string(schema: Any) -> bool:
-    kind, values = _lookup(schema, "type"), _lookup(schema, "enum")
-    options = _lookup(schema, "anyOf") or _lookup(schema, "oneOf")
-    return (
-        "string" in (kind if isinstance(kind, list) else [kind])
-        or (isinstance(values, list) and any(isinstance(value, str) for value in values))
-        or (isinstance(options, list) and any(map(_allows_string, options)))
-    )
+def _json_types(schema: Any, root: Any, followed: set[str] | None = None) -> set[str]:
+    """The types that a JSON Schema mentions for a value. `followed` holds the references seen."""
+    if not isinstance(schema, Mapping):
+        return set()
+
+    def listed(key: str) -> list[Any]:
+        return list(schema[key]) if isinstance(schema.get(key), list | tuple) else []
+
+    followed = set() if followed is None else followed
+    found = {str(kind) for kind in listed("type") or [schema.get("type")] if kind}
+    found |= {_JSON_TYPES.get(type(x), "number") for x in listed("enum")}
+    found |= {_JSON_TYPES.get(type(schema["const"]), "number")} if "const" in schema else set()
+    options = [*listed("anyOf"), *listed("oneOf"), *listed("allOf")]
+    if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
+        followed.add(reference)
+        options.append(_lookup(root, *reference.split("/")[1:]))
+    return found.union(*(_json_types(option, root, followed) for option in options))
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, types: set[str]) -> Any:
     """Templates write strings raw and all else as JSON, so only the schema tells "2" from 2."""
-    if _allows_string(schema):
-        return text
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
-    return value
+    kind = _JSON_TYPES.get(type(value), "number")
+    is_allowed = kind in types or (type(value) is int and "integer" in types)
+    return text if "string" in types and (kind == "string" or not is_allowed) else value

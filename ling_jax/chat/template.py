@@ -16,7 +16,7 @@ Message = Mapping[str, Any]  # as in OpenAI's chat API
 Tool = Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
-_SEAM = "\ufdd0"  # a Unicode noncharacter, reserved for uses like this one
+_SEAMS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # noncharacters, reserved for such uses
 
 
 class ChatTemplate:
@@ -48,7 +48,7 @@ class ChatTemplate:
         """`options` are template variables, such as `enable_thinking`."""
         options.setdefault("add_generation_prompt", True)
         checked = _normalise(messages)
-        _check_tools(tools)
+        check_tools(tools)
         try:
             return self._template.render(messages=checked, tools=tools, **options)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -68,12 +68,22 @@ class ChatTemplate:
         Otherwise a message could end its own turn and write one for another role.
         """
         controls = sorted({*tokenizer.control_tokens.values(), "<role>", "</role>", "<|role_end|>"})
-        checked = _normalise(messages)
-        for message in checked:
-            for control in controls:
-                seamed = control[:1] + _SEAM + control[1:]
-                message["content"] = message["content"].replace(control, seamed)
-        return self.render(checked, tools, **options).split(_SEAM)
+        given = _normalise(messages), tools
+        text = json.dumps(given, ensure_ascii=False, default=str, skipkeys=True)
+        seam = next((mark for mark in _SEAMS if mark not in text), None)
+        if seam is None:
+            raise LingError("The messages use every Unicode noncharacter. Remove some.")
+
+        def seamed(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {seamed(key): seamed(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [seamed(item) for item in value]
+            for control in controls if isinstance(value, str) else ():
+                value = value.replace(control, control[:1] + seam + control[1:])
+            return value
+
+        return self.render(*seamed(given), **options).split(seam)
 
 
 def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -109,7 +119,7 @@ def _normalise_call(call: Any, number: int) -> dict[str, Any]:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _check_tools(tools: Any) -> None:
+def check_tools(tools: Any) -> None:
     if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
         raise LingError("Tools must be a list, as in OpenAI's chat API.")
     for number, tool in enumerate(tools or (), 1):

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer.json."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ REPLY_TAGS = frozenset(
 class Tokenizer:
     def __init__(self, definition: str, origin: str = "tokenizer.json") -> None:
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(definition)
+            # Fine-tuning often leaves these behind, and they would silently change prompts.
+            plain = json.loads(definition) | {"truncation": None, "padding": None}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(plain))
             loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1.0
         except Exception as error:  # the library raises a bare Exception
             raise LingError(

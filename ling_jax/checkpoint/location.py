@@ -35,17 +35,17 @@ def locate(model: str | os.PathLike[str] | None) -> Location:
     """Of a hub repository, this fetches all but the weights."""
     if model is None:
         return Location("the demo model", DEMO_FOLDER)
-    name, path = os.fspath(model), Path(model).expanduser()
-    if path.is_dir():
+    name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112  (unlike Path's, these never raise)
         return Location(name, path)
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110
         raise LingError(
             f"{name} is a file. Give the folder that holds config.json and the weights."
         )
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         raise LingError(
-            f"There is no folder {name}. Give a checkpoint's folder, or a hub id such as "
-            "inclusionAI/Ling-3.0-tiny."
+            f"There is no folder {name} that can be read. Give a checkpoint's folder, or a hub "
+            "id such as inclusionAI/Ling-3.0-tiny."
         )
     return Location(name, _download(name, _SMALL_FILES), on_hub=True)
 

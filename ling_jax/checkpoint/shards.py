@@ -62,11 +62,10 @@ class StoredTensor:
             target[...] = landing
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The weight files, as the index lists them. Their names follow no reliable pattern."""
+def _weight_map(folder: Path) -> dict[str, str]:
     index = folder / INDEX_FILE
     if not index.exists():
-        return [SINGLE_FILE]
+        return {}
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise LingError(f"{index} has no `weight_map`. Download it again.")
@@ -75,15 +74,22 @@ def shard_names(folder: Path) -> list[str]:
             raise LingError(
                 f"{index} puts {tensor} in {name!r}, which is not a file of its folder."
             )
-    return sorted(set(weight_map.values()))
+    return weight_map
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The weight files, as the index lists them. Their names follow no reliable pattern."""
+    return sorted(set(_weight_map(folder).values())) or [SINGLE_FILE]
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    return {
-        tensor.name: tensor
-        for name in shard_names(folder)
-        for tensor in _read_header(folder / name)
-    }
+    """If several shards hold a tensor, the index says which counts."""
+    weight_map, tensors = _weight_map(folder), {}
+    for name in shard_names(folder):
+        for tensor in _read_header(folder / name):
+            if tensor.name not in tensors or weight_map.get(tensor.name) == name:
+                tensors[tensor.name] = tensor
+    return tensors
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

@@ -8,7 +8,9 @@ from itertools import groupby
 from typing import Any, Literal, TextIO
 
 from ling_jax.chat.reply import Text
+from ling_jax.errors import LingError
 from ling_jax.output import Output, Stream
+from ling_jax.sampling import SamplingParams
 
 Format = Literal["text", "ids", "json"]
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,7 +33,9 @@ def write_json(value: Any) -> None:
     write(json.dumps(value, ensure_ascii=not is_unicode) + "\n", sys.stdout)
 
 
-def show_reply(stream: Stream, form: Format, reply_id: Any = None) -> Output:
+def show_reply(
+    stream: Stream, params: SamplingParams, form: Format, reply_id: Any = None
+) -> Output:
     if form == "text":
         _show_text(stream)
     output = stream.output
@@ -42,14 +46,31 @@ def show_reply(stream: Stream, form: Format, reply_id: Any = None) -> Output:
     elif not output.content and not output.tool_calls:
         write("\n", sys.stdout)
 
+    is_full = len(output.token_ids) < params.max_tokens
+    option = "--max-model-len" if is_full else "--max-tokens"
     if output.thinking_cut_short:
         note(
             "The token limit cut the model's thinking short, so there is no answer. "
-            "Raise --max-tokens, or pass --no-thinking."
+            f"Raise {option}, or pass --no-thinking."
         )
     elif output.finish_reason == "length":
-        note(f"The reply ended at the token limit, after {len(output.token_ids):,} tokens.")
+        note(f"The reply ended at the limit of {option}, after {len(output.token_ids):,} tokens.")
+    elif (
+        output.finish_reason == "stop"
+        and output.reasoning
+        and not (output.content or output.tool_calls)
+    ):
+        hint = " --stop applies to the reasoning too." if params.stop else ""
+        note(f"The reply stopped before it gave an answer.{hint}")
     return output
+
+
+def require_finite(outputs: list[Output]) -> None:
+    if failed := sum(output.finish_reason == "error" for output in outputs):
+        raise LingError(
+            f"The model's logits were not finite in {failed} of {len(outputs)} replies. "
+            "The weights may be damaged: run --self-check."
+        )
 
 
 def _show_text(stream: Stream) -> None:

@@ -11,7 +11,7 @@ import typer
 
 import ascend_xla_backend as ascend
 from ling_jax import self_check as checks
-from ling_jax.cli.display import Format, note, show_reply, show_speed, write_json
+from ling_jax.cli.display import Format, note, require_finite, show_reply, show_speed, write_json
 from ling_jax.cli.interactive import chat
 from ling_jax.cli.jobs import (
     Job,
@@ -75,7 +75,7 @@ def generate(
     _at_most_one(a_prompt=has_prompt, file=file, token_ids=token_ids, self_check=self_check)
     _at_most_one(interactive=interactive, file=file, token_ids=token_ids, self_check=self_check)
     no_input = not (has_prompt or file or token_ids is not None or self_check)
-    interactive = interactive or (no_input and sys.stdin.isatty())
+    interactive = interactive or (no_input and bool(sys.stdin) and sys.stdin.isatty())
     for name, value in (("interactive", interactive), ("system", system), ("tools", tools)):
         _at_most_one(raw=raw, **{name: value})
     for name, value in (("system", system), ("tools", tools)):
@@ -135,13 +135,12 @@ def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
             streams.append(llm.stream(job.prompt, job.params))
         except LingError as error:
             raise LingError(f"{job.origin}: {error}" if job.origin else str(error)) from None
-    outputs = [show_reply(stream, form, job.id) for job, stream in zip(jobs, streams, strict=True)]
+    outputs = [
+        show_reply(stream, job.params, form, job.id)
+        for job, stream in zip(jobs, streams, strict=True)
+    ]
     show_speed(outputs, llm.compile_seconds, time.perf_counter() - started)
-    if failed := sum(output.finish_reason == "error" for output in outputs):
-        raise LingError(
-            f"The model's logits were not finite in {failed} of {len(outputs)} replies. "
-            "The weights may be damaged: run --self-check."
-        )
+    require_finite(outputs)
 
 
 def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from ling_jax.chat.template import Message
-from ling_jax.cli.display import Format, note, show_reply, show_speed, write
+from ling_jax.cli.display import Format, note, require_finite, show_reply, show_speed, write
 from ling_jax.cli.jobs import Style
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
@@ -33,7 +33,7 @@ def _ask(label: str) -> str | None:
     if sys.stdin.isatty() and not is_terminal:
         write(label, sys.stderr)
     try:
-        return input(label if is_terminal else "").strip()
+        return input(label if is_terminal else "").removeprefix("\ufeff").strip()
     except EOFError:
         return None
     except UnicodeDecodeError:
@@ -48,13 +48,16 @@ def _reply(llm: LLM, style: Style, form: Format, messages: list[Message]) -> lis
     try:
         stream = llm.stream(style.conversation(messages), style.params)
     except LingError as error:
+        if len(messages) == 1 and not sys.stdin.isatty():
+            raise
         note(f"error: {error} /clear forgets the earlier turns.")
         return None
     try:
-        output = show_reply(stream, form)
+        output = show_reply(stream, style.params, form)
     except KeyboardInterrupt:
         stream.close()
         note("\nStopped. That turn is forgotten.")
         return None
     show_speed([output], llm.compile_seconds - compiled, time.perf_counter() - started)
+    require_finite([output])
     return [*messages, output.message]

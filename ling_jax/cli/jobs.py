@@ -1,5 +1,6 @@
 """Prompts as the command line takes them: one, or a text or JSON Lines file of many."""
 
+import math
 import re
 import sys
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ling_jax.chat.template import Message, Tool
+from ling_jax.chat.template import Message, Tool, check_tools
 from ling_jax.errors import LingError
 from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
 from ling_jax.prompts import Conversation, Prompt
@@ -52,7 +53,7 @@ def _role(message: object) -> object:
 
 
 def read_standard_input() -> str:
-    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
     if len(data) > MAX_TEXT_BYTES:
         raise LingError(f"Standard input is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Cut it.")
     return decode_text(data, "standard input").removesuffix("\n")
@@ -69,6 +70,10 @@ def read_tools(path: Path) -> list[Tool]:
     tools = parse_json(read_text(path), str(path))
     if not isinstance(tools, list):
         raise LingError(f"{path} must hold a JSON list of tools, as in OpenAI's chat API.")
+    try:
+        check_tools(tools)
+    except LingError as error:
+        raise LingError(f"{path}: {error}") from None
     return tools
 
 
@@ -106,8 +111,14 @@ def _json_job(value: Any, style: Style) -> Job:
     )
     [prompt] = given
     if isinstance(prompt, str) and "prompt" in value:
-        return replace(style.job(prompt), id=value.get("id"))
-    if not isinstance(prompt, list):
+        job = style.job(prompt)
+    elif isinstance(prompt, list):
+        is_chat = "messages" in value or (bool(prompt) and isinstance(prompt[0], dict))
+        job = Job(style.conversation(prompt) if is_chat else prompt, style.params)
+    else:
         raise LingError("`prompt` must be text, and `messages` or `token_ids` a list.")
-    is_chat = "messages" in value or (bool(prompt) and isinstance(prompt[0], dict))
-    return Job(style.conversation(prompt) if is_chat else prompt, style.params, id=value.get("id"))
+    if value.get("tools") and not isinstance(job.prompt, Conversation):
+        raise LingError("`tools` need the chat template, which a raw prompt or ids do not use.")
+    if isinstance(value.get("id"), float) and not math.isfinite(value["id"]):
+        raise LingError("`id` is not finite. Use a string or a number.")
+    return replace(job, id=value.get("id"))

@@ -61,8 +61,9 @@ class Engine:
                     self._run(batch)
             except BaseException:
                 # The caches were donated to the step that failed, so their contents are gone.
+                # Whatever is still wanted is fed again.
                 for sequence in self.scheduler.running:
-                    sequence.finish_reason = sequence.finish_reason or "error"
+                    sequence.computed = 0
                 self.runner.reset()
                 raise
 
@@ -82,7 +83,7 @@ class Engine:
             sequence.computed += work.length
             is_fed = sequence.computed == len(sequence.token_ids)
             if isinstance(sequence, Scoring):
-                sequence.logits.append(kept[sequence.drafts][start : start + work.length])
+                sequence.logits[work.start :] = kept[sequence.drafts][start : start + work.length]
                 sequence.finish_reason = "length" if is_fed else sequence.finish_reason
             elif isinstance(sequence, Generation) and is_fed:
                 sequence.times.append(self.now())

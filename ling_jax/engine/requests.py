@@ -15,7 +15,7 @@ class Scoring(Sequence):
     """Its tokens are all given. It keeps the logits after each, or else the MTP layer's."""
 
     drafts: bool = False
-    logits: list[np.ndarray] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list)  # a row for each token
 
 
 @dataclass(eq=False, kw_only=True)

@@ -25,6 +25,9 @@ def twice(index, table):
 
 def broken(x):
     return x.nothing
+
+def onwards(index, table):
+    return pick(index, table) + pick(index + 1, table)
 """
 
 
@@ -64,6 +67,12 @@ def test_saved_text_can_be_checked_and_a_fault_in_it_exits_with_1(run):
     )
 
 
+def test_every_launch_is_checked_with_its_own_scalars(run):
+    assert run("check k.py:onwards i32[1]=2 f32[4,8]").error == 0
+    result = run("check k.py:onwards i32[1]=3 f32[4,8] --json")
+    assert result.error == 1 and [x["kind"] for x in json.loads(result.out)] == ["bounds"]
+
+
 def test_export_gives_each_distinct_kernel_a_folder_with_the_given_inputs(run):
     np.save("table.npy", np.arange(32.0).reshape(4, 8))
     assert run("export k.py:twice i32[1]=2 table.npy --out out").error == 0
@@ -91,7 +100,7 @@ def test_a_function_can_come_from_a_module(run):
         ("check k.py:pick i32[1] f64[4,8]", "f64[4,8] is not an array"),
         ("check k.py:pick i32[1]=1,2 f32[4,8]", "do not fit"),
         ("check k.py:pick i32[1] f32[99999,99999]", "is over 4 GiB"),
-        ("check k.py:pick i32[1]=9 f32[4,8]", "k.py:7: in kernel on the 910B3, TLOAD reaches"),
+        ("check k.py:pick i32[1]=4294967297 f32[4,8]", "do not fit int32"),
         ("inspect jax.numpy:exp f32[1]", "makes no pallas_call"),
         ("inspect k.py:pick --after nothing", "one of frontend, simplify"),
         ("inspect k.py:pick i32[1] f32[4,8] --set scale", "is not NAME=VALUE"),

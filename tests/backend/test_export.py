@@ -94,7 +94,7 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path):
 
 
 def test_names_from_the_user_stay_out_of_the_code(tmp_path):
-    source = "def kernel(constants, é_ref, int):\n    int[...] = constants[...] + é_ref[...]"
+    source = "def kernel(constants, é_ref, constants_0):\n    constants_0[...] = é_ref[...]"
     names = {}
     exec(compile(source, 'a\\\n#error "x".py', "exec"), names)
     call = pl.pallas_call(names["kernel"], jax.ShapeDtypeStruct((2, 2), "f"), name="9 */ bad; name")

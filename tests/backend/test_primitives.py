@@ -36,6 +36,10 @@ FUNCTIONS = {
     "bitcast": lambda x, i: lax.bitcast_convert_type(x, jnp.int32) >> 23,
     "switch": lambda x, i: lax.switch(i[3] - 1, [jnp.abs, jnp.negative, jnp.square], x),
     "scan": lambda x, i: lax.scan(lambda c, r: (jnp.maximum(c, r), c), x[0], x, reverse=True)[1],
+    "empty pieces": lambda x, i: jnp.roll(x, 0, 1) + x[:0].sum(0) + x[:, :0] @ x[:0],
+    "product": lambda x, i: x[2:, :5].prod(1),
+    "logical shift": lambda x, i: lax.shift_right_logical(i - 3, 4),
+    "associative scan": lambda x, i: lax.associative_scan(jnp.maximum, x[:, :7], axis=1),
     "one_hot": lambda x, i: jax.nn.one_hot(i, 6),
     "outer and inner": lambda x, i: jnp.outer(x[0], x[2]) @ x[3] + x[4] @ x[5],
     "scalars": lambda x, i: x * (jnp.exp(x[0, 0] * 0) + i[0] // 2 % 2) - (x[0, 1] > i[1]),
@@ -60,12 +64,20 @@ def test_gelu_is_accurate_in_both_tails():
     np.testing.assert_allclose(emulated(as_kernel(gelu), x), gelu(x), rtol=2e-5)
 
 
-def test_a_ref_can_be_indexed_by_a_scalar_or_by_an_array():
+def test_a_ref_can_be_indexed_by_a_scalar_or_an_array_from_either_end():
     def kernel(x_ref, i_ref, o_ref):
-        o_ref[...] = x_ref[abs(i_ref[...]), :] + x_ref[pl.ds(i_ref[3], 1), :]
+        o_ref[...] = x_ref[i_ref[...], :] + x_ref[pl.ds(i_ref[3], 1), :]
+        o_ref[-2] = x_ref[i_ref[2]] + x_ref[-4, -1]
 
     call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((5, 70), X.dtype))
-    np.testing.assert_array_equal(emulated(call, X, INDICES), X[abs(INDICES)] + X[3])
+    expected = X[INDICES] + X[3]
+    expected[-2] = X[-1] + X[-4, -1]
+    np.testing.assert_array_equal(emulated(call, X, INDICES), expected)
+
+
+def test_a_debug_print_warns_that_it_prints_nothing():
+    with pytest.warns(UserWarning, match=r"test_primitives.py:\d+: .*prints nothing"):
+        ascend.compile(as_kernel(lambda x: pl.debug_print("{}", x[0, 0]) or x), X)
 
 
 def test_copies_from_main_memory_into_scoped_scratch():

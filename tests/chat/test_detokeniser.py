@@ -58,6 +58,12 @@ def test_reply_tags_survive_even_if_flagged_special_and_control_tokens_do_not():
     assert "".join(pieces(tokenizer, tokenizer.encode(f"{text}<|role_end|>"))) == text
 
 
+def test_truncation_and_padding_saved_with_a_tokenizer_are_not_applied():
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    definition = read_json(DEMO_FOLDER / "tokenizer.json") | {"truncation": truncation}
+    assert Tokenizer(json.dumps(definition)).encode("12345") == list(b"12345")
+
+
 @given(text=st.text() | st.just("Naïve 蚂蚁 👩‍👩‍👧  two  spaces\n\ttab"))
 def test_a_real_tokenizers_text_streams_back(real, text):
     ids = real.encode(text)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,6 +31,25 @@ def test_a_reply_starts_inside_the_reasoning():
 
 def test_a_tool_call_ends_open_reasoning_and_its_arguments_follow_the_schema():
     assert parse([f"I need f.{CALL}\n{CALL}"]) == ("I need f.", "", [PARSED, PARSED])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "array"}, {"type": "string"}]}, '["a"]', ["a"]),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, "10001", "10001"),
+        ({"$ref": "#/properties/x"}, "1", 1),
+        ({"const": "1"}, "1", "1"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+    ],
+)
+def test_unions_and_references_type_an_argument_too(schema, written, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}}
+    parser = ReplyParser(False, [{"name": "f", "parameters": parameters}])
+    text = f"<tool_call>f<arg_key>x</arg_key><arg_value>{written}</arg_value></tool_call>"
+    assert parser.push(text) == [ToolCall("f", {"x": value})]
 
 
 def test_a_broken_or_unfinished_call_is_kept_as_content():

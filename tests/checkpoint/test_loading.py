@@ -45,6 +45,15 @@ def test_shards_load_the_same_as_one_file(folder, tmp_path):
     assert_same_weights(folder, sharded)
 
 
+def test_the_index_says_which_copy_of_a_tensor_counts(folder, tmp_path):
+    patched = small_checkpoint(tmp_path / "patched")
+    shutil.copy(patched / "model.safetensors", patched / "a.safetensors")
+    edit_tensors(patched, lambda tensors: tensors[EXPERT].fill(0))
+    weight_map = {EXPERT: "a.safetensors", "model.norm.weight": "model.safetensors"}
+    edit_json(patched / "model.safetensors.index.json", weight_map=weight_map)
+    assert_same_weights(folder, patched)
+
+
 def test_float32_tensors_load_too(folder, tmp_path):
     wide = small_checkpoint(tmp_path / "wide")
     edit_tensors(wide, lambda t: t.update({name: x.astype("f") for name, x in t.items()}))
@@ -89,7 +98,8 @@ def test_an_index_cannot_point_outside_its_folder(folder, refused):
 
 def test_a_wrong_path_says_what_is_wanted(folder, refused):
     refused(folder / "config.json", "is a file. Give the folder")
-    refused(folder / "nowhere", "There is no folder")
+    for name in (folder / "nowhere", "~nobody9/x", "a" * 300):
+        refused(name, "There is no folder")
     refused(folder.parent, "Cannot read .*config.json")
 
 

@@ -75,6 +75,7 @@ def test_a_raw_prompt_and_its_token_ids_continue_alike(run):
 
 def test_it_says_when_the_limit_cuts_thinking_short(run):
     assert "cut the model's thinking short" in run("What is 21 + 34?", "--max-tokens", 3).err
+    assert "--stop applies to the reasoning too" in run("What is 21 + 34?", "--stop", "+").err
 
 
 def test_a_text_file_gives_an_answer_for_each_line_however_it_was_saved(run, tmp_path):
@@ -96,7 +97,7 @@ def test_json_lines_may_mix_forms_and_set_their_own_options(run, tmp_path):
 
 
 def test_a_chat_keeps_its_history_until_cleared(run):
-    turns = "Add 10 and 20.\n\nAdd 10 and 21.\n/clear\nAdd 10 and 22.\n/exit\nAdd 1 and 1.\n"
+    turns = "\ufeffAdd 10 and 20.\n\nAdd 10 and 21.\n/clear\nAdd 10 and 22.\n/exit\nAdd 1 and 1.\n"
     replies = list(map(json.loads, run("-i", "--json", stdin=turns).out.splitlines()))
     assert [reply["content"][-2:] for reply in replies] == ["30", "31", "32"]
     first, second, third = (reply["prompt_token_ids"] for reply in replies)

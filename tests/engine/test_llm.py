@@ -89,6 +89,8 @@ def test_logits_that_are_not_finite_end_the_reply_with_an_error(tmp_path):
 
 def test_the_engine_recovers_from_an_interrupted_step(llm, monkeypatch):
     [expected] = llm.generate("Hello", GREEDY)
+    bystander = llm.stream("Hello", GREEDY)
+    next(bystander)
 
     def interrupted(step):
         llm._engine.runner.caches[0].states.delete()
@@ -97,7 +99,7 @@ def test_the_engine_recovers_from_an_interrupted_step(llm, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(llm._engine.runner, "forward", interrupted)
         llm.generate("Hello", GREEDY)
-    assert llm.generate("Hello", GREEDY) == [expected]
+    assert llm.generate("Hello", GREEDY) == [expected] == [bystander.output]
 
 
 def test_an_enclosing_emulate_outranks_the_chip_option(folder):
@@ -114,6 +116,7 @@ def test_an_enclosing_emulate_outranks_the_chip_option(folder):
         ([""], "prompt is empty"),
         ([[1], [512]], "Prompt 2: Token id 512 .* from 0 to 511"),
         ([[1.5]], "A prompt is text"),
+        (user("Hi")[0], "A prompt is text"),
         ([[1] * 64], "64 tokens.*raise max_model_len"),
         (["a" * 10**7], "10,000,000 characters"),
         (["\ud800"], "not valid Unicode"),

@@ -46,6 +46,8 @@ def test_a_config_that_transformers_saved_again_means_the_same():
         "rope_parameters": {"rope_type": "default", "rope_theta": FLASH["rope_theta"]},
     }
     assert parse_config(resaved) == parse_config(FLASH)
+    override = {"rope_scaling": {"rope_type": "yarn", "factor": 2}}
+    assert parse_config(resaved | override) == parse_config(FLASH | override) != parse_config(FLASH)
 
 
 @pytest.mark.parametrize(

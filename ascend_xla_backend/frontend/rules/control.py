@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_xla_backend import jax_internals
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.frontend.interpreter import Context, rule
 from ascend_xla_backend.frontend.refs import Ref
@@ -119,6 +120,8 @@ def while_(
 
     def test() -> None:
         [goes_on] = context.evaluate(cond_jaxpr, *operands[:cond_nconsts], *_read(builder, cells))
+        if goes_on.shape:
+            raise AscendError("its condition is an array, as under vmap. Loop on `.any()` of it.")
         condition.append(goes_on.index(builder))
 
     def turn() -> None:

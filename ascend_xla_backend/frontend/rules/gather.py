@@ -43,7 +43,8 @@ def gather_by_arrays(
         for axis, table in tables.items():
             own = zip(position[len(batch) - len(table.shape) :], table.shape, strict=True)
             entry = table.select(builder, [0 if size == 1 else i for i, size in own]).load(builder)
-            chosen[axis] = _clamp(builder, entry.index(builder), ref.shape[axis] - 1)
+            index = builder.from_either_end(entry.index(builder), ref.shape[axis])
+            chosen[axis] = _clamp(builder, index, ref.shape[axis] - 1)
         target = result.select(builder, [*(Span(0, size) for size in shape[:first]), *position])
         target.store(builder, ref.select(builder, chosen).load(builder))
 

@@ -1,5 +1,6 @@
 """Reading, writing and copying refs, and a kernel's place in its grid."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +26,7 @@ def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
         return index.index(builder) if isinstance(index, Block) else int(index)
 
     if not isinstance(index, pl.Slice):
-        return position(index)
+        return builder.from_either_end(position(index), size)
     if isinstance(index.size, Block):
         return Span(position(index.start), size, index.stride, position(index.size))
     return Span(position(index.start), int(index.size), index.stride)
@@ -52,7 +53,7 @@ def _read(builder: Builder, ref: Ref, transforms: Sequence[Any], shape: tuple[in
         return _view(builder, ref, transforms).load(builder)
     ref = _view(builder, ref, transforms[:-1])
     selections = [
-        _selection(builder, index, size) if isinstance(index, pl.Slice) else index
+        index if isinstance(index, Block) else _selection(builder, index, size)
         for index, size in zip(indices, ref.shape, strict=True)
     ]
     return gather_by_arrays(builder, ref, selections, shape)
@@ -126,6 +127,13 @@ def copy(context: Context, *operands: Any, tree: Any, **params: Any) -> list[Blo
 
 @rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
 def nothing(context: Context, *operands: Any, **params: Any) -> list[Block]:
+    return []
+
+
+@rule("debug_print", "debug_callback")
+def debug_print(context: Context, *operands: Any, **params: Any) -> list[Block]:
+    message = "the Ascend backend prints nothing. Write the value to an output to see it."
+    warnings.warn(f"{context.builder.source}: {message}", stacklevel=1)
     return []
 
 

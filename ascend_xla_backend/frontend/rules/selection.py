@@ -64,6 +64,13 @@ for _name, _combine in (("sum", lax.add), ("prod", lax.mul), ("max", lax.max), (
     decomposition(f"cum{_name}")(partial(_scan, _combine))
 
 
+@decomposition("reduce_prod")
+def product(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    for axis in sorted(axes, reverse=True):
+        x = lax.index_in_dim(lax.cumprod(x, axis), -1, axis, keepdims=False)
+    return x
+
+
 @decomposition("rev")
 def reverse(x: Array, *, dimensions: Sequence[int]) -> Array:
     for axis in dimensions:

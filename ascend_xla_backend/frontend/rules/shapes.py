@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, constant_block, tile_shape
 from ascend_xla_backend.frontend.interpreter import Context, decomposition, rule
 from ascend_xla_backend.frontend.refs import Ref, Span
@@ -106,7 +105,7 @@ def slice_(
 @rule("concatenate")
 def concatenate(context: Context, *parts: Block, dimension: int) -> Block:
     builder, shape = context.builder, context.shape
-    axis = dimension - len(shape) + 2
+    axis, parts = dimension - len(shape) + 2, tuple(x for x in parts if 0 not in x.shape)
     if axis < 0:
         return Block(shape, context.dtype, np.concatenate([x.values for x in parts], dimension))
     return Block.build(
@@ -166,7 +165,10 @@ def tile(x: Array, *, reps: Sequence[int]) -> Array:
 def pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
     for axis, (before, after, between) in enumerate(padding_config):
         if between:
-            raise AscendError("padding between elements is not supported. Store with a stride.")
+            size, spread = x.shape[axis] * (between + 1), lax.expand_dims(x, [axis + 1])
+            x = lax.concatenate([spread, *[jnp.full(spread.shape, value)] * between], axis + 1)
+            x = x.reshape(*x.shape[:axis], size, *x.shape[axis + 2 :])
+            x = lax.slice_in_dim(x, 0, size - between, axis=axis)
         x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
         low, high = (
             [jnp.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value)] if size > 0 else []
