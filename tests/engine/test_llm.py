@@ -105,9 +105,11 @@ def test_the_engine_recovers_from_an_interrupted_step(llm, monkeypatch):
 def test_an_enclosing_emulate_outranks_the_chip_option(folder):
     llm, before = LLM(folder, "ascend", chip="910B4", **OPTIONS), ascend.launches()
     llm.logits([1])
+    between = ascend.launches()
     with ascend.emulate("910_9391"):
         llm.logits([1])
-    assert set(ascend.launches() - before) == {("kda_recurrent", c) for c in ("910B4", "910_9391")}
+    assert {chip for _, chip in between - before} == {"910B4"}
+    assert {chip for _, chip in ascend.launches() - between} == {"910_9391"}
 
 
 @pytest.mark.parametrize(

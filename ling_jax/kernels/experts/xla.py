@@ -37,5 +37,6 @@ def mix_experts(
         hidden = swiglu(project(rows, gate, dtype), project(rows, up, dtype), limit)
         return outputs.at[tile].set(project(hidden, down, dtype))
 
-    empty = jnp.zeros((*routing.tile_tokens.shape, x.shape[1]), jnp.float32)
+    # Any values will do. Given zeros, XLA would allocate every layer's at the start of the step.
+    empty = jnp.broadcast_to(x[0].astype(jnp.float32), (*routing.tile_tokens.shape, x.shape[1]))
     return routing.combine(lax.fori_loop(0, routing.count, run_tile, empty), weights)
