@@ -111,6 +111,8 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
             yield f"does not take shapes {', '.join(f'{x.rows}x{x.columns}' for x, _ in placed)}"
     if "b" in sizes and sizes["b"] != -(-sizes["c"] // 8):
         yield f"needs a mask of one bit for each of {sizes['c']} columns"
+    if "corner" in form.operands and not _is_window(*item.operands):
+        yield f"needs a window that starts on a fractal and lies inside its {dtypes[1]} source"
     for x, wanted in pairs:
         if wanted in WORDS and x not in WORDS[wanted]:
             yield f"has no {wanted} mode {x}"
@@ -118,6 +120,15 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
             yield f"cannot use {x} as a {wanted} of type {dtypes[-1]}"
         if wanted == "tmp" and not _is_enough_scratch(x, item):
             yield f"needs more scratch than {x.rows}x{x.columns} {x.dtype}"
+
+
+def _is_window(part: Tile, whole: Tile, *corner: object) -> bool:
+    return all(
+        isinstance(start, int)
+        and 0 <= start <= room - size
+        and start % fractal_side(part.dtype) == 0
+        for start, size, room in zip(corner, part.shape, whole.shape, strict=True)
+    )
 
 
 def _is_scalar(x: object, dtype: str, wanted: str) -> bool:

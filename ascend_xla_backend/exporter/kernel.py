@@ -172,6 +172,8 @@ class _Function:
         def argument(x: Any) -> str:
             if isinstance(x, Tile):
                 return self.tile(x)
+            if name == "TEXTRACT":
+                return str(x)
             if isinstance(x, str):
                 return f"RoundMode::CAST_{x}" if name == "TCVT" else f"CmpMode::{x}"
             is_plain = dtype == "f32" or (dtype == "i32" and isinstance(x, int))
@@ -182,7 +184,7 @@ class _Function:
             )
 
         words = list(map(argument, operands))
-        words += {"TEXTRACT": ["0", "0"], "TCOLSUM": ["false"]}.get(name, [])
+        words += {"TEXTRACT": ["0"] * (4 - len(words)), "TCOLSUM": ["false"]}.get(name, [])
         return f"{name}({', '.join(words[:1] * (name == 'TMATMUL_ACC') + words)})"
 
     def transfer(self, verb: str, tile: Tile, window: Window) -> str:

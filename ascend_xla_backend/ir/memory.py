@@ -21,7 +21,7 @@ class Tensor:
     role: Literal["input", "output", "constant", "workspace", "temporary"]
     dtype: str
     shape: tuple[int, ...]
-    data: np.ndarray | None = None  # a constant's values
+    data: np.ndarray | None = None  # a constant's values, or an operand's if tracing settled them
 
     @property
     def read_only(self) -> bool:

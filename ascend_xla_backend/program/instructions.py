@@ -26,10 +26,10 @@ SYNCHRONISATION = {
 class Form:
     """One legal use of an instruction. The first operand is written, and the rest are read.
 
-    An operand is `scalar`, `variable`, `tmp` (scratch in UB), a key of WORDS, or `PLACE:rc`, where
-    r and c name its rows and columns: a letter has one value throughout. A mask has b bytes
-    to a row.
-    A `^` after it marks a column that is stored as a row.
+    An operand is `scalar`, `variable`, `tmp` (scratch in UB), `corner` (the row or column where a
+    window of the source begins), a key of WORDS, or `PLACE:rc`, where r and c name its rows and
+    columns: a letter has one value throughout. A mask has b bytes to a row. A `^` after it marks
+    a tile that is stored transposed.
     """
 
     core: str
@@ -60,6 +60,7 @@ _FI = (*_F, "i32")
 _CUBE = (*_F, "bf16", "i8")
 _ANY = (*_FI, "bf16", "i8", "u8")
 _PRODUCTS = [("i32" if dtype == "i8" else "f32", dtype, dtype) for dtype in _CUBE]
+_NARROWINGS = [("f16", "f32"), ("bf16", "f32")]
 _CASTS = [("f32", "f16"), ("f32", "bf16"), ("f32", "i32"), ("f16", "i8")]
 
 INSTRUCTIONS: dict[str, list[Form]] = {
@@ -69,12 +70,12 @@ INSTRUCTIONS: dict[str, list[Form]] = {
     ],
     "TSTORE": [
         _form("vector", "MTE3", "GM:rc UB:rc", _ANY),
-        _form("cube", "FIX", "GM:rc L0C:rc", ("f32", "i32")),
+        _form("cube", "FIX", "GM:rc L0C:rc", _same(("f32", "i32"), 2) + _NARROWINGS),
     ],
     "TEXTRACT": [
-        _form("cube", "MTE1", f"{buffer}:rc L1:rc{mark}", _CUBE)
+        _form("cube", "MTE1", f"{buffer}:rc {source}", _CUBE)
         for buffer in ("L0A", "L0B")
-        for mark in ("", "^")
+        for source in ("L1:rc", "L1:rc^", "L1:RC corner corner", "L1:RC^ corner corner")
     ],
     "TMATMUL": [_form("cube", "M", "L0C:mn L0A:mk L0B:kn", _PRODUCTS)],
     "TMATMUL_ACC": [_form("cube", "M", "L0C:mn L0A:mk L0B:kn", _PRODUCTS)],
@@ -88,7 +89,10 @@ INSTRUCTIONS: dict[str, list[Form]] = {
     ],
     **_vector("TEXP TLOG TSQRT TABS", "UB:rc UB:rc", _F, True),
     **_vector("TCVT", "UB:rc UB:rc rounding", _CASTS + [(b, a) for a, b in _CASTS]),
-    **_vector("TMOV", "UB:rc UB:rc", _ANY),
+    "TMOV": [
+        _form("vector", "V", "UB:rc UB:rc", _ANY),
+        _form("cube", "FIX", "L1:rc L0C:rc", _NARROWINGS),
+    ],
     **_vector("TEXPANDS", "UB:rc scalar", _FI),
     **_vector("TROWSUM", "UB:r1^ UB:rc tmp", _FI),
     **_vector("TROWMAX", "UB:r1^ UB:rc tmp", _F),

@@ -14,16 +14,22 @@ Argument Transposed(Argument tile) {
   return tile;
 }
 
+// What is left of a tile from a row and a column on.
+Argument From(Argument tile, int64_t row, int64_t column) {
+  tile.data += (row * tile.row_step + column * tile.column_step) * SizeOf(tile.dtype);
+  return tile;
+}
+
 template <int kLanes>
 void Execute(const Issued& issued) {
   const auto& [d, a, b, c, _] = issued.arguments;
   auto max = [](auto x, auto y) { return Max(x, y); };
   auto divide = [](auto x, auto y) { return float(x) / float(y); };
   switch (issued.statement->opcode) {
-    case Opcode::kTLoad:
+    case Opcode::kTLoad: return Transfer(d, a);
     case Opcode::kTStore:
-    case Opcode::kTExtract:
-    case Opcode::kTMov: return Transfer(d, a);
+    case Opcode::kTMov: return d.dtype == a.dtype ? Transfer(d, a) : Convert(d, a, Word::kRint);
+    case Opcode::kTExtract: return Transfer(d, From(a, b.integer, c.integer));
     case Opcode::kTTrans: return Transfer(d, Transposed(a));
     case Opcode::kTMatmul:
     case Opcode::kTMatmulAcc:
