@@ -1,4 +1,4 @@
-"""Lowers Pallas kernels to Huawei Ascend: checks them, emulates them and exports PTO C++."""
+"""Lowers Pallas kernels to Huawei Ascend: checks, emulates and times them, and exports PTO C++."""
 
 from ascend_xla_backend.calls import Call, compile, record
 from ascend_xla_backend.checker.check import check
@@ -11,12 +11,14 @@ from ascend_xla_backend.frontend.interpreter import register_rule
 from ascend_xla_backend.hook import current_chip, emulate
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.timing.profile import Profile, profile
 
 __all__ = [
     "AscendError",
     "Call",
     "Chip",
     "Diagnostic",
+    "Profile",
     "Program",
     "check",
     "compile",
@@ -25,6 +27,7 @@ __all__ = [
     "export",
     "launches",
     "parse",
+    "profile",
     "record",
     "register_rule",
     "run",

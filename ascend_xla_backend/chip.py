@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,51 @@ _RANGES = {
     "pipe_flags": (2, 16),
     "core_flags": (2, 16),
     "core_flag_depth": (1, 255),
+    "queue_depth": (2, 256),
+}
+# A chip file may sort its figures into these tables, by where they come from.
+_ORIGINS = ("published", "fitted", "assumed")
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """What the timing model knows of a chip. A rate is in bytes a cycle.
+
+    chips/cores/dav-c220.toml says what each figure means, and where it comes from.
+    """
+
+    hbm_gb_per_s: float
+    hbm_efficiency: float
+    hbm_write_cost: float
+    hbm_core_rate: float
+    l2_group_rate: float
+    l2_read_rate: float
+    l2_sharing_cost: float
+    l2_sharing_cycles: float
+    ub_store_rate: float
+    l0c_store_rate: float
+    memory_latency_cycles: float
+    transfer_cycles: float
+    row_cycles: float
+    l0a_rate: float
+    l0b_rate: float
+    extract_cycles: float
+    l0c_move_rate: float
+    l0c_move_cycles: float
+    matmul_cycles: float
+    matmul_latency_cycles: float
+    vector_interval_cycles: float
+    issue_cycles: float
+    scalar_read_cycles: float
+    core_flag_cycles: float
+    launch_us: float
+    launch_group_us: float
+
+
+# The model divides by a rate, so only a cost or a delay may be zero.
+_SPEED_RANGES = {
+    field.name: (0 if field.name.endswith(("_cycles", "_us", "_cost")) else 0.01, 10**6)
+    for field in fields(Speeds)
 }
 
 
@@ -51,18 +96,21 @@ class Chip:
     pipe_flags: int
     core_flags: int
     core_flag_depth: int
+    queue_depth: int
+    speeds: Speeds
 
     def capacity(self, buffer: str) -> int:
         """The bytes of an on-core buffer that a kernel may use."""
         reserved = self.ub_reserved_kib if buffer == "UB" else 0
         return int(getattr(self, f"{buffer.lower()}_kib") - reserved) * 1024
 
-    def changes(self) -> dict[str, int]:
+    def changes(self) -> dict[str, float]:
         """Where it differs from its base."""
-        base = shipped_chip(self.base)
-        return {
-            key: getattr(self, key) for key in _RANGES if getattr(self, key) != getattr(base, key)
-        }
+        base = shipped_chip(self.base)._figures()
+        return {key: value for key, value in self._figures().items() if value != base[key]}
+
+    def _figures(self) -> dict[str, float]:
+        return {key: getattr(self, key) for key in _RANGES} | vars(self.speeds)
 
 
 ChipLike = str | os.PathLike[str] | Chip
@@ -87,7 +135,8 @@ def shipped_chip(name: str) -> Chip:
         )
     values = _read(_FOLDER / f"{wanted}.toml")
     values |= _read(_FOLDER / "cores" / f"{values.pop('core')}.toml")
-    return Chip(wanted, wanted, **values)
+    speeds = Speeds(**{key: float(values.pop(key)) for key in _SPEED_RANGES})
+    return Chip(wanted, wanted, speeds=speeds, **values)
 
 
 def extend_chip(name: str, base: str, changes: Mapping[str, Any]) -> Chip:
@@ -96,18 +145,26 @@ def extend_chip(name: str, base: str, changes: Mapping[str, Any]) -> Chip:
             f"a chip cannot be named {name!r}. Use letters, digits, '.', '_' and '-'."
         )
     for key, value in changes.items():
-        if key not in _RANGES:
-            raise AscendError(f"a chip has no `{key}`. The keys are {', '.join(_RANGES)}.")
-        least, most = _RANGES[key]
-        if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            raise AscendError(f"`{key}` is {value!r}; give a whole number from {least} to {most}.")
+        _check_figure(key, value)
     original = shipped_chip(base)
-    chip = replace(original, name=name, **{key: int(value) for key, value in changes.items()})  # type: ignore[arg-type]
+    sizes: dict[str, Any] = {key: int(value) for key, value in changes.items() if key in _RANGES}
+    speeds = {key: float(value) for key, value in changes.items() if key not in _RANGES}
+    chip = replace(original, name=name, speeds=replace(original.speeds, **speeds), **sizes)
     if chip.name == chip.base and chip != original:
         raise AscendError(f"{name} is the chip that this one extends. Give it a name of its own.")
     if chip.capacity("UB") <= 0:
         raise AscendError("`ub_reserved_kib` must be less than `ub_kib`.")
     return chip
+
+
+def _check_figure(key: str, value: Any) -> None:
+    ranges = _RANGES | _SPEED_RANGES
+    if key not in ranges:
+        raise AscendError(f"a chip has no `{key}`. The keys are {', '.join(ranges)}.")
+    (least, most), is_whole = ranges[key], key in _RANGES
+    if type(value) not in (int, float) or not least <= value <= most or (is_whole and value % 1):
+        kind = "a whole number" if is_whole else "a number"
+        raise AscendError(f"`{key}` is {value!r}; give {kind} from {least} to {most}.")
 
 
 def _read_chip(path: Path) -> Chip:
@@ -123,6 +180,10 @@ def _read_chip(path: Path) -> Chip:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        values = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise AscendError(f"{path} is not valid TOML: {error}.") from None
+    for origin in _ORIGINS:
+        if isinstance(values.get(origin), dict):
+            values |= values.pop(origin)
+    return values

@@ -1,4 +1,4 @@
-"""A Program as the words that the native decoder reads (emulator/native/program.cc).
+"""A Program as the words that the native decoder reads (native/program.cc).
 
 Control flow becomes jumps, and variables, memories and strings become numbers.
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 from ascend_xla_backend.ir.control import Body, For, If, Let, While
 from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Window
+from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.scalars import Index, Real, name_of, variable
 from ascend_xla_backend.program.instructions import pipe_of
 from ascend_xla_backend.program.program import BUFFERS, GROUP, LANE, Instruction, Program, Tile
@@ -24,6 +24,18 @@ def encode(program: Program) -> tuple[np.ndarray, str]:
     The call's arrays are the constants, the operands and the results, in that order.
     """
     return _Encoder(program).encode()
+
+
+def flatten(body: Body) -> list[Let | Instruction]:
+    """A stream's statements, as the native code numbers them."""
+    code: list[Any] = []
+    _flatten(body, code)
+    return code
+
+
+def arrays_of(program: Program) -> list[Tensor]:
+    """The memories that follow the on-core buffers, in the order of their numbers."""
+    return [program.workspace, program.constants, *program.operands, *program.results]
 
 
 def _flatten(body: Body, code: list[Any]) -> None:
@@ -60,14 +72,13 @@ class _Encoder:
         self.program = program
         self.strings: dict[str, int] = {}
         self.variables = {name_of(GROUP): 0, name_of(LANE): 1}
-        self.tensors = [program.workspace, program.constants, *program.operands, *program.results]
+        self.tensors = arrays_of(program)
         self.memories = {x: number for number, x in enumerate([*BUFFERS, *self.tensors])}
 
     def encode(self) -> tuple[np.ndarray, str]:
         program, streams = self.program, []
         for body in (program.cube, program.vector):
-            code: list[Any] = []
-            _flatten(body, code)
+            code = flatten(body)
             streams += [len(code), *(word for item in code for word in self.statement(item))]
         sizes = [(name, program.chip.capacity(name)) for name in BUFFERS]
         sizes += [(tensor.name, tensor.size) for tensor in self.tensors]

@@ -25,6 +25,7 @@ MAX_ARRAY_BYTES = 2**36  # the most that a chip has
 _T = TypeVar("_T")
 
 _NAME, _COUNT, _DTYPE = r"[A-Za-z_]\w*", r"\d{1,12}", "|".join(NUMPY)
+_FIGURE = rf"{_COUNT}(?:\.\d+)?(?:e-\d+)?"
 _VARIABLE = r"[a-z]\w*"
 _TERM = rf"(?:(?:\d{{1,30}}\*)?{_VARIABLE}|\d{{1,30}})"
 _INDEX = rf"-?{_TERM}(?:[+-]{_TERM})*"
@@ -123,10 +124,10 @@ class _Parser:
         )
 
     def chip(self) -> Chip:
-        match = self.expect(rf"chip (\S+)(?: extends (\S+)((?: \w+={_COUNT})*))?", "`chip NAME`")
+        match = self.expect(rf"chip (\S+)(?: extends (\S+)((?: \w+={_FIGURE})*))?", "`chip NAME`")
         if not match[2]:
             return shipped_chip(match[1])
-        changes = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", match[3])}
+        changes = {key: float(value) for key, value in re.findall(r"(\w+)=(\S+)", match[3])}
         return extend_chip(match[1], match[2], changes)
 
     def array(self, match: re.Match[str], role: Any) -> str:

@@ -11,6 +11,15 @@ constexpr size_t kQueueDepth = 256;
 
 bool IsTileInstruction(const Issued& issued) { return issued.statement->opcode >= Opcode::kTLoad; }
 
+int32_t RunScalar(const Issued& issued) {
+  const auto& [_, a, b, c, unused] = issued.arguments;
+  const Opcode opcode = issued.statement->opcode;
+  if (opcode != Opcode::kLoad && opcode != Opcode::kGetValue) {
+    return ComputeScalar(opcode, a.integer, b.integer, c.integer);
+  }
+  return a.data ? LoadScalar(a.dtype, a.data) : 0;  // zero past the array's edge
+}
+
 void FillWithNaN(const Argument& tile) {
   const int size = SizeOf(tile.dtype);
   for (int64_t row = 0; row < tile.rows; ++row) {
@@ -71,7 +80,7 @@ bool Core::Retire(std::deque<Issued>& queue) {
 bool Core::Run(const Issued& issued) {
   const Statement& statement = *issued.statement;
   if (statement.opcode <= Opcode::kGetValue) {
-    variables_[statement.operands[0].value.constant] = ComputeScalar(issued);
+    variables_[statement.operands[0].value.constant] = RunScalar(issued);
     return true;
   }
   if (!IsTileInstruction(issued)) return Synchronise(issued);
@@ -132,27 +141,20 @@ Argument Core::Resolve(const Operand& operand, const Statement& statement) const
   const int64_t last =
       (argument.rows - 1) * argument.row_step + (argument.columns - 1) * argument.column_step;
   const int64_t end = value + (last + 1) * SizeOf(operand.dtype);
-  if (value < 0 || end > memory.size) {
-    Fail(statement, "reaches bytes " + std::to_string(value) + " to " + std::to_string(end) +
-                        " of `" + std::string(memory.name) + "`, which has " +
-                        std::to_string(memory.size) +
-                        ". Check the index, and the values that it is computed from");
-  }
+  if (value < 0 || end > memory.size) Fail(statement, DescribeOverrun(memory, value, end));
   argument.data = memories_[operand.memory] + value;
   return argument;
 }
 
 void Core::CheckFinished() const {
   for (const auto& queue : queues_) {
-    if (!queue.empty()) Fail(*queue.front().statement, "never finishes: the cores are deadlocked");
+    if (!queue.empty()) Fail(*queue.front().statement, kDeadlock);
   }
-  if (next_ < stream_.size()) Fail(stream_[next_], "never finishes: the cores are deadlocked");
+  if (next_ < stream_.size()) Fail(stream_[next_], kDeadlock);
 }
 
 void Core::Fail(const Statement& statement, const std::string& fault) const {
-  const std::string where = statement.source.empty() ? "" : std::string(statement.source) + ": ";
-  throw std::runtime_error(where + "in " + std::string(launch_.program.name) + ", " +
-                           std::string(statement.name) + " " + fault + ".");
+  throw Fault(launch_.program, statement, fault);
 }
 
 }  // namespace ascend

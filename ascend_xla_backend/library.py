@@ -1,4 +1,4 @@
-"""Finds and loads the emulator's shared library."""
+"""Finds and loads the shared library that holds the emulator and the timing model."""
 
 import ctypes
 import hashlib
@@ -28,6 +28,7 @@ def load_library() -> ctypes.CDLL:
     library.AscendSourceDigest.restype = library.AscendLaunchCounts.restype = ctypes.c_char_p
     if library.AscendSourceDigest().decode() != _source_digest():
         raise AscendError(f"{path} was built from other sources than these. {_REBUILD}")
+    library.AscendSimulate.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.AscendEmulate), platform="cpu")
     return library
 
@@ -35,9 +36,7 @@ def load_library() -> ctypes.CDLL:
 def _source_digest() -> str:
     """As CMakeLists.txt computes it."""
     files = sorted(
-        path
-        for path in Path(__file__).with_name("native").iterdir()
-        if path.suffix in (".cc", ".h")
+        path for path in Path(__file__).parent.glob("*/native/*") if path.suffix in (".cc", ".h")
     )
     digests = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
     return hashlib.sha256(digests.encode()).hexdigest()

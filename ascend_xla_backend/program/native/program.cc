@@ -78,7 +78,7 @@ class Reader {
   template <class T>
   static T Find(const Names<T>& names, std::string_view name) {
     auto found = names.find(name);
-    if (found == names.end()) throw std::runtime_error("The emulator lacks " + std::string(name));
+    if (found == names.end()) throw std::runtime_error("The decoder lacks " + std::string(name));
     return found->second;
   }
 
@@ -124,6 +124,20 @@ class Reader {
 
 Program Decode(const int64_t* words, std::string_view strings) {
   return Reader(words, strings).ReadProgram();
+}
+
+std::runtime_error Fault(const Program& program, const Statement& statement,
+                         const std::string& fault) {
+  const std::string where = statement.source.empty() ? "" : std::string(statement.source) + ": ";
+  const std::string_view name = statement.opcode <= Opcode::kJumpUnless ? "a loop" : statement.name;
+  return std::runtime_error(where + "in " + std::string(program.name) + ", " + std::string(name) +
+                            " " + fault + ".");
+}
+
+std::string DescribeOverrun(const Memory& memory, int64_t start, int64_t end) {
+  return "reaches bytes " + std::to_string(start) + " to " + std::to_string(end) + " of `" +
+         std::string(memory.name) + "`, which has " + std::to_string(memory.size) +
+         ". Check the index, and the values that it is computed from";
 }
 
 }  // namespace ascend

@@ -1,30 +1,28 @@
 // The scalar unit's operations. A variable holds an int32, or a float's bits.
 #pragma once
 
-#include "execute.h"
+#include <cstddef>
+
 #include "numbers.h"
+#include "program.h"
 
 namespace ascend {
 
-inline int32_t LoadScalar(const Argument& x) {
-  if (x.rows == 0 || x.columns == 0) return 0;  // past the array's edge
-  switch (x.dtype) {
-    case DType::kF16: return BitCast<int32_t>(float(*x.Row<Half>(0)));
-    case DType::kBF16: return BitCast<int32_t>(float(*x.Row<BFloat16>(0)));
-    case DType::kI8: return *x.Row<int8_t>(0);
-    default: return *x.Row<int32_t>(0);
+inline int32_t LoadScalar(DType dtype, const std::byte* place) {
+  switch (dtype) {
+    case DType::kF16: return BitCast<int32_t>(float(*reinterpret_cast<const Half*>(place)));
+    case DType::kBF16: return BitCast<int32_t>(float(*reinterpret_cast<const BFloat16*>(place)));
+    case DType::kI8: return *reinterpret_cast<const int8_t*>(place);
+    default: return *reinterpret_cast<const int32_t*>(place);
   }
 }
 
 // Integer edge cases give what XLA gives.
-inline int32_t ComputeScalar(const Issued& issued) {
-  const auto& [_, first, second, third, unused] = issued.arguments;
-  const int64_t a = first.integer, b = second.integer;
-  const float x = first.real, y = second.real;
+inline int32_t ComputeScalar(Opcode opcode, int32_t first, int32_t second, int32_t third) {
+  const int64_t a = first, b = second;
+  const float x = BitCast<float>(first), y = BitCast<float>(second);
   auto real = BitCast<int32_t, float>;
-  switch (issued.statement->opcode) {
-    case Opcode::kLoad:
-    case Opcode::kGetValue: return LoadScalar(first);
+  switch (opcode) {
     case Opcode::kCopy: return a;
     case Opcode::kMul: return a * b;
     case Opcode::kDiv: return b ? a / b : -1;
@@ -40,7 +38,7 @@ inline int32_t ComputeScalar(const Issued& issued) {
     case Opcode::kNe: return a != b;
     case Opcode::kLt: return a < b;
     case Opcode::kLe: return a <= b;
-    case Opcode::kSelect: return a ? b : third.integer;
+    case Opcode::kSelect: return a ? b : third;
     case Opcode::kFCopy: return real(x);
     case Opcode::kFAdd: return real(x + y);
     case Opcode::kFSub: return real(x - y);
@@ -48,7 +46,7 @@ inline int32_t ComputeScalar(const Issued& issued) {
     case Opcode::kFDiv: return real(x / y);
     case Opcode::kFMin: return real(Min(x, y));
     case Opcode::kFMax: return real(Max(x, y));
-    case Opcode::kFSelect: return real(a ? y : third.real);
+    case Opcode::kFSelect: return a ? second : third;
     case Opcode::kFloat: return real(a);
     case Opcode::kFEq: return x == y;
     case Opcode::kFNe: return x != y;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -85,5 +86,12 @@ struct Program {
 
 // `strings` holds one string to a line, and must outlive the result.
 Program Decode(const int64_t* words, std::string_view strings);
+
+// An error that names a statement and its line. `fault` goes on from the statement's name.
+std::runtime_error Fault(const Program& program, const Statement& statement,
+                         const std::string& fault);
+std::string DescribeOverrun(const Memory& memory, int64_t start, int64_t end);
+inline constexpr char kDeadlock[] =
+    "never finishes: the cores are deadlocked. Each wait needs a set or a signal";
 
 }  // namespace ascend

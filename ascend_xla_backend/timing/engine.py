@@ -1,0 +1,131 @@
+"""Runs the native event simulation. The structures here mirror native/run.h."""
+
+import ctypes
+from collections.abc import Collection, Mapping
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.ir.memory import Tensor
+from ascend_xla_backend.library import load_library
+from ascend_xla_backend.program.encode import arrays_of, encode, flatten
+from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.timing.costs import cost_of
+
+PIPES = ("S", "MTE2", "MTE1", "M", "FIX", "MTE3", "V")
+CAUSES = ("issue", "work", "latency", "HBM", "L2", "signal")
+ISSUING = -1  # a span's statement, for any work of the scalar unit
+MAX_EVENTS = 200_000_000  # statements, and 4 for each 16 KiB that is moved
+PATH_WINDOW = 4_000_000  # steps of 24 bytes
+MAX_SPANS = 500_000
+
+_ARRAY = np.dtype([(name, "i8") for name in "values bypasses_l2 read written fetched".split()])
+_SPAN = np.dtype([("core", "i4"), ("statement", "i4"), ("start", "f8"), ("end", "f8")])
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        ("words", c_void_p), ("strings", c_char_p), ("hardware", c_double * 12),
+        ("costs", c_void_p), ("arrays", c_void_p), ("max_events", c_int64),
+        ("cycles", c_double), ("hbm_busy", c_double), ("l2_busy", c_double),
+        ("written_back", c_int64), ("last_group", c_int64),
+        ("busy", c_void_p), ("counts", c_void_p), ("guesses", c_void_p),
+        ("path", c_void_p), ("path_window", c_int64),
+        ("spans", c_void_p), ("traced_group", c_int64),
+        ("max_spans", c_int64), ("span_count", c_int64),
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one run found. Times are in cycles, from the end of the launch overhead."""
+
+    cycles: float
+    hbm_busy: float
+    l2_busy: float
+    written_back: int  # bytes
+    last_group: int  # the one that ended last
+    busy: np.ndarray  # [group, core, pipe]
+    counts: np.ndarray  # [statement]: how often it ran
+    guesses: np.ndarray  # [statement]: how often it depended on a value that is not known
+    arrays: np.ndarray  # for each of `arrays_of`, the bytes read, written and fetched from HBM
+    path: np.ndarray  # [statement, cause], if asked for: the critical path's cycles
+    spans: np.ndarray  # if asked for: what the traced group did, in no order
+
+
+class Simulation:
+    """A legal Program, ready to be run any number of times. Every run gives the same times.
+
+    `bypass_l2` names arrays that the launch tells L2 not to keep.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        values: Mapping[Tensor, np.ndarray],
+        bypass_l2: Collection[str] = (),
+    ) -> None:
+        self.program, self._values, self._bypass_l2 = program, values, bypass_l2
+        cube = flatten(program.cube)
+        self.statements, self.cube_statements = cube + flatten(program.vector), len(cube)
+        costs = np.array([cost_of(x, program.chip) for x in self.statements], float).reshape(-1, 7)
+        self._costs, self.ideal_cycles = costs[:, :-1].copy(), costs[:, -1]
+        self._words, self._strings = encode(program)
+
+    @property
+    def launch_us(self) -> float:
+        speeds = self.program.chip.speeds
+        return speeds.launch_us + speeds.launch_group_us * self.program.groups
+
+    def run(self, *, find_path: bool = False, traced_group: int | None = None) -> Outcome:
+        statements, tensors = len(self.statements), arrays_of(self.program)
+        arrays = np.zeros(len(tensors), _ARRAY)
+        arrays["values"] = [
+            self._values[x].ctypes.data if x in self._values else 0 for x in tensors
+        ]
+        arrays["bypasses_l2"] = [x.name in self._bypass_l2 for x in tensors]
+        busy = np.zeros((self.program.groups, 3, len(PIPES)))
+        counts, guesses = np.zeros((2, statements), np.int64)
+        path = np.zeros((statements * find_path, len(CAUSES)))
+        spans = np.empty(0 if traced_group is None else MAX_SPANS, _SPAN)
+        run = _Run(
+            words=self._words.ctypes.data,
+            strings=self._strings.encode(),
+            hardware=_hardware(self.program.chip),
+            costs=self._costs.ctypes.data,
+            arrays=arrays.ctypes.data,
+            max_events=MAX_EVENTS,
+            busy=busy.ctypes.data,
+            counts=counts.ctypes.data,
+            guesses=guesses.ctypes.data,
+            path=path.ctypes.data if path.size else None,
+            path_window=PATH_WINDOW,
+            spans=spans.ctypes.data if spans.size else None,
+            traced_group=traced_group or 0,
+            max_spans=spans.size,
+        )
+        if fault := load_library().AscendSimulate(ctypes.byref(run)):
+            raise AscendError(fault.decode())
+        totals = (run.cycles, run.hbm_busy, run.l2_busy, run.written_back, run.last_group)
+        return Outcome(*totals, busy, counts, guesses, arrays, path, spans[: run.span_count].copy())
+
+
+def _hardware(chip: Chip) -> tuple[float, ...]:
+    speeds = chip.speeds
+    return (
+        speeds.hbm_gb_per_s * speeds.hbm_efficiency * 1000 / chip.clock_mhz,
+        speeds.hbm_write_cost,
+        speeds.hbm_core_rate,
+        speeds.l2_group_rate * chip.groups,
+        chip.l2_mib * 2**20,
+        speeds.l2_sharing_cost,
+        speeds.l2_sharing_cycles,
+        speeds.memory_latency_cycles,
+        speeds.row_cycles,
+        speeds.issue_cycles,
+        speeds.core_flag_cycles,
+        chip.queue_depth,
+    )

@@ -1,0 +1,227 @@
+"""The machine instructions that each vector instruction of PTO becomes on the A2 and A3.
+
+This follows the PTO headers, for tiles as the exporter declares them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
+from ascend_xla_backend.timing.banks import Stream, conflict_share
+
+REPEAT_BYTES = 256
+REPEAT_BLOCKS = REPEAT_BYTES // BLOCK_BYTES
+MAX_FIELD = 255  # the most repeats in a strided instruction, and its longest stride in blocks
+# These float32 shapes are reduced block by block, which is much faster than repeat by repeat.
+_BLOCK_REDUCED = ((64, 128), (32, 256), (16, 512), (8, 1024))
+
+
+class Batch(NamedTuple):
+    """One machine operation, issued `times` times with `repeats` repeats each."""
+
+    operation: str
+    times: int
+    repeats: int
+    conflicts: float = 0  # the share of repeats that meet a bank conflict
+    masked: bool = False  # whether its repeats are partly empty
+    chained: bool = False  # whether each waits for the one before
+
+
+BARRIER = Batch("barrier", 1, 0)
+Batches = Iterator[Batch]
+
+
+def expand(instruction: Instruction) -> list[Batch]:
+    operation, rule = _RULES[instruction.name]
+    return [batch for batch in rule(operation, *instruction.operands) if batch.times]
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _row_bytes(tile: Tile) -> int:
+    return tile.columns * size_of(tile.dtype)
+
+
+def _pitch_bytes(tile: Tile) -> int:
+    return tile.pitch * size_of(tile.dtype)
+
+
+def _row_repeats(tile: Tile) -> int:
+    return _ceil(_row_bytes(tile), REPEAT_BYTES)
+
+
+def _is_dense(*tiles: Tile) -> bool:
+    return all(tile.rows == 1 or tile.pitch == tile.columns for tile in tiles)
+
+
+def _can_stride(*tiles: Tile) -> bool:
+    return all(_pitch_bytes(tile) <= MAX_FIELD * BLOCK_BYTES for tile in tiles)
+
+
+def _stream(tile: Tile) -> Stream:
+    width = min(REPEAT_BLOCKS, _ceil(_row_bytes(tile), BLOCK_BYTES))
+    return Stream(tile.address, _pitch_bytes(tile), width)
+
+
+# Three ways to cover a tile.
+
+
+def _as_one_line(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
+    repeats = _ceil(tile.rows * _row_bytes(tile), REPEAT_BYTES)
+    yield Batch(operation, 1, repeats, conflicts, bool(tile.rows * _row_bytes(tile) % REPEAT_BYTES))
+
+
+def _row_by_row(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
+    masked = bool(_row_bytes(tile) % REPEAT_BYTES)
+    yield Batch(operation, tile.rows, _row_repeats(tile), conflicts, masked)
+
+
+def _strip_by_strip(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
+    """One instruction for each 256 bytes of columns, with a repeat for each row."""
+    masked = bool(_row_bytes(tile) % REPEAT_BYTES)
+    yield Batch(operation, _row_repeats(tile), tile.rows, conflicts, masked)
+
+
+# The rules. Each takes its machine operation, and then the instruction's operands.
+
+
+def _elementwise(operation: str, result: Tile, *operands: Any) -> Batches:
+    sources = [x for x in operands if isinstance(x, Tile)]
+    streams = [_stream(x) for x in (result, *sources)]
+    is_narrow = _pitch_bytes(result) < REPEAT_BYTES and result.rows <= MAX_FIELD
+    if _is_dense(result, *sources) and not (is_narrow and len(sources) == 2):
+        width = min(REPEAT_BLOCKS, _ceil(result.rows * _row_bytes(result), BLOCK_BYTES))
+        cover, streams = _as_one_line, [Stream(x.address, REPEAT_BYTES, width) for x in streams]
+    elif _pitch_bytes(result) // REPEAT_BYTES < result.rows <= MAX_FIELD:
+        cover = _strip_by_strip if _can_stride(result, *sources) else _row_by_row
+    else:
+        cover = _strip_by_strip if _row_bytes(result) < REPEAT_BYTES else _row_by_row
+    return cover(operation, result, conflict_share(streams[0], streams[1:], result.rows))
+
+
+def _divide_with_scalar(operation: str, result: Tile, *operands: Any) -> Batches:
+    yield from _elementwise("fill", result)
+    yield BARRIER
+    yield from _elementwise(operation, result, *operands)
+
+
+def _fill(operation: str, result: Tile, _: object) -> Batches:
+    yield Batch(operation, 1, _ceil(result.rows * _pitch_bytes(result), REPEAT_BYTES))
+
+
+def _copy(operation: str, result: Tile, source: Tile) -> Batches:
+    cover = _as_one_line if _is_dense(result, source) else _row_by_row
+    return cover(operation, result, conflict_share(_stream(result), [_stream(source)], result.rows))
+
+
+def _convert(operation: str, result: Tile, source: Tile, _: object) -> Batches:
+    """Whole repeats go row by row, even in a dense tile, and what is left goes as one strip."""
+    whole, rest = divmod(max(_row_bytes(result), _row_bytes(source)), REPEAT_BYTES)
+    yield Batch(operation, result.rows * bool(whole), whole)
+    yield Batch(operation, bool(rest), result.rows, masked=True)
+
+
+def _with_column(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
+    """Each value of the column is first spread over a block of the headers' scratch."""
+    yield Batch("spread", 1, _ceil(result.rows, REPEAT_BLOCKS))
+    yield BARRIER
+    is_wide = _row_bytes(result) // REPEAT_BYTES > result.rows or not _can_stride(result, source)
+    streams = [_stream(source), Stream(3 * 2**16, BLOCK_BYTES, 1)]
+    conflicts = conflict_share(_stream(result), streams, result.rows)
+    yield from (_row_by_row if is_wide else _strip_by_strip)(operation, result, conflicts)
+
+
+def _with_row(operation: str, result: Tile, source: Tile, row: Tile) -> Batches:
+    streams = [_stream(source), _stream(row)._replace(pitch=0)]
+    conflicts = conflict_share(_stream(result), streams, result.rows)
+    return (_strip_by_strip if _is_dense(result) else _row_by_row)(operation, result, conflicts)
+
+
+def _repeat_column(operation: str, result: Tile, _: Tile) -> Batches:
+    """The scalar unit reads each value, and fills a row with it."""
+    yield Batch("scalar", result.rows, 1)
+    yield Batch(operation, 1, result.rows * _row_repeats(result))
+
+
+def _repeat_row(operation: str, result: Tile, _: Tile) -> Batches:
+    return _row_by_row(operation, result)
+
+
+def _reduce_rows(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
+    rows, repeats = source.rows, _row_repeats(source)
+    if source.dtype == "i32":  # a block at a time, and the scalar unit adds up the last
+        blocks = _ceil(_row_bytes(source), BLOCK_BYTES)
+        yield Batch(operation, rows * (blocks + 1), 1, chained=True)
+        yield Batch("scalar", rows * (REPEAT_BLOCKS + 1), 1)
+        return
+    is_plain = source.dtype == "f32" and _is_dense(source) and rows == result.pitch
+    if is_plain and source.shape in _BLOCK_REDUCED:
+        yield from (Batch(f"block {operation}", 1, rows * repeats), BARRIER)
+        while repeats > 1:
+            repeats //= 2
+            yield from (Batch(operation, 1, rows * repeats // REPEAT_BLOCKS, 1), BARRIER)
+        yield from (Batch(f"block {operation}", 1, rows // REPEAT_BLOCKS), BARRIER)
+        return
+    fold = Batch(operation, 1, rows) if _can_stride(source) else Batch(operation, rows, 1)
+    yield from (fold, BARRIER) * (repeats - 1)
+    masked = bool(_row_bytes(source) % REPEAT_BYTES)
+    yield from (Batch(f"repeat {operation}", 1, rows, masked=masked), BARRIER)
+
+
+def _reduce_columns(operation: str, result: Tile, source: Tile, *_: Tile) -> Batches:
+    total = _stream(result)._replace(pitch=0)
+    conflicts = conflict_share(total, [total, _stream(source)], source.rows)
+    yield from (Batch("copy", 1, _row_repeats(source)), BARRIER)
+    yield Batch(operation, source.rows - 1, _row_repeats(source), conflicts, chained=True)
+
+
+def _transpose(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
+    side = 32 if size_of(source.dtype) == 1 else 16
+    if result.pitch % side:  # the scalar unit moves every element
+        yield Batch("scalar", 2 * source.rows * source.columns, 1)
+        return
+    strips, passes = _ceil(_row_bytes(source), BLOCK_BYTES), 4 if side == 32 else 1
+    yield Batch(operation, strips * passes * (source.rows >= side), source.rows // side)
+    yield Batch(operation, passes * bool(source.rows % side), strips)
+    yield from (BARRIER, Batch("copy", 1, result.rows * _row_repeats(result)))
+
+
+def _compare(operation: str, _: Tile, source: Tile, *__: Any) -> Batches:
+    yield Batch(operation, source.rows, _ceil(_pitch_bytes(source), REPEAT_BYTES))
+
+
+def _select(operation: str, result: Tile, *_: Tile) -> Batches:
+    """Each row's mask is named in a register, with a barrier on either side."""
+    yield Batch("fill", result.rows, 1, chained=True)
+    yield Batch(operation, result.rows, _row_repeats(result), chained=True)
+
+
+_ARITHMETIC = {"ADD": "add", "SUB": "add", "MUL": "multiply", "DIV": "divide"}
+_RULES: dict[str, tuple[str, Callable[..., Batches]]] = {
+    **{f"T{name}": (operation, _elementwise) for name, operation in _ARITHMETIC.items()},
+    **{f"TROWEXPAND{name}": (operation, _with_column) for name, operation in _ARITHMETIC.items()},
+    **{f"TCOLEXPAND{name}": (operation, _with_row) for name, operation in _ARITHMETIC.items()},
+    **dict.fromkeys(("TMAX", "TMIN", "TMAXS", "TMINS"), ("max", _elementwise)),
+    "TADDS": ("add scalar", _elementwise),
+    "TMULS": ("multiply by scalar", _elementwise),
+    "TDIVS": ("divide", _divide_with_scalar),
+    "TEXP": ("exp", _elementwise),
+    "TLOG": ("log", _elementwise),
+    "TSQRT": ("sqrt", _elementwise),
+    "TABS": ("abs", _elementwise),
+    "TCVT": ("cast", _convert),
+    "TMOV": ("copy", _copy),
+    "TEXPANDS": ("fill", _fill),
+    "TROWEXPAND": ("fill", _repeat_column),
+    "TCOLEXPAND": ("copy", _repeat_row),
+    "TROWSUM": ("add", _reduce_rows),
+    "TROWMAX": ("max", _reduce_rows),
+    "TCOLSUM": ("add", _reduce_columns),
+    "TCOLMAX": ("max", _reduce_columns),
+    "TTRANS": ("transpose", _transpose),
+    "TCMPS": ("compare", _compare),
+    "TSEL": ("select", _select),
+}

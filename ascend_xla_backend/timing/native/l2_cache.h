@@ -1,0 +1,81 @@
+// Which lines the L2 cache holds. It is fully associative, and gives a line that has been used
+// again a second chance before evicting it.
+#pragma once
+
+#include <stddef.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace ascend::timing {
+
+inline constexpr int64_t kLineBytes = 512;
+
+class L2Cache {
+ public:
+  struct Line {
+    uint64_t number;
+    uint64_t readers = 0;  // a bit for each core that has read it since `since`
+    double since = 0;
+    int32_t next = kNone;  // in its bucket
+    bool dirty = false, reused = false;
+  };
+  struct Lookup {
+    Line* line;
+    bool hit, wrote_back;
+  };
+
+  explicit L2Cache(int64_t bytes) : capacity_(bytes / kLineBytes) {
+    size_t buckets = 1;
+    while (buckets < capacity_ && buckets < kMaxBuckets) buckets *= 2;
+    buckets_.assign(buckets, kNone);
+    lines_.reserve(buckets);
+  }
+
+  bool Exists() const { return capacity_ > 0; }
+
+  // Finds a line, or makes room for it.
+  Lookup Touch(uint64_t number) {
+    int32_t& bucket = Bucket(number);
+    for (int32_t slot = bucket; slot != kNone; slot = lines_[slot].next) {
+      if (lines_[slot].number != number) continue;
+      lines_[slot].reused = true;
+      return {&lines_[slot], true, false};
+    }
+    const bool full = lines_.size() == capacity_;
+    const int32_t slot = full ? Evict() : lines_.size();
+    if (!full) lines_.emplace_back();
+    const bool wrote_back = lines_[slot].dirty;
+    lines_[slot] = {number, 0, 0, bucket};
+    bucket = slot;
+    return {&lines_[slot], false, wrote_back};
+  }
+
+ private:
+  static constexpr int32_t kNone = -1;
+  static constexpr size_t kMaxBuckets = 1 << 22;
+
+  // Neighbouring lines get neighbouring buckets, which is kind to the host's own cache.
+  int32_t& Bucket(uint64_t number) {
+    const uint64_t scattered = (number >> 6) * 0x9e3779b97f4a7c15 >> 32;
+    return buckets_[(number + scattered) & (buckets_.size() - 1)];
+  }
+
+  int32_t Evict() {
+    auto advance = [&] { hand_ = hand_ + 1 == capacity_ ? 0 : hand_ + 1; };
+    for (; lines_[hand_].reused; advance()) lines_[hand_].reused = false;
+    const int32_t slot = hand_;
+    advance();
+    int32_t* link = &Bucket(lines_[slot].number);
+    while (*link != slot) link = &lines_[*link].next;
+    *link = lines_[slot].next;
+    return slot;
+  }
+
+  const size_t capacity_;
+  size_t hand_ = 0;
+  std::vector<Line> lines_;
+  std::vector<int32_t> buckets_;
+};
+
+}  // namespace ascend::timing

@@ -1,0 +1,59 @@
+// What one run of the timing model is given, and what it finds. timing/engine.py mirrors these
+// structures. Times are in cycles, and rates in bytes a cycle.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ascend::timing {
+
+struct Hardware {
+  double hbm_rate, hbm_write_cost, hbm_core_rate;
+  double l2_rate, l2_bytes, l2_sharing_cost, l2_sharing_cycles;
+  double memory_latency_cycles, row_cycles, issue_cycles, core_flag_cycles, queue_depth;
+};
+
+// What a statement costs, apart from its traffic with global memory. See timing/costs.py.
+struct Cost {
+  double issue, work, latency, rate, slots, holds_issue;
+};
+
+// An array in global memory, with the bytes of it that the run moved.
+struct Array {
+  const std::byte* values;  // null unless the scalar units may read them
+  int64_t bypasses_l2;
+  int64_t read, written, fetched;
+};
+
+enum class Cause : int32_t { kIssue, kWork, kLatency, kHbm, kL2, kSignal };
+inline constexpr int kCauses = 6;
+
+// A time for which a pipe ran a statement, or waited at it.
+inline constexpr int32_t kIssuing = -1;  // in place of a statement: any work of the scalar unit
+struct Span {
+  int32_t core, statement;  // the core is 0 for the cube, and 1 or 2 for a vector core
+  double start, end;
+};
+
+// Statements are numbered through the cube's stream and then the vector cores'.
+struct Run {
+  const int64_t* words;
+  const char* strings;
+  Hardware hardware;
+  const Cost* costs;  // by statement
+  Array* arrays;      // the workspace first
+  int64_t max_events;
+
+  double cycles, hbm_busy, l2_busy;
+  int64_t written_back, last_group;
+  double* busy;      // by group, core and pipe
+  int64_t* counts;   // how often each statement ran
+  int64_t* guesses;  // how often it depended on a value that is not known
+
+  double* path;         // if not null, gets the critical path's cycles by statement and cause
+  int64_t path_window;  // the steps to hold at once while finding it
+  Span* spans;          // if not null, gets the first spans of `traced_group`
+  int64_t traced_group, max_spans, span_count;
+};
+
+}  // namespace ascend::timing

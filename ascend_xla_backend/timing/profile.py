@@ -1,0 +1,159 @@
+"""A Program's modelled time, and where it goes."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ascend_xla_backend.checker.check import Scalars
+from ascend_xla_backend.checker.legality import require_legal
+from ascend_xla_backend.errors import Source
+from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.program import instructions
+from ascend_xla_backend.program.encode import arrays_of
+from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+from ascend_xla_backend.timing.engine import CAUSES, PIPES, Simulation
+from ascend_xla_backend.timing.steering import known_values
+
+
+def profile(program: Program, scalars: Scalars | None = None) -> "Profile":
+    """Models one launch on the Program's chip, with L2 cold. `scalars` is as for `check`."""
+    require_legal(program)
+    return Profile(Simulation(program, known_values(program, scalars)))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In bytes. What is left in L2 at the end is never written to HBM."""
+
+    loaded: int
+    stored: int
+    workspace: int  # of those two, what passed through the workspace
+    hbm_read: int
+    hbm_written: int
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The time that each resource would need at its nominal peak, over the whole chip."""
+
+    cube_us: float
+    vector_us: float
+    hbm_us: float
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The time that one line's instructions of one kind spend on the critical path."""
+
+    source: Source | None
+    instruction: str
+    pipe: str
+    time_us: float
+    causes: dict[str, float]  # its parts, in microseconds, largest first
+
+
+class Profile:
+    """Every time in it is modelled. Only `critical_path` and what uses it run the model again."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation, self._outcome = simulation, simulation.run()
+        self.program = simulation.program
+        self.launch_us = simulation.launch_us
+        self.time_us = self.launch_us + self._microseconds(self._outcome.cycles)
+
+    @property
+    def busy(self) -> dict[str, float]:
+        """The share of the time for which each pipe is busy, as a mean over the launched cores.
+
+        The keys run from `cube.S` to `vector.MTE3`. `HBM` and `L2` are the shared bandwidths.
+        """
+        outcome = self._outcome
+        means = {"cube": outcome.busy[:, 0].mean(0), "vector": outcome.busy[:, 1:].mean((0, 1))}
+        cycles = {
+            f"{core}.{pipe}": means[core][PIPES.index(pipe)]
+            for core, pipes in instructions.PIPES.items()
+            for pipe in pipes
+        } | {"L2": outcome.l2_busy, "HBM": outcome.hbm_busy}
+        return {key: self._microseconds(x) / (self.time_us or 1) for key, x in cycles.items()}
+
+    @property
+    def traffic(self) -> Traffic:
+        read, written, fetched = (self._outcome.arrays[x] for x in ("read", "written", "fetched"))
+        totals = (read.sum(), written.sum(), read[0] + written[0], fetched.sum())
+        return Traffic(*map(int, (*totals, self._outcome.written_back)))
+
+    @property
+    def buffers(self) -> dict[str, int]:
+        """The highest byte that is used in each on-core buffer."""
+        tiles = [x for item in self._simulation.statements for x in item.operands]
+        return {
+            name: max((x.end for x in tiles if isinstance(x, Tile) and x.buffer == name), default=0)
+            for name in BUFFERS
+        }
+
+    @property
+    def roofline(self) -> Roofline:
+        """HBM must supply each operand once, and take the results that do not fit in L2."""
+        chip, arrays = self.program.chip, self._outcome.arrays
+        work = self._outcome.counts * self._simulation.ideal_cycles
+        cube, vector = (x.sum() for x in np.split(work, [self._simulation.cube_statements]))
+        sizes = [0, *(x.size for x in arrays_of(self.program)[1:])]
+        read = np.minimum(sizes, np.minimum(arrays["read"], arrays["fetched"])).sum()
+        written = max(0, np.minimum(sizes, arrays["written"]).sum() - chip.l2_mib * 2**20)
+        return Roofline(
+            self._microseconds(cube / chip.groups),
+            self._microseconds(vector / (2 * chip.groups)),
+            float(read + written) / chip.speeds.hbm_gb_per_s / 1000,
+        )
+
+    @property
+    def roofline_us(self) -> float:
+        return max(vars(self.roofline).values())
+
+    @property
+    def guesses(self) -> list[Source | None]:
+        """The lines whose branches or addresses depend on values that are computed from tiles."""
+        statements = self._simulation.statements
+        sources = (
+            next((x.source for x in statements[number:] if x.source), None)
+            for number in np.flatnonzero(self._outcome.guesses)
+        )
+        return list(dict.fromkeys(sources))
+
+    @cached_property
+    def critical_path(self) -> list[Stall]:
+        """The chain of waits that sets the time, longest first. With the launch, it adds up."""
+        path = self._simulation.run(find_path=True).path
+        totals: dict[tuple[Source | None, str, str], np.ndarray]
+        totals = defaultdict(lambda: np.zeros(len(CAUSES)))
+        for number in np.flatnonzero(path.any(1)):
+            item = self._simulation.statements[number]
+            core = "cube" if number < self._simulation.cube_statements else "vector"
+            name, pipe = describe(item)
+            totals[item.source, name, f"{core}.{pipe}"] += path[number]
+        stalls = (self._stall(*key, cycles) for key, cycles in totals.items())
+        return sorted(stalls, key=lambda stall: -stall.time_us)
+
+    def _stall(self, source: Source | None, name: str, pipe: str, cycles: np.ndarray) -> Stall:
+        causes = {
+            CAUSES[n]: self._microseconds(cycles[n]) for n in np.argsort(-cycles) if cycles[n]
+        }
+        return Stall(source, name, pipe, sum(causes.values()), causes)
+
+    def _microseconds(self, cycles: float) -> float:
+        return float(cycles) / self.program.chip.clock_mhz
+
+    def __repr__(self) -> str:
+        chip = self.program.chip
+        return (
+            f"<Profile of {self.program.name} on the {chip.name}: {self.time_us:.1f} us modelled>"
+        )
+
+
+def describe(statement: Let | Instruction) -> tuple[str, str]:
+    """A name for a statement, and its pipe."""
+    if isinstance(statement, Let) or statement.name.startswith("jump"):
+        return "scalar load" if statement.name == "load" else "scalar code", "S"
+    return statement.name, instructions.pipe_of(statement)
