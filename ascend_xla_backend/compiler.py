@@ -8,15 +8,20 @@ from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.frontend.pallas import translate
 from ascend_xla_backend.ir.tiles import Kernel
+from ascend_xla_backend.passes.accumulate import accumulate
 from ascend_xla_backend.passes.allocate import allocate
+from ascend_xla_backend.passes.chain import chain
 from ascend_xla_backend.passes.confine import confine
 from ascend_xla_backend.passes.cut import cut
+from ascend_xla_backend.passes.fuse import fuse
 from ascend_xla_backend.passes.hand_off import hand_off
 from ascend_xla_backend.passes.integers import expand_integers
+from ascend_xla_backend.passes.interleave import interleave
 from ascend_xla_backend.passes.lay_out import lay_out
 from ascend_xla_backend.passes.legalise import legalise
 from ascend_xla_backend.passes.order import order
 from ascend_xla_backend.passes.pack import pack
+from ascend_xla_backend.passes.peel import peel
 from ascend_xla_backend.passes.place import place
 from ascend_xla_backend.passes.share import share_scalars
 from ascend_xla_backend.passes.simplify import simplify
@@ -27,7 +32,11 @@ from ascend_xla_backend.program.program import Program
 def kernel_passes(chip: Chip) -> dict[str, Callable[[Kernel], Kernel]]:
     return {
         "frontend": lambda kernel: kernel,
+        "peel": peel,
         "simplify": simplify,
+        "accumulate": accumulate,
+        "interleave": partial(interleave, chip=chip),
+        "fuse": fuse,
         "share": share_scalars,
         "confine": confine,
         "integers": expand_integers,
@@ -36,6 +45,7 @@ def kernel_passes(chip: Chip) -> dict[str, Callable[[Kernel], Kernel]]:
         "legalise": legalise,
         "lay_out": lay_out,
         "order": order,
+        "chain": partial(chain, chip=chip),
         "allocate": partial(allocate, chip=chip),
     }
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.program.instructions import ALL_PIPES
 from ascend_xla_backend.program.program import Instruction
 
 CORES = ("the cube core", "vector core 0", "vector core 1")
-ALL_PIPES = ("S", "MTE2", "MTE1", "M", "FIX", "MTE3", "V")
 Clock = list[int]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind, Severity
 from ascend_xla_backend.checker.ledger import Access, Ledger, Region
 from ascend_xla_backend.checker.ordering import (
-    ALL_PIPES,
     Clock,
     Group,
     Issued,
@@ -18,7 +17,7 @@ from ascend_xla_backend.ir.control import Let
 from ascend_xla_backend.ir.dtypes import size_of
 from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.scalars import Sum
-from ascend_xla_backend.program.instructions import accesses, form_of, pipe_of
+from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, form_of, pipe_of
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 
 MAX_STATEMENTS = 20_000_000

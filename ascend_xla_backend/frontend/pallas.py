@@ -22,6 +22,8 @@ from ascend_xla_backend.ir.memory import Tensor
 from ascend_xla_backend.ir.scalars import Index, Sum, variable
 from ascend_xla_backend.ir.tiles import Kernel
 
+DEFAULT_BUFFERS = 2  # as in Pallas's own pipeline
+
 
 def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     """`avals` are the call's operands: dynamic grid extents, prefetched scalars, then inputs."""
@@ -87,7 +89,14 @@ def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]
         prologue,
         tuple((counters[axis], extents[axis]) for axis in parallel),
         builder.region(job),
+        _buffers(mapping),
     )
+
+
+def _buffers(mapping: Any) -> int:
+    """The most that any block asks for with `pl.Buffered`."""
+    modes = filter(None, (spec.pipeline_mode for spec in mapping.block_mappings))
+    return max((max(mode.buffer_count, 1) for mode in modes), default=DEFAULT_BUFFERS)
 
 
 def kernel_name(params: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.scalars import Index, Real, Scalar, Sum
 from ascend_xla_backend.ir.tiles import COMPARISONS, Op, Shape, Value
 
+_T = TypeVar("_T")
 _Variable = TypeVar("_Variable", bound=Sum | Real)
 
 
@@ -32,12 +33,16 @@ class Builder:
 
     def region(self, build: Callable[[], object]) -> Body:
         """The statements that `build` appends, as a body of their own."""
+        return self.region_with(build)[0]
+
+    def region_with(self, build: Callable[[], _T]) -> tuple[Body, _T]:
+        """The same, and what `build` returns."""
         outer = self._body, self._lets
         self._body, self._lets = [], self._lets.new_child()
-        build()
+        result = build()
         body = tuple(self._body)
         self._body, self._lets = outer
-        return body
+        return body, result
 
     # Scalars
 

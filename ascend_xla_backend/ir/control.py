@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -108,14 +109,16 @@ def variables_read(statement: object) -> Iterator[str]:
             yield from names_in(operand)
 
 
+def substituted(operand: Any, replacements: Mapping[str, Any]) -> Any:
+    if not isinstance(operand, Window):
+        return substitute(operand, replacements)
+    parts = ("offset", "row_room", "column_room")
+    return replace(operand, **{x: substitute(getattr(operand, x), replacements) for x in parts})
+
+
 def rename(body: Body, replacements: Mapping[str, Any]) -> Body:
     """Replaces variables, where they are set and where they are read."""
-
-    def scalar(value: Any) -> Any:
-        if not isinstance(value, Window):
-            return substitute(value, replacements)
-        parts = ("offset", "row_room", "column_room")
-        return replace(value, **{name: scalar(getattr(value, name)) for name in parts})
+    scalar = partial(substituted, replacements=replacements)
 
     def statement(item: Any) -> Any:
         if isinstance(item, Control):

@@ -14,11 +14,12 @@ from ascend_xla_backend.ir.scalars import Index
 class Tensor:
     """An output may start as one of the inputs. A workspace belongs to one core group.
 
-    A temporary is a part of the workspace that is written whole before each time it is read.
+    A temporary is a part of the workspace that is written whole before each time it is read. One
+    that only the cube touches may be resident in its L1 instead.
     """
 
     name: str
-    role: Literal["input", "output", "constant", "workspace", "temporary"]
+    role: Literal["input", "output", "constant", "workspace", "temporary", "resident"]
     dtype: str
     shape: tuple[int, ...]
     data: np.ndarray | None = None  # a constant's values, or an operand's if tracing settled them
@@ -62,7 +63,7 @@ class Window:
     def is_whole(self) -> bool:
         return self.row_room is None and self.column_room is None
 
-    def part(self, row: int, column: int, rows: int, columns: int) -> "Window":
+    def part(self, row: Index, column: Index, rows: int, columns: int) -> "Window":
         return replace(
             self,
             offset=self.offset + row * self.stride + column,
@@ -71,6 +72,21 @@ class Window:
             row_room=None if self.row_room is None else self.row_room - row,
             column_room=None if self.column_room is None else self.column_room - column,
         )
+
+    def continues_into(self, other: "Window", axis: int) -> bool:
+        """Whether `other` is what comes next, below this window (axis 0) or to its right."""
+        corner = (self.rows, 0) if axis == 0 else (0, self.columns)
+        following = self.part(*corner, *other.shape)
+        return (
+            self.shape[1 - axis] == other.shape[1 - axis]
+            and replace(following, stride=other.stride) == other
+            and (self.stride == other.stride or (self.rows, axis) == (1, 1))
+        )
+
+    def lengthened(self, axis: int, length: int) -> "Window":
+        if axis == 0:
+            return replace(self, rows=length)
+        return replace(self, columns=length, stride=length if self.rows == 1 else self.stride)
 
     def as_row(self) -> "Window | None":
         """This column as a row, if its elements are adjacent."""

@@ -11,16 +11,16 @@
     broadcast(x)  transpose(x)
     slice(x)                            `attribute` is the first row and column
     concat(x, ...)  sum(x)  amax(x)     `attribute` is the axis
-    matmul(a, b)
-    gemm(c, a, b)                       a matmul between windows; `attribute` says which of a
-                                        and b are stored transposed
+    matmul(a, b, ...)                   a sum of products, one for each pair, cast to `dtype`
+    gemm(window, a, b, ...)             the same, stored by the cube. After `hand_off` the factors
+                                        are windows too, and `attribute` is a Request
     meet                                waits until the group's three cores are all here
 
 After `legalise`, arithmetic is named by its PTO instruction.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.ir.control import Body
@@ -70,6 +70,14 @@ class Op:
 Value = Op | Scalar
 
 
+class Request(NamedTuple):
+    """How the vector cores ask the cube for a gemm."""
+
+    transposed: tuple[bool, ...]  # which factors are stored so
+    opens: bool = True  # it waits for a signal; otherwise the previous gemm's serves for both
+    answers: bool = True  # the cube signals when it is done
+
+
 @dataclass(frozen=True)
 class Kernel:
     """`body` runs once for each point of the parallel axes, in any order and on any core."""
@@ -80,6 +88,7 @@ class Kernel:
     prologue: Body  # reads the extents of a dynamic grid
     parallel: tuple[tuple[Sum, Index], ...]  # each axis's variable and extent
     body: Body
+    buffers: int  # how many steps may be in flight on a core
 
 
 def spans(length: int, size: int) -> list[tuple[int, int]]:

@@ -15,8 +15,10 @@ from ascend_xla_backend.ir.control import Body, map_segments
 from ascend_xla_backend.ir.dtypes import NUMPY, round_up, size_of
 from ascend_xla_backend.ir.memory import Window, temporary
 from ascend_xla_backend.ir.tiles import CUBE_CALLS, Kernel, Op, Shape
+from ascend_xla_backend.passes.addresses import BANK_CYCLE, LARGE, Recency, Span, slot_size
+from ascend_xla_backend.passes.effort import vector_cycles
 from ascend_xla_backend.passes.lay_out import ONES, pitch_of
-from ascend_xla_backend.program.instructions import INSTRUCTIONS
+from ascend_xla_backend.program.instructions import INSTRUCTIONS, ONE_PITCH
 from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, natural_pitch
 
 
@@ -55,6 +57,8 @@ class Allocator:
         self.segment, self.chip = segment, chip
         self.body: list[Any] = []
         self.addresses: dict[Op, int] = {}
+        self.slots: dict[Op, Span] = {}
+        self.recency = Recency()
         self.homes: dict[Op, Window] = {}  # where a tile can be loaded from again
         self.uses: dict[Op, deque[int]] = defaultdict(deque)
         self.writes: dict[object, list[tuple[int, Window]]] = defaultdict(list)
@@ -67,6 +71,7 @@ class Allocator:
 
     def run(self) -> Body:
         for time, op in enumerate(self.segment):
+            self.recency.clock += vector_cycles(op) if isinstance(op, Op) else 0
             if not isinstance(op, Op) or op.name in CUBE_CALLS:
                 self.body.append(op)
             elif op.name == "load":
@@ -77,6 +82,7 @@ class Allocator:
                 self._gather([_base(op.operands[1])], op)
                 name = "TSTORE" if op.name == "store" else "GETVALUE"
                 self._emit(name, op, op.operands[0], self._tile(op.operands[1]))
+                self.recency.note(self.slots[_base(op.operands[1])], by_store=True)
                 self._release(op.tiles)
             elif op.name not in ("slice", "TEXPANDS"):  # a fill waits until it is needed
                 self._compute(op)
@@ -116,7 +122,7 @@ class Allocator:
         ]
         self._gather([*bases, *scratch, *([] if donors else [op])], op)
         if donors:
-            self.addresses[op] = self.addresses[donors[0]]
+            self.addresses[op], self.slots[op] = self.addresses[donors[0]], self.slots[donors[0]]
         operands = [self._tile(x) if isinstance(x, Op) else x for x in (op, *op.operands, *scratch)]
         for number, wanted in enumerate(form.operands):
             if wanted.endswith("^"):
@@ -124,7 +130,7 @@ class Allocator:
         self._emit(op.name, op, *operands)
         self._release(op.tiles)
         for x in scratch:
-            del self.addresses[x]
+            self._free(x)
 
     def _emit(self, name: str, cause: Op, *operands: Any) -> None:
         self.body.append(Instruction(name, operands, cause.source))
@@ -138,7 +144,11 @@ class Allocator:
         for x in map(_base, tiles):
             self.uses[x].popleft()
             if not self.uses[x]:
-                del self.addresses[x]
+                self._free(x)
+
+    def _free(self, x: Op) -> None:
+        del self.addresses[x]
+        self.recency.note(self.slots.pop(x), by_store=False)
 
     def _gather(self, tiles: list[Op], cause: Op) -> None:
         """Brings `tiles` into the buffer together."""
@@ -146,8 +156,12 @@ class Allocator:
             return
         for x in list(self.addresses):  # those that were there split up the free space
             self._evict(x)
-        if not all(self._bring(x, tiles) for x in tiles):
-            raise AscendError(self._overflow(list(dict.fromkeys(tiles))), cause.source)
+        tiles, start = list(dict.fromkeys(tiles)), 0
+        if sum(map(_size, tiles)) > self.chip.capacity("UB"):
+            raise AscendError(self._overflow(tiles), cause.source)
+        for x in tiles:
+            self._put(x, start, (start, start + _size(x)))
+            start += _size(x)
 
     def _overflow(self, tiles: list[Op]) -> str:
         lines = [
@@ -164,32 +178,58 @@ class Allocator:
     def _bring(self, x: Op, pinned: Collection[Op]) -> bool:
         if x in self.addresses:
             return True
-        choice = self._cheapest_place(_size(x), pinned)
-        if choice is None:
+        size = slot_size(_size(x))
+        start = self.recency.choose(self._gaps(), size, is_loaded=x in self.homes)
+        start = self._make_room(size, pinned) if start is None else start
+        if start is None:
             return False
-        for victim in choice[1]:
-            self._evict(victim)
-        self.addresses[x] = choice[0]
+        self._put(x, start + (self._bank(x) if size >= LARGE else 0), (start, start + size))
+        return True
+
+    def _put(self, x: Op, address: int, slot: Span) -> None:
+        self.addresses[x], self.slots[x] = address, slot
         if x in self.homes:
             self._emit("TLOAD", x, self._tile(x), self.homes[x])
         elif x.name == "TEXPANDS":
             self._emit(x.name, x, self._tile(x), *x.operands)
-        return True
 
-    def _cheapest_place(self, size: int, pinned: Collection[Op]) -> tuple[int, list[Op]] | None:
-        """An address, and the tiles in its way."""
-        spans = [(start, start + _size(x), x) for x, start in self.addresses.items()]
-        choices = []
-        for start in sorted({0, *(end for _, end, _ in spans)}):
-            victims = [x for low, high, x in spans if low < start + size and start < high]
-            if start + size <= self.chip.capacity("UB") and not any(x in pinned for x in victims):
-                if not victims:
-                    return start, []
-                choices.append((start, victims))
-        return max(choices, key=lambda c: min(self.uses[x][0] for x in c[1]), default=None)
+    def _gaps(self) -> list[Span]:
+        edges = [0, *(edge for slot in sorted(self.slots.values()) for edge in slot)]
+        return list(zip(edges[::2], [*edges[1::2], self.chip.capacity("UB")], strict=True))
+
+    def _bank(self, x: Op) -> int:
+        """Away from the first placed tile that is read with `x`, or with what overwrites it."""
+        while self.uses[x]:
+            for time in self.uses[x]:
+                user = self.segment[time]
+                for other in user.tiles if user.name in ONE_PITCH else ():
+                    if _base(other) in self.addresses and _size(other) >= LARGE:
+                        return (self.addresses[_base(other)] + BANK_CYCLE // 2) & BANK_CYCLE // 2
+            if not (user.name in INSTRUCTIONS and INSTRUCTIONS[user.name][0].in_place):
+                break
+            x = user
+        return 0
+
+    def _make_room(self, size: int, pinned: Collection[Op]) -> int | None:
+        step, choices = BANK_CYCLE if size >= LARGE else BLOCK_BYTES, {}
+        for start in sorted({0, *(round_up(end, step) for _, end in self.slots.values())}):
+            end = start + size
+            victims = [x for x, (low, high) in self.slots.items() if low < end and start < high]
+            if end <= self.chip.capacity("UB") and not any(x in pinned for x in victims):
+                choices[start] = victims
+        if not choices:
+            return None
+        start = max(choices, key=lambda at: self._worth_evicting(choices[at]))
+        for victim in choices[start]:
+            self._evict(victim)
+        return start
+
+    def _worth_evicting(self, victims: list[Op]) -> int:
+        return min((self.uses[x][0] for x in victims), default=len(self.segment))
 
     def _evict(self, x: Op) -> None:
         if x not in self.homes and x.name not in ("TEXPANDS", "tmp"):
             self.homes[x] = temporary(x.shape, x.dtype)
             self._emit("TSTORE", x, self.homes[x], self._tile(x))
-        del self.addresses[x]
+            self.recency.note(self.slots[x], by_store=True)
+        self._free(x)

@@ -2,9 +2,11 @@
 
 from ascend_xla_backend.ir.dtypes import NUMPY
 from ascend_xla_backend.ir.memory import Window, constant_window, temporary
-from ascend_xla_backend.ir.tiles import Kernel, Op
+from ascend_xla_backend.ir.tiles import Kernel, Op, Request
 from ascend_xla_backend.passes.folding import is_known, values_of
 from ascend_xla_backend.passes.simplify import Simplifier, rewrite
+
+Factor = tuple[Window, bool]  # and whether it is stored transposed: the cube undoes that for free
 
 
 def hand_off(kernel: Kernel) -> Kernel:
@@ -12,22 +14,42 @@ def hand_off(kernel: Kernel) -> Kernel:
 
 
 def _rule(builder: Simplifier, op: Op) -> Op:
-    if op.name != "matmul":
+    if op.name not in ("matmul", "gemm"):
         return builder.copy(op)
-    (a, a_transposed), (b, b_transposed) = (_in_memory(builder, x) for x in op.operands)
-    result = temporary(op.shape, op.dtype)
-    builder.emit("gemm", [result, a, b], op.shape, op.dtype, (a_transposed, b_transposed))
-    return builder.load(result)
+    result = op.written or temporary(op.shape, op.dtype)
+    factors: list[Factor] = []
+    for pair in zip(op.tiles[::2], op.tiles[1::2], strict=True):
+        a, b = (_in_memory(builder, x, result) for x in pair)
+        if (
+            factors
+            and (left := _joined(factors[-2], a, 1))
+            and (right := _joined(factors[-1], b, 0))
+        ):
+            factors[-2:] = left, right
+        else:
+            factors += a, b
+    windows, transposed = zip(*factors, strict=True)
+    gemm = builder.emit("gemm", [result, *windows], op.shape, op.dtype, Request(transposed))
+    return gemm if op.written else builder.load(result)
 
 
-def _in_memory(builder: Simplifier, x: Op) -> tuple[Window, bool]:
-    """A window that holds `x`, and whether transposed: the cube undoes that for free."""
+def _in_memory(builder: Simplifier, x: Op, result: Window) -> Factor:
     transposed = x.name == "transpose"
     x = x.operands[0] if transposed else x
     if is_known(x):
         return constant_window(values_of(x).astype(NUMPY[x.dtype]), x.dtype), transposed
     window = builder.home_of(x)
-    if not window or (x.name != "load" and window.tensor.role != "temporary"):
+    is_usable = window and (x.name == "load" or window.tensor.role == "temporary")
+    if not (window and is_usable) or window.may_overlap(result):
         window = temporary(x.shape, x.dtype)
         builder.store(window, x)
     return window, transposed
+
+
+def _joined(first: Factor, second: Factor, axis: int) -> Factor | None:
+    """One window for two that are neighbours along the summed `axis`."""
+    (window, transposed), other = first, second[0]
+    axis ^= transposed
+    if transposed != second[1] or not window.continues_into(other, axis):
+        return None
+    return window.lengthened(axis, window.shape[axis] + other.shape[axis]), transposed

@@ -47,6 +47,13 @@ def _rule(builder: Simplifier, op: Op) -> Op:
 def _reduce(builder: Simplifier, name: str, x: Op, axis: int) -> Op:
     if is_column(x.shape):
         x, axis = builder.transpose(x), 1
+    # TCOLSUM and TCOLMAX take a machine instruction for each row.
+    while axis == 0 and x.shape[0] > 1 and x.shape[0] % 2 == 0:
+        half = x.shape[0] // 2, x.shape[1]
+        top, bottom = (builder.slice(x, row, 0, *half) for row in (0, half[0]))
+        x = builder.emit("TADD" if name == "sum" else "TMAX", [top, bottom], half, x.dtype)
+    if x.shape[0] == 1 and axis == 0:
+        return x
     instruction = ("TCOL", "TROW")[axis] + ("SUM" if name == "sum" else "MAX")
     line = builder.emit(instruction, [x], (1, x.shape[1 - axis]), x.dtype)
     return builder.transpose(line) if axis else line

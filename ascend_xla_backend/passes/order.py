@@ -1,7 +1,8 @@
-"""Computes each tile just before it is needed, so that few are alive at once.
+"""Orders each segment so that the cube starts early, and few tiles are alive at once.
 
-Stores, matmuls and scalar statements keep their order. A load stays above any later write to
-its window.
+A gemm is asked for as soon as its factors are in memory. Stores keep their order, except that one
+which would wait for the cube makes way for one which would not. Each tile is computed just before
+the first store that needs it.
 """
 
 from collections import defaultdict
@@ -9,42 +10,80 @@ from dataclasses import replace
 from typing import Any
 
 from ascend_xla_backend.ir.control import Body, map_segments
-from ascend_xla_backend.ir.memory import Tensor
+from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.tiles import EFFECTS, Kernel, Op
+from ascend_xla_backend.passes.effort import ROUND_TRIP, cube_cycles, vector_cycles
+
+LOOKAHEAD = 128  # stores and gemms to choose among
 
 
 def order(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=map_segments(kernel.body, _order_segment))
+    return replace(kernel, body=map_segments(kernel.body, lambda s: _Scheduler().run(s)))
 
 
-def _order_segment(segment: Body) -> Body:
-    ordered: list[Any] = []
-    done: set[Op] = set()
-    loads: dict[Tensor, list[Op]] = defaultdict(list)
-    depth: dict[Op, int] = {}
+class _Scheduler:
+    def __init__(self) -> None:
+        self.ordered: list[Any] = []
+        self.done: set[Op] = set()
+        self.before: dict[Op, list[Op]] = {}  # its operands, and the accesses that it must follow
+        self.needs: dict[Op, frozenset[Op]] = {}  # the nearest effects among all that it follows
+        self.depth: dict[Op, int] = {}
+        self.accesses: dict[Tensor, list[tuple[Window, bool, Op]]] = defaultdict(list)
+        self.clock = self.cube_clock = 0
+        self.answered: dict[Op, int] = {}  # when each gemm's result is expected
 
-    def compute(root: Op) -> None:
+    def run(self, segment: Body) -> Body:
+        pending: list[Op] = []
+        for item in segment:
+            if not isinstance(item, Op):
+                self.ordered.append(item)
+                continue
+            self._link(item)
+            pending += [item] * (item.name in EFFECTS)
+            if item.name == "extract":  # the scalar code after it may need its value
+                self._schedule(pending)
+        self._schedule(pending)
+        return tuple(self.ordered)
+
+    def _link(self, op: Op) -> None:
+        before = self.before[op] = op.tiles
+        for number, window in enumerate(op.operands):
+            if isinstance(window, Window) and not window.tensor.read_only:
+                writes, earlier = number == 0 and op.name != "load", self.accesses[window.tensor]
+                before += (
+                    other
+                    for theirs, wrote, other in earlier
+                    if (writes or wrote) and other is not op and window.may_overlap(theirs)
+                )
+                earlier.append((window, writes, op))
+        self.depth[op] = 1 + max((self.depth[x] for x in op.tiles), default=0)
+        self.needs[op] = frozenset().union(
+            *({x} if x.name in EFFECTS else self.needs[x] for x in before)
+        )
+
+    def _schedule(self, pending: list[Op]) -> None:
+        while pending:
+            ready = (op for op in pending[:LOOKAHEAD] if self.needs[op] <= self.done)
+            chosen = min(ready, key=self._start)
+            pending.remove(chosen)
+            self.clock = max(self.clock, self._start(chosen))
+            self._compute(chosen)
+            if chosen.name == "gemm":
+                self.cube_clock = max(self.cube_clock, self.clock) + cube_cycles(chosen)
+                self.answered[chosen] = self.cube_clock + ROUND_TRIP
+
+    def _start(self, op: Op) -> int:
+        if op.name == "gemm":
+            return -1
+        return max([self.clock, *(self.answered.get(x, 0) for x in self.needs[op])])
+
+    def _compute(self, root: Op) -> None:
         stack = [root]
         while stack:
-            missing = [x for x in stack[-1].tiles if x not in done]
+            missing = [x for x in self.before[stack[-1]] if x not in self.done]
             if missing:  # the deepest first, so that the others do not wait in the buffer
-                stack.append(max(missing, key=depth.__getitem__))
-            elif (op := stack.pop()) not in done:
-                done.add(op)
-                ordered.append(op)
-
-    for item in segment:
-        if not isinstance(item, Op):
-            ordered.append(item)
-            continue
-        depth[item] = 1 + max((depth[x] for x in item.tiles), default=0)
-        if item.name == "load":
-            loads[item.operands[0].tensor].append(item)
-        elif item.name in EFFECTS:
-            for x in item.tiles:
-                compute(x)
-            for load in loads[item.written.tensor] if item.written else ():
-                if load not in done and load.operands[0].may_overlap(item.written):
-                    compute(load)
-            compute(item)
-    return tuple(ordered)
+                stack.append(max(missing, key=self.depth.__getitem__))
+            elif (op := stack.pop()) not in self.done:
+                self.done.add(op)
+                self.ordered.append(op)
+                self.clock += vector_cycles(op)

@@ -1,7 +1,7 @@
 """Packs scratch arrays into one workspace, and constant tiles into one table.
 
-Each vector core has its own half of its group's workspace. Temporaries share bytes when their
-lives do not meet.
+Each vector core has its own half of its group's workspace. Temporaries take turns round a ring,
+since reusing bytes at once would make one step wait for another.
 """
 
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from ascend_xla_backend.ir.tiles import Kernel
 from ascend_xla_backend.program.program import LANE
 
 ALIGNMENT = 512  # global memory moves fastest from such a boundary
+RING_BYTES = 2**19  # small enough that every core's ring stays in the L2 cache
 
 
 def pack(kernel: Kernel) -> tuple[Kernel, Tensor, Tensor]:
@@ -28,7 +29,7 @@ def pack(kernel: Kernel) -> tuple[Kernel, Tensor, Tensor]:
     workspace = Tensor("workspace", "workspace", "u8", (2 * size,))
 
     def moved(x: Any, lane: Index) -> Any:
-        if not isinstance(x, Window) or x.tensor.role in ("input", "output"):
+        if not isinstance(x, Window) or x.tensor.role in ("input", "output", "resident"):
             return x
         element = size_of(x.dtype)
         if x.tensor in offsets:
@@ -78,18 +79,18 @@ def _pack_workspace(body: Body) -> tuple[int, dict[Tensor, int]]:
         if tensor not in brief:
             offsets[tensor] = floor
             floor += round_up(tensor.size, ALIGNMENT)
-    size, alive = floor, list[Tensor]()
+    size, cursor, segment, alive = floor, floor, 0, list[Tensor]()
     for tensor in (tensor for tensor in lives if tensor in brief):
         alive = sorted(
             (t for t in alive if lives[t][-1] >= lives[tensor][0]), key=offsets.__getitem__
         )
-        start = floor
+        is_new = not alive and lives[tensor][0][0] != segment
+        start = floor if is_new or cursor + tensor.size > floor + RING_BYTES else cursor
         for other in alive:
             if start + tensor.size > offsets[other]:
-                start = round_up(offsets[other] + other.size, ALIGNMENT)
-            else:
-                break
-        offsets[tensor] = start
+                start = max(start, round_up(offsets[other] + other.size, ALIGNMENT))
+        offsets[tensor], segment = start, lives[tensor][0][0]
         alive.append(tensor)
-        size = max(size, round_up(start + tensor.size, ALIGNMENT))
+        cursor = round_up(start + tensor.size, ALIGNMENT)
+        size = max(size, cursor)
     return size, offsets

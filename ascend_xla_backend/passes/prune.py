@@ -1,8 +1,19 @@
 """Removes what nothing depends on."""
 
+from collections import defaultdict
 from typing import Any
 
-from ascend_xla_backend.ir.control import Body, Control, Let, map_regions, regions, variables_read
+from ascend_xla_backend.ir.control import (
+    Body,
+    Control,
+    Let,
+    map_regions,
+    map_segments,
+    regions,
+    variables_read,
+    walk,
+)
+from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.scalars import name_of
 from ascend_xla_backend.ir.tiles import EFFECTS, Op
 
@@ -14,6 +25,29 @@ def prune(body: Body) -> Body:
         kept = _keep_live(body, live)
         if len(live) == known:
             return kept
+
+
+def prune_stores(body: Body) -> Body:
+    """Also removes stores that are overwritten unread, and those to scratch that nothing reads."""
+    read = {x.operands[0].tensor for x in walk(body) if getattr(x, "name", None) == "load"}
+
+    def prune_segment(segment: Body) -> Body:
+        kept, overwritten = [], defaultdict[Tensor, set[Window]](set)
+        for item in reversed(segment):
+            window = item.operands[0] if item.name in ("load", "store") else None
+            later = overwritten[window.tensor] if window else set()
+            if window and item.name == "load":
+                later -= {other for other in later if other.may_overlap(window)}
+            elif window:
+                if window in later or (
+                    window.tensor not in read and window.tensor.role != "output"
+                ):
+                    continue
+                later.add(window)
+            kept.append(item)
+        return tuple(reversed(kept))
+
+    return prune(map_segments(body, prune_segment))
 
 
 def _keep_live(body: Body, live: set[Op | str]) -> Body:

@@ -37,12 +37,12 @@ def share_scalars(kernel: Kernel) -> Kernel:
 
 
 def _cube_work(segment: Body) -> Body:
-    """The scalar code, and each matmul with the windows that the cube might read for it."""
+    """The scalar code, and each matmul with the windows that the cube might use for it."""
     work = []
     for item in segment:
-        if isinstance(item, Op) and item.name == "matmul":
-            sources = (x.operands[0] if x.name == "transpose" else x for x in item.operands)
-            windows = tuple(x.operands[0] for x in sources if x.name == "load")
+        if isinstance(item, Op) and item.name in ("matmul", "gemm"):
+            sources = (x.operands[0] if x.name == "transpose" else x for x in item.tiles)
+            windows = (item.written, *(x.operands[0] for x in sources if x.name == "load"))
             work.append(replace(item, name="meet", operands=windows))
         elif isinstance(item, Let) or item.name == "meet":
             work.append(item)

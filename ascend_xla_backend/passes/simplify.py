@@ -4,7 +4,7 @@ Other passes build their output with a Simplifier too, so that they can emit the
 what they want and leave the tidying to it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,21 +12,23 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.ir.builder import Builder, operand_key
-from ascend_xla_backend.ir.control import Body, map_segments
+from ascend_xla_backend.ir.control import Body, map_segments, walk
 from ascend_xla_backend.ir.dtypes import FLOATS
 from ascend_xla_backend.ir.memory import Tensor, Window
 from ascend_xla_backend.ir.tiles import EFFECTS, ELEMENTWISE, Kernel, Op, Shape
 from ascend_xla_backend.passes.folding import fold
-from ascend_xla_backend.passes.prune import prune
+from ascend_xla_backend.passes.prune import prune, prune_stores
 
 
 def simplify(kernel: Kernel) -> Kernel:
-    return rewrite(kernel, Simplifier.copy)
+    kernel = rewrite(kernel, Simplifier.copy)
+    return replace(kernel, body=prune_stores(kernel.body))
 
 
 def rewrite(kernel: Kernel, rule: Callable[["Simplifier", Op], Op]) -> Kernel:
     """Replaces each operation, its operands already replaced, with what `rule` builds for it."""
     replaced: dict[Op, Op] = {}
+    users = Counter(x for item in walk(kernel.body) if isinstance(item, Op) for x in item.tiles)
 
     def rewrite_segment(segment: Body) -> Body:
         builder = Simplifier()
@@ -39,6 +41,9 @@ def rewrite(kernel: Kernel, rule: Callable[["Simplifier", Op], Op]) -> Kernel:
                 builder.source = item.source
                 operands = tuple(replaced[x] if isinstance(x, Op) else x for x in item.operands)
                 replaced[item] = rule(builder, replace(item, operands=operands))
+                if replaced[item] in operands:  # it stands in for one of its own users
+                    builder.users[replaced[item]] -= 1
+                builder.users[replaced[item]] += users[item]
 
         return builder.region(build)
 
@@ -54,6 +59,7 @@ class Simplifier(Builder):
 
     def __init__(self) -> None:
         super().__init__()
+        self.users: Counter[Op] = Counter()  # of this segment's tiles, as `rewrite` found them
         self._built: dict[Any, Op] = {}
         # What each window is known to hold.
         self._memory: dict[Tensor, dict[Window, Op]] = defaultdict(dict)

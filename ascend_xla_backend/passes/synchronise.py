@@ -1,158 +1,145 @@
-"""Inserts the flags and barriers that order one core's pipes, and its exchanges with the cube.
+"""Orders a stream's pipes with flags and barriers, since the hardware tracks no hazards.
 
-The hardware tracks no hazards. Two instructions conflict if their byte ranges meet and one
-writes. Each pipe has a vector clock of what it knows to be finished, so no flag repeats what
-earlier flags imply. A segment ends with the core drained, so none depends on another.
+A segment ends with its core drained. But in a loop with no branch, flags reach from each turn to
+the next instead, so that one turn's loads run beside the last turn's arithmetic and stores.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.errors import Source
-from ascend_xla_backend.ir.control import Body, map_segments
+from ascend_xla_backend.ir.control import Body, Control, For, map_regions, substituted
 from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.tiles import Op
-from ascend_xla_backend.passes.place import OPERANDS_READY, RESULT_READY
-from ascend_xla_backend.program.instructions import accesses, form_of
-from ascend_xla_backend.program.program import Instruction, Tile
-
-MAX_HISTORY = 256  # accesses to compare with; draining there keeps this pass linear
-Clock = dict[str, int]  # for each pipe, the last of its instructions known to have finished
-Access = tuple[Any, bool]  # a tile or a window, and whether it is written
+from ascend_xla_backend.ir.scalars import name_of, names_in, variable
+from ascend_xla_backend.passes.exchanges import by_exchange
+from ascend_xla_backend.passes.flags import Flag, Synchroniser, as_instruction, footprint
+from ascend_xla_backend.passes.hazards import NEVER
+from ascend_xla_backend.passes.place import JOB
+from ascend_xla_backend.program.program import variable_set
 
 
 def synchronise(stream: Body, chip: Chip) -> Body:
-    return map_segments(stream, lambda segment: Synchroniser(chip).run(segment))
+    body: list[Any] = []
+    for is_control, run in groupby(stream, _is_control):
+        if not is_control:
+            body += Synchroniser(chip).run(tuple(run))
+        for item in run if is_control else ():
+            is_straight = isinstance(item, For) and not any(map(_is_control, item.body))
+            overlapped = is_straight and _LoopSynchroniser(chip, item).overlap()
+            body += overlapped or [map_regions(item, lambda region: synchronise(region, chip))]
+    return tuple(body)
 
 
-def _merge(into: Clock, other: Clock) -> None:
-    into.update({pipe: time for pipe, time in other.items() if time > into.get(pipe, -1)})
+def _is_control(item: Any) -> bool:
+    return isinstance(item, Control) and not as_instruction(item)
 
 
-def _space(region: Tile | Window) -> object:
-    return region.buffer if isinstance(region, Tile) else region.tensor
+class _OutOfFlags(Exception):
+    pass
 
 
-def _covers(new: Tile | Window, old: Any) -> bool:
-    if isinstance(new, Window):
-        return bool(new == old)
-    return bool(new.address <= old.address and old.end <= new.end)
+class _LoopSynchroniser(Synchroniser):
+    """The previous turn's statements have negative times: their places, counted from its end.
 
+    Half of the ids serve within a turn. The others are *carried*: set before the loop, then waited
+    for and set again in each turn.
+    """
 
-class Synchroniser:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
-        self.slots: list[list[Any]] = []  # a statement, then the flags that it sets; by time
-        self.clocks: dict[str, Clock] = defaultdict(dict)
-        self.finished: dict[int, Clock] = {}  # what is known once the instruction at a time is
-        self.history: dict[object, dict[tuple[Any, bool, str], int]] = defaultdict(dict)
-        self.last_waits: dict[tuple[str, str, int], int] = {}
-        self.on_cube: deque[tuple[list[Access], int]] = deque()
+    def __init__(self, chip: Chip, loop: For) -> None:
+        super().__init__(chip)
+        self.loop, self.items = loop, list(by_exchange(loop.body))
+        self.place = -len(self.items)  # of the statement in hand
+        self.pipes: dict[int, str] = {}  # by place
+        self.carried: list[Flag] = []
+        self.due: dict[int, list[tuple[Flag, int]]] = defaultdict(list)  # by place; with its wait
+        self.first_sets: dict[Flag, int] = {}
+        self.last_places: dict[Flag, int] = {}
 
-    def run(self, segment: Body) -> Body:
-        for item in segment:
-            if isinstance(item, Op):
-                self._call_cube(item)
-            elif isinstance(item, Instruction) and (form := form_of(item)):
-                touched = accesses(item, form)
-                self._collect(self._cube_conflicts(touched), item.source)
-                self._record(touched, form.pipe, self._issue(item, form.pipe, touched))
-            else:
-                self.slots.append([item])
-        if self.finished:
-            last = self.slots[max(self.finished)][0].source
-            self._collect(len(self.on_cube), last)
-            self._drain(last)
-        return tuple(statement for slot in self.slots for statement in slot)
-
-    def _append(self, name: str, operands: tuple[Any, ...], source: Source | None) -> None:
-        self.slots.append([Instruction(name, operands, source)])
-
-    # Between cores
-
-    def _call_cube(self, gemm: Op) -> None:
-        """The signal stands for the cube's accesses, and waits for whatever they conflict with."""
-        touched = [(window, number == 0) for number, window in enumerate(gemm.operands)]
-        self._collect(len(self.on_cube) + 1 - self.chip.core_flag_depth, gemm.source)
-        signal = Instruction("signal_core", ("MTE3", OPERANDS_READY), gemm.source)
-        self.on_cube.append((touched, self._issue(signal, "MTE3", touched)))
-
-    def _cube_conflicts(self, touched: list[Access]) -> int:
-        """How many of the cube's outstanding matmuls must finish first."""
-        windows = [(region, writes) for region, writes in touched if isinstance(region, Window)]
-        conflicts = (
-            count
-            for count, (theirs, _) in enumerate(self.on_cube, 1)
-            for region, writes in windows
-            if any((writes or wrote) and region.may_overlap(other) for other, wrote in theirs)
+    def overlap(self) -> Body | None:
+        self._recall_previous_turn()
+        try:
+            for item in self.items:
+                self.add(item)
+                self.place += 1
+                for flag, waited in self.due.pop(self.place - 1, ()):
+                    self.wait(flag[1], waited, flag[0])  # it must be taken before it is set again
+                    self.append(self.instruction("set_flag", *flag), flag[0])
+            self.collect(len(self.on_cube))
+            self._guard_first_sets()
+        except _OutOfFlags:
+            return None
+        loop = For(self.loop.index, self.loop.start, self.loop.stop, self.loop.step, self.body())
+        sets, waits = (
+            [self.instruction(x, *f) for f in self.carried] for x in ("set_flag", "wait_flag")
         )
-        return max(conflicts, default=0)
+        return (
+            *sets,
+            loop,
+            *waits,
+            *[self.instruction("pipe_barrier", "ALL")] * bool(self.finished),
+        )
 
-    def _collect(self, count: int, source: Source | None) -> None:
-        for _ in range(count):
-            self._append("wait_core", (RESULT_READY,), source)
-            # The cube answered, so everything that the signal waited for has finished.
-            _merge(self.clocks["S"], self.finished[self.on_cube.popleft()[1]])
+    def _recall_previous_turn(self) -> None:
+        loop = self.loop
+        earlier = {x: variable(f"{x}'") for item in loop.body for x in names_in(variable_set(item))}
+        earlier[name_of(loop.index)] = loop.index - loop.step  # type: ignore[assignment]
 
-    # Between pipes
+        def matters(x: Any) -> bool:  # parallel steps share nothing that they write, but scratch
+            return not (loop.index == JOB and isinstance(x, Window) and x.tensor.role == "output")
 
-    def _issue(self, instruction: Instruction, pipe: str, touched: list[Access]) -> int:
-        if sum(map(len, self.history.values())) > MAX_HISTORY:
-            self._drain(instruction.source)
-        clock = self.clocks[pipe]
-        _merge(clock, self.clocks["S"])  # the scalar unit issues everything, in order
-        needed: Clock = {}
-        for region, writes in touched:
-            for (other, wrote, producer), time in self.history[_space(region)].items():
-                if (
-                    (writes or wrote)
-                    and time > needed.get(producer, -1)
-                    and region.may_overlap(other)
-                ):
-                    needed[producer] = time
-        waits = []
-        for producer, time in sorted(needed.items(), key=lambda item: -item[1]):
-            if clock.get(producer, -1) < time:
-                waits += self._wait(producer, time, pipe, instruction.source)
-        time = len(self.slots)
-        self.slots.append([instruction])
-        self.last_waits.update(dict.fromkeys(waits, time))
-        self.finished[time] = clock | {pipe: time}
-        if pipe != "V":  # only vector instructions overlap with their own pipe's
-            clock[pipe] = time
-        return time
+        for place, item in enumerate(self.items, self.place):
+            if found := footprint(item):
+                self.pipes[place], touched = found
+                moved = [(substituted(x, earlier), writes) for x, writes in touched if matters(x)]
+                self.history.record(moved, self.pipes[place], place)
 
-    def _wait(self, producer: str, time: int, pipe: str, source: Source | None) -> list[Any]:
-        """Holds `pipe` until the instruction at `time` has finished. Returns any flag used."""
-        known = self.finished[time]
-        _merge(self.clocks[pipe], known)
-        if producer == pipe:
-            self.clocks[pipe][pipe] = len(self.slots) - 1
-            self._append("pipe_barrier", (pipe,), source)
-            return []
-        first = int("S" in (producer, pipe))  # the PTO headers use id 0 with the scalar unit
-        for flag in ((producer, pipe, number) for number in range(first, self.chip.pipe_flags)):
-            if self.last_waits.get(flag, -1) <= known.get(pipe, -1):  # its last use is surely over
-                self.slots[time].append(Instruction("set_flag", flag, self.slots[time][0].source))
-                self._append("wait_flag", flag, source)
-                return [flag]
-        self._drain(source)
-        return []
+    def ids(self, producer: str, pipe: str) -> Sequence[Flag]:
+        return [x for x in super().ids(producer, pipe) if x[2] < self.chip.pipe_flags // 2]
 
-    def _drain(self, source: Source | None) -> None:
-        everything = dict.fromkeys(self.clocks, len(self.slots))
-        self._append("pipe_barrier", ("ALL",), source)
-        for clock in self.clocks.values():
-            clock.update(everything)
-        self.history.clear()
+    def _spare(self, producer: str, pipe: str) -> list[Flag]:
+        flags = (
+            (producer, pipe, n) for n in range(self.chip.pipe_flags // 2, self.chip.pipe_flags)
+        )
+        if spare := [flag for flag in flags if flag not in self.carried]:
+            return spare
+        raise _OutOfFlags
 
-    def _record(self, touched: list[Access], pipe: str, time: int) -> None:
-        for region, writes in touched:
-            if isinstance(region, Window) and region.tensor.read_only:
+    def use(self, flag: Flag, time: int) -> None:
+        super().use(flag, time)
+        self.first_sets.setdefault(flag, time)
+        self.last_places[flag] = self.place
+
+    def wait(self, producer: str, time: int, pipe: str) -> None:
+        if time >= 0 or producer == pipe or self.clock(pipe).get(producer, NEVER) >= time:
+            return super().wait(producer, time, pipe)
+        spare = self._spare(producer, pipe)
+        if len(spare) <= 2:  # this one must do for all that follow
+            time = max(place for place, other in self.pipes.items() if other == producer)
+        while producer != "V" and self.pipes.get(time + 1) == producer:
+            time += 1
+        self.carried.append(spare[0])
+        self.clocks[pipe][producer] = time
+        waited = self.append(self.instruction("wait_flag", *spare[0]), pipe)
+        self.due[max(time, self.place)].append((spare[0], waited))
+
+    def _guard_first_sets(self) -> None:
+        """A turn may first set an id only once the previous turn's last wait for it is over."""
+        guarded: dict[tuple[str, str], int] = {}
+        for flag, time in sorted(self.first_sets.items(), key=lambda item: item[1]):
+            (producer, pipe, _), last = flag, flag
+            if self.finished[time].get(pipe, NEVER) >= self.last_places[flag]:
                 continue
-            history = self.history[_space(region)]
-            if writes:  # whatever follows this write follows those too
-                for key in [key for key in history if _covers(region, key[0])]:
-                    del history[key]
-            history[region, writes, pipe] = time
+            if guarded.get((producer, pipe), NEVER) >= self.last_waits[flag]:
+                continue
+            spare = self._spare(pipe, producer)
+            if len(spare) == 1:
+                last = max(
+                    (x for x in self.last_waits if x[:2] == flag[:2]),
+                    key=self.last_waits.__getitem__,
+                )
+            self.carried.append(spare[0])
+            guarded[producer, pipe] = self.last_waits[last]
+            self.slots[time].insert(1, self.instruction("wait_flag", *spare[0]))
+            self.slots[self.last_waits[last]].append(self.instruction("set_flag", *spare[0]))

@@ -8,6 +8,7 @@ from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.program.program import Instruction, Tile
 
 PIPES = {"cube": ("S", "MTE2", "MTE1", "M", "FIX", "MTE3"), "vector": ("S", "MTE2", "V", "MTE3")}
+ALL_PIPES = (*PIPES["cube"], "V")
 WORDS = {
     "compare": ("EQ", "NE", "LT", "LE", "GT", "GE"),
     "rounding": ("RINT", "TRUNC", "FLOOR", "CEIL"),

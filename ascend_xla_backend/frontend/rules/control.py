@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, dtype_name
@@ -93,15 +95,34 @@ def scan(context: Context, *operands: Any, jaxpr: Any, length: int, **params: An
     counter = builder.integer_variable("i")
     position = [length - 1 - counter if params["reverse"] else counter]
 
+    is_counted = carried and _counts_turns(jaxpr, fixed)
+    first = operands[fixed].index(builder) if is_counted else 0
+
     def turn() -> None:
         slices = [ref.select(builder, position).load(builder) for ref in inputs]
-        values = context.evaluate(jaxpr, *operands[:fixed], *_read(builder, cells), *slices)
+        carries = _read(builder, cells)
+        if is_counted:  # so that addresses are seen to advance with the loop
+            carries[0] = Block.of(first + counter, "i32")
+        values = context.evaluate(jaxpr, *operands[:fixed], *carries, *slices)
         _write(builder, cells, values[:carried])
         for ref, value in zip(outputs, values[carried:], strict=True):
             ref.select(builder, position).store(builder, value)
 
     builder.append(For(counter, 0, length, 1, builder.region(turn)))
     return [*_read(builder, cells), *(ref.load(builder) for ref in outputs)]
+
+
+def _counts_turns(jaxpr: Any, fixed: int) -> bool:
+    """Whether a scan's first carry goes up by one each turn, as `fori_loop`'s index does."""
+    jaxpr, _ = jax_internals.open_jaxpr(jaxpr)
+    carry = jaxpr.invars[fixed]
+    return (carry.aval.shape, carry.aval.dtype) == ((), np.int32) and any(
+        equation.primitive.name == "add"
+        and equation.outvars[0] is jaxpr.outvars[0]
+        and equation.invars[0] is carry
+        and getattr(equation.invars[1], "val", None) == 1
+        for equation in jaxpr.eqns
+    )
 
 
 @rule("while")
