@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip, ChipLike
@@ -35,6 +37,8 @@ def compile(
     """The Program of each `pl.pallas_call` in `function(*arguments, **keywords)`, in order.
 
     Nothing runs, so an argument may be a `jax.ShapeDtypeStruct`. `target` is as `emulate`'s chip.
+    Prefetched scalars that do not depend on the arguments are kept in the Program, so `check` and
+    `profile` need not be given them.
     """
     return [compile_call(*call) for call in trace_calls(function, arguments, keywords, target)]
 
@@ -69,28 +73,67 @@ def trace_calls(
     keywords: Mapping[str, Any],
     target: ChipLike | None,
 ) -> list[tuple[list[Any], Mapping[str, Any], Chip]]:
-    """Each call's operand types, parameters and chip."""
+    """Each call's operands, parameters and chip. An operand is a type or, if settled, an array."""
     with emulate(target):
         jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
-    return [([x.aval for x in call.invars], call.params, chip_of(call)) for call in _find(jaxpr)]
+    calls: list[Any] = []
+    values = jax.jit(lambda: _follow(jaxpr, [], calls)[0])()
+    return [
+        (
+            [
+                x.aval if value is None else np.asarray(value)
+                for x, value in zip_longest(call.invars, known)
+            ],
+            call.params,
+            chip_of(call),
+        )
+        for call, known in zip(calls, values, strict=True)
+    ]
 
 
-def _find(jaxpr: Any) -> Iterator[Any]:
+def _follow(closed: Any, arguments: Sequence[Any], calls: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Appends each pallas_call to `calls`, and evaluates whatever needs no unknown argument.
+
+    Returns each call's prefetched scalars, then the jaxpr's results. None stands for unknown.
+    """
+    jaxpr, constants = jax_internals.open_jaxpr(closed)
+    known = dict(zip(jaxpr.invars, arguments, strict=False))
+    known.update(zip(jaxpr.constvars, constants, strict=False))
+    scalars = []
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [
+            jnp.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known.get(x)
+            for x in atoms
+        ]
+
     for equation in jaxpr.eqns:
+        operands, params, results = read(equation.invars), equation.params, []
+        inner = list(jaxprs_in_params(params))
         if equation.primitive is jax_internals.pallas_call_p:
-            yield equation
-            continue
-        inner = list(jaxprs_in_params(equation.params))
-        if platforms := equation.params.get("branches_platforms"):
-            inner = [next(j for j, p in zip(inner, platforms, strict=True) if not p or "cpu" in p)]
-        for nested in inner:
-            yield from _find(nested)
+            mapping = params["grid_mapping"]
+            calls.append(equation)
+            scalars.append(operands[: mapping.num_dynamic_grid_bounds + mapping.num_index_operands])
+        elif equation.primitive.name == "jit":
+            found, results = _follow(params["jaxpr"], operands, calls)
+            scalars += found
+        elif inner:
+            if platforms := params.get("branches_platforms"):
+                inner = [
+                    next(j for j, p in zip(inner, platforms, strict=True) if not p or "cpu" in p)
+                ]
+            scalars += (x for nested in inner for x in _follow(nested, [], calls)[0])
+        elif not equation.effects and all(x is not None for x in operands):
+            result = equation.primitive.bind(*operands, **params)
+            results = result if equation.primitive.multiple_results else [result]
+        known.update(zip(equation.outvars, results, strict=False))
+    return scalars, read(jaxpr.outvars)
 
 
 def _note(arrays: Sequence[Any], params: Mapping[str, Any]) -> None:
     if (calls := _RECORDING.get()) is not None and (chip := current_chip()):
         program = compile_call([jax.typeof(x) for x in arrays], params, chip)
-        calls.append(Call(program, tuple(np.array(jax.numpy.asarray(x)) for x in arrays)))
+        calls.append(Call(program, tuple(np.array(jnp.asarray(x)) for x in arrays)))
 
 
 jax_internals.watch_eager_pallas_calls(_note)

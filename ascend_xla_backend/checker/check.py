@@ -23,7 +23,7 @@ def check(program: Program, scalars: Scalars | None = None) -> list[Diagnostic]:
     """Everything that is wrong with a Program, or that cannot be proved right. Empty if it is safe.
 
     `scalars` gives the operands that steer its addresses and branches, such as a page table: by
-    name, or in order from the first operand.
+    name, or in order from the first operand. They override any that the Program holds.
     """
     given = _given(program, {} if scalars is None else scalars)
     found: dict[object, Diagnostic] = {}
@@ -51,7 +51,8 @@ def _given(program: Program, scalars: Scalars) -> dict[Tensor, np.ndarray]:
             raise AscendError(f"{program.name} has {len(tensors)} operands, not {len(scalars)}.")
         scalars = dict(zip(tensors, scalars, strict=False))
     given, wanted = {}, steering_operands(program)
-    for name, values in scalars.items():
+    settled = {tensor.name: tensor.data for tensor in wanted}
+    for name, values in (*settled.items(), *scalars.items()):
         if name not in tensors:
             names = ", ".join(tensor.name for tensor in wanted) or "none"
             raise AscendError(f"{program.name} has no operand {name!r}. Its scalars are: {names}.")

@@ -27,7 +27,8 @@ def export(
     """Writes a Program as PTO C++ into a new or empty folder, unless the checker finds an error.
 
     `inputs` are the test vectors' operands, such as those from `record`. By default they are
-    random, except that those which steer addresses or branches are zero.
+    random, except that those which steer addresses or branches are as the Program holds
+    them, or else zero.
     """
     with new_folder(Path(folder)) as staged:
         operands = _random_operands(program) if inputs is None else list(inputs)
@@ -62,7 +63,9 @@ def _random_operands(program: Program) -> list[np.ndarray]:
     arrays = []
     values: np.ndarray
     for tensor in program.operands:
-        if tensor.dtype in FLOATS:
+        if tensor.data is not None:
+            values = tensor.data
+        elif tensor.dtype in FLOATS:
             values = random.uniform(-1, 1, tensor.shape)
         else:
             values = random.integers(0, 1 if tensor in steering else 2, tensor.shape)

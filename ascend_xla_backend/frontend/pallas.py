@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.block_specs import BlockCopy, locate_block
@@ -124,7 +126,8 @@ def _arrays(avals: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Ref],
         taken.add(name)
         stored = "i8" if dtype == "bool" else held_as(dtype)
         role = "input" if number < len(avals) else "output"
-        return Ref.of(Tensor(name, role, stored, tuple(aval.shape)), dtype)  # type: ignore[arg-type]
+        data = aval if isinstance(aval, np.ndarray) and dtype == "i32" else None
+        return Ref.of(Tensor(name, role, stored, tuple(aval.shape), data), dtype)  # type: ignore[arg-type]
 
     arrays = [array(number, aval) for number, aval in enumerate([*avals, *params["out_avals"]])]
     operands, results = arrays[: len(avals)], arrays[len(avals) :]

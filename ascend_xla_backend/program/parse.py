@@ -97,7 +97,7 @@ class _Parser:
         name, chip = self.expect(rf"program ({_NAME})", "`program NAME`")[1], self.chip()
         groups = int(self.expect(rf"groups ({_COUNT})", "`groups COUNT`")[1])
         array = rf"({_NAME}) ({_DTYPE})\[((?:{_COUNT}(?:,{_COUNT})*)?)\]"
-        operands = self.repeat(f"operand {array}", lambda match: self.array(match, "input"))
+        operands = self.repeat(rf"operand {array}(?: = ([-\d, ]+))?", self.input)
         results = self.repeat(f"result {array}", lambda match: self.array(match, "output"))
         size = self.size(
             self.expect(rf"workspace ({_COUNT})", "an operand, a result or `workspace BYTES`")
@@ -129,6 +129,17 @@ class _Parser:
             return shipped_chip(match[1])
         changes = {key: float(value) for key, value in re.findall(r"(\w+)=(\S+)", match[3])}
         return extend_chip(match[1], match[2], changes)
+
+    def input(self, match: re.Match[str]) -> str:
+        name = self.array(match, "input")
+        if match[4]:
+            tensor, words = self.tensors[name], match[4].replace(" ", "").split(",")
+            fit = all(re.fullmatch(r"-?\d{1,10}", x) and -(2**31) <= int(x) < 2**31 for x in words)
+            if tensor.dtype != "i32" or len(words) != prod(tensor.shape) or not fit:
+                raise AscendError("only an i32 operand takes values, one for each element.")
+            data = np.array(list(map(int, words)), np.int32).reshape(tensor.shape)
+            self.tensors[name] = replace(tensor, data=data)
+        return name
 
     def array(self, match: re.Match[str], role: Any) -> str:
         name, shape = match[1], tuple(int(size) for size in match[3].split(",") if size)

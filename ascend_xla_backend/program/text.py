@@ -21,7 +21,7 @@ def format_program(program: Program) -> str:
         f"program {program.name}",
         f"chip {chip.name}" + (f" extends {chip.base}{changes}" if chip.name != chip.base else ""),
         f"groups {program.groups}",
-        *(f"operand {_tensor(tensor)}" for tensor in program.operands),
+        *(f"operand {_tensor(tensor)}{_values(tensor)}" for tensor in program.operands),
         *(f"result {_tensor(tensor)}" for tensor in program.results),
         f"workspace {program.workspace.size}",
     ]
@@ -75,6 +75,14 @@ def format_operand(operand: object) -> str:
 
 def format_instruction(item: Any) -> str:
     return f"{item.name} {', '.join(map(format_operand, item.operands))}"
+
+
+def _values(tensor: Tensor) -> str:
+    return (
+        ""
+        if tensor.data is None or not tensor.size
+        else f" = {','.join(map(str, tensor.data.flat))}"
+    )
 
 
 def _tensor(tensor: Tensor) -> str:

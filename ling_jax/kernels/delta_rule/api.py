@@ -10,10 +10,16 @@ from jax.typing import ArrayLike
 
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend, resolve_backend
-from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, xla
+from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, pallas_staged, xla
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
+
+_FORMS = {
+    "chunked": pallas_chunked.kda_rows,
+    "staged": pallas_staged.kda_rows,
+    "recurrent": pallas_recurrent.kda_rows,
+}
 
 
 def kda(
@@ -109,8 +115,7 @@ def kda_rows(
         raise LingError(
             f"value_split={schedule.value_split} does not divide the value width, {pool.shape[3]}."
         )
-    form = pallas_chunked if schedule.form == "chunked" else pallas_recurrent
-    return run_on(backend, partial(form.kda_rows, schedule=schedule), inputs, pool, rows)
+    return run_on(backend, partial(_FORMS[schedule.form], schedule=schedule), inputs, pool, rows)
 
 
 def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None) -> None:

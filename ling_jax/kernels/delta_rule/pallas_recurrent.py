@@ -30,25 +30,29 @@ def _kernel(
     state_ref: Ref,
 ) -> None:
     row, head, token = pl.program_id(0), pl.program_id(1), pl.program_id(3)
+    is_real = token < length_ref[row]
 
-    @pl.when(token == 0)
-    def enter_sequence() -> None:
-        state_ref[...] = jnp.where(fresh_ref[row] != 0, 0.0, initial_ref[...])
-
-    @pl.when(token < length_ref[row])
-    def step() -> None:
-        q, k, v, g = (ref[...].astype(jnp.float32) for ref in (q_ref, k_ref, v_ref, g_ref))
-        beta = head_column(beta_ref[...], head)
-        state = state_ref[...] * jnp.exp(g).T
+    def step(previous_ref: Ref) -> None:
+        """Padding neither decays the state nor writes to it."""
+        q, v = (ref[...].astype(jnp.float32) for ref in (q_ref, v_ref))
+        k, g = (jnp.where(is_real, ref[...].astype(jnp.float32), 0.0) for ref in (k_ref, g_ref))
+        state = previous_ref[...] * jnp.exp(g).T
         recalled = (k.T * state).sum(axis=0, keepdims=True)
-        state += k.T * (beta * (v - recalled))
+        written = jnp.where(is_real, head_column(beta_ref[...], head) * (v - recalled), 0.0)
+        state += k.T * written
         state_ref[...] = state
         output = (q.T * state).sum(axis=0, keepdims=True) * q.shape[1] ** -0.5
-        o_ref[...] = output.astype(o_ref.dtype)
+        o_ref[...] = jnp.where(is_real, output, 0.0).astype(o_ref.dtype)
 
-    @pl.when(token >= length_ref[row])
-    def pad() -> None:
-        o_ref[...] = jnp.zeros_like(o_ref)
+    # In decode, the state is thus read once and written once.
+    resumes = (token == 0) & (fresh_ref[row] == 0)
+    pl.when(resumes)(partial(step, initial_ref))
+
+    @pl.when((token == 0) & ~resumes)
+    def begin_sequence() -> None:
+        state_ref[...] = jnp.zeros_like(state_ref)
+
+    pl.when(~resumes)(partial(step, state_ref))
 
 
 def kda_rows(

@@ -19,14 +19,16 @@ class KdaSchedule:
     """How a Pallas KDA kernel is tiled.
 
     Attributes:
-        form: `chunked` for prefill, or `recurrent` for decode.
+        form: `chunked` walks each head's chunks in one kernel. `staged` first factorises all
+            chunks side by side, which keeps the cores busy when heads are few. `recurrent`, for
+            decode, takes a token at a time.
         chunk: Tokens solved together. A power of two from 16 to 128.
         band: Tokens that share one anchor for their decay. A power of two, at most `chunk`.
         value_split: Pieces into which a head's value channels are cut, each a parallel grid step.
-        buffers: Copies of each input block that the pipeline may hold, 1 or 2.
+        buffers: Grid steps that a core may have in flight, 1 or 2.
     """
 
-    form: Literal["chunked", "recurrent"] = "chunked"
+    form: Literal["chunked", "staged", "recurrent"] = "chunked"
     chunk: int = 64
     band: int = 16
     value_split: int = 1
@@ -34,7 +36,7 @@ class KdaSchedule:
 
     def __post_init__(self) -> None:
         allowed = {
-            "form": ("chunked", "recurrent"),
+            "form": ("chunked", "staged", "recurrent"),
             "chunk": (16, 32, 64, 128),
             "band": tuple(2**n for n in range(8) if 2**n <= self.chunk),
             "value_split": (1, 2, 4, 8),

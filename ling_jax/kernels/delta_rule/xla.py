@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import Array, lax
 
-from ling_jax.kernels.delta_rule.chunk import kda_chunk
+from ling_jax.kernels.delta_rule.chunk import advance, factorise
 from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.delta_rule.schedule import MAX_RECURRENT_TOKENS, chunked_schedule
 from ling_jax.kernels.rows import Rows, enumerate_tiles
@@ -54,9 +54,13 @@ def _chunked(
         x = jnp.pad(x, ((0, 0), (0, -tokens % size), (0, 0), (0, 0)))
         return rearrange(x, "row (chunk t) head d -> chunk row head t d", t=size)
 
-    one_chunk = jax.vmap(jax.vmap(partial(kda_chunk, band=size, lowest_gate=lowest_gate)))
+    @jax.vmap
+    @jax.vmap
+    def one_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Array]:
+        return advance(state, factorise(*chunk, band=size, lowest_gate=lowest_gate))
+
     chunks = [split(x) for x in (q, k, v, g, beta[..., None], real[..., None])]
-    state, output = lax.scan(lambda state, chunk: one_chunk(state, *chunk), state, chunks)
+    state, output = lax.scan(one_chunk, state, chunks)
     output = rearrange(output, "chunk row head t d -> row (chunk t) head d")
     return output[:, :tokens].astype(v.dtype), state
 

@@ -1,0 +1,99 @@
+"""Chunked KDA in two kernels, for when there are fewer heads than cores.
+
+The first factorises every chunk of every head, side by side. Only the second, a few small matmuls
+for each chunk, must take a head's chunks in order. The factors pass through memory.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ling_jax.kernels.delta_rule.chunk import Factors, operand_type
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule
+from ling_jax.kernels.delta_rule.visits import (
+    Visits,
+    plan_visits,
+    read_factors,
+    token_specs,
+    walk_visits,
+)
+from ling_jax.kernels.delta_rule.xla import Inputs
+from ling_jax.kernels.pallas import Ref
+from ling_jax.kernels.rows import Rows
+
+
+def _factorise(
+    block_ref: Ref,
+    slot_ref: Ref,
+    begin_ref: Ref,
+    end_ref: Ref,
+    fresh_ref: Ref,
+    *refs: Ref,
+    schedule: KdaSchedule,
+) -> None:
+    visits = Visits(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
+    inputs, outputs = refs[: -len(Factors._fields)], refs[-len(Factors._fields) :]
+    factors = read_factors(schedule, visits, pl.program_id(0), pl.program_id(2), inputs)
+    for ref, factor in zip(outputs, factors, strict=True):
+        ref[...] = factor
+
+
+def _stored_factors(visits: Visits, head: Array, visit: Array, refs: Sequence[Ref]) -> Factors:
+    return Factors(*(ref[...] for ref in refs))
+
+
+def _factor_specs(shapes: Sequence[tuple[int, int]], split: int) -> list[pl.BlockSpec]:
+    """For arrays [heads, visits, ...]. Only the first, the values, is cut into parts."""
+    (chunk, value_width), *others = shapes
+    values = pl.BlockSpec(
+        (None, None, chunk, value_width // split),
+        lambda head, part, visit, *_: (head, visit, 0, part),
+    )
+    return [values] + [
+        pl.BlockSpec((None, None, *shape), lambda head, part, visit, *_: (head, visit, 0, 0))
+        for shape in others
+    ]
+
+
+def kda_rows(
+    inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
+) -> tuple[Array, Array]:
+    """As `xla.kda_rows`."""
+    v, chunk, (_, heads, key_width, value_width) = inputs[2], schedule.chunk, pool.shape
+    visits = plan_visits(rows, len(v), chunk)
+    count = len(visits.block)
+    shapes = [(chunk, width) for width in (value_width, *[key_width] * 3, chunk, chunk)]
+    types = [operand_type(inputs[0])] * len(shapes) + [jnp.float32]
+    shapes.append((1, key_width))
+    factors = pl.pallas_call(
+        partial(_factorise, schedule=schedule),
+        out_shape=[
+            jax.ShapeDtypeStruct((heads, count, *shape), dtype)
+            for shape, dtype in zip(shapes, types, strict=True)
+        ],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(visits),
+            grid=(heads, 1, count),
+            in_specs=token_specs(pool, 1, schedule),
+            out_specs=_factor_specs(shapes, 1),
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
+        interpret=interpret,
+        name="kda_factorise",
+    )(*visits, *(x.reshape(len(v), -1) for x in inputs))
+    return walk_visits(
+        "kda_advance",
+        _stored_factors,
+        visits,
+        factors,
+        _factor_specs(shapes, schedule.value_split),
+        jax.ShapeDtypeStruct(v.shape, v.dtype),
+        pool,
+        schedule,
+        interpret,
+    )

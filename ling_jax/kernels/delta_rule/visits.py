@@ -1,0 +1,169 @@
+"""How the chunked kernels walk flat, token-major arrays where they lie.
+
+There is one *visit* for each (sequence, block of `chunk` tokens) that overlap. A block that two
+sequences share is visited once for each, with the other's tokens masked.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ling_jax.kernels.delta_rule.blocks import head_column
+from ling_jax.kernels.delta_rule.chunk import Factors, advance, factorise
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule
+from ling_jax.kernels.pallas import Ref
+from ling_jax.kernels.rows import Rows, enumerate_tiles
+
+
+class Visits(NamedTuple):
+    """Arrays with an entry for each visit or, inside a kernel, their refs."""
+
+    block: Any
+    slot: Any  # of its sequence's state
+    begin: Any  # its first token, within the block
+    end: Any
+    fresh: Any  # whether its sequence starts from zeros
+
+    def real(self, visit: Array, chunk: int) -> Array:
+        token = lax.broadcasted_iota(jnp.int32, (chunk, 1), 0)
+        return (self.begin[visit] <= token) & (token < self.end[visit])
+
+
+def plan_visits(rows: Rows, tokens: int, chunk: int) -> Visits:
+    """Sequences own the padding that follows them, so every output block is visited.
+
+    The spare visits at the end repeat the last one with no tokens.
+    """
+    blocks = pl.cdiv(tokens, chunk)
+    first = jnp.minimum(rows.starts // chunk, blocks - 1)
+    last = jnp.maximum((jnp.append(rows.starts[1:], tokens) - 1) // chunk, first)
+    _, row, index = enumerate_tiles(last - first + 1, blocks + rows.count - 1)
+    block = first[row] + index
+    begin = rows.starts[row] - block * chunk
+    return Visits(
+        jnp.minimum(block, blocks - 1),
+        rows.slots[row],
+        jnp.maximum(begin, 0),
+        jnp.minimum(begin + rows.lengths[row], chunk),
+        rows.fresh[row].astype(jnp.int32),
+    )
+
+
+def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.BlockSpec]:
+    """For q, k, v, g and beta, on a grid of (head, part of the value channels, visit)."""
+    _, heads, key_width, value_width = pool.shape
+
+    def spec(width: int, column: Callable[[Array, Array], Any]) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (schedule.chunk, width),
+            lambda head, part, visit, block, *_: (block[visit], column(head, part)),
+            pipeline_mode=pl.Buffered(schedule.buffers),
+        )
+
+    keys = spec(key_width, lambda head, part: head)
+    values = spec(value_width // split, lambda head, part: head * split + part)
+    return [keys, keys, values, keys, spec(heads, lambda head, part: 0)]
+
+
+def read_factors(
+    schedule: KdaSchedule, visits: Visits, head: Array, visit: Array, refs: Sequence[Ref]
+) -> Factors:
+    """From the blocks that `token_specs` gives."""
+    q, k, v, g, betas = (ref[...] for ref in refs)
+    real = visits.real(visit, schedule.chunk)
+    options: Any = {"band": schedule.band, "lowest_gate": schedule.lowest_gate}
+    return factorise(q, k, v, g, head_column(betas, head), real, **options)
+
+
+Reader = Callable[[Visits, Array, Array, Sequence[Ref]], Factors]
+
+
+def _walk(
+    block_ref: Ref,
+    slot_ref: Ref,
+    begin_ref: Ref,
+    end_ref: Ref,
+    fresh_ref: Ref,
+    *refs: Ref,
+    read: Reader,
+) -> None:
+    *input_refs, initial_ref, o_ref, state_ref, others_ref = refs
+    visits = Visits(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
+    head, visit, chunk = pl.program_id(0), pl.program_id(2), o_ref.shape[0]
+    previous = jnp.maximum(visit - 1, 0)
+    tokens = end_ref[visit] - begin_ref[visit]
+
+    @pl.when((visit == 0) | (slot_ref[visit] != slot_ref[previous]))
+    def enter_sequence() -> None:
+        state_ref[...] = jnp.where(fresh_ref[visit] != 0, 0.0, initial_ref[...])
+
+    @pl.when(tokens < chunk)
+    def save_other_tokens() -> None:
+        @pl.when((visit == 0) | (block_ref[visit] != block_ref[previous]))
+        def enter_block() -> None:
+            o_ref[...] = jnp.zeros_like(o_ref)
+
+        others_ref[...] = o_ref[...]
+
+    @pl.when(tokens > 0)
+    def solve_chunk() -> None:
+        state_ref[...], output = advance(state_ref[...], read(visits, head, visit, input_refs))
+        o_ref[...] = output.astype(o_ref.dtype)
+
+    @pl.when(tokens < chunk)
+    def restore_other_tokens() -> None:
+        o_ref[...] = jnp.where(visits.real(visit, chunk), o_ref[...], others_ref[...])
+
+
+def walk_visits(
+    name: str,
+    read: Reader,
+    visits: Visits,
+    inputs: Sequence[Array],
+    specs: Sequence[pl.BlockSpec],
+    output: jax.ShapeDtypeStruct,
+    pool: Array,
+    schedule: KdaSchedule,
+    interpret: bool,
+) -> tuple[Array, Array]:
+    """Carries each head's state through the visits. `read` gives one's factors from its blocks.
+
+    The grid is (head, part of the value channels, visit), and `output` [tokens, heads, value].
+    """
+    (tokens, heads, _), split = output.shape, schedule.value_split
+    key_width, width = pool.shape[2], pool.shape[3] // split
+    block = (schedule.chunk, width)
+    outputs = pl.BlockSpec(
+        block, lambda head, part, visit, at, *_: (at[visit], head * split + part)
+    )
+    state = pl.BlockSpec(
+        (None, None, key_width, width),
+        lambda head, part, visit, _, slot, *__: (slot[visit], head, 0, part),
+    )
+    flat, pool = pl.pallas_call(
+        partial(_walk, read=read),
+        out_shape=[
+            jax.ShapeDtypeStruct((tokens, heads * pool.shape[3]), output.dtype),
+            jax.ShapeDtypeStruct(pool.shape, pool.dtype),
+        ],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(visits),
+            grid=(heads, split, len(visits.block)),
+            in_specs=[*specs, state],
+            out_specs=[outputs, state],
+            scratch_shapes=[pltpu.VMEM(block, output.dtype)],
+        ),
+        input_output_aliases={len(visits) + len(inputs): 1},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary")
+        ),
+        interpret=interpret,
+        name=name,
+    )(*visits, *inputs, pool)
+    return flat.reshape(output.shape), pool
