@@ -13,6 +13,7 @@ from ascend_xla_backend.passes.allocate import allocate
 from ascend_xla_backend.passes.chain import chain
 from ascend_xla_backend.passes.confine import confine
 from ascend_xla_backend.passes.cut import cut
+from ascend_xla_backend.passes.flatten import flatten
 from ascend_xla_backend.passes.fuse import fuse
 from ascend_xla_backend.passes.hand_off import hand_off
 from ascend_xla_backend.passes.integers import expand_integers
@@ -43,6 +44,7 @@ def kernel_passes(chip: Chip) -> dict[str, Callable[[Kernel], Kernel]]:
         "hand_off": hand_off,
         "cut": partial(cut, chip=chip),
         "legalise": legalise,
+        "flatten": flatten,
         "lay_out": lay_out,
         "order": order,
         "chain": partial(chain, chip=chip),

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ling_jax import kernels
+from ling_jax.kernels import KdaSchedule
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.backend import Backend
@@ -25,7 +26,7 @@ def normal(seed: int, *shape: int) -> Array:
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
-def kda(time: int, dtype: Any, backend: Backend) -> Case:
+def kda(time: int, schedule: KdaSchedule | None, dtype: Any, backend: Backend) -> Case:
     q, k, v, g = normal(0, 4, 1, time, 3, 32)
     q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
     inputs = (
@@ -33,7 +34,10 @@ def kda(time: int, dtype: Any, backend: Backend) -> Case:
         -5 / (1 + jnp.exp(3 - 3 * g)),
         (jnp.tanh(v[..., 0]) + 1) / 2,
     )
-    return partial(kernels.kda, backend=backend), (*inputs, normal(1, 1, 3, 32, 32))
+    return partial(kernels.kda, backend=backend, schedule=schedule), (
+        *inputs,
+        normal(1, 1, 3, 32, 32),
+    )
 
 
 def attention(is_decode: bool, dtype: Any, backend: Backend) -> Case:
@@ -71,8 +75,9 @@ def matmul(dtype: Any, backend: Backend) -> Case:
 
 
 CASES: dict[str, Callable[[Any, Backend], Case]] = {
-    "kda_chunked": partial(kda, 70),
-    "kda_recurrent": partial(kda, 2),
+    "kda_chunked": partial(kda, 70, KdaSchedule()),
+    "kda_staged": partial(kda, 70, KdaSchedule("staged", value_split=2)),
+    "kda_recurrent": partial(kda, 2, None),
     "mla_prefill": partial(attention, False),
     "mla_decode": partial(attention, True),
     "experts": experts,

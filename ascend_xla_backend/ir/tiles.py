@@ -8,7 +8,7 @@
     abs exp log sqrt convert floor ceil round (x)
     eq ne lt le (a, b)                  masks are float32 tiles of 0 and 1
     select(mask, a, b)
-    broadcast(x)  transpose(x)
+    broadcast(x)  transpose(x)  reshape(x)
     slice(x)                            `attribute` is the first row and column
     concat(x, ...)  sum(x)  amax(x)     `attribute` is the axis
     matmul(a, b, ...)                   a sum of products, one for each pair, cast to `dtype`
@@ -35,6 +35,7 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 UNARY = frozenset({"abs", "exp", "log", "sqrt", "convert", "floor", "ceil", "round"})
 ELEMENTWISE = BINARY | INTEGER_ONLY | COMPARISONS | UNARY | {"select", "broadcast"}
 REDUCTIONS = frozenset({"sum", "amax"})
+VIEWS = frozenset({"slice", "reshape"})  # these need no instruction
 CUBE_CALLS = frozenset({"gemm", "meet"})
 EFFECTS = CUBE_CALLS | {"store", "extract"}
 
@@ -54,6 +55,11 @@ class Op:
     @property
     def tiles(self) -> list["Op"]:
         return [operand for operand in self.operands if isinstance(operand, Op)]
+
+    @property
+    def base(self) -> "Op":
+        """The tile that owns this one's bytes."""
+        return self.tiles[0].base if self.name in VIEWS else self
 
     @property
     def written(self) -> Window | None:

@@ -17,7 +17,8 @@ from ascend_xla_backend.ir.control import (
 )
 from ascend_xla_backend.ir.memory import Window
 from ascend_xla_backend.ir.scalars import name_of
-from ascend_xla_backend.ir.tiles import Kernel, Op
+from ascend_xla_backend.ir.tiles import EFFECTS, Kernel, Op
+from ascend_xla_backend.passes.cloning import is_straight
 from ascend_xla_backend.passes.simplify import simplify
 
 
@@ -35,34 +36,49 @@ def _without_loops(body: Body) -> Body:
 
 
 def _as_one_turn(loop: For) -> list[Any] | None:
+    """The sums, each made in one go. What is computed from them alone matters only at the end."""
     count, index = loop.stop - loop.start, name_of(loop.index)
-    lets = [item for item in loop.body if isinstance(item, Let)]
-    ops = [item for item in loop.body if isinstance(item, Op)]
-    stores = [op for op in ops if op.name in ("store", "extract")]
-    is_plain = len(lets) + len(ops) == len(loop.body) and not any(
-        let.name.endswith("copy") or index in variables_read(let) for let in lets
-    )
-    if not (is_plain and isinstance(count, int) and count > 0):
+    if not (isinstance(count, int) and count > 0 and is_straight(loop.body)):
         return None
-    body: list[Any] = list(lets)
-    for store in stores:
-        window, total = store.operands
-        if total.name != "add" or total not in ops or index in variables_read(store):
-            return None
-        old, product = sorted(total.operands, key=lambda x: getattr(x, "name", "") == "matmul")
-        is_own = (
-            sum(other.operands[0].may_overlap(window) for other in stores if other.written) == 1
-        )
-        is_sum = old in ops and old.operands[:1] == (window,) and old.name == "load"
-        if not (is_own and is_sum and product in ops and product.name == "matmul"):
-            return None
-        a, b = (_deepened(x, 1 - n, loop, count) for n, x in enumerate(product.operands))
-        if not (a and b):
-            return None
-        old, product = replace(old), replace(product, operands=(a[-1], b[-1]))
-        total = replace(total, operands=(old, product))
-        body += [*a, *b, old, product, total, replace(store, operands=(window, total))]
-    return body
+    body: list[Any] = [item for item in loop.body if isinstance(item, Let)]
+    if any(let.name.endswith("copy") or index in variables_read(let) for let in body):
+        return None
+    ops = [item for item in loop.body if isinstance(item, Op)]
+    stores = [op for op in ops if op.written]
+    sums = {op.operands[1] for op in stores if _is_sum(op, ops, stores)}
+    final: dict[Op, Op | None] = {}  # each tile in the last turn, or None if that is out of reach
+    for op in ops:
+        if op in sums:
+            old, product = sorted(op.operands, key=lambda x: x.name == "matmul")
+            a, b = (_deepened(x, 1 - n, loop, count) for n, x in enumerate(product.operands))
+            if not (a and b):
+                return None
+            operands: Any = replace(old), replace(product, operands=(a[-1], b[-1]))
+            body += [*a, *b, *operands]
+        else:
+            operands = tuple(final.get(x, x) if isinstance(x, Op) else x for x in op.operands)
+        is_stale = op.name == "load" and not op.is_repeatable
+        if None in operands or is_stale or index in variables_read(op) or op.name == "extract":
+            if op.name in EFFECTS:
+                return None
+            final[op] = None
+        else:
+            final[op] = replace(op, operands=operands)
+            body.append(final[op])
+    return body if sums else None
+
+
+def _is_sum(store: Op, ops: list[Op], stores: list[Op]) -> bool:
+    """Whether it is `window += a @ b`, and nothing else writes there."""
+    window, total = store.operands
+    terms = {x.name: x for x in total.tiles if x in ops}
+    return (
+        total.name == "add"
+        and terms.keys() == {"load", "matmul"}
+        and terms["load"].operands == (window,)
+        and terms["matmul"].shape == total.shape
+        and sum(window.may_overlap(other.written) for other in stores) == 1
+    )
 
 
 def _deepened(x: Op, axis: int, loop: For, count: int) -> list[Op] | None:

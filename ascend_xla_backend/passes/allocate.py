@@ -14,7 +14,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.control import Body, map_segments
 from ascend_xla_backend.ir.dtypes import NUMPY, round_up, size_of
 from ascend_xla_backend.ir.memory import Window, temporary
-from ascend_xla_backend.ir.tiles import CUBE_CALLS, Kernel, Op, Shape
+from ascend_xla_backend.ir.tiles import CUBE_CALLS, VIEWS, Kernel, Op, Shape
 from ascend_xla_backend.passes.addresses import BANK_CYCLE, LARGE, Recency, Span, slot_size
 from ascend_xla_backend.passes.effort import vector_cycles
 from ascend_xla_backend.passes.lay_out import ONES, pitch_of
@@ -24,11 +24,6 @@ from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, n
 
 def allocate(kernel: Kernel, chip: Chip) -> Kernel:
     return replace(kernel, body=map_segments(kernel.body, lambda s: Allocator(s, chip).run()))
-
-
-def _base(x: Op) -> Op:
-    """The tile that owns the bytes of `x`."""
-    return _base(x.operands[0]) if x.name == "slice" else x
 
 
 def _size(x: Op) -> int:
@@ -63,9 +58,9 @@ class Allocator:
         self.uses: dict[Op, deque[int]] = defaultdict(deque)
         self.writes: dict[object, list[tuple[int, Window]]] = defaultdict(list)
         for time, op in enumerate(segment):
-            if isinstance(op, Op) and op.name != "slice":
+            if isinstance(op, Op) and op.name not in VIEWS:
                 for x in op.tiles:
-                    self.uses[_base(x)].append(time)
+                    self.uses[x.base].append(time)
                 if op.written:
                     self.writes[op.written.tensor].append((time, op.written))
 
@@ -79,12 +74,12 @@ class Allocator:
             elif op.name == "concat":
                 self._concat(op)
             elif op.name in ("store", "extract"):
-                self._gather([_base(op.operands[1])], op)
+                self._gather([op.operands[1].base], op)
                 name = "TSTORE" if op.name == "store" else "GETVALUE"
                 self._emit(name, op, op.operands[0], self._tile(op.operands[1]))
-                self.recency.note(self.slots[_base(op.operands[1])], by_store=True)
+                self.recency.note(self.slots[op.operands[1].base], by_store=True)
                 self._release(op.tiles)
-            elif op.name not in ("slice", "TEXPANDS"):  # a fill waits until it is needed
+            elif op.name not in (*VIEWS, "TEXPANDS"):  # a fill waits until it is needed
                 self._compute(op)
         return tuple(self.body)
 
@@ -99,27 +94,28 @@ class Allocator:
     def _concat(self, op: Op) -> None:
         start = 0
         for x in op.operands:
-            self._gather([op, _base(x)], op)
+            # A load may write to the end of a 32-byte block, so only whole blocks go straight in.
+            is_whole = op.attribute == 0 or x.shape[1] == natural_pitch(x.shape[1], x.dtype)
+            is_loadable = is_whole and x in self.homes and x not in self.addresses
+            self._gather([op] if is_loadable else [op, x.base], op)
             corner = (start, 0) if op.attribute == 0 else (0, start)
-            target, source = _part(self._tile(op), corner, x.shape), self._tile(x)
-            if target.pitch == source.pitch:
-                self._emit("TMOV", op, target, source)
+            target = _part(self._tile(op), corner, x.shape)
+            if is_loadable:
+                self._emit("TLOAD", x, target, self.homes[x])
+            elif target.pitch == self._tile(x).pitch:
+                self._emit("TMOV", op, target, self._tile(x))
             else:
-                self._emit("TMULS", op, target, source, ONES[op.dtype])
+                self._emit("TMULS", op, target, self._tile(x), ONES[op.dtype])
             self.homes.pop(op, None)
             self._release([x])
             start += x.shape[op.attribute]
 
     def _compute(self, op: Op) -> None:
-        form, bases = INSTRUCTIONS[op.name][0], [_base(x) for x in op.tiles]
+        form, bases = INSTRUCTIONS[op.name][0], [x.base for x in op.tiles]
         scratch = [Op("tmp", (), _scratch_shape(op), op.dtype)] if "tmp" in form.operands else []
-        donors = [
-            x
-            for x in op.tiles
-            if form.in_place
-            and (x.shape, pitch_of(x)) == (op.shape, pitch_of(op))
-            and len(self.uses[x]) == bases.count(x) == 1
-        ]
+        alike = (x for x in op.tiles if (x.shape, pitch_of(x)) == (op.shape, pitch_of(op)))
+        owners = (x.operands[0] if x.name == "reshape" else x for x in alike if form.in_place)
+        donors = [x for x in owners if len(self.uses[x]) == bases.count(x) == 1]
         self._gather([*bases, *scratch, *([] if donors else [op])], op)
         if donors:
             self.addresses[op], self.slots[op] = self.addresses[donors[0]], self.slots[donors[0]]
@@ -138,12 +134,14 @@ class Allocator:
     def _tile(self, x: Op) -> Tile:
         if x.name == "slice":
             return _part(self._tile(x.operands[0]), x.attribute, x.shape)
-        return Tile("UB", self.addresses[x], x.dtype, *x.shape, pitch_of(x))
+        is_view = x.name == "reshape"
+        address = self._tile(x.operands[0]).address if is_view else self.addresses[x]
+        return Tile("UB", address, x.dtype, *x.shape, pitch_of(x))
 
     def _release(self, tiles: list[Op]) -> None:
-        for x in map(_base, tiles):
+        for x in (x.base for x in tiles):
             self.uses[x].popleft()
-            if not self.uses[x]:
+            if not self.uses[x] and x in self.addresses:
                 self._free(x)
 
     def _free(self, x: Op) -> None:
@@ -203,8 +201,8 @@ class Allocator:
             for time in self.uses[x]:
                 user = self.segment[time]
                 for other in user.tiles if user.name in ONE_PITCH else ():
-                    if _base(other) in self.addresses and _size(other) >= LARGE:
-                        return (self.addresses[_base(other)] + BANK_CYCLE // 2) & BANK_CYCLE // 2
+                    if other.base in self.addresses and _size(other) >= LARGE:
+                        return (self.addresses[other.base] + BANK_CYCLE // 2) & BANK_CYCLE // 2
             if not (user.name in INSTRUCTIONS and INSTRUCTIONS[user.name][0].in_place):
                 break
             x = user

@@ -2,25 +2,25 @@
 
 from ascend_xla_backend.ir.dtypes import size_of
 from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.tiles import Op
+from ascend_xla_backend.ir.tiles import VIEWS, Op
 
 ROUND_TRIP = 2000  # a store, a flag and a load, to the cube and back
 _START_UP = 30
 _VECTOR_BYTES, _TRANSFER_BYTES, _PRODUCT_BYTES = 192, 64, 8192  # in a cycle
 
 
-def _bytes(x: Op | Window) -> int:
+def bytes_of(x: Op | Window) -> int:
     return x.shape[0] * x.shape[1] * size_of(x.dtype)
 
 
 def vector_cycles(op: Op) -> int:
     """Transfers count as much as arithmetic does: a core that does nothing else waits for them."""
-    if op.name in ("slice", "gemm"):
+    if op.name in VIEWS or op.name == "gemm":
         return 0
-    return _START_UP + max(map(_bytes, (op, *op.tiles))) // _VECTOR_BYTES
+    return _START_UP + max(map(bytes_of, (op, *op.tiles))) // _VECTOR_BYTES
 
 
 def cube_cycles(gemm: Op) -> int:
     """For both of the vector cores that it serves."""
-    products = sum(_bytes(a) * gemm.shape[1] for a in gemm.operands[1::2]) // _PRODUCT_BYTES
-    return 2 * max(products, sum(map(_bytes, gemm.operands)) // _TRANSFER_BYTES)
+    products = sum(bytes_of(a) * gemm.shape[1] for a in gemm.operands[1::2]) // _PRODUCT_BYTES
+    return 2 * max(products, sum(map(bytes_of, gemm.operands)) // _TRANSFER_BYTES)

@@ -135,9 +135,9 @@ class Synchroniser:
             self.clocks[pipe][pipe] = len(self.slots)
             self.slots.append([self.instruction("pipe_barrier", pipe)])
         elif not self._signal(producer, time, pipe):
-            # Every id may still be raised, so the producer first waits for the oldest to be taken.
-            taken = [self.last_waits[flag] for flag in self.ids(producer, pipe)]
-            goes_on = taken and self._signal(pipe, min(taken), producer)
+            # Every id may still be raised, so the producer first waits for one to be taken.
+            taken = sorted(self.last_waits[flag] for flag in self.ids(producer, pipe))
+            goes_on = any(self._signal(pipe, waited, producer) for waited in taken)
             if not (goes_on and self._signal(producer, len(self.slots) - 1, pipe)):
                 self._drain()
 

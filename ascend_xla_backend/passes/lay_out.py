@@ -74,7 +74,7 @@ class _Layout(Builder):
             pitch = round_up(op.operands[0].shape[1], BLOCK_BYTES)
             operands = self._with_pitch(op.operands[0], pitch), *op.operands[1:]
             return self.emit(op.name, operands, op.shape, op.dtype, pitch)
-        if op.name == "concat" or (op.name.startswith("T") and op.name != "TCVT"):
+        if op.name in ("concat", "reshape") or (op.name.startswith("T") and op.name != "TCVT"):
             return self.copy(
                 op, [self._with_pitch(x) if isinstance(x, Op) else x for x in op.operands]
             )

@@ -25,6 +25,7 @@ _BROADCASTING = ("add", "sub", "mul", "div")  # these take a row or a column as 
 _ROUNDINGS = {"floor": "FLOOR", "ceil": "CEIL", "round": "RINT"}
 _MIRRORED = {"LT": "GT", "LE": "GE"}
 _LARGEST = float(np.finfo(np.float32).max)
+_FEW_ROWS = 16
 _WIDER = {"bf16": "f32", "i8": "i32"}
 
 
@@ -101,8 +102,10 @@ class Selector:
             return self.builder.expand(x, self.shape, dtype)
         if x.shape[0] < self.shape[0]:
             row = Selector(self.builder, (1, self.shape[1])).full(x, dtype)
-            return self.emit("TCOLEXPAND", dtype, row)
-        if dtype in ("f32", "f16"):  # TROWEXPAND costs a machine instruction for each row
+            if dtype not in ("f32", "f16") or self.shape[0] < _FEW_ROWS:
+                return self.emit("TCOLEXPAND", dtype, row)
+            x = row
+        if dtype in ("f32", "f16"):  # either expansion costs a machine instruction for each row
             return self.binary("mul", dtype, self.full(1.0, dtype), x)
         return self.emit("TROWEXPAND", dtype, x)
 
@@ -111,6 +114,8 @@ class Selector:
             a, b = b, a
         if not isinstance(a, Op) and name == "div":
             return self.emit("TDIVS", dtype, a, self.full(b, dtype))
+        if name == "sub" and not self.is_full(a) and self.is_full(b) and dtype != "i32":
+            return self.binary("add", dtype, self.emit("TMULS", dtype, b, -1.0), a)
         a = self.full(a, dtype)
         if not isinstance(b, Op) and name != "sub":
             return self.emit(f"T{name.upper()}S", dtype, a, b)

@@ -2,7 +2,7 @@
 
 A gemm is asked for as soon as its factors are in memory. Stores keep their order, except that one
 which would wait for the cube makes way for one which would not. Each tile is computed just before
-the first store that needs it.
+the first store that needs it, or sooner if that frees a much larger one.
 """
 
 from collections import defaultdict
@@ -11,8 +11,8 @@ from typing import Any
 
 from ascend_xla_backend.ir.control import Body, map_segments
 from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.tiles import EFFECTS, Kernel, Op
-from ascend_xla_backend.passes.effort import ROUND_TRIP, cube_cycles, vector_cycles
+from ascend_xla_backend.ir.tiles import EFFECTS, VIEWS, Kernel, Op
+from ascend_xla_backend.passes.effort import ROUND_TRIP, bytes_of, cube_cycles, vector_cycles
 
 LOOKAHEAD = 128  # stores and gemms to choose among
 
@@ -27,6 +27,7 @@ class _Scheduler:
         self.done: set[Op] = set()
         self.before: dict[Op, list[Op]] = {}  # its operands, and the accesses that it must follow
         self.needs: dict[Op, frozenset[Op]] = {}  # the nearest effects among all that it follows
+        self.readers: dict[Op, list[Op]] = defaultdict(list)  # of each tile's bytes
         self.depth: dict[Op, int] = {}
         self.accesses: dict[Tensor, list[tuple[Window, bool, Op]]] = defaultdict(list)
         self.clock = self.cube_clock = 0
@@ -47,6 +48,8 @@ class _Scheduler:
 
     def _link(self, op: Op) -> None:
         before = self.before[op] = op.tiles
+        for x in () if op.name in VIEWS else op.tiles:
+            self.readers[x.base].append(op)
         for number, window in enumerate(op.operands):
             if isinstance(window, Window) and not window.tensor.read_only:
                 writes, earlier = number == 0 and op.name != "load", self.accesses[window.tensor]
@@ -87,3 +90,12 @@ class _Scheduler:
                 self.done.add(op)
                 self.ordered.append(op)
                 self.clock += vector_cycles(op)
+                stack += (reader for x in op.tiles for reader in self._last_readers(x.base))
+
+    def _last_readers(self, x: Op) -> list[Op]:
+        """Those that are left, if all can run now and their results are small beside `x`."""
+        left = [op for op in self.readers[x] if op not in self.done]
+        can_run = all(
+            op.name not in EFFECTS and all(y.base in self.done for y in op.tiles) for op in left
+        )
+        return left if can_run and 4 * sum(map(bytes_of, left)) <= bytes_of(x) else []

@@ -141,6 +141,8 @@ class Simplifier(Builder):
         if op.name == "broadcast":
             changed = operands[0] is not op.operands[0]
             return self.expand(operands[0], op.shape, op.dtype) if changed else None
+        if op.name == "convert" and (x := op.operands[0]).name == "concat" and x.attribute == 0:
+            return self.concat([self.convert(part, op.dtype) for part in x.operands], 0)
         if op.name == "select" and isinstance(operands[0], float):
             return self.expand(operands[1 if operands[0] else 2], op.shape, op.dtype)
         if not any(isinstance(x, Op) for x in operands):

@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from ascend_xla_backend.chip import extend_chip
+
 FLOATS = [np.float32, np.float32, jnp.bfloat16, np.float16]
 SIZES = [1, 2, 3, 4, 8, 9, 16, 17, 32, 34, 64, 100, 126, 130, 200, 300]
 
@@ -60,7 +62,9 @@ class Writer:
 
     def run(self, steps, shape):
         kinds = ["arithmetic", "arithmetic", "select", "reduce", "matmul", "rearrange", "integers"]
-        kinds += ["through_scratch", "three_axes"] + ["branch", "loop"] * (self.depth < 2)
+        kinds += ["chained_matmuls", "through_scratch", "three_axes"] + ["branch", "loop"] * (
+            self.depth < 2
+        )
         for _ in range(steps):
             x = getattr(self, self.random.choice(kinds))(self.values[-1]).astype(np.float32)
             self.values.append(x - 16 * self.xp.floor((x + 8) / 16))
@@ -120,6 +124,16 @@ class Writer:
         shape[axes[1]] = x.shape[axes[0]]
         return self.tools.dot(x.astype(dtype), self.other(shape).astype(dtype), axes)
 
+    def chained_matmuls(self, x):
+        dtype, width = self.random.choice(FLOATS), self.random.choice(SIZES)
+        x = x.astype(dtype)
+        first = self.tools.dot(x, self.other((x.shape[1], width)).astype(dtype), (1, 0))
+        signs = self.xp.clip(self.other((width, x.shape[1])), -1, 1).astype(dtype)
+        square = self.other((len(x), len(x))).astype(dtype)
+        return self.tools.dot(first.astype(dtype), signs, (1, 0)) + self.tools.dot(
+            square, x, (0, 0)
+        )
+
     def rearrange(self, x):
         kind, axis = self.random.randrange(4), self.random.randrange(2)
         x = x.astype(self.random.choice(FLOATS))
@@ -164,7 +178,7 @@ class Writer:
 
     def loop(self, x):
         count, seed = (
-            self.random.choice([2, self.random.choice(self.scalars) % 3]),
+            self.random.choice([2, 5, self.random.choice(self.scalars) % 6]),
             self.random.random(),
         )
         return self.tools.fori_loop(0, count, lambda i, carry: self.nested(seed, carry, [i]), x)
@@ -179,15 +193,26 @@ class RandomKernel:
     def __post_init__(self):
         random, data = Random(self.seed), np.random.default_rng(self.seed)
         self.block = random.choice(SIZES), random.choice(SIZES)
-        self.grid = random.randint(1, 3), random.randint(1, 2), random.randint(1, 2)
+        self.grid = (
+            random.choice([1, 2, 3, 4]),
+            random.choice([1, 2, 4]),
+            random.choice([1, 1, 2, 7]),
+        )
         self.shape = tuple(
             size * count - random.choice([0, random.randrange(size)])
             for size, count in zip(self.block, self.grid, strict=False)
         )
         self.steps = random.randint(1, 6)
-        self.table = data.integers(0, 2, 4, np.int32)
+        self.table = data.integers(0, 2, 10, np.int32)
         self.x = data.integers(-8, 8, (2, *self.shape)).astype(random.choice([*FLOATS, np.int8]))
         self.scratch_shape = random.choice(SIZES[2:]), random.choice(SIZES)
+        self.buffers = random.choice([1, 2, 2, 3])
+        # With few groups, steps are paired and interleaved. With few flags, ids run out.
+        changes = {
+            "groups": random.choice([1, 1, 2, 20]),
+            "pipe_flags": random.choice([2, 4, 8, 8]),
+        }
+        self.chip = extend_chip("random", "910B3", changes)
 
     def body(self, tools, i, j, step, table, x, out, scratch):
         xp, (rows, columns) = tools.xp, self.block
@@ -212,7 +237,13 @@ class RandomKernel:
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=self.grid,
-                in_specs=[pl.BlockSpec((None, *self.block), lambda i, j, s, t: (t[s], i, j))],
+                in_specs=[
+                    pl.BlockSpec(
+                        (None, *self.block),
+                        lambda i, j, s, t: (t[s], i, j),
+                        pipeline_mode=pl.Buffered(self.buffers),
+                    )
+                ],
                 out_specs=pl.BlockSpec(self.block, lambda i, j, s, t: (i, j)),
                 scratch_shapes=[pltpu.VMEM(self.scratch_shape, np.float32)],
             ),

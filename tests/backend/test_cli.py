@@ -102,7 +102,7 @@ def test_a_function_can_come_from_a_module(run):
         ("check k.py:pick i32[1] f32[99999,99999]", "is over 4 GiB"),
         ("check k.py:pick i32[1]=4294967297 f32[4,8]", "do not fit int32"),
         ("inspect jax.numpy:exp f32[1]", "makes no pallas_call"),
-        ("inspect k.py:pick --after nothing", "one of frontend, simplify"),
+        ("inspect k.py:pick --after nothing", "one of frontend, peel"),
         ("inspect k.py:pick i32[1] f32[4,8] --set scale", "is not NAME=VALUE"),
     ],
 )

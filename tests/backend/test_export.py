@@ -17,7 +17,7 @@ from ascend_xla_backend.ir.control import walk
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, form_of
 from ascend_xla_backend.program.program import Instruction
 from tests.backend.random_kernels import RandomKernel
-from tests.backend.support import as_kernel, normal
+from tests.backend.support import as_kernel, emulated, normal
 
 needs_headers = pytest.mark.skipif(
     "PTO_INCLUDE" not in os.environ,
@@ -32,10 +32,26 @@ def every_instruction(x, y, counts):
     total += ((x + row) * row - row) / size[:1] + ((y + column) * column - column) / size[:, :1]
     total += jnp.exp(x) + jnp.log(size) + jnp.sqrt(size) + 2 / size + x / 3 + jnp.floor(4 * y)
     total += x.sum(0) + y.max(0) + (x.sum(1) * y.max(1))[:, None] + jnp.where(x < y, x, row)
-    total += (counts * counts[:, :1]).astype(jnp.float32) + (x.T * 2).T * 3
+    total += (counts * counts[:, :1] + counts[:1]).astype(jnp.float32) + (x.T * 2).T * 3
     total += lax.dynamic_slice(y, (jnp.argmax(x[0, :8]), 0), (1, 200))
     total += jnp.concatenate([x[:8] + 1, y[8:] + 2])
-    return total + ((x @ y.T) @ x + x @ (y.T @ x)) / 64 + (x.T @ y)[:24]
+    return (
+        total
+        + ((x @ y.T) @ x + x @ (y.T @ x)) / 64
+        + ((x.T @ y) @ (y.T @ y).T)[:24] / 4096
+        + chained(x, y)
+    )
+
+
+def chained(x, y):
+    """Deep enough that each factor is taken from L1 in windows, either way round."""
+    x, y = (z.astype(jnp.bfloat16) for z in (x > 0, y > 0))
+    outer = jnp.dot(x.T, y)[:, :24]
+    square = jnp.dot(x, y.T)
+    return (
+        jnp.dot(square, x, preferred_element_type=jnp.float32)
+        + jnp.dot(outer.T, jnp.dot(y.T, x), preferred_element_type=jnp.float32)
+    ) / 4096
 
 
 def instruction_call():
@@ -72,13 +88,14 @@ def test_one_kernel_has_every_form_of_every_instruction():
 
 
 def test_an_export_keeps_loops_as_loops_and_holds_the_emulators_results(tmp_path):
-    function, arguments = CASES["matmul"](jnp.float32, "ascend")
+    arguments = normal(16, 20480), normal(20480, 16)
+    function = as_kernel(jnp.dot)
     [call] = ascend.record(function, *arguments)
     folder = ascend.export(call.program, tmp_path / "out", call.operands)
     source = (folder / "kernel.h").read_text()
-    assert "for (int64_t grid2 = 0; grid2 < 3; grid2 += 1)" in source and "// pallas.py:" in source
-    stored = np.fromfile(folder / "vectors" / "y.out.bin", np.float32)
-    np.testing.assert_array_equal(stored, function(*arguments).ravel())
+    assert "for (int64_t c0 = 0; c0 < 20480; c0 += 1024)" in source and "// support.py:" in source
+    stored = np.fromfile(folder / "vectors" / f"{call.program.results[0].name}.out.bin", np.float32)
+    np.testing.assert_array_equal(stored, emulated(function, *arguments).ravel())
     assert (folder / "program.txt").read_text() == str(call.program)
 
 
@@ -127,9 +144,8 @@ def test_every_instruction_passes_both_checks(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_kernel_passes_both_checks(tmp_path, seed):
     kernel = RandomKernel(seed)
-    assert_passes_both_checks(
-        ascend.record(kernel.with_pallas, kernel.table, kernel.x)[0], tmp_path / "out"
-    )
+    [call] = ascend.record(kernel.with_pallas, kernel.table, kernel.x, target=kernel.chip)
+    assert_passes_both_checks(call, tmp_path / "out")
 
 
 @needs_headers

@@ -1,5 +1,6 @@
 """The Program is what runs: changing it changes the numbers."""
 
+import re
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -44,12 +45,12 @@ def test_a_matmul_passes_through_global_memory_and_the_cubes_buffers(program):
 
     assert set(path(program.cube)) == {
         ("TLOAD", "L1"), ("TEXTRACT", "L0A"), ("TEXTRACT", "L0B"),
-        ("TMATMUL", "L0C"), ("TMATMUL_ACC", "L0C"), ("TSTORE", "GM"),
+        ("TMATMUL", "L0C"), ("TSTORE", "GM"),
     }  # fmt: skip
     assert [name for name, _ in path(program.vector)] == [
         "TLOAD", "TADDS", "TSTORE", "TLOAD", "TMULS", "TEXP", "TSTORE",
     ]  # fmt: skip
-    assert "TEXP UB[0 f32 64x48/48]" in str(program)
+    assert re.search(r"TEXP UB\[\d+ f32 64x48/48\]", str(program))
 
 
 def test_the_emulator_runs_the_instructions_that_it_is_given(program):
@@ -82,6 +83,6 @@ def test_a_core_that_never_signals_is_reported_as_a_deadlock(program):
 
 def test_an_illegal_program_or_a_wrong_array_is_not_run(program):
     with pytest.raises(ascend.AscendError, match="TEXP does not take bf16"):
-        ascend.run(ascend.parse(str(program).replace("TEXP UB[0 f32", "TEXP UB[0 bf16")), A, B)
+        ascend.run(ascend.parse(re.sub(r"(TEXP UB\[\d+) f32", r"\1 bf16", str(program))), A, B)
     with pytest.raises(ascend.AscendError, match=r"must be float32\[128, 48\], not float32\[64"):
         ascend.run(program, A, A)

@@ -8,7 +8,7 @@ from tests.backend.random_kernels import RandomKernel
 
 def check(seed):
     kernel = RandomKernel(seed)
-    [program] = ascend.compile(kernel.with_pallas, kernel.table, kernel.x)
+    [program] = ascend.compile(kernel.with_pallas, kernel.table, kernel.x, target=kernel.chip)
     text = str(program)
     program, expected = ascend.parse(text), kernel.with_numpy()
     assert str(program) == text

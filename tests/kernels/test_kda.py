@@ -142,6 +142,8 @@ def test_padding_neither_decays_nor_writes_even_if_it_is_nan(backend, lengths):
         KdaSchedule(),
         KdaSchedule(chunk=128, band=16, value_split=2, buffers=1),
         KdaSchedule(chunk=16, band=4, value_split=4),
+        KdaSchedule(form="staged"),
+        KdaSchedule(form="staged", chunk=32, band=8, value_split=4, buffers=1),
         KdaSchedule(form="recurrent", value_split=2),
     ],
 )

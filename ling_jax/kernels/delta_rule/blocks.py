@@ -10,4 +10,4 @@ def head_column(per_head: Array, head: Array) -> Array:
     A TPU cannot fetch a block one lane wide, so kernels load every head's beta and pick theirs.
     """
     wanted = lax.broadcasted_iota(jnp.int32, (1, per_head.shape[1]), 1) == head
-    return jnp.where(wanted, per_head.astype(jnp.float32), 0.0).sum(axis=1, keepdims=True)
+    return (per_head.astype(jnp.float32) * wanted.astype(jnp.float32)).sum(axis=1, keepdims=True)

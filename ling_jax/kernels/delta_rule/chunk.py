@@ -107,17 +107,16 @@ def _decayed_scores(
     The exponent is split at each band's first row. Neither factor can then overflow, and no
     output depends on a later token, even in its rounding.
     """
-    size, key_width = k.shape
-    query_bands, key_bands = [], []
+    size, query_bands, key_bands = len(k), [], []
     for start in range(0, size, band):
         end = start + band
         anchor = running[start : start + 1]
         decay = jnp.exp(running[start:end] - anchor)
         left = jnp.concatenate([q[start:end] * decay, k[start:end] * decay])
         right = k[:end] * jnp.exp(anchor - running[:end])
-        if end < size:
-            right = jnp.concatenate([right, jnp.zeros((size - end, key_width), jnp.float32)])
         scores = dot(left, right, dtype, contracted=(1, 1))
+        if end < size:
+            scores = jnp.concatenate([scores, jnp.zeros((2 * band, size - end), jnp.float32)], 1)
         query_bands.append(scores[:band])
         key_bands.append(scores[band:])
     return jnp.concatenate(query_bands), jnp.concatenate(key_bands)
