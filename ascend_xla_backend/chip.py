@@ -125,9 +125,13 @@ def find_chip(chip: ChipLike) -> Chip:
     return shipped_chip(str(chip))
 
 
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
 @cache
 def shipped_chip(name: str) -> Chip:
-    names = sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    names = shipped_names()
     wanted = name.upper().removeprefix("ASCEND")
     if wanted not in names:
         raise AscendError(

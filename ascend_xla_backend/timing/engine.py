@@ -30,7 +30,8 @@ class _Run(ctypes.Structure):
     _fields_ = (
         ("words", c_void_p), ("strings", c_char_p), ("hardware", c_double * 12),
         ("costs", c_void_p), ("arrays", c_void_p), ("max_events", c_int64),
-        ("cycles", c_double), ("hbm_busy", c_double), ("l2_busy", c_double),
+        ("cycles", c_double), ("hbm_busy", c_double),
+        ("l2_read_busy", c_double), ("l2_write_busy", c_double),
         ("written_back", c_int64), ("last_group", c_int64),
         ("busy", c_void_p), ("counts", c_void_p), ("guesses", c_void_p),
         ("path", c_void_p), ("path_window", c_int64),
@@ -44,8 +45,7 @@ class Outcome:
     """What one run found. Times are in cycles, from the end of the launch overhead."""
 
     cycles: float
-    hbm_busy: float
-    l2_busy: float
+    shared_busy: dict[str, float]  # of the bandwidths that all cores share
     written_back: int  # bytes
     last_group: int  # the one that ended last
     busy: np.ndarray  # [group, core, pipe]
@@ -109,7 +109,8 @@ class Simulation:
         )
         if fault := load_library().AscendSimulate(ctypes.byref(run)):
             raise AscendError(fault.decode())
-        totals = (run.cycles, run.hbm_busy, run.l2_busy, run.written_back, run.last_group)
+        shared = {"L2.read": run.l2_read_busy, "L2.write": run.l2_write_busy, "HBM": run.hbm_busy}
+        totals = (run.cycles, shared, run.written_back, run.last_group)
         return Outcome(*totals, busy, counts, guesses, arrays, path, spans[: run.span_count].copy())
 
 

@@ -67,7 +67,7 @@ class Profile:
     def busy(self) -> dict[str, float]:
         """The share of the time for which each pipe is busy, as a mean over the launched cores.
 
-        The keys run from `cube.S` to `vector.MTE3`. `HBM` and `L2` are the shared bandwidths.
+        The keys run from `cube.S` to `vector.MTE3`. `L2.read`, `L2.write` and `HBM` follow.
         """
         outcome = self._outcome
         means = {"cube": outcome.busy[:, 0].mean(0), "vector": outcome.busy[:, 1:].mean((0, 1))}
@@ -75,7 +75,7 @@ class Profile:
             f"{core}.{pipe}": means[core][PIPES.index(pipe)]
             for core, pipes in instructions.PIPES.items()
             for pipe in pipes
-        } | {"L2": outcome.l2_busy, "HBM": outcome.hbm_busy}
+        } | outcome.shared_busy
         return {key: self._microseconds(x) / (self.time_us or 1) for key, x in cycles.items()}
 
     @property

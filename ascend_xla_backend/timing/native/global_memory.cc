@@ -16,7 +16,8 @@ GlobalMemory::GlobalMemory(Run& run)
       hardware_(run.hardware),
       cache_(hardware_.l2_bytes),
       hbm_{run.hbm_busy},
-      l2_{run.l2_busy} {
+      l2_reads_{run.l2_read_busy},
+      l2_writes_{run.l2_write_busy} {
   for (size_t readers = 1; readers < sharing_costs_.size(); ++readers) {
     sharing_costs_[readers] = 1 + hardware_.l2_sharing_cost * std::log2(readers);
   }
@@ -47,7 +48,8 @@ Burst GlobalMemory::Move(Transfer& transfer, double now, int core, double rate) 
   run_.written_back += demand.written_back * kLineBytes;
   const double hbm_lines = demand.fetched + demand.written_back * hardware_.hbm_write_cost;
   const double from_hbm = hbm_.Serve(now, hbm_lines * kLineBytes / hardware_.hbm_rate);
-  const double from_l2 = l2_.Serve(now, demand.l2_lines * kLineBytes / hardware_.l2_rate);
+  Channel& l2 = transfer.writes ? l2_writes_ : l2_reads_;
+  const double from_l2 = l2.Serve(now, demand.l2_lines * kLineBytes / hardware_.l2_rate);
   const double delay = std::max(0.0, std::max(from_hbm, from_l2) - now - work);
   return {work, delay, from_hbm > from_l2 ? Cause::kHbm : Cause::kL2};
 }

@@ -51,7 +51,7 @@ class GlobalMemory {
   Run& run_;
   const Hardware hardware_;
   L2Cache cache_;
-  Channel hbm_, l2_;
+  Channel hbm_, l2_reads_, l2_writes_;
   std::array<double, 65> sharing_costs_;  // by the number of cores that read a line
 };
 

@@ -1,5 +1,5 @@
-// Which lines the L2 cache holds. It is fully associative, and gives a line that has been used
-// again a second chance before evicting it.
+// Which lines the L2 cache holds. It is fully associative, and evicts by the clock algorithm,
+// which comes close to least recently used.
 #pragma once
 
 #include <stddef.h>
@@ -18,7 +18,7 @@ class L2Cache {
     uint64_t readers = 0;  // a bit for each core that has read it since `since`
     double since = 0;
     int32_t next = kNone;  // in its bucket
-    bool dirty = false, reused = false;
+    bool dirty = false, used = true;
   };
   struct Lookup {
     Line* line;
@@ -39,7 +39,7 @@ class L2Cache {
     int32_t& bucket = Bucket(number);
     for (int32_t slot = bucket; slot != kNone; slot = lines_[slot].next) {
       if (lines_[slot].number != number) continue;
-      lines_[slot].reused = true;
+      lines_[slot].used = true;
       return {&lines_[slot], true, false};
     }
     const bool full = lines_.size() == capacity_;
@@ -63,7 +63,7 @@ class L2Cache {
 
   int32_t Evict() {
     auto advance = [&] { hand_ = hand_ + 1 == capacity_ ? 0 : hand_ + 1; };
-    for (; lines_[hand_].reused; advance()) lines_[hand_].reused = false;
+    for (; lines_[hand_].used; advance()) lines_[hand_].used = false;
     const int32_t slot = hand_;
     advance();
     int32_t* link = &Bucket(lines_[slot].number);

@@ -44,7 +44,7 @@ struct Run {
   Array* arrays;      // the workspace first
   int64_t max_events;
 
-  double cycles, hbm_busy, l2_busy;
+  double cycles, hbm_busy, l2_read_busy, l2_write_busy;
   int64_t written_back, last_group;
   double* busy;      // by group, core and pipe
   int64_t* counts;   // how often each statement ran

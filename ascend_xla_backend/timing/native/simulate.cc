@@ -10,7 +10,8 @@ namespace {
 
 void Reset(const Program& program, Run& run) {
   const size_t statements = program.cube.size() + program.vector.size();
-  run.hbm_busy = run.l2_busy = run.written_back = run.last_group = run.span_count = 0;
+  run.hbm_busy = run.l2_read_busy = run.l2_write_busy = 0;
+  run.written_back = run.last_group = run.span_count = 0;
   std::fill_n(run.busy, program.groups * kCoresInGroup * kPipes, 0);
   std::fill_n(run.counts, statements, 0);
   std::fill_n(run.guesses, statements, 0);

@@ -1,0 +1,82 @@
+"""Reads a table of measured times, in the format of measured.csv."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascend_xla_backend.errors import AscendError, Source
+from ascend_xla_backend.files import read_text
+
+MEASURED = Path(__file__).with_name("measured.csv")
+MAX_ROWS = 10_000
+_REQUIRED = ("id", "kernel", "device", "shape", "dtype", "schedule")
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    kernel: str
+    device: str
+    shape: str
+    dtype: str
+    schedule: str
+    grade: str = ""
+    time_us: float | None = None
+
+
+def read_rows(path: Path = MEASURED) -> list[Row]:
+    """Lines above the header are skipped, and cells may be parted by commas, semicolons or tabs."""
+    text = read_text(path)
+    for delimiter in ",;\t":
+        records = _records(text, delimiter, path)
+        names = ([cell.lower() for cell in cells] for _, cells in records)
+        if header := next((x for x in names if set(_REQUIRED) <= set(x)), None):
+            break
+    else:
+        raise AscendError(f"{path} has no header with the columns {', '.join(_REQUIRED)}. Add one.")
+    rows = []
+    for source, cells in records:
+        values = dict(zip(header, cells, strict=False))
+        if any(cells[len(header) :]) or not set(_REQUIRED) <= set(values):
+            counts = f"this row has {len(cells)} cells, and the header {len(header)}"
+            raise AscendError(f"{counts}. Quote any cell with {delimiter!r} in it.", source)
+        time = _time(values.get("time_us", ""), delimiter, source)
+        texts = {name: values[name] for name in _REQUIRED}
+        rows.append(Row(**texts, grade=values.get("grade", "").upper(), time_us=time))
+        if len(rows) > MAX_ROWS:
+            raise AscendError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it.")
+    return rows
+
+
+def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[Source, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]):
+                yield Source(str(path), reader.line_num), cells
+    except csv.Error as error:
+        source = Source(str(path), reader.line_num)
+        raise AscendError(f"this is not CSV: {error}. Check its quotes.", source) from None
+
+
+def _time(cell: str, delimiter: str, source: Source) -> float | None:
+    """A decimal comma is taken only where it cannot be a thousands separator."""
+    if not cell:
+        return None
+    text = cell
+    if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", cell):
+        text = cell.replace(",", "")
+    elif delimiter == ";" or not re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+        text = cell.replace(",", ".")
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise AscendError(
+        f"time_us is {cell!r}. Give a time such as 1506.5, or leave it empty.", source
+    )

@@ -1,0 +1,129 @@
+"""The kernels that the timing model is held against are safe, and compute what they stand for."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.validation.families import rebuild
+from ascend_xla_backend.validation.rows import Row
+from tests.backend.support import normal
+
+GDN = "seqs=3 T=96 Hk=1 Hv=2 K=32 V=32", "fp16; gate fp32", "K3; chunk=32; 2 persistent blocks"
+SMALL = {
+    "gemm": ("gemm", "M=96 N=64 K=128", "fp16 in; fp32 out", "G1; 2x2 cores; base 32x32x16; L1 step 2"),
+    "add": ("add", "7x200", "fp32", "V1; 3 cores; tile 128; double buffer; no bank conflict"),
+    "gelu": ("gelu", "8x64", "fp32", "G3 GELU alone; 2 cores; tile 64"),
+    "attention": (
+        "flash_attention",
+        "heads=3 Sq=32 Skv=896 D=32 non-causal",
+        "fp16",
+        "F1; 2 cube cores; 32 query rows each; 32 keys per matmul; 64 per hand-off",
+    ),
+    "recurrent": (
+        "kda_recurrent_ascendc",
+        "B=2 T=5 Hk=2 Hv=4 K=16 V=32",
+        "state fp32",
+        "K4; 3 vector cores; 2-token windows",
+    ),
+    "kkt": ("gdn_pto_kkt", *GDN),
+    "chunk_h": ("gdn_pto_chunk_h", *GDN),
+    "solve_tril": ("gdn_pto_solve_tril", "seqs=1 T=384 H=1 K=128 V=128", "fp16", "K3; 2 blocks"),
+    "ragged loads": ("load_gm_to_l1", "70x99", "fp16", "V2; 3 cores; tile 16x32; whole matrix twice"),
+    "rotated loads": (
+        "load_gm_to_ub",
+        "64x64",
+        "fp16",
+        "V2; 3 cores; tile 16x32; every core reads all, rotated order",
+    ),
+    "vadd": ("vadd", "64 elements, issued 3 times", "fp32", "V4; src0=0x0 src1=dst=0x10100"),
+}
+
+
+def small(name):
+    kernel, *rest = SMALL[name]
+    return rebuild(Row(name, kernel, "910B3", *rest)).program
+
+
+def run(name, *arrays):
+    results = ascend.run(small(name), *arrays, shuffle=1)
+    return [np.asarray(x, np.float64) for x in results]
+
+
+def halves(*shape, seed=0, scale=1):
+    return (normal(*shape, seed=seed) * scale).astype(np.float16)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_passes_the_checker(name):
+    assert ascend.check(small(name)) == []
+
+
+def test_gemm():
+    a, b = halves(96, 128), halves(64, 128, seed=1)
+    np.testing.assert_allclose(run("gemm", a, b)[0], a.astype(float) @ b.T, atol=1e-4)
+
+
+def test_add_and_gelu():
+    x, y = normal(7, 200), normal(7, 200, seed=1)
+    np.testing.assert_array_equal(run("add", x, y)[0], x + y)
+    x = normal(8, 64)
+    expected = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(run("gelu", x)[0], expected, atol=1e-5)
+
+
+def test_attention():
+    q, k, v = halves(3, 32, 32), halves(3, 896, 32, seed=1), halves(3, 896, 32, seed=2)
+    weights = np.exp(np.einsum("hqd,hkd->hqk", q.astype(float), k) / np.sqrt(32))
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    [o] = run("attention", *(x.reshape(-1, 32) for x in (q, k, v)))
+    np.testing.assert_allclose(o.reshape(3, 32, 32), expected, atol=1e-3)
+
+
+def test_the_recurrent_delta_rule():
+    shapes = ((2, 5, 2, 16), (2, 5, 2, 16), (2, 5, 4, 32))
+    narrow = [(normal(*x, seed=n) / 4).astype(jnp.bfloat16) for n, x in enumerate(shapes)]
+    g, beta = -abs(normal(2, 5, 4, 16, seed=3)), abs(normal(2, 5, 4, seed=4)) / 2
+    state = normal(2, 4, 16, 32, seed=5)
+    o, final = run("recurrent", *(x.reshape(10, -1) for x in (*narrow, g, beta)), state.reshape(-1, 32))
+    q, k, v = (x.astype(float).repeat(4 // x.shape[2], 2) for x in narrow)
+    for t in range(5):
+        state = state * np.exp(g[:, t, :, :, None])
+        delta = beta[:, t, :, None] * (v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], state))
+        state = state + k[:, t, :, :, None] * delta[:, :, None]
+        expected = np.einsum("bhk,bhkv->bhv", q[:, t], state)
+        np.testing.assert_allclose(o.reshape(2, 5, 4, 32)[:, t], expected, atol=1e-2)
+    np.testing.assert_allclose(final.reshape(state.shape), state, atol=1e-5)
+
+
+def gates():
+    """[head, chunk, token], summed within each chunk."""
+    return np.cumsum(-abs(normal(2, 9, 32, seed=7)) / 20, -1)
+
+
+def test_kkt():
+    k, g, beta = halves(9, 32, 32, scale=0.2), gates(), abs(halves(2, 9, 32, seed=1)) / 4
+    mask = np.tri(32, k=-1, dtype=np.float32)
+    [a] = run("kkt", k.reshape(288, 32), g.reshape(2, 288), beta.reshape(2, 288), mask)
+    decay = np.minimum(beta[..., None] * np.exp(g[..., None] - g[:, :, None]), 1) * mask
+    expected = np.einsum("cid,cjd,hcij->cihj", k.astype(float), k, decay)
+    np.testing.assert_allclose(a.reshape(9, 32, 2, 32), expected, atol=1e-3)
+
+
+def test_chunk_h():
+    k, g = halves(9, 32, 32, scale=0.2), gates()
+    w, u = (halves(9, 32, 2, 32, seed=n, scale=0.2) for n in (1, 2))
+    results = run("chunk_h", *(x.reshape(288, -1) for x in (k, w, u)), g.reshape(2, 288))
+    v, snapshots = (x.reshape(9, 32, 2, 32) for x in results)
+    for head, chunk in np.ndindex(2, 9):
+        if chunk % 3 == 0:
+            state = np.zeros((32, 32))
+        np.testing.assert_allclose(snapshots[chunk, :, head], state, atol=2e-3)
+        fresh, gate = u[chunk, :, head] - w[chunk, :, head] @ state, g[head, chunk]
+        np.testing.assert_allclose(v[chunk, :, head], fresh, atol=2e-3)
+        state = state * np.exp(gate[-1]) + (k[chunk].T * np.exp(gate[-1] - gate)) @ fresh
+
+
+@pytest.mark.parametrize(("name", "elements"), [("ragged loads", 2 * 70 * 99), ("rotated loads", 3 * 64 * 64)])
+def test_loads_read_each_element_as_often_as_the_row_says(name, elements):
+    assert ascend.profile(small(name)).traffic.loaded == 2 * elements
