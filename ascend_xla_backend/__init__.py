@@ -12,6 +12,8 @@ from ascend_xla_backend.hook import current_chip, emulate
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.profile import Profile, profile
+from ascend_xla_backend.tuning.search import Tuning, tune
+from ascend_xla_backend.tuning.store import tuned
 
 __all__ = [
     "AscendError",
@@ -20,6 +22,7 @@ __all__ = [
     "Diagnostic",
     "Profile",
     "Program",
+    "Tuning",
     "check",
     "compile",
     "current_chip",
@@ -31,4 +34,6 @@ __all__ = [
     "record",
     "register_rule",
     "run",
+    "tune",
+    "tuned",
 ]

@@ -28,6 +28,9 @@ class Call:
     operands: tuple[np.ndarray, ...]
 
 
+# A call's operands, parameters and chip. An operand is a type or, if it is settled, an array.
+TracedCall = tuple[list[Any], Mapping[str, Any], Chip]
+
 _RECORDING: ContextVar[list[Call] | None] = ContextVar("recording", default=None)
 
 
@@ -72,8 +75,7 @@ def trace_calls(
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
     target: ChipLike | None,
-) -> list[tuple[list[Any], Mapping[str, Any], Chip]]:
-    """Each call's operands, parameters and chip. An operand is a type or, if settled, an array."""
+) -> list[TracedCall]:
     with emulate(target):
         jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
     calls: list[Any] = []
@@ -102,13 +104,10 @@ def _follow(closed: Any, arguments: Sequence[Any], calls: list[Any]) -> tuple[li
     scalars = []
 
     def read(atoms: Sequence[Any]) -> list[Any]:
-        return [
-            jnp.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known.get(x)
-            for x in atoms
-        ]
+        return [_value_of(x) if isinstance(x, Literal) else known.get(x) for x in atoms]
 
     for equation in jaxpr.eqns:
-        operands, params, results = read(equation.invars), equation.params, []
+        operands, params, results = read(equation.invars), equation.params, list[Any]()
         inner = list(jaxprs_in_params(params))
         if equation.primitive is jax_internals.pallas_call_p:
             mapping = params["grid_mapping"]
@@ -128,6 +127,10 @@ def _follow(closed: Any, arguments: Sequence[Any], calls: list[Any]) -> tuple[li
             results = result if equation.primitive.multiple_results else [result]
         known.update(zip(equation.outvars, results, strict=False))
     return scalars, read(jaxpr.outvars)
+
+
+def _value_of(literal: Any) -> Any:
+    return jnp.asarray(literal.val, literal.aval.dtype)
 
 
 def _note(arrays: Sequence[Any], params: Mapping[str, Any]) -> None:

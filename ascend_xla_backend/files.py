@@ -1,4 +1,4 @@
-"""Reads text as people save it, and writes folders whole or not at all."""
+"""Reads text as people save it, and writes files and folders whole or not at all."""
 
 import codecs
 import tempfile
@@ -28,19 +28,38 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder whose contents appear at `path`, which may exist only if it is empty."""
+def writing(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise AscendError(f"{path} already exists. Remove it, or choose another folder.")
+        yield
+    except OSError as error:
+        raise AscendError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A path whose file or folder moves to `path` if all goes well."""
+    with writing(path):
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-            staged = Path(scratch, path.name)
-            staged.mkdir()
-            yield staged
-            staged.rename(path)
-    except OSError as error:
-        raise AscendError(
-            f"Cannot write {path}: {error.strerror}. Choose another folder."
-        ) from None
+            yield Path(scratch, path.name)
+            Path(scratch, path.name).rename(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder whose contents appear at `path`, which may exist only if it is empty."""
+    with _staged(path) as staged:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise AscendError(f"{path} already exists. Remove it, or choose another folder.")
+        staged.mkdir()
+        yield staged
+
+
+@contextmanager
+def new_file(path: Path, overwrite: bool = False) -> Iterator[Path]:
+    """A path to write to, whose file then appears at `path`."""
+    with _staged(path) as staged:
+        if path.exists() and not overwrite:
+            raise AscendError(f"{path} already exists. Remove it, or choose another name.")
+        yield staged

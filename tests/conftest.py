@@ -14,10 +14,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_compile_cache(tmp_path_factory):
-    """One for the whole run, shared by its workers, and not the user's."""
+def private_folders(tmp_path_factory):
+    """One compile cache for the whole run and its workers, and none of the user's schedules."""
     base = tmp_path_factory.getbasetemp()
     root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
+        patch.setenv("ASCEND_SCHEDULES", str(base / "schedules.json"))
         yield

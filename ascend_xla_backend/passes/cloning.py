@@ -71,8 +71,12 @@ class Cloner:
         """A loop that takes `together` turns at a time, while that many are left."""
         index = self.builder.integer_variable("i")
         self._ranges[name_of(index)] = start, stop - together
-        body = self.builder.region(lambda: [self.turn(loop, index + n) for n in range(together)])
-        return For(index, start, stop - (together - 1), together, body)
+
+        def turns() -> None:
+            for number in range(together):
+                self.turn(loop, index + number)
+
+        return For(index, start, stop - (together - 1), together, self.builder.region(turns))
 
     def _region(self, body: Body) -> Body:
         return self.builder.region(lambda: self._copy(body))

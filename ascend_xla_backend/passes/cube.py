@@ -31,7 +31,8 @@ class CubeEmitter:
         self.chip, self.builder = chip, builder
         self._sizes = {buffer: chip.capacity(buffer) for buffer in ("L1", "L0A", "L0B", "L0C")}
         self._sizes["L1"] -= resident_bytes(chip)
-        self._restart()
+        self._next = dict.fromkeys(self._sizes, 0)
+        self._in_l1: dict[Window, Tile] = {}
 
     def prefetch(self, gemms: Iterable[Op]) -> None:
         """Loads the inputs that need no cutting, which it can do before the vector cores signal."""
@@ -73,11 +74,13 @@ class CubeEmitter:
         looped = length // turn * turn if may_loop and length >= 2 * turn else 0
         if looped:
             index = self.builder.integer_variable()
+
+            def one_turn() -> None:
+                for copy in range(copies):
+                    emit(index + copy * size, size)
+
             self._restart()
-            body = self.builder.region(
-                lambda: [emit(index + n * size, size) for n in range(copies)]
-            )
-            self.builder.append(For(index, 0, looped, turn, body))
+            self.builder.append(For(index, 0, looped, turn, self.builder.region(one_turn)))
             self._restart()
         for start, count in spans(length - looped, size):
             emit(looped + start, count)
@@ -156,8 +159,7 @@ class CubeEmitter:
         return Tile(buffer, address, dtype, *shape, pitch)
 
     def _restart(self) -> None:
-        self._next = dict.fromkeys(self._sizes, 0)
-        self._in_l1: dict[Window, Tile] = {}
+        self._next, self._in_l1 = dict.fromkeys(self._sizes, 0), {}
 
 
 _MATMULS = "TMATMUL", "TMATMUL_ACC"

@@ -16,7 +16,7 @@ def flatten(kernel: Kernel) -> Kernel:
 def _rule(builder: Simplifier, op: Op) -> Op:
     if op.name not in ("TCVT", "TCMPS", "TSEL"):
         return builder.copy(op)
-    # It goes by shape alone, so that a mask is flattened both where it is made and where it is used.
+    # It goes by shape alone, so that a mask is flattened where it is made and where it is used.
     rows, columns = op.tiles[-1].shape
     has_bytes = any(x.dtype == "i8" for x in (op, *op.tiles))
     joined = max(

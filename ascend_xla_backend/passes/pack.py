@@ -79,17 +79,17 @@ def _pack_workspace(body: Body) -> tuple[int, dict[Tensor, int]]:
         if tensor not in brief:
             offsets[tensor] = floor
             floor += round_up(tensor.size, ALIGNMENT)
-    size, cursor, segment, alive = floor, floor, 0, list[Tensor]()
+    size, cursor, current, alive = floor, floor, 0, list[Tensor]()
     for tensor in (tensor for tensor in lives if tensor in brief):
         alive = sorted(
             (t for t in alive if lives[t][-1] >= lives[tensor][0]), key=offsets.__getitem__
         )
-        is_new = not alive and lives[tensor][0][0] != segment
+        is_new = not alive and lives[tensor][0][0] != current
         start = floor if is_new or cursor + tensor.size > floor + RING_BYTES else cursor
         for other in alive:
             if start + tensor.size > offsets[other]:
                 start = max(start, round_up(offsets[other] + other.size, ALIGNMENT))
-        offsets[tensor], segment = start, lives[tensor][0][0]
+        offsets[tensor], current = start, lives[tensor][0][0]
         alive.append(tensor)
         cursor = round_up(start + tensor.size, ALIGNMENT)
         size = max(size, cursor)

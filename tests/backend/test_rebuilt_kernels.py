@@ -11,7 +11,12 @@ from tests.backend.support import normal
 
 GDN = "seqs=3 T=96 Hk=1 Hv=2 K=32 V=32", "fp16; gate fp32", "K3; chunk=32; 2 persistent blocks"
 SMALL = {
-    "gemm": ("gemm", "M=96 N=64 K=128", "fp16 in; fp32 out", "G1; 2x2 cores; base 32x32x16; L1 step 2"),
+    "gemm": (
+        "gemm",
+        "M=96 N=64 K=128",
+        "fp16 in; fp32 out",
+        "G1; 2x2 cores; base 32x32x16; L1 step 2",
+    ),
     "add": ("add", "7x200", "fp32", "V1; 3 cores; tile 128; double buffer; no bank conflict"),
     "gelu": ("gelu", "8x64", "fp32", "G3 GELU alone; 2 cores; tile 64"),
     "attention": (
@@ -29,7 +34,12 @@ SMALL = {
     "kkt": ("gdn_pto_kkt", *GDN),
     "chunk_h": ("gdn_pto_chunk_h", *GDN),
     "solve_tril": ("gdn_pto_solve_tril", "seqs=1 T=384 H=1 K=128 V=128", "fp16", "K3; 2 blocks"),
-    "ragged loads": ("load_gm_to_l1", "70x99", "fp16", "V2; 3 cores; tile 16x32; whole matrix twice"),
+    "ragged loads": (
+        "load_gm_to_l1",
+        "70x99",
+        "fp16",
+        "V2; 3 cores; tile 16x32; whole matrix twice",
+    ),
     "rotated loads": (
         "load_gm_to_ub",
         "64x64",
@@ -85,7 +95,9 @@ def test_the_recurrent_delta_rule():
     narrow = [(normal(*x, seed=n) / 4).astype(jnp.bfloat16) for n, x in enumerate(shapes)]
     g, beta = -abs(normal(2, 5, 4, 16, seed=3)), abs(normal(2, 5, 4, seed=4)) / 2
     state = normal(2, 4, 16, 32, seed=5)
-    o, final = run("recurrent", *(x.reshape(10, -1) for x in (*narrow, g, beta)), state.reshape(-1, 32))
+    o, final = run(
+        "recurrent", *(x.reshape(10, -1) for x in (*narrow, g, beta)), state.reshape(-1, 32)
+    )
     q, k, v = (x.astype(float).repeat(4 // x.shape[2], 2) for x in narrow)
     for t in range(5):
         state = state * np.exp(g[:, t, :, :, None])
@@ -124,6 +136,8 @@ def test_chunk_h():
         state = state * np.exp(gate[-1]) + (k[chunk].T * np.exp(gate[-1] - gate)) @ fresh
 
 
-@pytest.mark.parametrize(("name", "elements"), [("ragged loads", 2 * 70 * 99), ("rotated loads", 3 * 64 * 64)])
+@pytest.mark.parametrize(
+    ("name", "elements"), [("ragged loads", 2 * 70 * 99), ("rotated loads", 3 * 64 * 64)]
+)
 def test_loads_read_each_element_as_often_as_the_row_says(name, elements):
     assert ascend.profile(small(name)).traffic.loaded == 2 * elements

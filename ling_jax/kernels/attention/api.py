@@ -6,10 +6,11 @@ import jax
 from jax import Array
 
 from ling_jax.kernels.attention import pallas, xla
-from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.attention.schedule import AttentionSchedule, tuning_key
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.tuned import tuned_schedule
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6, 7))  # so that layers share one trace and lowering
@@ -26,7 +27,7 @@ def attend(
     """As `xla.attend`."""
     if backend == "xla":
         return xla.attend(q, pages, rows, page_table, rank, scale)
-    kernel = partial(
-        pallas.attend, rank=rank, scale=scale, schedule=schedule or AttentionSchedule()
-    )
+    key = tuning_key(q, pages, rows, rank)
+    schedule = schedule or tuned_schedule(AttentionSchedule, *key, backend) or AttentionSchedule()
+    kernel = partial(pallas.attend, rank=rank, scale=scale, schedule=schedule)
     return run_on(backend, kernel, q, pages, rows, page_table)

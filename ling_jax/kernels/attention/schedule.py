@@ -1,8 +1,12 @@
 """Tile choices for the paged attention kernel."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
 
 from ling_jax.kernels.pallas import check_positive
+from ling_jax.kernels.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -13,3 +17,9 @@ class AttentionSchedule:
 
     def __post_init__(self) -> None:
         check_positive(self)
+
+
+def tuning_key(q: Array, pages: Array, rows: Rows, rank: int) -> tuple[str, dict[str, Any]]:
+    sizes = dict(zip(("tokens", "heads", "width"), q.shape, strict=True))
+    shape = {**sizes, "rank": rank, "page": pages.shape[1], "dtype": q.dtype.name}
+    return "mla_decode" if rows.stride == 1 else "mla_prefill", shape

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend, resolve_backend
 from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, pallas_staged, xla
-from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule, tuning_key
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.tuned import tuned_schedule
 
 _FORMS = {
     "chunked": pallas_chunked.kda_rows,
@@ -48,7 +49,7 @@ def kda(
         lower_bound: The least value of g, or None for no bound. A g outside its range is refused.
             Under `jax.jit`, where it cannot be read, one too low for the kernel gives NaN.
         backend: `xla`, `pallas`, `ascend` or `auto`.
-        schedule: The Pallas kernel's tiling. The default depends on the length and the bound.
+        schedule: The Pallas kernel's tiling. By default the tuned one, on ascend.
 
     Returns:
         The output [batch, time, heads, value] in v's type, and the final float32 state.
@@ -104,7 +105,10 @@ def kda_rows(
             )
         return xla.kda_rows(inputs, pool, rows, lower_bound)
 
-    schedule = schedule or default_schedule(rows.stride, lower_bound)
+    if schedule is None:
+        tuned = tuned_schedule(KdaSchedule, *tuning_key(inputs[0], pool, rows), backend)
+        fallback = default_schedule(rows.stride, lower_bound)
+        schedule = tuned if tuned and tuned.covers(lower_bound) else fallback
     if not schedule.covers(lower_bound):
         raise LingError(
             f"With chunk={schedule.chunk} and band={schedule.band}, KDA is exact only for log "

@@ -1,9 +1,12 @@
 """Tile choices for the KDA kernels, and the gate range that each can compute exactly."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from jax import Array
 
 from ling_jax.errors import LingError
+from ling_jax.kernels.rows import Rows
 
 # A band's decay is split into exp(x) and exp(-x). float32 and bfloat16 end near e^88, and the
 # small factor needs room below it for the keys that it multiplies.
@@ -59,6 +62,12 @@ class KdaSchedule:
 
 CHUNKED = (KdaSchedule(), KdaSchedule(chunk=32, band=8), KdaSchedule(chunk=16, band=4))
 RECURRENT = KdaSchedule(form="recurrent")
+
+
+def tuning_key(q: Array, pool: Array, rows: Rows) -> tuple[str, dict[str, Any]]:
+    is_decode = rows.stride is not None and rows.stride <= MAX_RECURRENT_TOKENS
+    sizes = dict(zip(("tokens", "heads", "key", "value"), (*q.shape, pool.shape[3]), strict=True))
+    return "kda_decode" if is_decode else "kda", {**sizes, "dtype": q.dtype.name}
 
 
 def chunked_schedule(lower_bound: float | None) -> KdaSchedule | None:

@@ -8,8 +8,9 @@ from jax import Array
 
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense import pallas, xla
-from ling_jax.kernels.dense.schedule import MatmulSchedule
+from ling_jax.kernels.dense.schedule import MatmulSchedule, tuning_key
 from ling_jax.kernels.pallas import run_on
+from ling_jax.kernels.tuned import tuned_schedule
 from ling_jax.kernels.weight import Weight, from_storage
 
 
@@ -24,5 +25,7 @@ def project(
     """[tokens, in] to float32 [tokens, out], with operands of `dtype`."""
     if backend == "xla":
         return xla.project(x, from_storage(weight.data), dtype)
+    x = x.astype(dtype)
+    schedule = schedule or tuned_schedule(MatmulSchedule, *tuning_key(x, weight.data), backend)
     kernel = partial(pallas.project, schedule=schedule or MatmulSchedule())
-    return run_on(backend, kernel, x.astype(dtype), weight.data)
+    return run_on(backend, kernel, x, weight.data)

@@ -1,6 +1,9 @@
 """Tile choices for the dense and grouped matmuls."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
 
 from ling_jax.kernels.pallas import check_positive
 
@@ -28,3 +31,10 @@ class MatmulSchedule:
         """It divides `channels`, so that no step has a tail to mask."""
         sizes = range(self.depth // LANES * LANES, 0, -LANES)
         return next((size for size in sizes if channels % size == 0), channels)
+
+
+def tuning_key(x: Array, matrix: Array) -> tuple[str, dict[str, Any]]:
+    """For one matrix [out, in], or for the experts' stack of them."""
+    sizes = zip(("inputs", "outputs", "experts"), matrix.shape[::-1], strict=False)
+    shape = {"tokens": len(x), **dict(sizes), "dtype": x.dtype.name}
+    return "matmul" if matrix.ndim == 2 else "experts", shape

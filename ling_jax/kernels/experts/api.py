@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.backend import Backend
-from ling_jax.kernels.dense.schedule import MatmulSchedule
+from ling_jax.kernels.dense.schedule import MatmulSchedule, tuning_key
 from ling_jax.kernels.experts import pallas, xla
 from ling_jax.kernels.pallas import run_on
+from ling_jax.kernels.tuned import tuned_schedule
 from ling_jax.kernels.weight import Weight
 
 
@@ -27,5 +28,7 @@ def mix_experts(
     """As `xla.mix_experts`."""
     if backend == "xla":
         return xla.mix_experts(x, chosen, weights, matrices, limit, dtype)
+    x, stacks = x.astype(dtype), [matrix.data for matrix in matrices]
+    schedule = schedule or tuned_schedule(MatmulSchedule, *tuning_key(x, stacks[0]), backend)
     kernel = partial(pallas.mix_experts, limit=limit, schedule=schedule or MatmulSchedule())
-    return run_on(backend, kernel, x.astype(dtype), chosen, weights, [m.data for m in matrices])
+    return run_on(backend, kernel, x, chosen, weights, stacks)

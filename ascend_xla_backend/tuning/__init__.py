@@ -1,0 +1,1 @@
+"""Searches a kernel's schedules on the timing model, and keeps the winners."""

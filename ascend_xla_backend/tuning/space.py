@@ -1,0 +1,52 @@
+"""Schedules, which are keyword arguments with plain values, and spaces of them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+
+from ascend_xla_backend.errors import AscendError
+
+MAX_SCHEDULES = 10_000
+
+Schedule = dict[str, Any]
+Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+
+
+def schedules_in(space: Space) -> list[Schedule]:
+    """Each one once. A mapping stands for every combination of its keys' options."""
+    if isinstance(space, Mapping):
+        for name, options in space.items():
+            if isinstance(options, str) or not isinstance(options, Iterable):
+                raise AscendError(f"`{name}` in the space is {options!r}. Give a list of options.")
+        names, choices = list(space), (islice(x, MAX_SCHEDULES + 1) for x in space.values())
+        space = (dict(zip(names, choice, strict=True)) for choice in product(*choices))
+    listed = [plain(schedule) for schedule in islice(space, MAX_SCHEDULES + 1)]
+    if not 0 < len(listed) <= MAX_SCHEDULES:
+        raise AscendError(f"A space must have from 1 to {MAX_SCHEDULES:,} schedules. Resize it.")
+    return list({json.dumps(x, sort_keys=True): x for x in listed}.values())
+
+
+def plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As it will be after a trip through JSON, where a list reads back as a tuple."""
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+        raise AscendError(f"{values!r} is not a dict of names. Give one such as {{'rows': 64}}.")
+    return {name: _plain(name, value) for name, value in values.items()}
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_plain(name, x) for x in value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is not None and not isinstance(value, int | float | str):
+        raise AscendError(
+            f"`{name}` is {value!r}, which cannot be stored. Use numbers, text or tuples of them."
+        )
+    return value
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}".replace(" ", "") for name, value in values.items())
