@@ -60,6 +60,10 @@ def new_folder(path: Path) -> Iterator[Path]:
 def new_file(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """A path to write to, whose file then appears at `path`."""
     with _staged(path) as staged:
-        if path.exists() and not overwrite:
-            raise AscendError(f"{path} already exists. Remove it, or choose another name.")
+        require_new(path, overwrite)
         yield staged
+
+
+def require_new(path: Path, overwrite: bool) -> None:
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise AscendError(f"{path} already exists. Remove it, or choose another name.")

@@ -25,7 +25,7 @@ def check(program: Program, scalars: Scalars | None = None) -> list[Diagnostic]:
     `scalars` gives the operands that steer its addresses and branches, such as a page table: by
     name, or in order from the first operand. They override any that the Program holds.
     """
-    given = _given(program, {} if scalars is None else scalars)
+    given = given_scalars(program, {} if scalars is None else scalars)
     found: dict[object, Diagnostic] = {}
     for diagnostic in check_legality(program):
         found.setdefault(diagnostic, diagnostic)
@@ -44,7 +44,8 @@ def steering_operands(program: Program) -> list[Tensor]:
     return [tensor for tensor in program.operands if tensor in read]
 
 
-def _given(program: Program, scalars: Scalars) -> dict[Tensor, np.ndarray]:
+def given_scalars(program: Program, scalars: Scalars) -> dict[Tensor, np.ndarray]:
+    """The bytes of each steering operand that is given, or that the Program holds."""
     tensors = {tensor.name: tensor for tensor in program.operands}
     if not isinstance(scalars, Mapping):
         if len(scalars) > len(tensors):

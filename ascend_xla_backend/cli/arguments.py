@@ -5,7 +5,7 @@ import importlib
 import re
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -42,14 +42,29 @@ def load_function(target: str) -> Callable[..., Any]:
 
 def parse_keywords(settings: list[str]) -> dict[str, Any]:
     """A value is a Python literal if it reads as one, and otherwise text."""
-    keywords = {}
+    return {name: _literal(text) for name, text in _pairs(settings, "--set {} is not NAME=VALUE.")}
+
+
+def parse_space(settings: list[str]) -> dict[str, list[Any]]:
+    """Options are parted by the commas that are outside parentheses."""
+    return {
+        name: [_literal(x.strip()) for x in re.findall(r"\([^()]*\)|[^,\s][^,]*", text)]
+        for name, text in _pairs(settings, "--try {} is not NAME=A,B,C.")
+    }
+
+
+def _pairs(settings: list[str], complaint: str) -> Iterator[tuple[str, str]]:
     for setting in settings:
-        name, equals, keywords[setting.partition("=")[0]] = setting.partition("=")
+        name, equals, text = setting.partition("=")
         if not equals or not name.isidentifier():
-            raise AscendError(f"--set {setting} is not NAME=VALUE.")
-        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            keywords[name] = ast.literal_eval(keywords[name])
-    return keywords
+            raise AscendError(complaint.format(setting))
+        yield name, text
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+        return ast.literal_eval(text)
+    return text
 
 
 @dataclass(frozen=True)

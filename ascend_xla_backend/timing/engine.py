@@ -15,6 +15,7 @@ from ascend_xla_backend.program.encode import arrays_of, encode, flatten
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.costs import cost_of
 
+CORES = ("cube", "vector0", "vector1")
 PIPES = ("S", "MTE2", "MTE1", "M", "FIX", "MTE3", "V")
 CAUSES = ("issue", "work", "latency", "HBM", "L2", "signal")
 ISSUING = -1  # a span's statement, for any work of the scalar unit
@@ -87,7 +88,7 @@ class Simulation:
             self._values[x].ctypes.data if x in self._values else 0 for x in tensors
         ]
         arrays["bypasses_l2"] = [x.name in self._bypass_l2 for x in tensors]
-        busy = np.zeros((self.program.groups, 3, len(PIPES)))
+        busy = np.zeros((self.program.groups, len(CORES), len(PIPES)))
         counts, guesses = np.zeros((2, statements), np.int64)
         path = np.zeros((statements * find_path, len(CAUSES)))
         spans = np.empty(0 if traced_group is None else MAX_SPANS, _SPAN)

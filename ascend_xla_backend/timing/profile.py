@@ -1,8 +1,11 @@
 """A Program's modelled time, and where it goes."""
 
+import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -13,8 +16,12 @@ from ascend_xla_backend.ir.control import Let
 from ascend_xla_backend.program import instructions
 from ascend_xla_backend.program.encode import arrays_of
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
-from ascend_xla_backend.timing.engine import CAUSES, PIPES, Simulation
+from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, PIPES, Simulation
+from ascend_xla_backend.timing.limit import what_limits
+from ascend_xla_backend.timing.picture import write_picture
+from ascend_xla_backend.timing.report import format_profile
 from ascend_xla_backend.timing.steering import known_values
+from ascend_xla_backend.timing.trace import write_trace
 
 
 def profile(program: Program, scalars: Scalars | None = None) -> "Profile":
@@ -54,8 +61,26 @@ class Stall:
     causes: dict[str, float]  # its parts, in microseconds, largest first
 
 
+@dataclass(frozen=True)
+class Span:
+    """A time for which a pipe ran an instruction, or waited at a flag."""
+
+    track: str  # such as `cube.M` or `vector1.MTE2`
+    instruction: str
+    source: Source | None
+    start_us: float
+    end_us: float
+
+    @property
+    def is_wait(self) -> bool:
+        return self.instruction in instructions.SYNCHRONISATION
+
+
 class Profile:
-    """Every time in it is modelled. Only `critical_path` and what uses it run the model again."""
+    """Every time in it is modelled. `print` it for a report.
+
+    `critical_path` and `timeline`, and what uses them, run the model again.
+    """
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._outcome = simulation, simulation.run()
@@ -69,14 +94,21 @@ class Profile:
 
         The keys run from `cube.S` to `vector.MTE3`. `L2.read`, `L2.write` and `HBM` follow.
         """
-        outcome = self._outcome
-        means = {"cube": outcome.busy[:, 0].mean(0), "vector": outcome.busy[:, 1:].mean((0, 1))}
+        return self._shares(np.mean, self.time_us * self.program.chip.clock_mhz)
+
+    @property
+    def busiest(self) -> dict[str, float]:
+        """As `busy`, but on the core that is busiest, and over the time after the launch."""
+        return self._shares(np.max, self._outcome.cycles)
+
+    def _shares(self, combine: Callable[[np.ndarray], float], total: float) -> dict[str, float]:
+        by_core = {"cube": self._outcome.busy[:, :1], "vector": self._outcome.busy[:, 1:]}
         cycles = {
-            f"{core}.{pipe}": means[core][PIPES.index(pipe)]
+            f"{core}.{pipe}": combine(by_core[core][..., PIPES.index(pipe)])
             for core, pipes in instructions.PIPES.items()
             for pipe in pipes
-        } | outcome.shared_busy
-        return {key: self._microseconds(x) / (self.time_us or 1) for key, x in cycles.items()}
+        } | self._outcome.shared_busy
+        return {key: float(x / (total or 1)) for key, x in cycles.items()}
 
     @property
     def traffic(self) -> Traffic:
@@ -136,6 +168,35 @@ class Profile:
         stalls = (self._stall(*key, cycles) for key, cycles in totals.items())
         return sorted(stalls, key=lambda stall: -stall.time_us)
 
+    @cached_property
+    def timeline(self) -> list[Span]:
+        """What the group that ended last did, in order. A very long run is cut short."""
+        rows = self._simulation.run(traced_group=self._outcome.last_group).spans
+        labels = {n: (*describe(x), x.source) for n, x in enumerate(self._simulation.statements)}
+        labels[ISSUING] = "issue", "S", None
+        if len(rows) == MAX_SPANS:  # keep only the time for which every core's record is whole
+            ends = (rows["end"][rows["core"] == core].max() for core in set(rows["core"]))
+            rows = rows[rows["end"] <= min(ends)]
+        spans = []
+        for core, statement, *cycles in np.sort(rows, order="start").tolist():
+            name, pipe, source = labels[statement]
+            start, end = (self.launch_us + self._microseconds(x) for x in cycles)
+            spans.append(Span(f"{CORES[core]}.{pipe}", name, source, start, end))
+        return spans
+
+    @property
+    def limit(self) -> str:
+        """A plain sentence on what limits the kernel."""
+        return what_limits(self)
+
+    def write_trace(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """The timeline as JSON that Perfetto opens."""
+        write_trace([self], Path(path), overwrite)
+
+    def write_picture(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """The timeline as a .png, .svg or .pdf file. It needs the `plot` extra."""
+        write_picture([self], Path(path), overwrite)
+
     def _stall(self, source: Source | None, name: str, pipe: str, cycles: np.ndarray) -> Stall:
         causes = {
             CAUSES[n]: self._microseconds(cycles[n]) for n in np.argsort(-cycles) if cycles[n]
@@ -144,6 +205,9 @@ class Profile:
 
     def _microseconds(self, cycles: float) -> float:
         return float(cycles) / self.program.chip.clock_mhz
+
+    def __str__(self) -> str:
+        return format_profile(self)
 
     def __repr__(self) -> str:
         chip = self.program.chip

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ascend_xla_backend.checker.check import Scalars, _given
+from ascend_xla_backend.checker.check import Scalars, given_scalars
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.control import Control, Let, variables_read, walk
 from ascend_xla_backend.ir.dtypes import NUMPY
@@ -31,11 +31,15 @@ def needed_scalars(program: Program) -> list[Tensor]:
     return [tensor for tensor in program.operands if tensor in needed and tensor.read_only]
 
 
+def missing_scalars(program: Program) -> list[Tensor]:
+    """Those that are needed, and that the Program does not hold."""
+    return [tensor for tensor in needed_scalars(program) if tensor.data is None]
+
+
 def known_values(program: Program, scalars: Scalars | None) -> dict[Tensor, np.ndarray]:
     """The bytes of each array that steers the Program."""
-    given = _given(program, {} if scalars is None else scalars)
-    needed = needed_scalars(program)
-    if missing := [x for x in needed if x not in given and x.data is None]:
+    given = given_scalars(program, {} if scalars is None else scalars)
+    if missing := [x for x in missing_scalars(program) if x not in given]:
         names = ", ".join(f"`{x.name}` ({x.dtype}{list(x.shape)})" for x in missing)
         example = ", ".join(f'"{x.name}": ...' for x in missing)
         raise AscendError(
@@ -44,5 +48,5 @@ def known_values(program: Program, scalars: Scalars | None) -> dict[Tensor, np.n
         )
     return {
         x: given[x].copy() if x in given else np.array(x.data, NUMPY[x.dtype], order="C")
-        for x in (program.constants, *needed)
+        for x in (program.constants, *needed_scalars(program))
     }

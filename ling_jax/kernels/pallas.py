@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.source_info_util import register_exclusion
 from jax.typing import DTypeLike
 
 import ascend_xla_backend as ascend
@@ -14,6 +15,8 @@ from ling_jax.kernels.backend import Backend
 
 Ref = Any
 _T = TypeVar("_T")
+
+register_exclusion(__file__)  # so that errors and profiles name the line that called `dot`
 
 
 def run_on(backend: Backend, kernel: Callable[..., _T], *arguments: Any) -> _T:

@@ -1,0 +1,100 @@
+"""What the commands work on: a function with its arguments, or a Program's text."""
+
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import typer
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.calls import recording
+from ascend_xla_backend.checker.check import steering_operands
+from ascend_xla_backend.cli.arguments import ArraySpec, load_function, parse_keywords
+from ascend_xla_backend.errors import AscendError, EmulatorFault, Source
+from ascend_xla_backend.files import read_text
+
+_T = TypeVar("_T")
+Launch = tuple[ascend.Program, Sequence[Any] | None]
+
+Target = Annotated[
+    str, typer.Argument(help="file.py:function, module:function, or a program's text file.")
+]
+Arrays = Annotated[
+    list[str] | None,
+    typer.Argument(help="Its arguments: f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file."),
+]
+ChipOption = Annotated[
+    str | None, typer.Option(help="A chip's name or .toml file; else the 910B3.")
+]
+Keywords = Annotated[
+    list[str] | None, typer.Option("--set", help="A keyword argument, NAME=VALUE.")
+]
+
+
+def is_text(target: str) -> bool:
+    return ":" not in target and not target.endswith(".py")
+
+
+def read_program(target: str, chip: str | None, keywords: list[str] | None) -> ascend.Program:
+    if chip or keywords:
+        raise AscendError("--chip and --set are for functions. A program's text names its chip.")
+    return ascend.parse(read_text(Path(target)), target)
+
+
+def run_launches(
+    target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
+) -> list[Launch]:
+    """Runs the function on the emulator, and gives each launch with its operands."""
+    random = np.random.default_rng(0)
+    arguments = [ArraySpec.parse(text).array(random) for text in arrays or ()]
+    if is_text(target):
+        return [(read_program(target, chip, keywords), arguments or None)]
+    calls: list[ascend.Call] = []
+    try:
+        with blaming_the_function(target), recording(calls, chip):
+            function = partial(load_function(target), **parse_keywords(keywords or []))
+            jax.block_until_ready(function(*map(jnp.asarray, arguments)))
+    except EmulatorFault:  # the checker says more about it, unless it depends on the data
+        found = (x for call in calls for x in ascend.check(call.program, call.operands))
+        if not any(x.severity == "error" for x in found):
+            raise
+    return [(call.program, call.operands) for call in at_least_one(calls, target)]
+
+
+def distinct(launches: list[Launch]) -> list[Launch]:
+    """Those that differ in their Program, or in the scalars that steer it."""
+    found: dict[object, Launch] = {}
+    for program, operands in launches:
+        steering = steering_operands(program)
+        pairs = zip(program.operands, operands or (), strict=False)
+        key = str(program), *(values.tobytes() for x, values in pairs if x in steering)
+        found.setdefault(key, (program, operands))
+    return list(found.values())
+
+
+def at_least_one(calls: list[_T], target: str) -> list[_T]:
+    if not calls:
+        raise AscendError(f"{target} makes no pallas_call on these arguments.")
+    return calls
+
+
+@contextmanager
+def blaming_the_function(target: str) -> Iterator[None]:
+    """Reports an exception from the user's code in one line, at the innermost line of theirs."""
+    try:
+        yield
+    except AscendError:
+        raise
+    except Exception as error:
+        libraries = (sys.prefix, sys.base_prefix, str(Path(ascend.__file__).parent), "<")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        source = Source(own[-1].filename, own[-1].lineno or 0) if own else None
+        raise AscendError(f"{target} raised {type(error).__name__}: {error}", source) from None
