@@ -116,7 +116,7 @@ def _follow(closed: Any, arguments: Sequence[Any], calls: list[Any]) -> tuple[li
         elif equation.primitive.name == "jit":
             found, results = _follow(params["jaxpr"], operands, calls)
             scalars += found
-        elif inner:
+        elif any(map(_has_call, inner)):
             if platforms := params.get("branches_platforms"):
                 inner = [
                     next(j for j, p in zip(inner, platforms, strict=True) if not p or "cpu" in p)
@@ -127,6 +127,14 @@ def _follow(closed: Any, arguments: Sequence[Any], calls: list[Any]) -> tuple[li
             results = result if equation.primitive.multiple_results else [result]
         known.update(zip(equation.outvars, results, strict=False))
     return scalars, read(jaxpr.outvars)
+
+
+def _has_call(closed: Any) -> bool:
+    return any(
+        x.primitive is jax_internals.pallas_call_p
+        or any(map(_has_call, jaxprs_in_params(x.params)))
+        for x in jax_internals.open_jaxpr(closed)[0].eqns
+    )
 
 
 def _value_of(literal: Any) -> Any:

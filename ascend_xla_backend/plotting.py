@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.files import new_file
+from ascend_xla_backend.files import new_file, require_new
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _STYLE: Any = {
@@ -24,16 +25,22 @@ def plain_label(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def check_picture(path: Path, overwrite: bool) -> None:
+    """Refuses what `new_figure` would, so that a command can do so before its long part."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise AscendError(f"{path} is not a picture's name. End it in {', '.join(SUFFIXES)}.")
+    if not find_spec("matplotlib"):
+        raise AscendError('Pictures need matplotlib. Run: pip install "ling-jax[plot]"')
+    require_new(path, overwrite)
+
+
 @contextmanager
 def new_figure(path: Path, size: tuple[float, float], overwrite: bool = False) -> Iterator[Any]:
     """A figure of `size` inches, saved at the end. It needs no display."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise AscendError(f"{path} is not a picture's name. End it in {', '.join(SUFFIXES)}.")
-    try:
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise AscendError('Pictures need matplotlib. Run: pip install "ling-jax[plot]"') from None
+    check_picture(path, overwrite)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
     with new_file(path, overwrite) as staged, rc_context(_STYLE):
         figure = Figure(size, dpi=130, layout="constrained")
         yield figure

@@ -40,7 +40,7 @@ def kda(time: int, schedule: KdaSchedule | None, dtype: Any, backend: Backend) -
     )
 
 
-def attention(is_decode: bool, dtype: Any, backend: Backend) -> Case:
+def attention(is_decode: bool, schedule: AttentionSchedule, dtype: Any, backend: Backend) -> Case:
     """Three sequences and a padding row. Pages hold NaN wherever no sequence has written."""
     lengths = np.array([1, 1, 1, 0] if is_decode else [11, 1, 20, 0], np.int32)
     positions, starts = np.array([37, 0, 15, 0], np.int32), lengths.cumsum(dtype=np.int32) - lengths
@@ -52,7 +52,7 @@ def attention(is_decode: bool, dtype: Any, backend: Backend) -> Case:
     fields: Any = starts, lengths, positions, np.arange(4), 1 if is_decode else None
     rows = Rows(*fields)
     q = normal(9, 4 if is_decode else 34, 4, 48).astype(dtype)
-    function = partial(attend, rank=32, scale=0.2, backend=backend, schedule=AttentionSchedule(32))
+    function = partial(attend, rank=32, scale=0.2, backend=backend, schedule=schedule)
     return function, (q, to_storage(jnp.asarray(pages, dtype)), rows, table)
 
 
@@ -78,8 +78,8 @@ CASES: dict[str, Callable[[Any, Backend], Case]] = {
     "kda_chunked": partial(kda, 70, KdaSchedule()),
     "kda_staged": partial(kda, 70, KdaSchedule("staged", value_split=2)),
     "kda_recurrent": partial(kda, 2, None),
-    "mla_prefill": partial(attention, False),
-    "mla_decode": partial(attention, True),
+    "mla_prefill": partial(attention, False, AttentionSchedule(16, pages=2)),
+    "mla_decode": partial(attention, True, AttentionSchedule(splits=2)),
     "experts": experts,
     "matmul": matmul,
 }

@@ -55,6 +55,7 @@ class Group:
         self._next = [next(stream, None) for stream in streams]
         self._clocks = [[0] * pipes for _ in range(pipes)]
         self._times = [0] * pipes
+        self._last_issue: list[Clock | None] = [None] * pipes  # the latest that each has learnt
         self._queues: list[deque[tuple[Issued, Clock]]] = [deque() for _ in range(pipes)]
         self._flags: dict[tuple[Any, ...], _Flag] = defaultdict(_Flag)
         self.faults: list[Diagnostic] = []
@@ -91,7 +92,9 @@ class Group:
 
     def _retire(self, pipe: int) -> bool:
         issued, at_issue = self._queues[pipe][0]
-        self._learn(pipe, at_issue)
+        if at_issue is not self._last_issue[pipe]:
+            self._learn(pipe, at_issue)
+            self._last_issue[pipe] = at_issue
         if done := self._execute(issued):
             self._queues[pipe].popleft()
         return done

@@ -31,7 +31,13 @@ class Walk:
             tensor: Ledger(tensor.size, tensor in program.operands) for tensor in program.results
         }
         self.is_exact = True  # until a write goes to an address that is not known
+        self.has_strayed = False  # whether a guessed path has left an array, and so is not real
+        self.races_of_steps: dict[object, tuple[Any, str]] = {}  # which stand only if it has not
         self.plans: dict[int, tuple[str, list[tuple[Any, bool]]]] = {}
+
+    @property
+    def has_guessed(self) -> bool:
+        return bool(self.world.guesses)
 
     def run(self) -> None:
         program = self.program
@@ -52,6 +58,8 @@ class Walk:
                 break
             for fault in group.faults:
                 self.found.setdefault((fault.kind, fault.source), fault)
+        for item, message in self.races_of_steps.values():
+            self._report("race", item, message, is_doubtful=self.has_strayed)
         for source, origins in self.world.guesses.items():
             message = f"the path to this line depends on {_blame(origins)}"
             self.found.setdefault(
@@ -59,9 +67,15 @@ class Walk:
             )
 
     def _report(
-        self, kind: Kind, item: Any, message: str, severity: Severity = "error", key: object = None
+        self,
+        kind: Kind,
+        item: Any,
+        message: str,
+        severity: Severity = "error",
+        key: object = None,
+        is_doubtful: bool = False,
     ) -> None:
-        if self.world.guesses and kind in ("bounds", "uninitialised") and severity != "unproved":
+        if is_doubtful:
             severity, message = "unproved", f"on a path that may not be taken, {message}"
         diagnostic = Diagnostic(kind, message, item.source, severity)
         self.found.setdefault((kind, severity, key or (item.name, item.source)), diagnostic)
@@ -110,7 +124,9 @@ class Walk:
             reach = (
                 f"bytes {region.start} to {region.end} of `{tensor.name}`, which has {tensor.size}"
             )
-            self._report("bounds", item, f"{item.name} reaches {reach}. Check the index.")
+            message, guessed = f"{item.name} reaches {reach}. Check the index.", self.has_guessed
+            self._report("bounds", item, message, is_doubtful=guessed)
+            self.has_strayed |= guessed
             return None
         return None if tensor.read_only else (tensor, region, writes)
 
@@ -126,10 +142,14 @@ class Walk:
                 message = (
                     f"{item.name} reads bytes of {name} that nothing has written. Set them first."
                 )
-                self._report("uninitialised", item, message, "warning" if is_output else "error")
+                severity: Severity = "warning" if is_output else "error"
+                self._report("uninitialised", item, message, severity, is_doubtful=self.has_guessed)
             access = Access(region, writes, self.group, pipe, time, item)
             for other in list(ledger.add(access, clock)):
-                if (other.group, other.pipe, other.time) != (self.group, pipe, time):
+                if _are_two_steps(access, other) and memory is not self.program.workspace:
+                    race = item, _describe_race(access, other, name)
+                    self.races_of_steps.setdefault((item.name, item.source), race)
+                elif (other.group, other.pipe, other.time) != (self.group, pipe, time):
                     self._report("race", item, _describe_race(access, other, name))
 
     def _forget(self, core: int) -> None:
@@ -163,6 +183,15 @@ def _blame(origins: frozenset[str]) -> str:
     return f"{', '.join(f'`{name}`' for name in sorted(origins))}. Give the values as scalars."
 
 
+def _core_of(access: Access) -> int:
+    return access.pipe // len(ALL_PIPES)
+
+
+def _are_two_steps(a: Access, b: Access) -> bool:
+    """Whether they come from different groups, or from a group's two vector cores."""
+    return a.group != b.group or {_core_of(a), _core_of(b)} == {1, 2}
+
+
 def _describe_race(later: Access, earlier: Access, memory: str) -> str:
     def line(access: Access) -> str:
         statement, region = access.statement, access.region
@@ -172,10 +201,9 @@ def _describe_race(later: Access, earlier: Access, memory: str) -> str:
             f"group {access.group}  ({statement.source})"
         )
 
-    cores = {(access.group, access.pipe // len(ALL_PIPES)) for access in (earlier, later)}
-    if later.group != earlier.group or (len(cores) == 2 and all(core for _, core in cores)):
+    if _are_two_steps(earlier, later):
         remedy = 'Steps of a "parallel" grid axis must not share what they write.'
-    elif len(cores) == 2:
+    elif _core_of(earlier) != _core_of(later):
         remedy = "Signal the other core after the first, and wait for that before the second."
     else:
         remedy = (

@@ -40,9 +40,10 @@ def load_function(target: str) -> Callable[..., Any]:
     return function
 
 
-def parse_keywords(settings: list[str]) -> dict[str, Any]:
+def parse_keywords(settings: list[str], option: str = "--set") -> dict[str, Any]:
     """A value is a Python literal if it reads as one, and otherwise text."""
-    return {name: _literal(text) for name, text in _pairs(settings, "--set {} is not NAME=VALUE.")}
+    pairs = _pairs(settings, option + " {} is not NAME=VALUE.")
+    return {name: _literal(text) for name, text in pairs}
 
 
 def parse_space(settings: list[str]) -> dict[str, list[Any]]:

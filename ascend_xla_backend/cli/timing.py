@@ -25,6 +25,7 @@ from ascend_xla_backend.cli.targets import (
 )
 from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.files import require_new
+from ascend_xla_backend.plotting import check_picture
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import as_data
 from ascend_xla_backend.timing.steering import missing_scalars
@@ -49,8 +50,10 @@ def profile(
     force: Force = False,
 ) -> None:
     """Model each launch's time, and say where it goes."""
-    for path in filter(None, (trace, picture)):
-        require_new(path, force)
+    if trace:
+        require_new(trace, force)
+    if picture:
+        check_picture(picture, force)
     profiles = [ascend.profile(*launch) for launch in _launches(target, arrays, chip, keywords)]
     if picture:
         write_picture(profiles, picture, force)
@@ -120,7 +123,7 @@ def validate(
 ) -> None:
     """Rebuild measured kernels as Programs, and compare the model's times with theirs."""
     if picture:
-        require_new(picture, force)
+        check_picture(picture, force)
     predictions = list(predict_all(read_rows(file or MEASURED)))
     if picture:
         write_scatter(predictions, picture, force)

@@ -34,12 +34,13 @@ def what_limits(profile: Profile) -> str:
         return f"The launch takes {launch:.0%} of the time: give the kernel more work, or fuse it."
     busiest, used, groups = profile.busiest, profile.program.groups, profile.program.chip.groups
     pipe = next((x for x in _RESOURCES if busiest[x] >= SATURATED), None)
+    is_shared = pipe is not None and pipe.startswith(("HBM", "L2"))
     if pipe:
         name, remedy = _RESOURCES[pipe]
-        finding = f"It is limited by {name}, busy for {busiest[pipe]:.0%} of the run"
+        where = "" if is_shared else " on the busiest core"
+        finding = f"It is limited by {name}, busy for {busiest[pipe]:.0%} of the run{where}"
     else:
         finding, remedy = _waiting(profile)
-    is_shared = pipe is not None and pipe.startswith(("HBM", "L2"))
     if not is_shared and 4 * used <= 3 * groups:
         finding += f", and it has work for only {used} of the {groups} core groups"
         remedy = "cut it into more parallel grid steps"

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ascend_xla_backend.timing.profile import Profile, Stall
 
 MAX_STALLS = 10
+MIN_SHARE = 0.005
 
 
 def format_profile(profile: Profile) -> str:
@@ -57,10 +58,11 @@ def _path(profile: Profile) -> Iterator[str]:
         return f"{time_us:10,.1f} us {time_us / (profile.time_us or 1):4.0%}  {text}"
 
     stalls = profile.critical_path
-    for stall in stalls[:MAX_STALLS]:
+    shown = [x for x in stalls[:MAX_STALLS] if x.time_us >= MIN_SHARE * profile.time_us]
+    for stall in shown:
         where = f"{stall.source or '-'!s:24} {stall.instruction:14} {stall.pipe:12}"
         yield line(stall.time_us, f"{where} {_causes(stall)}")
-    if rest := stalls[MAX_STALLS:]:
+    if rest := stalls[len(shown) :]:
         yield line(sum(stall.time_us for stall in rest), f"{len(rest)} more")
     yield line(profile.launch_us, "the launch")
 

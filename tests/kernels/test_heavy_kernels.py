@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import CASES
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_cases import CASES, normal
 from mutate_sync import survey
 
 import ascend_xla_backend as ascend
 from ling_jax import kernels
 from ling_jax.config import read_config
 from ling_jax.kernels.attention.api import attend
+from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
@@ -51,6 +54,24 @@ def test_attention_sees_each_tokens_own_past_and_nothing_else(case, dtype, limit
                 < limit
             )
             np.testing.assert_allclose(log_sum[token], np.log(weights.sum(1)), atol=1e-5)
+
+
+@settings(max_examples=10)
+@given(
+    st.builds(AttentionSchedule, st.sampled_from([2, 8, 64]), st.integers(1, 3), st.integers(1, 3)),
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 20)), min_size=3, max_size=3),
+)
+def test_attention_is_the_same_under_any_schedule(schedule, sequences):
+    positions, lengths = np.array(sequences, np.int32).T
+    rows = Rows(lengths.cumsum(dtype=np.int32) - lengths, lengths, positions, np.arange(3))
+    latents = np.array(normal(0, 3, 128, 24))
+    latents[np.arange(128) >= (positions + lengths)[:, None]] = np.nan
+    table = np.arange(48, dtype=np.int32).reshape(3, 16)
+    arguments = normal(1, 60, 2, 24), latents.reshape(48, 8, 24), rows, table, 16, 0.3
+    with ascend.emulate(shuffle=1):
+        results = attend(*arguments, "ascend", schedule)
+    for actual, expected in zip(results, attend(*arguments, "xla"), strict=True):
+        np.testing.assert_allclose(actual[: lengths.sum()], expected[: lengths.sum()], atol=1e-5)
 
 
 @on_every_backend

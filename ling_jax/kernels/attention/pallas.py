@@ -1,13 +1,20 @@
 """Paged latent attention with an online softmax, for prefill and for decode.
 
 All heads share each cached latent, so a tile's rows are every head of a few tokens of one
-sequence; in decode, of one token. A grid step takes one tile over one page.
+sequence; in decode, of one token. The grid is (tile, half of its tokens, split of the context,
+step). Halves and splits take the same branches, so a pair of vector cores can share a cube.
+
+The splits take pages in turn, and a *round* is one page for each. A tile begins with *wide* steps,
+of several rounds that all its tokens see whole, and then takes a round at a time under a mask.
 """
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -17,58 +24,111 @@ from ling_jax.kernels.pallas import Ref, dot
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
 
+NO_PEAK = -1e30  # finite, so that a split which has seen no key yet makes no NaN
+
+
+class Tiles(NamedTuple):
+    """Arrays with an entry for each tile or, inside the kernel, their refs."""
+
+    row: Any
+    first: Any  # its first token's position
+    length: Any  # of its sequence
+    wide: Any  # how many of its steps are wide
+    steps: Any
+
+    def round_at(self, tile: Array, step: Array, pages: int) -> Array:
+        """The first round that a step takes."""
+        return step + jnp.minimum(step, self.wide[tile]) * (pages - 1)
+
 
 def _kernel(
     row_ref: Ref,
     first_ref: Ref,
-    context_ref: Ref,
+    length_ref: Ref,
+    wide_ref: Ref,
+    steps_ref: Ref,
     table_ref: Ref,
     q_ref: Ref,
-    page_ref: Ref,
-    o_ref: Ref,
-    log_sum_ref: Ref,
-    peak_ref: Ref,
-    total_ref: Ref,
-    *,
+    *refs: Ref,
     heads: int,
     scale: float,
+    schedule: AttentionSchedule,
 ) -> None:
-    tile, page = pl.program_id(0), pl.program_id(1)
-    (queries, rank), page_size = o_ref.shape, page_ref.shape[0]
-    # Counted from this page's first latent: the tile's first token, and the sequence's end.
-    first, context = (ref[tile] - page * page_size for ref in (first_ref, context_ref))
+    *page_refs, o_ref, log_sum_ref, peak_ref, total_ref = refs
+    tiles = Tiles(row_ref, first_ref, length_ref, wide_ref, steps_ref)
+    tile, half, split, step = map(pl.program_id, range(4))
+    (queries, rank), page_size, dtype = o_ref.shape, page_refs[0].shape[0], q_ref.dtype
+    round_start = tiles.round_at(tile, step, schedule.pages) * schedule.splits * page_size
+    page_start = round_start + split * page_size
 
-    @pl.when(page == 0)
+    def score(page_ref: Ref) -> Array:
+        return dot(q_ref[...], from_storage(page_ref[...]), dtype, contracted=(1, 1)) * scale
+
+    def add(scores: Sequence[Array], values: Sequence[Array]) -> None:
+        peak = jnp.maximum(peak_ref[...], reduce(jnp.maximum, scores).max(axis=1, keepdims=True))
+        weights, shrink = [jnp.exp(x - peak) for x in scores], jnp.exp(peak_ref[...] - peak)
+        mixed = reduce(jnp.add, (dot(*pair, dtype) for pair in zip(weights, values, strict=True)))
+        total_ref[...] = total_ref[...] * shrink + reduce(jnp.add, weights).sum(1, keepdims=True)
+        o_ref[...] = o_ref[...] * shrink + mixed
+        peak_ref[...] = peak
+
+    def add_masked(may_pass_the_end: bool) -> None:
+        token = lax.div(lax.broadcasted_iota(jnp.int32, (queries, 1), 0), heads)
+        key = lax.broadcasted_iota(jnp.int32, (1, page_size), 1)
+        first = first_ref[tile] + half * (queries // heads) - page_start
+        values = from_storage(page_refs[0][:, :rank])
+        if may_pass_the_end:
+            # The page's tail is another request's leavings, and a zero weight would not hide a NaN.
+            position = lax.broadcasted_iota(jnp.int32, (page_size, 1), 0)
+            values = jnp.where(position < length_ref[tile] - page_start, values, 0)
+        add([jnp.where(key - token <= first, score(page_refs[0]), -jnp.inf)], [values])
+
+    @pl.when(step == 0)
     def begin() -> None:
-        peak_ref[...] = jnp.full_like(peak_ref, -jnp.inf)
+        peak_ref[...] = jnp.full_like(peak_ref, NO_PEAK)
         total_ref[...] = jnp.zeros_like(total_ref)
         o_ref[...] = jnp.zeros_like(o_ref)
 
-    def add_page(is_masked: bool) -> None:
-        dtype = q_ref.dtype
-        scores = dot(q_ref[...], from_storage(page_ref[...]), dtype, contracted=(1, 1)) * scale
-        values = from_storage(page_ref[:, :rank])
-        if is_masked:
-            token = lax.div(lax.broadcasted_iota(jnp.int32, (queries, 1), 0), heads)
-            key = lax.broadcasted_iota(jnp.int32, (1, page_size), 1)
-            scores = jnp.where(key - token <= first, scores, -jnp.inf)
-            # The page's tail is another request's leavings, and a zero weight would not hide a NaN.
-            is_real = lax.broadcasted_iota(jnp.int32, (page_size, 1), 0) < context
-            values = jnp.where(is_real, values, 0)
-        peak = jnp.maximum(peak_ref[...], scores.max(axis=1, keepdims=True))
-        weights, shrink = jnp.exp(scores - peak), jnp.exp(peak_ref[...] - peak)
-        total_ref[...] = total_ref[...] * shrink + weights.sum(axis=1, keepdims=True)
-        o_ref[...] = o_ref[...] * shrink + dot(weights, values, dtype)
-        peak_ref[...] = peak
+    @pl.when(step < wide_ref[tile])
+    def add_wide() -> None:
+        add([score(ref) for ref in page_refs], [from_storage(ref[:, :rank]) for ref in page_refs])
 
-    is_behind = first >= page_size - 1  # every token of the tile sees all of this page
-    pl.when(is_behind)(partial(add_page, False))
-    pl.when(~is_behind & (context > 0))(partial(add_page, True))
+    is_masked = (wide_ref[tile] <= step) & (step < steps_ref[tile])
+    is_inside = round_start + schedule.splits * page_size <= length_ref[tile]
+    pl.when(is_masked & is_inside)(partial(add_masked, False))
+    pl.when(is_masked & ~is_inside)(partial(add_masked, True))
 
-    @pl.when((context > 0) & (context <= page_size))
+    @pl.when(step == steps_ref[tile] - 1)
     def finish() -> None:
-        o_ref[...] /= total_ref[...]
-        log_sum_ref[...] = peak_ref[...] + jnp.log(total_ref[...])
+        total = jnp.maximum(total_ref[...], 1)  # the peak's own weight, unless there was no key
+        o_ref[...] /= total
+        log_sum_ref[...] = peak_ref[...] + jnp.log(total)
+
+
+def _plan_tiles(
+    rows: Rows, tokens: int, size: int, page_size: int, schedule: AttentionSchedule
+) -> tuple[Array, Tiles]:
+    """For tiles of `size` tokens: how many are in use, and the most that there could be."""
+    most = min(tokens, (tokens + rows.count * (size - 1)) // size)
+    count, row, index = enumerate_tiles(-(-rows.lengths // size), most)
+    first, length = rows.positions[row] + index * size, (rows.positions + rows.lengths)[row]
+    round_size = schedule.splits * page_size
+    wide = (first + 1) // (schedule.pages * round_size)
+    steps = pl.cdiv(jnp.minimum(first + size, length), round_size) - wide * (schedule.pages - 1)
+    return count, Tiles(row, first, length, wide, jnp.where(jnp.arange(most) < count, steps, 0))
+
+
+def _page_index(number: int, page_size: int, schedule: AttentionSchedule) -> Callable[..., Any]:
+    """For a step's page `number`. One that the step does not use stays put, and fetches nothing."""
+
+    def index(tile: Array, _: Array, split: Array, step: Array, *refs: Ref) -> Any:
+        tiles, table = Tiles(*refs[:-1]), refs[-1]
+        step = jnp.minimum(step, tiles.wide[tile] if number else tiles.steps[tile] - 1)
+        page = (tiles.round_at(tile, step, schedule.pages) + number) * schedule.splits + split
+        last = lax.div(tiles.length[tile] - 1, page_size)
+        return table[tiles.row[tile], jnp.minimum(page, last)], 0, 0
+
+    return index
 
 
 def attend(
@@ -83,42 +143,50 @@ def attend(
 ) -> tuple[Array, Array]:
     """As `xla.attend`."""
     (tokens, heads, width), (_, page_size, _) = q.shape, pages.shape
-    size = min(max(schedule.query_rows // heads, 1), rows.stride or tokens)
-    row_tiles = -(-rows.lengths // size)
-    most = min(tokens, (tokens + rows.count * (size - 1)) // size)
-    count, row, index = enumerate_tiles(row_tiles, most)
-    first = rows.positions[row] + index * size
-    context = jnp.minimum(first + size, (rows.positions + rows.lengths)[row])
-    members = (rows.starts[row] + index * size)[:, None] + jnp.arange(size)
-    queries = q[jnp.minimum(members, tokens - 1)].reshape(most, size * heads, width)
+    longest, splits = rows.stride or tokens, schedule.splits
+    half = min(max(schedule.query_rows // heads, 1), longest)
+    halves = 2 if half < longest else 1
+    size = halves * half
+    count, tiles = _plan_tiles(rows, tokens, size, page_size, schedule)
+    members = (tiles.first + (rows.starts - rows.positions)[tiles.row])[:, None] + jnp.arange(size)
+    queries = q[jnp.minimum(members, tokens - 1)].reshape(-1, halves, half * heads, width)
 
-    def page_index(
-        tile: Array, page: Array, row: Ref, _: Ref, context: Ref, table: Ref
-    ) -> tuple[Array | int, ...]:
-        last = lax.div(context[tile] - 1, page_size)  # later steps stay there, and fetch nothing
-        return table[row[tile], jnp.minimum(page, last)], 0, 0
+    def result(columns: int) -> pl.BlockSpec:
+        block = None, None, None, half * heads, columns
+        return pl.BlockSpec(block, lambda tile, half, split, *_: (split, tile, half, 0, 0))
 
-    def tile_block(columns: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, size * heads, columns), lambda tile, *_: (tile, 0, 0))
-
-    output, log_sum_exp = pl.pallas_call(
-        partial(_kernel, heads=heads, scale=scale),
-        out_shape=[jax.ShapeDtypeStruct((most, size * heads, n), jnp.float32) for n in (rank, 1)],
+    query = pl.BlockSpec(
+        (None, None, *queries.shape[2:]), lambda tile, half, *_: (tile, half, 0, 0)
+    )
+    page_indices = (_page_index(number, page_size, schedule) for number in range(schedule.pages))
+    parts, log_sums = pl.pallas_call(
+        partial(_kernel, heads=heads, scale=scale, schedule=schedule),
+        out_shape=[
+            jax.ShapeDtypeStruct((splits, *queries.shape[:3], n), jnp.float32) for n in (rank, 1)
+        ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=4,
-            grid=(count, pl.cdiv((rows.positions + rows.lengths).max(), page_size)),
-            in_specs=[tile_block(width), pl.BlockSpec((None, page_size, width), page_index)],
-            out_specs=[tile_block(rank), tile_block(1)],
-            scratch_shapes=[pltpu.VMEM((size * heads, 1), jnp.float32)] * 2,
+            num_scalar_prefetch=len(tiles) + 1,
+            grid=(count, halves, splits, tiles.steps.max()),
+            in_specs=[query, *(pl.BlockSpec((None, page_size, width), x) for x in page_indices)],
+            out_specs=[result(rank), result(1)],
+            scratch_shapes=[pltpu.VMEM((half * heads, 1), jnp.float32)] * 2,
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel",) * 3 + ("arbitrary",)
+        ),
         interpret=interpret,
         name="mla_decode" if rows.stride == 1 else "mla_prefill",
-    )(row, first, context, page_table, queries, pages)
+    )(*tiles, page_table, queries, *[pages] * schedule.pages)
 
     own_row, offset, real = rows.locate(tokens)
+    row_tiles = -(-rows.lengths // size)
     place = jnp.where(real, (jnp.cumsum(row_tiles) - row_tiles)[own_row] * size + offset, 0)
-    return (
-        jnp.where(real[:, None, None], output.reshape(-1, heads, rank)[place], 0),
-        jnp.where(real[:, None], log_sum_exp.reshape(-1, heads)[place], 0),
-    )
+    by_token = "split tile half (t head) n -> split (tile half t) head n"
+    parts, log_sums = (rearrange(x, by_token, head=heads)[:, place] for x in (parts, log_sums))
+    output, log_sum = _merge(parts, log_sums) if splits > 1 else (parts[0], log_sums[0])
+    return jnp.where(real[:, None, None], output, 0), jnp.where(real[:, None], log_sum[..., 0], 0)
+
+
+def _merge(parts: Array, log_sums: Array) -> tuple[Array, Array]:
+    log_sum = jax.nn.logsumexp(log_sums, axis=0)
+    return (parts * jnp.exp(log_sums - log_sum)).sum(0), log_sum

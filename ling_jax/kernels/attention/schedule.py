@@ -11,9 +11,17 @@ from ling_jax.kernels.rows import Rows
 
 @dataclass(frozen=True)
 class AttentionSchedule:
-    """`query_rows` caps a tile's (token, head) pairs, though it has every head of a token."""
+    """How the attention kernel is tiled.
+
+    Attributes:
+        query_rows: The most (token, head) pairs in a grid step, which has every head of a token.
+        pages: Pages in a grid step, where none of them needs a mask.
+        splits: Parallel parts of the context, for when tiles are few. XLA merges their results.
+    """
 
     query_rows: int = 128
+    pages: int = 1
+    splits: int = 1
 
     def __post_init__(self) -> None:
         check_positive(self)

@@ -1,0 +1,1 @@
+"""Ling's kernels as problems for the tuner."""

@@ -1,0 +1,183 @@
+"""Each kernel at a given shape, with its reference and its space of schedules.
+
+The defaults are one rank's share of Ling-3.0-flash under TP 8. Float arguments are only shapes,
+for which the tuner draws standard normal values, so each function first brings those into range.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax import ShapeDtypeStruct as Shaped
+
+from ling_jax.kernels.attention import api as attention
+from ling_jax.kernels.attention import schedule as attention_schedule
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.delta_rule import api as delta_rule
+from ling_jax.kernels.delta_rule import schedule as kda_schedule
+from ling_jax.kernels.delta_rule.reference import recurrence
+from ling_jax.kernels.dense import api as dense
+from ling_jax.kernels.dense import schedule as matmul_schedule
+from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.weight import Weight, to_storage
+
+LOWER_BOUND = -5.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`function(*arguments, **schedule)`. The model looks for its schedule by kernel and shape."""
+
+    kernel: str
+    shape: dict[str, Any]
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    space: Mapping[str, tuple[Any, ...]]
+
+
+def _against_xla(run: Callable[..., Any], kind: Callable[..., Any]) -> tuple[Any, Any]:
+    """A function and its reference, from `run(backend, schedule, *arguments)`."""
+    return lambda *x, **schedule: run("ascend", kind(**schedule), *x), partial(run, "xla", None)
+
+
+def _rows(count: int, length: int, position: int) -> Rows:
+    index: Any = np.arange(count, dtype=np.int32)
+    lengths, positions = (np.full_like(index, n) for n in (length, position))
+    return Rows(index * length, lengths, positions, index, stride=1 if length == 1 else None)
+
+
+def _kda(
+    is_decode: bool,
+    tokens: int,
+    heads: int = 4,
+    key: int = 128,
+    value: int = 128,
+    dtype: str = "bfloat16",
+) -> Workload:
+    batch, time = (tokens, 1) if is_decode else (1, tokens)
+
+    def in_range(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, ...]:
+        q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+        return q, k, v, LOWER_BOUND * jax.nn.sigmoid(3 * g - 3), jax.nn.sigmoid(beta)
+
+    def function(inputs: tuple[Array, ...], state: Array, **schedule: Any) -> Any:
+        options: Any = {"backend": "ascend", "schedule": kda_schedule.KdaSchedule(**schedule)}
+        q, k, v, g, beta = in_range(*inputs)
+        return delta_rule.kda(q, k, v, g, beta, state, None, LOWER_BOUND, **options)
+
+    def reference(inputs: tuple[Array, ...], state: Array) -> Any:
+        q, k, v, g, beta = in_range(*inputs)
+        return recurrence(q, k, v, g, beta, state, jnp.full(batch, time))
+
+    types = ((key,), dtype), ((key,), dtype), ((value,), dtype), ((key,), "f4"), ((), "f4")
+    inputs = tuple(Shaped((batch, time, heads, *width), kind) for width, kind in types)
+    state: Any = Shaped((batch, heads, key, value), "f4")
+    q: Any = Shaped((tokens, heads, key), dtype)
+    forms = {"form": ("chunked", "staged"), "chunk": (32, 64, 128)}
+    space = {"form": ("recurrent",)} if is_decode else forms
+    return Workload(
+        *kda_schedule.tuning_key(q, state, _rows(batch, time, 1)),
+        function,
+        reference,
+        (inputs, state),
+        {**space, "value_split": (1, 2, 4), "buffers": (1, 2)},
+    )
+
+
+def _mla(
+    is_decode: bool,
+    tokens: int,
+    context: int = 4096,
+    heads: int = 4,
+    width: int = 576,
+    rank: int = 512,
+    page: int = 128,
+    dtype: str = "bfloat16",
+) -> Workload:
+    """Each sequence has `context` latents when this step has added its own."""
+    count, length = (tokens, 1) if is_decode else (1, tokens)
+    context = max(context, length)
+    rows, each = _rows(count, length, context - length), -(-context // page)
+    table: Any = np.arange(count * each, dtype=np.int32).reshape(count, each)
+
+    def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
+        stored = to_storage(pages)
+        return attention.attend(q, stored, rows, table, rank, width**-0.5, backend, schedule)
+
+    arguments: Any = (
+        Shaped((tokens, heads, width), dtype),
+        Shaped((count * each, page, width), dtype),
+    )
+    return Workload(
+        *attention_schedule.tuning_key(arguments[0], arguments[1], rows, rank),
+        *_against_xla(run, attention_schedule.AttentionSchedule),
+        arguments,
+        {"pages": (1, 2, 4, 8)}
+        | ({"splits": (1, 2, 4, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
+    )
+
+
+def _weight(matrix: Array) -> Weight:
+    return Weight(to_storage(matrix * matrix.shape[-1] ** -0.5))
+
+
+def matmul(
+    tokens: int = 4096, inputs: int = 2560, outputs: int = 512, dtype: str = "bfloat16"
+) -> Workload:
+    def run(backend: Backend, schedule: Any, x: Array, matrix: Array) -> Array:
+        return dense.project(x, _weight(matrix), x.dtype, backend, schedule)
+
+    arguments: Any = Shaped((tokens, inputs), dtype), Shaped((outputs, inputs), dtype)
+    return Workload(
+        *matmul_schedule.tuning_key(*arguments),
+        *_against_xla(run, matmul_schedule.MatmulSchedule),
+        arguments,
+        {
+            "rows": (64, 128, 256, 512, 1536),
+            "columns": (32, 64, 128, 256, 512, 1024),
+            "depth": (8192,),  # the compiler sums on the cube in any case
+        },
+    )
+
+
+def experts(
+    tokens: int = 4096,
+    inputs: int = 2560,
+    outputs: int = 768,
+    experts: int = 64,
+    choices: int = 1,
+    dtype: str = "bfloat16",
+) -> Workload:
+    """Each token goes to `choices` of this rank's experts, at random."""
+    order = np.random.default_rng(0).random((tokens, experts)).argsort(axis=1)
+    chosen = order[:, :choices].astype(np.int32)
+
+    def run(backend: Backend, schedule: Any, x: Array, weights: Array, *stacks: Array) -> Array:
+        matrices = tuple(map(_weight, stacks))
+        return mix_experts(x, chosen, weights, matrices, None, x.dtype, backend, schedule)
+
+    x: Any = Shaped((tokens, inputs), dtype)
+    up: Any = Shaped((experts, outputs, inputs), dtype)
+    return Workload(
+        *matmul_schedule.tuning_key(x, up),
+        *_against_xla(run, matmul_schedule.MatmulSchedule),
+        (x, Shaped(chosen.shape, "f4"), up, up, Shaped((experts, inputs, outputs), dtype)),
+        {"rows": (32, 64, 128, 256), "columns": (64, 128, 256, 512), "depth": (8192,)},
+    )
+
+
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "kda": partial(_kda, False, tokens=4096),
+    "kda_decode": partial(_kda, True, tokens=32),
+    "mla_prefill": partial(_mla, False, tokens=4096),
+    "mla_decode": partial(_mla, True, tokens=32),
+    "matmul": matmul,
+    "experts": experts,
+}

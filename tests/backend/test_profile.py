@@ -1,0 +1,95 @@
+"""What a profile tells its reader."""
+
+import json
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.timing import engine, profile
+
+
+def profile_of(function, shape, rows, dtype="f"):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = function(x_ref[...]).astype(dtype)
+
+    x, block = jax.ShapeDtypeStruct(shape, dtype), pl.BlockSpec((rows, shape[1]), lambda i: (i, 0))
+    call = pl.pallas_call(kernel, x, grid=(shape[0] // rows,), in_specs=[block], out_specs=block)
+    return ascend.profile(*ascend.compile(call, x))
+
+
+def costly(x):
+    for _ in range(12):
+        x = jnp.exp(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "rows", "words"),
+    [
+        (jnp.abs, (8, 128), 8, "The launch takes"),
+        (jnp.abs, (20480, 1024), 8, "limited by HBM's bandwidth"),
+        (costly, (20480, 256), 32, "limited by vector arithmetic"),
+        (costly, (512, 256), 256, "work for only 2 of the 20 core groups"),
+    ],
+)
+def test_the_sentence_names_what_limits_the_kernel(function, shape, rows, words):
+    assert words in profile_of(function, shape, rows).limit
+
+
+def test_the_critical_path_blames_the_costly_line():
+    result = profile_of(costly, (2560, 256), 32)
+    worst = result.critical_path[0]
+    assert (worst.instruction, worst.pipe) == ("TEXP", "vector.V")
+    assert worst.source.line == costly.__code__.co_firstlineno + 2
+    assert result.roofline.vector_us == pytest.approx(12 * 2 * 2560 * 256 / 64 / 40 / 1800)
+    for words in ("us modelled", f"{worst.source}", "2.5 MiB loaded and 2.5 MiB stored", "/184"):
+        assert words in str(result)
+
+
+def test_the_trace_has_named_tracks_of_slices_that_never_overlap(tmp_path):
+    result = profile_of(lambda x: jnp.exp(x @ x), (2560, 64), 64)
+    result.write_trace(tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    names = {x["tid"]: x["args"]["name"] for x in events if x["name"] == "thread_name"}
+    tracks = defaultdict(list)
+    for x in (x for x in events if x["ph"] == "X"):
+        tracks[names[x["tid"]]].append((x["ts"], x["ts"] + x["dur"], x["name"]))
+    assert all(a[1] <= b[0] + 1e-6 for spans in tracks.values() for a, b in pairwise(spans))
+    assert tracks["launches"][0][1] == pytest.approx(result.time_us, abs=1e-3)
+    assert "TMATMUL" in {x[2] for x in tracks["cube.M"]}
+    assert "TEXP" in {x[2] for x in tracks["vector1.V"]}
+
+
+def test_a_long_timeline_is_cut_short(monkeypatch):
+    whole = profile_of(costly, (20480, 256), 32).timeline
+    for module in (engine, profile):
+        monkeypatch.setattr(module, "MAX_SPANS", 200)
+    cut = profile_of(costly, (20480, 256), 32).timeline
+    assert 0 < len(cut) <= 200 < len(whole) and cut[0] == whole[0]
+
+
+def test_files_are_not_replaced_unless_that_is_asked_for(tmp_path):
+    result, path = profile_of(jnp.abs, (8, 128), 8), tmp_path / "t.svg"
+    path.write_text("mine")
+    with pytest.raises(ascend.AscendError, match="already exists"):
+        result.write_picture(path)
+    assert path.read_text() == "mine"
+    result.write_picture(path, overwrite=True)
+    assert "<svg" in path.read_text() and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_command_profiles_every_launch(run):
+    result = run("profile k.py:twice i32[1]=2 f32[4,8] --trace t.json --chip 910_9362")
+    assert result.out.count("on the 910_9362") == 3 and "3 launches" in result.out
+    assert "exists" in run("profile k.py:twice i32[1]=2 f32[4,8] --trace t.json").error
+    assert "End it in .png" in run("profile k.py:pick i32[1] f32[4,8] --picture t.txt").error
+    Path("p.txt").write_text(run("inspect k.py:pick i32[1] f32[4,8]").out)
+    assert "depends on the values in `index`" in run("profile p.txt").error
+    [data] = json.loads(run("profile p.txt i32[1]=2 --json").out)
+    assert data["traffic"]["loaded"] == 32 and data["time_us"] > data["launch_us"]
