@@ -29,15 +29,27 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    page = "docs/tutorial.md"
-    (tmp_path / "layer.py").write_text(blocks(page, "python")[0])
-    assert "a race on UB" in str(run_python(page, tmp_path)["race"])
+def run_commands(page, monkeypatch):
     for command in "".join(blocks(page, "sh")).splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(command)[2:])
         with pytest.raises(SystemExit) as ending:
             app.main()
         assert ending.value.code == 0
+
+
+def test_profiling_and_tuning(tmp_path, monkeypatch, capsys):
+    page = "docs/tuning.md"
+    (tmp_path / "scale.py").write_text(blocks(page, "python")[0])
+    assert run_python(page, tmp_path)["tuning"].schedule["rows"] > 1
+    run_commands(page, monkeypatch)
+    assert blocks(page, "text")[0] in capsys.readouterr().out
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    page = "docs/tutorial.md"
+    (tmp_path / "layer.py").write_text(blocks(page, "python")[0])
+    assert "a race on UB" in str(run_python(page, tmp_path)["race"])
+    run_commands(page, monkeypatch)
     printed = re.sub(r"(?m)^ +", "", capsys.readouterr().out)
     for text in (blocks(page, "text")[0], "= matmul %0, %1", "of 184 KiB", "is safe on the 910B3"):
         assert text in printed

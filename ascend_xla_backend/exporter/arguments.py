@@ -29,7 +29,12 @@ def pointer_name(tensor: Tensor, dtype: str) -> str:
 
 
 def arguments_header(program: Program) -> str:
-    casts = (x for x in walk(program.vector) if isinstance(x, Instruction) and x.name == "TCVT")
+    casts = (
+        x
+        for stream, names in ((program.vector, ("TCVT",)), (program.cube, ("TMOV", "TSTORE")))
+        for x in walk(stream)
+        if isinstance(x, Instruction) and x.name in names
+    )
     tolerance = max((_TOLERANCES.get(x.operands[0].dtype, 0) for x in casts), default=0)
 
     def row(tensor: Tensor) -> str:

@@ -39,12 +39,21 @@ def what_limits(profile: Profile) -> str:
         name, remedy = _RESOURCES[pipe]
         where = "" if is_shared else " on the busiest core"
         finding = f"It is limited by {name}, busy for {busiest[pipe]:.0%} of the run{where}"
+        if _is_mostly_start_up(profile, pipe):
+            remedy = "most of that is the start-up of short instructions, so use larger blocks"
     else:
         finding, remedy = _waiting(profile)
     if not is_shared and 4 * used <= 3 * groups:
         finding += f", and it has work for only {used} of the {groups} core groups"
         remedy = "cut it into more parallel grid steps"
     return f"{finding}: {remedy}."
+
+
+def _is_mostly_start_up(profile: Profile, pipe: str) -> bool:
+    roofline, program = profile.roofline, profile.program
+    at_peak = {"cube.M": roofline.cube_us, "vector.V": roofline.vector_us}
+    spent = profile.busy[pipe] * profile.time_us * program.groups / program.chip.groups
+    return pipe in at_peak and at_peak[pipe] < spent / 3
 
 
 def _waiting(profile: Profile) -> tuple[str, str]:

@@ -35,6 +35,7 @@ def costly(x):
         (jnp.abs, (8, 128), 8, "The launch takes"),
         (jnp.abs, (20480, 1024), 8, "limited by HBM's bandwidth"),
         (costly, (20480, 256), 32, "limited by vector arithmetic"),
+        (costly, (20480, 64), 1, "start-up of short instructions"),
         (costly, (512, 256), 256, "work for only 2 of the 20 core groups"),
     ],
 )

@@ -2,6 +2,7 @@
 //
 //   __CPU_SIM    computes the numbers, with a thread for each core. It ignores flags between pipes.
 //   __COSTMODEL  compiles the device's own implementations, and so rejects what is illegal there.
+#include <algorithm>
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
@@ -39,6 +40,43 @@ void wait_flag_dev(int id) {
     --count;
   }
 }
+
+// The device narrows an accumulator as it stores it, and this simulator cannot.
+template <class Window, class Tile>
+void store_or_narrow(Window& window, Tile& tile) {
+  using T = typename Window::DType;
+  if constexpr (sizeof(T) == sizeof(typename Tile::DType)) {
+    pto::TSTORE(window, tile);
+  } else {
+    using Size = pto::Shape<1, 1, 1, -1, -1>;
+    const int rows = tile.GetValidRow(), columns = tile.GetValidCol();
+    std::vector<float> values(rows * Tile::Cols);
+    pto::GlobalTensor<float, Size, pto::Stride<1, 1, 1, Tile::Cols, 1>> wide(values.data(),
+                                                                             Size(rows, columns));
+    pto::TSTORE(wide, tile);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy_n(&values[row * Tile::Cols], columns, window.data() + row * window.GetStride(3));
+    }
+  }
+}
+#define TSTORE store_or_narrow
+
+// The device writes only a tile's valid part. This simulator clears the rest, which may be in use.
+template <class Tile, class Window>
+void load_valid(Tile& tile, Window& window) {
+  if constexpr (Tile::Loc == pto::TileType::Vec) {
+    const std::vector<typename Tile::DType> before(tile.data(), tile.data() + Tile::Numel);
+    pto::TLOAD(tile, window);
+    for (int i = 0; i < Tile::Numel; ++i) {
+      if (i / Tile::Cols >= tile.GetValidRow() || i % Tile::Cols >= tile.GetValidCol()) {
+        tile.data()[i] = before[i];
+      }
+    }
+  } else {
+    pto::TLOAD(tile, window);
+  }
+}
+#define TLOAD load_valid
 
 }  // namespace
 
