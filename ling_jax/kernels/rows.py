@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+MAX_DECODE_TOKENS = 8  # in a row: one, and its drafts
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Rows:
     @property
     def count(self) -> int:
         return self.starts.shape[0]
+
+    @property
+    def is_decode(self) -> bool:
+        return self.stride is not None and self.stride <= MAX_DECODE_TOKENS
 
     @property
     def fresh(self) -> Array:

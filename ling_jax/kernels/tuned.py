@@ -1,17 +1,36 @@
 """Finds a kernel's tuned schedule: the user's own, or one that comes with the package."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
+
+import jax
 
 import ascend_xla_backend as ascend
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend
 
 SHIPPED = Path(__file__).with_name("schedules.json")
-NEAR = ("tokens", "heads")  # sizes that change a schedule's speed, but not its legality
+# Sizes that change a schedule's speed, but not its legality.
+NEAR = ("tokens", "heads", "inputs", "outputs", "experts")
 
 _Schedule = TypeVar("_Schedule")
+Key = tuple[str, Mapping[str, Any]]  # a kernel and its shape
+_WANTED: ContextVar[list[Key] | None] = ContextVar("wanted", default=None)
+
+
+@contextmanager
+def wanted_schedules() -> Iterator[list[Key]]:
+    """Collects what is looked up by all that is traced inside."""
+    keys: list[Key] = []
+    token = _WANTED.set(keys)
+    jax.clear_caches()  # or a kernel that was traced before would not ask again
+    try:
+        yield keys
+    finally:
+        _WANTED.reset(token)
 
 
 def tuned_schedule(
@@ -20,6 +39,8 @@ def tuned_schedule(
     """For the current chip. Only the ascend backend has any."""
     if backend != "ascend":
         return None
+    if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:
+        wanted.append((kernel, shape))
     values = ascend.tuned(kernel, shape, near=NEAR, stores=[SHIPPED])
     try:
         return None if values is None else kind(**values)

@@ -4,6 +4,7 @@ The defaults are one rank's share of Ling-3.0-flash under TP 8. Float arguments 
 for which the tuner draws standard normal values, so each function first brings those into range.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -119,8 +120,8 @@ def _mla(
         *attention_schedule.tuning_key(arguments[0], arguments[1], rows, rank),
         *_against_xla(run, attention_schedule.AttentionSchedule),
         arguments,
-        {"pages": (1, 2, 4, 8)}
-        | ({"splits": (1, 2, 4, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
+        {"pages": (2, 4, 8)}
+        | ({"splits": (2, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
     )
 
 
@@ -136,7 +137,7 @@ def matmul(
 
     arguments: Any = Shaped((tokens, inputs), dtype), Shaped((outputs, inputs), dtype)
     return Workload(
-        *matmul_schedule.tuning_key(*arguments),
+        *matmul_schedule.tuning_key(tokens, arguments[1], arguments[0].dtype),
         *_against_xla(run, matmul_schedule.MatmulSchedule),
         arguments,
         {
@@ -148,28 +149,29 @@ def matmul(
 
 
 def experts(
-    tokens: int = 4096,
+    tokens: int = 32768,
     inputs: int = 2560,
     outputs: int = 768,
     experts: int = 64,
-    choices: int = 1,
+    ranks: int = 8,
     dtype: str = "bfloat16",
 ) -> Workload:
-    """Each token goes to `choices` of this rank's experts, at random."""
-    order = np.random.default_rng(0).random((tokens, experts)).argsort(axis=1)
-    chosen = order[:, :choices].astype(np.int32)
+    """`tokens` counts choices. They fall at random on `ranks` ranks, each with `experts`."""
+    each = math.gcd(tokens, 8)
+    drawn = np.random.default_rng(0).integers(ranks * experts, size=(tokens // each, each))
+    chosen = np.minimum(drawn, experts).astype(np.int32)
 
     def run(backend: Backend, schedule: Any, x: Array, weights: Array, *stacks: Array) -> Array:
         matrices = tuple(map(_weight, stacks))
         return mix_experts(x, chosen, weights, matrices, None, x.dtype, backend, schedule)
 
-    x: Any = Shaped((tokens, inputs), dtype)
+    x: Any = Shaped((len(chosen), inputs), dtype)
     up: Any = Shaped((experts, outputs, inputs), dtype)
     return Workload(
-        *matmul_schedule.tuning_key(x, up),
+        *matmul_schedule.tuning_key(tokens, up, x.dtype),
         *_against_xla(run, matmul_schedule.MatmulSchedule),
         (x, Shaped(chosen.shape, "f4"), up, up, Shaped((experts, inputs, outputs), dtype)),
-        {"rows": (32, 64, 128, 256), "columns": (64, 128, 256, 512), "depth": (8192,)},
+        {"rows": (32, 64, 128, 256), "columns": (128, 256, 512), "depth": (8192,)},
     )
 
 

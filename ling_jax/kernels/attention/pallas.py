@@ -175,7 +175,7 @@ def attend(
             dimension_semantics=("parallel",) * 3 + ("arbitrary",)
         ),
         interpret=interpret,
-        name="mla_decode" if rows.stride == 1 else "mla_prefill",
+        name="mla_decode" if rows.is_decode else "mla_prefill",
     )(*tiles, page_table, queries, *[pages] * schedule.pages)
 
     own_row, offset, real = rows.locate(tokens)

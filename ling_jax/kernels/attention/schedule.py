@@ -30,4 +30,6 @@ class AttentionSchedule:
 def tuning_key(q: Array, pages: Array, rows: Rows, rank: int) -> tuple[str, dict[str, Any]]:
     sizes = dict(zip(("tokens", "heads", "width"), q.shape, strict=True))
     shape = {**sizes, "rank": rank, "page": pages.shape[1], "dtype": q.dtype.name}
-    return "mla_decode" if rows.stride == 1 else "mla_prefill", shape
+    return (
+        ("mla_decode", shape | {"tokens": rows.count}) if rows.is_decode else ("mla_prefill", shape)
+    )

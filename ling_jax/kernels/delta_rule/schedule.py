@@ -6,15 +6,13 @@ from typing import Any, Literal
 from jax import Array
 
 from ling_jax.errors import LingError
-from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.rows import MAX_DECODE_TOKENS, Rows
 
 # A band's decay is split into exp(x) and exp(-x). float32 and bfloat16 end near e^88, and the
 # small factor needs room below it for the keys that it multiplies.
 MAX_EXPONENT = 76.0
 # Decays are differences of a chunk's running sum, so they share its rounding error.
 MAX_RUNNING_SUM = 640.0
-# Rows this short are cheaper token by token than as a mostly empty chunk.
-MAX_RECURRENT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,8 @@ RECURRENT = KdaSchedule(form="recurrent")
 
 
 def tuning_key(q: Array, pool: Array, rows: Rows) -> tuple[str, dict[str, Any]]:
-    is_decode = rows.stride is not None and rows.stride <= MAX_RECURRENT_TOKENS
     sizes = dict(zip(("tokens", "heads", "key", "value"), (*q.shape, pool.shape[3]), strict=True))
-    return "kda_decode" if is_decode else "kda", {**sizes, "dtype": q.dtype.name}
+    return "kda_decode" if rows.is_decode else "kda", {**sizes, "dtype": q.dtype.name}
 
 
 def chunked_schedule(lower_bound: float | None) -> KdaSchedule | None:
@@ -77,7 +74,8 @@ def chunked_schedule(lower_bound: float | None) -> KdaSchedule | None:
 
 def default_schedule(stride: int | None, lower_bound: float | None) -> KdaSchedule:
     chunked = chunked_schedule(lower_bound)
-    if stride is not None and (stride <= MAX_RECURRENT_TOKENS or chunked is None):
+    # Short rows are cheaper token by token than as a mostly empty chunk.
+    if stride is not None and (stride <= MAX_DECODE_TOKENS or chunked is None):
         return RECURRENT
     if chunked is None:
         raise LingError(

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ling_jax.kernels.delta_rule.chunk import advance, factorise
 from ling_jax.kernels.delta_rule.reference import recurrence
-from ling_jax.kernels.delta_rule.schedule import MAX_RECURRENT_TOKENS, chunked_schedule
+from ling_jax.kernels.delta_rule.schedule import chunked_schedule
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 
 Inputs = tuple[Array, Array, Array, Array, Array]  # q, k, v, g, beta
@@ -23,7 +23,7 @@ def kda_rows(
     """Inputs are [tokens, heads, ...] and `pool` is [slots, heads, key, value]."""
     schedule = chunked_schedule(lower_bound)
     run: Callable[..., tuple[Array, Array]] = recurrence
-    if schedule and (rows.stride is None or rows.stride > MAX_RECURRENT_TOKENS):
+    if schedule and not rows.is_decode:
         run = partial(_chunked, size=schedule.band, lowest_gate=schedule.lowest_gate)
     if rows.stride is None:
         output, states = _ragged(run, inputs, rows.gather(pool), rows)

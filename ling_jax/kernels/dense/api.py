@@ -26,6 +26,7 @@ def project(
     if backend == "xla":
         return xla.project(x, from_storage(weight.data), dtype)
     x = x.astype(dtype)
-    schedule = schedule or tuned_schedule(MatmulSchedule, *tuning_key(x, weight.data), backend)
-    kernel = partial(pallas.project, schedule=schedule or MatmulSchedule())
+    key = tuning_key(len(x), weight.data, x.dtype)
+    schedule = schedule or tuned_schedule(MatmulSchedule, *key, backend) or MatmulSchedule()
+    kernel = partial(pallas.project, schedule=schedule)
     return run_on(backend, kernel, x, weight.data)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.pallas import check_positive
@@ -33,8 +34,8 @@ class MatmulSchedule:
         return next((size for size in sizes if channels % size == 0), channels)
 
 
-def tuning_key(x: Array, matrix: Array) -> tuple[str, dict[str, Any]]:
-    """For one matrix [out, in], or for the experts' stack of them."""
+def tuning_key(tokens: int, matrix: Array, dtype: jnp.dtype) -> tuple[str, dict[str, Any]]:
+    """For a matrix [out, in], or the experts' stack, where each choice counts as a token."""
     sizes = zip(("inputs", "outputs", "experts"), matrix.shape[::-1], strict=False)
-    shape = {"tokens": len(x), **dict(sizes), "dtype": x.dtype.name}
+    shape = {"tokens": tokens, **dict(sizes), "dtype": dtype.name}
     return "matmul" if matrix.ndim == 2 else "experts", shape

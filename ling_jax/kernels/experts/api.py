@@ -29,6 +29,7 @@ def mix_experts(
     if backend == "xla":
         return xla.mix_experts(x, chosen, weights, matrices, limit, dtype)
     x, stacks = x.astype(dtype), [matrix.data for matrix in matrices]
-    schedule = schedule or tuned_schedule(MatmulSchedule, *tuning_key(x, stacks[0]), backend)
-    kernel = partial(pallas.mix_experts, limit=limit, schedule=schedule or MatmulSchedule())
+    key = tuning_key(chosen.size, stacks[0], x.dtype)
+    schedule = schedule or tuned_schedule(MatmulSchedule, *key, backend) or MatmulSchedule()
+    kernel = partial(pallas.mix_experts, limit=limit, schedule=schedule)
     return run_on(backend, kernel, x, chosen, weights, stacks)
