@@ -130,6 +130,6 @@ def convert(context: Context, x: Block, **_: Any) -> Block:
     return each(context, converted, x)
 
 
-@rule("copy", "stop_gradient", "multiple_of", "pvary", "optimization_barrier")
+@rule("copy", "stop_gradient", "multiple_of", "pvary", "reshard", "optimization_barrier")
 def identity(context: Context, *operands: Block, **_: Any) -> Any:
     return list(operands) if context.equation.primitive.multiple_results else operands[0]
