@@ -1,5 +1,19 @@
 """The error that bad input raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sharding import ShardingError
+
 
 class LingError(ValueError):
     """A checkpoint, option or prompt that cannot be used. Its message says why, and the fix."""
+
+
+@contextmanager
+def as_ling_errors() -> Iterator[None]:
+    """So that callers have one error to catch, whichever package found the fault."""
+    try:
+        yield
+    except ShardingError as error:
+        raise LingError(str(error)) from None

@@ -19,12 +19,15 @@ from ling_jax.config import Config, read_config
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.engine import Engine, Limits
 from ling_jax.engine.requests import Generation, Scoring
-from ling_jax.errors import LingError
+from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.kernels.backend import resolve_backend
 from ling_jax.kernels.operations import Operations
+from ling_jax.model import extents
 from ling_jax.output import Output, Stream
 from ling_jax.prompts import Conversation, Prompt, PromptEncoder, as_conversation
 from ling_jax.sampling import SamplingParams, whole_number
+from sharding import Layout, hosts, parse_layout
+from sharding.devices import make_mesh
 
 DTYPES = ("bfloat16", "float32")
 DEFAULT_MAX_MODEL_LEN = 32768
@@ -38,37 +41,43 @@ class LLM:
         model: A checkpoint's folder or hub id. None is the bundled demo model.
         backend: `xla`, `pallas`, `ascend` or `auto`.
         dtype: Of matmul operands and the latent cache: `bfloat16` or `float32`.
-        layout: Must be None, which is one device.
+        layout: `a2`, `a3`, a string such as `dp=2,tp=4,ep=8`, or a `sharding.Layout`. None is one
+            device. On a CPU its devices are made here, if JAX has not computed anything yet.
         chip: The chip that `ascend` emulates, unless an enclosing `emulate` names another.
+            By default the layout's.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole
             context, up to 32,768.
         max_num_seqs: The most sequences that run together.
-        prefill_chunk: The most prompt tokens in one step.
+        prefill_chunk: The most prompt tokens in one step, for each data-parallel replica.
+        coordinator, num_processes, process_id: Spread the layout over several processes, which all
+            make the same calls. `coordinator` is the `host:port` at which process 0 listens.
+        peer_timeout: The seconds to wait for a process that has not come, or has gone silent.
     """
 
+    @as_ling_errors()
     def __init__(
         self,
         model: str | os.PathLike[str] | None = None,
         backend: str = "auto",
         dtype: Any = "bfloat16",
-        layout: None = None,
+        layout: str | Layout | None = None,
         *,
         chip: str | ascend.Chip | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 16,
         prefill_chunk: int = 512,
+        coordinator: str | None = None,
+        num_processes: int | None = None,
+        process_id: int | None = None,
+        peer_timeout: float = hosts.DEFAULT_TIMEOUT,
     ) -> None:
         self.backend, self.dtype = resolve_backend(backend), _dtype_name(dtype)
-        if layout is not None:
-            raise LingError(
-                f"layout is {layout!r}, but only one device is supported. Leave it out."
-            )
-        emulated = _chip(self.backend, chip)
+        self.layout = parse_layout(layout)
+        emulated = _chip(self.backend, chip, self.layout)
         location = locate(model)
         config = read_config(location.folder / "config.json")
-        limits = _limits(config, max_model_len, max_num_seqs, prefill_chunk)
-        ops = Operations(self.backend, jnp.dtype(self.dtype))
-        ops.check_gate(config.kda_lower_bound)
+        self.layout.check(extents(config))
+        limits = _limits(config, max_model_len, max_num_seqs, prefill_chunk, self.layout.dp)
         self._assets = read_assets(location.folder, config)
         self._encoder = PromptEncoder(
             location.name,
@@ -77,11 +86,19 @@ class LLM:
             limits.max_model_len,
             config.context_length,
         )
-        use_compile_cache()
-        self._model = load_model(location, config, ops, limits.cache_size)
         tokenizer, vocabulary = self._assets.tokenizer, range(config.vocab_size)
         unknown = [token for token in vocabulary if tokenizer and token not in tokenizer.known_ids]
-        self._engine = Engine(self._model, limits, np.array(unknown, np.int64), emulated)
+
+        _join(coordinator, num_processes, process_id, peer_timeout)
+        with hosts.together(config, limits, str(self.layout), self.backend, self.dtype):
+            ops = Operations(
+                self.backend, jnp.dtype(self.dtype), self.layout, make_mesh(self.layout)
+            )
+            ops.check_gate(config.kda_lower_bound)
+            use_compile_cache()
+            self._seeds = np.random.SeedSequence(hosts.shared_entropy())
+            self._model = load_model(location, config, ops, limits.cache_size)
+            self._engine = Engine(self._model, limits, np.array(unknown, np.int64), emulated)
 
     @property
     def compile_seconds(self) -> float:
@@ -136,6 +153,7 @@ class LLM:
             ending = self._encoder.tokenizer.decode(ids[-16:]).rstrip()
             parser = ReplyParser(ending.endswith("<think>"), conversation.tools)
         own_stops = () if params.ignore_eos else self._assets.stop_ids
+        seed = self._seeds.spawn(1)[0] if params.seed is None else params.seed
         generation = Generation(
             ids,
             prompt_length=len(ids),
@@ -143,7 +161,7 @@ class LLM:
             params=params,
             stop_ids=frozenset((*own_stops, *params.stop_token_ids)),
             detokeniser=Detokeniser(tokenizer, params.stop) if tokenizer else None,
-            random=np.random.default_rng(params.seed),
+            random=np.random.default_rng(seed),
         )
         return Stream(self._engine, generation, parser)
 
@@ -184,6 +202,13 @@ def _is_one_prompt(prompts: Any) -> bool:
     return getattr(prompts, "ndim", None) == 1 or (is_list and isinstance(prompts[0], Integral))
 
 
+def _join(coordinator: str | None, count: int | None, own: int | None, timeout: float) -> None:
+    if coordinator is not None and count is not None and own is not None:
+        hosts.join(coordinator, count, own, timeout)
+    elif (coordinator, count, own) != (None, None, None):
+        raise LingError("coordinator, num_processes and process_id go together. Give all three.")
+
+
 def _dtype_name(dtype: Any) -> str:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     if name not in DTYPES:
@@ -191,19 +216,19 @@ def _dtype_name(dtype: Any) -> str:
     return name
 
 
-def _chip(backend: str, chip: str | ascend.Chip | None) -> ascend.Chip | None:
+def _chip(backend: str, chip: str | ascend.Chip | None, layout: Layout) -> ascend.Chip | None:
     if backend != "ascend":
         if chip is not None:
             raise LingError(f"A chip is for the ascend backend, not {backend}. Choose that too.")
         return None
     try:
-        with ascend.emulate(chip):
+        with ascend.emulate(chip or ascend.current_chip() or layout.topology.chip):
             return ascend.current_chip()
     except ascend.AscendError as error:
         raise LingError(str(error)) from None
 
 
-def _limits(config: Config, length: int | None, sequences: int, chunk: int) -> Limits:
+def _limits(config: Config, length: int | None, sequences: int, chunk: int, dp: int) -> Limits:
     def checked(name: str, value: int, most: int, why: str = "") -> int:
         if whole_number(name, value, 1) > most:
             raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
@@ -215,4 +240,5 @@ def _limits(config: Config, length: int | None, sequences: int, chunk: int) -> L
         checked("max_model_len", length, context, ", the model's context"),
         checked("max_num_seqs", sequences, MAX_NUM_SEQS),
         checked("prefill_chunk", chunk, MAX_PREFILL_CHUNK),
+        replicas=dp,
     )

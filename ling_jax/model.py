@@ -1,5 +1,7 @@
 """The Ling-3.0 layer stack. One forward function serves prefill, decode and training."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,6 +13,7 @@ from ling_jax.modules.basic import Embedding, Linear, RMSNorm
 from ling_jax.modules.layer import Layer
 from ling_jax.modules.mtp import MTP
 from ling_jax.modules.step import CacheSize, LayerCache, Step
+from sharding.layout import Extent
 
 Caches = tuple[LayerCache, ...]  # one for each layer, the MTP layer's last
 
@@ -51,14 +54,28 @@ class Ling(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         """[tokens, embed] to float32 [tokens, vocab]."""
         head = self.word_embeddings if self.config.tie_word_embeddings else self.lm_head
-        logits = self.ops.project(hidden, head.weight.get_value())
-        return self.ops.constrain(logits, "tokens", "vocab")
+        return self.ops.join_columns(self.ops.project(hidden, head.weight.get_value()), "vocab")
 
     def cache_shapes(self, size: CacheSize) -> Caches:
-        return tuple(layer.attention.cache_shapes(size) for layer in self.layers)
+        replicas = self.ops.layout.dp
+        whole = replace(size, slots=size.slots * replicas, pages=size.pages * replicas)
+        return tuple(layer.attention.cache_shapes(whole) for layer in self.layers)
 
     def empty_caches(self, size: CacheSize) -> Caches:
         caches: Caches = jax.tree.map(
             lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.cache_shapes(size)
         )
         return caches
+
+
+def extents(config: Config) -> list[Extent]:
+    """What a layout must deal out evenly."""
+    dense_width = config.intermediate_size if config.first_k_dense_replace else 0
+    return [
+        Extent("heads", config.num_attention_heads, "attention heads"),
+        Extent("experts", config.num_experts, "experts"),
+        Extent("expert_mlp", config.moe_intermediate_size, "channels of an expert"),
+        Extent("mlp", config.shared_expert_size, "channels of the shared expert"),
+        Extent("mlp", dense_width, "channels of the dense MLP"),
+        Extent("vocab", config.vocab_size, "tokens of the vocabulary"),
+    ]

@@ -1,5 +1,7 @@
-"""Logical axis names, and how they map onto a device mesh."""
+"""Topologies, layouts, collectives and their cost."""
 
-from sharding.axes import constrain, named_sharding, single_device_mesh
+from sharding.errors import ShardingError
+from sharding.layout import Layout, parse_layout
+from sharding.topology import Topology, find_topology
 
-__all__ = ["constrain", "named_sharding", "single_device_mesh"]
+__all__ = ["Layout", "ShardingError", "Topology", "find_topology", "parse_layout"]

@@ -2,43 +2,33 @@
 
 from collections.abc import Sequence
 
-import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-MESH_AXES = ("dp", "sp", "tp")
+# Experts reuse the devices of dp and tp, so each of those degrees is two mesh axes: the part
+# that ep takes, and the rest. The rest of dp holds copies of the experts, and the rest of tp
+# splits each expert's width.
+MESH_AXES = ("dp_rest", "dp_ep", "tp_ep", "tp_rest")
+DP, TP, EP = ("dp_rest", "dp_ep"), ("tp_ep", "tp_rest"), ("dp_ep", "tp_ep")
 
-# Requests split over dp, a prompt's tokens over sp and heads over tp. Experts and latent pages
-# reuse those devices. None replicates.
-RULES: dict[str, tuple[str, ...] | None] = {
-    "tokens": ("dp", "sp"),
-    "slots": ("dp",),
-    "pages": ("dp",),
-    "heads": ("tp",),
-    "mlp": ("tp",),
-    "vocab": ("tp",),
-    "experts": ("dp", "sp", "tp"),
-    "embed": None,
-    "latent": None,
-    "expert_mlp": None,
+RULES: dict[str | None, tuple[str, ...]] = {
+    "tokens": DP,
+    "slots": DP,
+    "pages": DP,
+    "heads": TP,
+    "mlp": TP,
+    "vocab": TP,
+    "experts": EP,
+    "expert_mlp": ("tp_rest",),
+    "embed": (),
+    "latent": (),
+    None: (),
 }
 
 
-def single_device_mesh() -> Mesh:
-    """A mesh of the default device. Its axes are Auto, so XLA propagates shardings."""
-    return jax.make_mesh(
-        (1,) * len(MESH_AXES),
-        MESH_AXES,
-        axis_types=(AxisType.Auto,) * len(MESH_AXES),
-        devices=jax.local_devices()[:1],
-    )
+def partition_spec(axes: Sequence[str | None]) -> PartitionSpec:
+    """Of an array whose dimensions have these logical names."""
+    return PartitionSpec(*(RULES[axis] or None for axis in axes))
 
 
-def named_sharding(mesh: Mesh, axes: Sequence[str | None]) -> NamedSharding:
-    """The sharding of an array whose dimensions have these logical names."""
-    return NamedSharding(mesh, PartitionSpec(*(RULES[axis] if axis else None for axis in axes)))
-
-
-def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
-    """Names an activation's dimensions."""
-    constrained: jax.Array = jax.lax.with_sharding_constraint(x, named_sharding(mesh, axes))
-    return constrained
+def named_sharding(mesh: Mesh | AbstractMesh, axes: Sequence[str | None]) -> NamedSharding:
+    return NamedSharding(mesh, partition_spec(axes))

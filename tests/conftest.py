@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +12,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+jax.config.update("jax_num_cpu_devices", 8)  # for layouts; it is too late once a test has run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,1 +1,1 @@
-"""Checkpoints in the published Hugging Face layout."""
+"""Checkpoints in the published Hugging Face layout, and in Orbax's."""

@@ -2,44 +2,64 @@
 
 import logging
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-import jax
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+from ling_jax.checkpoint import orbax_read, shards
 from ling_jax.checkpoint.location import Location
-from ling_jax.checkpoint.memory import check_memory
-from ling_jax.checkpoint.shards import find_tensors
-from ling_jax.checkpoint.weights import check_tensors, load_weights, weight_bytes
+from ling_jax.checkpoint.memory import check_memory, local_bytes
+from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.stored import Tensors
+from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
 from ling_jax.config import Config
 from ling_jax.kernels.operations import Operations
 from ling_jax.model import Ling
 from ling_jax.modules.step import CacheSize
 
 logger = logging.getLogger(__name__)
-SMALLEST_WITH_PROGRESS = 2**26  # bytes; less than this loads at once
+SMALLEST_WITH_PROGRESS = 2**25  # values; fewer than this load at once
 
 
 def load_model(location: Location, config: Config, ops: Operations, cache: CacheSize) -> Ling:
-    model = Ling(config, ops)
-    shapes = jax.tree.leaves(model.cache_shapes(cache))
-    cache_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes)
-    check_memory(location.name, weight_bytes(model), cache_bytes)
+    def check_fit(model: Ling) -> None:
+        weights = [parameter.array for parameter in parameters(model)]
+        check_memory(location.name, local_bytes(weights), local_bytes(model.cache_shapes(cache)))
 
+    as_published = Ling(config, ops)
+    describe_weights(as_published)
+    check_fit(as_published)
+    model, tensors = open_checkpoint(location, config, ops)
+    check_fit(model)  # float32 tensors may stay float32
+    with progress("Loading weights", model) as advance:
+        load_weights(model, tensors, advance)
+    return model
+
+
+def open_checkpoint(location: Location, config: Config, ops: Operations) -> tuple[Ling, Tensors]:
+    """The model, with its weights described but not read, and the tensors that will fill it."""
     location.fetch_weights()
-    tensors = find_tensors(location.folder)
+    reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
+    tensors = reader.find_tensors(location.folder)
     mtp = f"model.layers.{config.num_hidden_layers}."
     if config.num_nextn_predict_layers and not any(name.startswith(mtp) for name in tensors):
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", location.name)
-        model = Ling(replace(config, num_nextn_predict_layers=0), ops)
+        config = replace(config, num_nextn_predict_layers=0)
+    model = Ling(config, ops)
     check_tensors(model, tensors, location.name)
-    size = weight_bytes(model, tensors)
-    check_memory(location.name, size, cache_bytes)  # float32 tensors may stay float32
+    describe_weights(model, tensors)
+    return model, tensors
 
-    columns = "Loading weights", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    quiet = size < SMALLEST_WITH_PROGRESS
-    with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
-        task = progress.add_task("", total=size)
-        load_weights(model, tensors, lambda loaded: progress.advance(task, loaded))
-    return model
+
+@contextmanager
+def progress(label: str, model: Ling) -> Iterator[Callable[[Parameter], None]]:
+    """A bar on standard error, and the function that tells it of each finished parameter."""
+    total = sum(math.prod(parameter.array.shape) for parameter in parameters(model))
+    columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    quiet = total < SMALLEST_WITH_PROGRESS
+    with Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda parameter: bar.advance(task, math.prod(parameter.array.shape))

@@ -1,7 +1,9 @@
 """Whether a model will fit, decided before its weights are read or downloaded."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -27,6 +29,18 @@ def available_bytes() -> int:
             used = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
             limits.append(int((_CGROUP / limit).read_text()) - int(used[key]))
     return min(limits)
+
+
+def rank_bytes(arrays: Any) -> int:
+    """What each device holds of a tree of arrays, or of their shapes."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def local_bytes(arrays: Any) -> int:
+    """What they take of `available_bytes`. A process's CPU devices all share its memory."""
+    devices = len(jax.tree.leaves(arrays)[0].sharding.addressable_devices)
+    return rank_bytes(arrays) * (devices if jax.default_backend() == "cpu" else 1)
 
 
 def check_memory(name: str, weights: int, caches: int) -> None:

@@ -1,11 +1,11 @@
 """Which checkpoint tensors make up each of the model's parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flax import nnx
 
-from ling_jax.kernels.weight import Weight
+from ling_jax.kernels.weight import Format, Weight
 from ling_jax.model import Ling
 
 _PUBLISHED_AS_FLOAT32 = ("A_log", "dt_bias", "expert_bias")
@@ -14,7 +14,8 @@ _PUBLISHED_AS_FLOAT32 = ("A_log", "dt_bias", "expert_bias")
 @dataclass(frozen=True)
 class Parameter:
     variable: nnx.Variable[Any]
-    tensor_names: tuple[str, ...]  # one, or one for each expert of a stack
+    name: str
+    tensor_names: tuple[str, ...]  # as published: its name, or one for each expert of a stack
     tensor_shape: tuple[int, ...]
 
     @property
@@ -30,7 +31,14 @@ class Parameter:
 
     @property
     def published_dtype(self) -> str:
-        return "F32" if self.tensor_names[0].endswith(_PUBLISHED_AS_FLOAT32) else "BF16"
+        return "F32" if self.name.endswith(_PUBLISHED_AS_FLOAT32) else "BF16"
+
+    def fill(self, array: Any) -> None:
+        """Gives it its data, or the shape that its data would have."""
+        if isinstance(value := self.variable.get_value(), Weight):
+            held: Format = "float32" if array.dtype == "float32" else "bfloat16"
+            array = replace(value, data=array, format=held)
+        self.variable.set_value(array)
 
 
 def parameters(model: Ling) -> list[Parameter]:
@@ -41,10 +49,11 @@ def parameters(model: Ling) -> list[Parameter]:
         value = variable.get_value()
         shape = (value.data if isinstance(value, Weight) else value).shape
         parts = [*([] if path[0] == "lm_head" else ["model"]), *map(str, path)]
+        name = ".".join(parts)
         if parts[-2] == "experts":
             stack = ".".join(parts[:-1])
             names = tuple(f"{stack}.{expert}.{parts[-1]}.weight" for expert in range(shape[0]))
-            found.append(Parameter(variable, names, shape[1:]))
+            found.append(Parameter(variable, name, names, shape[1:]))
         else:
-            found.append(Parameter(variable, (".".join(parts),), shape))
+            found.append(Parameter(variable, name, (name,), shape))
     return found

@@ -9,9 +9,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 
+from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object
 
@@ -19,45 +19,32 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-DTYPES = {
-    "BF16": np.dtype(jnp.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-    "F64": np.dtype(np.float64),
-}
-
 
 @dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
+class FlatTensor(StoredTensor):
+    """A run of bytes in a safetensors file."""
+
     offset: int
     size: int
 
     def check(self, shape: tuple[int, ...]) -> None:
-        where = f"{self.path}: tensor {self.name}"
-        if self.dtype not in DTYPES:
-            raise LingError(
-                f"{where} is {self.dtype}, but only {', '.join(DTYPES)} can be read. "
-                "Use the bfloat16 release of this model."
-            )
-        if self.shape != shape:
-            raise LingError(
-                f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}. "
-                "Check that the config belongs to these weights."
-            )
+        super().check(shape)
         if self.size != math.prod(shape) * DTYPES[self.dtype].itemsize:
-            raise LingError(f"{where} has the wrong number of bytes. Download the file again.")
+            raise LingError(f"{self.where} has the wrong number of bytes. Download the file again.")
 
-    def read_into(self, target: np.ndarray) -> None:
+    def read_into(self, target: np.ndarray, index: Index) -> None:
         stored = DTYPES[self.dtype]
-        landing = target if target.dtype == stored else np.empty(self.shape, stored)
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(landing.reshape(-1).view(np.uint8).data) != self.size:
-                raise LingError(f"{self.path} changed while {self.name} was being read. Try again.")
+        if target.shape[1:] != self.shape[1:]:  # part of each row, which would take a read each
+            target[...] = np.memmap(self.path, stored, "r", self.offset, self.shape)[index]
+            return
+        landing = target if target.dtype == stored else np.empty(target.shape, stored)
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset + (index[0].start or 0) * (self.size // self.shape[0]))
+            rest = landing.reshape(-1).view(np.uint8).data
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise LingError(f"{self.where} changed while it was being read. Try again.")
+                rest = rest[count:]
         if landing is not target:
             target[...] = landing
 
@@ -84,7 +71,7 @@ def shard_names(folder: Path) -> list[str]:
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     """If several shards hold a tensor, the index says which counts."""
-    weight_map, tensors = _weight_map(folder), {}
+    weight_map, tensors = _weight_map(folder), dict[str, StoredTensor]()
     for name in shard_names(folder):
         for tensor in _read_header(folder / name):
             if tensor.name not in tensors or weight_map.get(tensor.name) == name:
@@ -92,7 +79,7 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def _read_header(path: Path) -> list[FlatTensor]:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -112,7 +99,7 @@ def _read_header(path: Path) -> list[StoredTensor]:
                     raise ValueError(name)
                 dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
                 tensors.append(
-                    StoredTensor(name, path, dtype, shape, 8 + length + begin, end - begin)
+                    FlatTensor(name, path, dtype, shape, 8 + length + begin, end - begin)
                 )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise LingError(

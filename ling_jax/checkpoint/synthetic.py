@@ -1,7 +1,6 @@
 """Random weights: a starting point for training, and stand-ins for checkpoints of any size."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ling_jax.checkpoint.names import Parameter, parameters
-from ling_jax.checkpoint.write import new_folder, write_json, write_weights
+from ling_jax.checkpoint.write import as_published, new_folder, write_json, write_weights
 from ling_jax.config import parse_config
 from ling_jax.kernels.operations import Operations
-from ling_jax.kernels.weight import Weight
 from ling_jax.model import Ling
 
 
@@ -34,13 +32,7 @@ def initialise(model: Ling, seed: int) -> None:
     """Fills a model with random float32 weights."""
     generator = np.random.default_rng(seed)
     for parameter in parameters(model):
-        value, data = (
-            parameter.variable.get_value(),
-            jnp.asarray(random_values(parameter, generator)),
-        )
-        parameter.variable.set_value(
-            replace(value, data=data) if isinstance(value, Weight) else data
-        )
+        parameter.fill(jnp.asarray(random_values(parameter, generator)))
 
 
 def write_random_checkpoint(
@@ -49,4 +41,6 @@ def write_random_checkpoint(
     model, generator = Ling(parse_config(config), Operations()), np.random.default_rng(seed)
     with new_folder(path) as folder:
         write_json(folder / "config.json", config)
-        write_weights(model, folder, lambda p: random_values(p, generator), shard_bytes)
+        write_weights(
+            model, folder, lambda p: as_published(p, random_values(p, generator)), shard_bytes
+        )

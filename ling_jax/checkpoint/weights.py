@@ -2,29 +2,27 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-import sharding
 from ling_jax.checkpoint.names import Parameter, parameters
-from ling_jax.checkpoint.shards import DTYPES, StoredTensor
+from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
-from ling_jax.kernels.weight import Weight, storage_dtype
+from ling_jax.kernels.weight import storage_dtype
 from ling_jax.model import Ling
 from ling_jax.modules.basic import IndexedMatrix, Matrix
+from sharding.axes import named_sharding
 
 logger = logging.getLogger(__name__)
-Tensors = Mapping[str, StoredTensor]
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer so aligned without copying it
 
 
 def check_tensors(model: Ling, tensors: Tensors, origin: str) -> None:
     """Refuses missing and misshapen tensors, and warns of unused ones."""
-    expected = {name: p.tensor_shape for p in parameters(model) for name in p.tensor_names}
-    missing = [name for name in expected if _find(tensors, name) is None]
+    expected = {name: x for p in parameters(model) for name, x in _pieces(p, tensors).items()}
+    missing = [name for name in expected if _stored_name(tensors, name) not in tensors]
     if missing:
         raise LingError(
             f"{origin} lacks tensor {_some(missing)}. Finish downloading the checkpoint, and "
@@ -32,45 +30,73 @@ def check_tensors(model: Ling, tensors: Tensors, origin: str) -> None:
         )
     unused = dict(tensors)
     for name, shape in expected.items():
-        if tensor := _find(tensors, name):
-            tensor.check(shape)
-            del unused[tensor.name]
+        unused.pop(_stored_name(tensors, name)).check(shape)
     if unused:
         logger.warning("%s: the model does not use tensor %s.", origin, _some(list(unused)))
 
 
-def weight_bytes(model: Ling, tensors: Tensors | None = None) -> int:
-    """The memory that the weights will take. Without `tensors`, if they are stored as published."""
-    return sum(
-        math.prod(p.array.shape) * _memory_dtype(model, p, tensors).itemsize
-        for p in parameters(model)
-    )
+def describe_weights(model: Ling, tensors: Tensors | None = None) -> None:
+    """Gives each parameter the type and the sharding that it will have in memory.
 
-
-def load_weights(model: Ling, tensors: Tensors, advance: Callable[[int], None]) -> None:
-    """Fills in the model's parameters. `advance` is told of the bytes loaded."""
+    Without `tensors`, that is if they are stored as published.
+    """
     for parameter in parameters(model):
-        array = _aligned_empty(parameter.array.shape, _memory_dtype(model, parameter, tensors))
-        targets = array.reshape(-1, *parameter.tensor_shape)
-        for name, target in zip(parameter.tensor_names, targets, strict=True):
-            tensor = _find(tensors, name)
-            assert tensor is not None
-            tensor.read_into(target)
-            advance(target.nbytes)
-        held = array
+        dtype = _memory_dtype(model, parameter, tensors)
         if isinstance(parameter.variable, IndexedMatrix):
-            held = array.view(storage_dtype(array.dtype))
-        placement = sharding.named_sharding(model.ops.mesh, parameter.axes)
-        value = jax.device_put(held, placement, may_alias=True)
-        if isinstance(shape := parameter.variable.get_value(), Weight):
-            weight_format = "float32" if array.dtype == np.float32 else "bfloat16"
-            value = replace(shape, data=value, format=weight_format)  # type: ignore[arg-type]
-        parameter.variable.set_value(value)
+            dtype = storage_dtype(dtype)
+        placement = named_sharding(model.ops.mesh, parameter.axes)
+        parameter.fill(jax.ShapeDtypeStruct(parameter.array.shape, dtype, sharding=placement))
 
 
-def _find(tensors: Tensors, name: str) -> StoredTensor | None:
+def load_weights(model: Ling, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
+    """Fills in a model whose weights are described. `advance` is told of each parameter."""
+    for parameter in parameters(model):
+        dtype = _memory_dtype(model, parameter, tensors)
+        parameter.fill(read_parameter(parameter, tensors, dtype, parameter.array.dtype))
+        advance(parameter)
+
+
+def read_parameter(
+    parameter: Parameter, tensors: Tensors, dtype: np.dtype, held_as: np.dtype
+) -> jax.Array:
+    """Reads the slices of this process's devices and no more, and a shared slice once."""
+    shape, placement = parameter.array.shape, parameter.array.sharding
+    stored, slices, shards = _stored(parameter, tensors), dict[str, np.ndarray](), []
+    for device, index in placement.addressable_devices_indices_map(shape).items():
+        if (key := repr(index)) not in slices:
+            slices[key] = _aligned_empty(placement.shard_shape(shape), dtype)
+            _read_slice(stored, index, slices[key])
+        shards.append(jax.device_put(slices[key].view(held_as), device, may_alias=True))
+    return jax.make_array_from_single_device_arrays(shape, placement, shards)
+
+
+def stored_dtype(parameter: Parameter, tensors: Tensors) -> np.dtype:
+    """The type that holds its stored values exactly."""
+    names = {tensor.dtype for tensor in _stored(parameter, tensors)}
+    return DTYPES[names.pop() if len(names) == 1 else "F64" if "F64" in names else "F32"]
+
+
+def _read_slice(stored: list[StoredTensor], index: Index, target: np.ndarray) -> None:
+    if len(stored[0].shape) == target.ndim:
+        return stored[0].read_into(target, index)
+    for expert, landing in zip(stored[index[0]], target, strict=True):
+        expert.read_into(landing, index[1:])
+
+
+def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    """Names and shapes. Orbax keeps a stack of experts whole, and the published files do not."""
+    if parameter.name in tensors:
+        return {parameter.name: parameter.array.shape}
+    return dict.fromkeys(parameter.tensor_names, parameter.tensor_shape)
+
+
+def _stored(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]:
+    return [tensors[_stored_name(tensors, name)] for name in _pieces(parameter, tensors)]
+
+
+def _stored_name(tensors: Tensors, name: str) -> str:
     # transformers saves KDA's output projection under MLA's name for it.
-    return tensors.get(name) or tensors.get(name.replace("attention.o_proj", "attention.dense"))
+    return name if name in tensors else name.replace("attention.o_proj", "attention.dense")
 
 
 def _memory_dtype(model: Ling, parameter: Parameter, tensors: Tensors | None) -> np.dtype:
@@ -79,8 +105,7 @@ def _memory_dtype(model: Ling, parameter: Parameter, tensors: Tensors | None) ->
         return DTYPES["F32"]
     if tensors is None or model.ops.dtype == DTYPES["BF16"]:
         return DTYPES["BF16"]
-    stored = (_find(tensors, name) for name in parameter.tensor_names)
-    return DTYPES["BF16" if all(tensor and tensor.dtype == "BF16" for tensor in stored) else "F32"]
+    return DTYPES["BF16" if stored_dtype(parameter, tensors) == DTYPES["BF16"] else "F32"]
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,16 +1,21 @@
 """Writes a checkpoint folder in the published layout."""
 
+import fcntl
 import json
-import tempfile
+import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from ling_jax.checkpoint.names import Parameter, parameters
-from ling_jax.checkpoint.shards import DTYPES, INDEX_FILE, SINGLE_FILE
+from ling_jax.checkpoint.shards import INDEX_FILE, SINGLE_FILE
+from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.errors import LingError
 from ling_jax.model import Ling
 
@@ -18,20 +23,46 @@ from ling_jax.model import Ling
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A folder that appears at `path` whole or not at all, and replaces nothing."""
-    if path.exists():
+    if os.path.lexists(path):
         raise LingError(f"{path} already exists. Remove it, or choose another folder.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        staged = Path(scratch) / path.name
-        staged.mkdir()
-        yield staged
-        staged.rename(path)
+    try:
+        with _scratch(path) as scratch:
+            staged = scratch / path.name
+            staged.mkdir()
+            yield staged
+            for file in filter(Path.is_file, staged.rglob("*")):
+                with file.open("rb") as written:  # or a power cut could keep the name, not the data
+                    os.fsync(written.fileno())
+            staged.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise LingError(f"Cannot write {path}: {error}. Check the disk and its room.") from None
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    """Its name is fixed and it is locked, so the next try clears what a killed one left."""
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.mkdir(parents=True, exist_ok=True)
+    with (scratch / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LingError(f"Another process is writing {path}. Wait for it to end.") from None
+        shutil.rmtree(scratch / path.name, ignore_errors=True)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def as_published(parameter: Parameter, values: Any) -> np.ndarray:
+    return np.ascontiguousarray(values, DTYPES[parameter.published_dtype])
 
 
 def write_weights(
     model: Ling,
     folder: Path,
-    values: Callable[[Parameter], np.ndarray] = lambda parameter: np.asarray(parameter.array),
+    values: Callable[[Parameter], np.ndarray] = lambda p: as_published(p, p.array),
     shard_bytes: int = 2**32,
 ) -> None:
     """Writes each parameter's `values`, holding about one shard in memory at a time."""
@@ -47,8 +78,7 @@ def write_weights(
     for parameter in parameters(model):
         if sum(tensor.nbytes for tensor in pending.values()) >= shard_bytes:
             flush()
-        data = np.ascontiguousarray(values(parameter), DTYPES[parameter.published_dtype])
-        tensors = data.reshape(-1, *parameter.tensor_shape)
+        tensors = values(parameter).reshape(-1, *parameter.tensor_shape)
         pending.update(zip(parameter.tensor_names, tensors, strict=True))
     flush()
 

@@ -10,14 +10,17 @@ from typing import Annotated
 import typer
 
 from ascend_xla_backend import AscendError
+from ling_jax.cli.convert import convert
 from ling_jax.cli.generate import generate
 from ling_jax.errors import LingError
+from sharding import ShardingError
 
 
 def main() -> None:
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
-    app.command()(generate)
+    for command in (generate, convert):
+        app.command()(command)
     _run(app)
 
 
@@ -57,7 +60,7 @@ def _run(app: typer.Typer) -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         app()
-    except (LingError, AscendError) as error:
+    except (LingError, AscendError, ShardingError) as error:
         sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: out of memory. Lower --prefill-chunk or --max-num-seqs.")

@@ -1,10 +1,12 @@
 """Writes replies: the answer to standard output, and reasoning and notes to standard error."""
 
 import json
+import os
 import re
 import sys
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from ling_jax.chat.reply import Text
@@ -22,6 +24,14 @@ def write(text: str, to: TextIO, dim: bool = False) -> None:
         text = f"\x1b[2m{text}\x1b[0m" if dim else text
     to.write(text)
     to.flush()
+
+
+def silence_native_output() -> None:
+    """gloo reports each connection on standard output, where it would land inside a reply."""
+    own = os.dup(1)
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    sys.stdout = os.fdopen(own, "w", encoding=sys.stdout.encoding, errors="replace")
 
 
 def note(text: str) -> None:

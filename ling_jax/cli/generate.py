@@ -5,13 +5,21 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import ascend_xla_backend as ascend
 from ling_jax import self_check as checks
-from ling_jax.cli.display import Format, note, require_finite, show_reply, show_speed, write_json
+from ling_jax.cli.display import (
+    Format,
+    note,
+    require_finite,
+    show_reply,
+    show_speed,
+    silence_native_output,
+    write_json,
+)
 from ling_jax.cli.interactive import chat
 from ling_jax.cli.jobs import (
     Job,
@@ -21,9 +29,11 @@ from ling_jax.cli.jobs import (
     read_standard_input,
     read_tools,
 )
+from ling_jax.cli.options import LAYOUT_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.sampling import SamplingParams
+from sharding.hosts import DEFAULT_TIMEOUT
 
 DEMO_NOTICE = (
     "This is the bundled demo model, not Ling-3.0. It can add two-digit numbers, call two tools "
@@ -32,13 +42,8 @@ DEMO_NOTICE = (
 )
 
 
-def _panel(title: str) -> Any:
-    return lambda help, *names, **more: typer.Option(
-        *names, help=help, rich_help_panel=title, **more
-    )
-
-
-_model, _input, _sampling, _output = map(_panel, ("Model", "Prompt", "Sampling", "Output"))
+_model, _input, _sampling, _output = map(panel, ("Model", "Prompt", "Sampling", "Output"))
+_hosts = panel("Several hosts")
 
 
 def generate(
@@ -49,7 +54,8 @@ def generate(
     model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
     backend: Annotated[str, _model("auto, xla, pallas or ascend.")] = "auto",
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
-    chip: Annotated[str | None, _model("The chip that ascend emulates; else the 910B3.")] = None,
+    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
+    chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
     max_num_seqs: Annotated[int, _model("The most prompts that run together.")] = 16,
     prefill_chunk: Annotated[int, _model("The most prompt tokens in one step.")] = 512,
@@ -69,6 +75,12 @@ def generate(
     stop: Annotated[list[str] | None, _sampling("Text that ends the reply. Repeatable.")] = None,
     as_json: Annotated[bool, _output("Print a line of JSON for each reply.", "--json")] = False,
     output_ids: Annotated[bool, _output("Print token ids, not text.", "--output-ids")] = False,
+    coordinator: Annotated[str | None, _hosts("The host:port at which process 0 listens.")] = None,
+    num_processes: Annotated[int | None, _hosts("Each runs this same command.")] = None,
+    process_id: Annotated[int | None, _hosts("This one's number, from 0.")] = None,
+    peer_timeout: Annotated[
+        float, _hosts("Seconds to wait for one that is missing or silent.")
+    ] = DEFAULT_TIMEOUT,
 ) -> None:
     """Generate text from a Ling-3.0 checkpoint."""
     has_prompt = prompt is not None
@@ -80,6 +92,7 @@ def generate(
         _at_most_one(raw=raw, **{name: value})
     for name, value in (("system", system), ("tools", tools)):
         _at_most_one(token_ids=token_ids, **{name: value})
+    _at_most_one(interactive=interactive, coordinator=coordinator)
 
     params = SamplingParams(
         temperature=temperature,
@@ -91,14 +104,21 @@ def generate(
     )
     style = Style(params, raw, system, read_tools(tools) if tools else None, thinking)
     jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, style)
+    if coordinator:
+        silence_native_output()
     llm = LLM(
         model,
         backend,
         dtype,
+        layout,
         chip=chip,
         max_model_len=max_model_len,
         max_num_seqs=min(max_num_seqs, max(len(jobs), 1)),
         prefill_chunk=prefill_chunk,
+        coordinator=coordinator,
+        num_processes=num_processes,
+        process_id=process_id,
+        peer_timeout=peer_timeout,
     )
     if model is None:
         note(DEMO_NOTICE)

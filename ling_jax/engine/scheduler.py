@@ -24,6 +24,11 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
+    @property
+    def load(self) -> int:
+        """The sequences that are still wanted."""
+        return sum(not s.finish_reason for s in (*self.running, *self.waiting))
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 

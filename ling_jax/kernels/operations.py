@@ -1,4 +1,7 @@
-"""The operations that modules call. Only this object knows which backend runs them."""
+"""The operations that modules call. Only this object knows the backend and the layout.
+
+Modules run once on each rank, on that rank's slices. What the ranks must exchange is here.
+"""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -6,9 +9,8 @@ from functools import partial
 import jax.numpy as jnp
 from einops import rearrange
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
-import sharding
 from ling_jax.kernels.attention import reference as attention_reference
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.pages import append_latents
@@ -21,11 +23,16 @@ from ling_jax.kernels.experts import reference as experts_reference
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, from_storage
+from sharding.axes import RULES
+from sharding.collectives import Group
+from sharding.devices import single_device_mesh
+from sharding.exchange import LocalExperts, Router, mix_across_ranks
+from sharding.layout import Layout
 
 
 @dataclass(frozen=True)
 class Operations:
-    """Results are float32; `dtype` is the type of matmul operands and of the latent cache.
+    """Results are float32; `dtype` is the type of matmul operands, latents and summed terms.
 
     `differentiable` swaps loops of run-time length for forms that `jax.grad` accepts. It needs the
     xla backend, float32 weights and rows with a stride, and it evaluates every expert.
@@ -33,7 +40,8 @@ class Operations:
 
     backend: Backend = "xla"
     dtype: jnp.dtype = field(default_factory=lambda: jnp.dtype("float32"))
-    mesh: Mesh = field(default_factory=sharding.single_device_mesh)
+    layout: Layout = field(default_factory=Layout)
+    mesh: Mesh | AbstractMesh = field(default_factory=single_device_mesh)
     differentiable: bool = False
 
     def check_gate(self, lower_bound: float | None) -> None:
@@ -41,14 +49,24 @@ class Operations:
         if self.backend != "xla":
             default_schedule(None, lower_bound)
 
-    def constrain(self, x: Array, *axes: str | None) -> Array:
-        return sharding.constrain(x, self.mesh, *axes)
+    def add_terms(self, term: Array, axis: str | None) -> Array:
+        """Completes a sum over a logical axis, of which each rank has taken its own part."""
+        ranks = self._ranks(axis)
+        if ranks.size == 1:
+            return term
+        return ranks.all_reduce(term.astype(self.dtype)).astype(jnp.float32)
+
+    def join_columns(self, x: Array, axis: str) -> Array:
+        """All of [tokens, axis], from each rank's own columns."""
+        return self._ranks(axis).all_gather(x, axis=1)
 
     def embed(self, token_ids: Array, table: Weight) -> Array:
-        return lookup(token_ids, table)
+        owner, row = jnp.divmod(token_ids, table.data.shape[0])
+        is_own = owner == self._ranks(table.axes[0]).index()
+        return self.add_terms(jnp.where(is_own[:, None], lookup(row, table), 0), table.axes[0])
 
     def project(self, x: Array, weight: Weight) -> Array:
-        """[tokens, in] to [tokens, out]."""
+        """[tokens, in] to [tokens, out]. If `in` is split, this is a term for `add_terms`."""
         return project(x, weight, self.dtype, self.backend)
 
     def kda(
@@ -95,11 +113,23 @@ class Operations:
     def mix_experts(
         self,
         x: Array,
-        chosen: Array,
-        weights: Array,
+        real: Array,
+        route: Router,
         matrices: tuple[Weight, Weight, Weight],
         limit: float | None,
     ) -> Array:
-        if self.differentiable:
-            return experts_reference.mix_experts(x, chosen, weights, matrices, limit, self.dtype)
-        return mix_experts(x, chosen, weights, matrices, limit, self.dtype, self.backend)
+        """The routed experts' weighted sum, as a term for `add_terms` over `mlp`."""
+        form = (
+            experts_reference.mix_experts
+            if self.differentiable
+            else partial(mix_experts, backend=self.backend)
+        )
+
+        def mix(x: Array, chosen: Array, weights: Array) -> Array:
+            return form(x, chosen, weights, matrices, limit, self.dtype)
+
+        experts = LocalExperts(matrices[0].data.shape[0], mix)
+        return mix_across_ranks(self.layout, x, real, route, experts, self.dtype)
+
+    def _ranks(self, axis: str | None) -> Group:
+        return Group(self.layout, RULES[axis])

@@ -8,9 +8,9 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-import sharding
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.weight import Weight
+from sharding.axes import named_sharding
 
 Axis = tuple[str | None, int]  # a logical name and a size
 
@@ -36,7 +36,7 @@ def float32_parameter(*axes: Axis) -> nnx.Param[Any]:
 
 def cache_array(ops: Operations, dtype: DTypeLike, *axes: Axis) -> Any:
     names, shape = zip(*axes, strict=True)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.named_sharding(ops.mesh, names))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=named_sharding(ops.mesh, names))
 
 
 class Linear(nnx.Module):
@@ -46,8 +46,12 @@ class Linear(nnx.Module):
         self.bias = float32_parameter(outputs) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = self.ops.project(x, self.weight.get_value())
+        y = self.ops.add_terms(self.term(x), self.weight.get_value().axes[1])
         return y if self.bias is None else y + self.bias[...]
+
+    def term(self, x: Array) -> Array:
+        """The product over this rank's inputs alone, without the bias."""
+        return self.ops.project(x, self.weight.get_value())
 
 
 class Embedding(nnx.Module):

@@ -77,8 +77,7 @@ class KDA(nnx.Module):
         return self.o_proj(y), KdaCache(states, (q_history, k_history, v_history))
 
     def _by_head(self, x: Array) -> Array:
-        x = rearrange(x, "t (head d) -> t head d", d=self.config.head_dim)
-        return self.ops.constrain(x, "tokens", "heads", None)
+        return rearrange(x, "t (head d) -> t head d", d=self.config.head_dim)
 
     def cache_shapes(self, size: CacheSize) -> KdaCache:
         heads, width = self.config.num_attention_heads, self.config.head_dim

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
@@ -16,7 +17,6 @@ from ling_jax.modules.step import LayerCache, Step
 
 class Layer(nnx.Module):
     def __init__(self, config: Config, ops: Operations, index: int, mla: bool, dense: bool) -> None:
-        self.ops = ops
         embed = ("embed", config.hidden_size)
         self.input_layernorm = RMSNorm(embed, config.rms_norm_eps)
         self.attention: Any = MLA(config, ops) if mla else KDA(config, ops)
@@ -26,8 +26,11 @@ class Layer(nnx.Module):
         )
 
     def __call__(self, h: Array, step: Step, cache: LayerCache) -> tuple[Array, LayerCache]:
-        mixed, cache = self.attention(self.input_layernorm(h), step, cache)
-        h = h + mixed
-        x = self.post_attention_layernorm(h)
-        h = h + (self.mlp(x, step.real) if isinstance(self.mlp, MoE) else self.mlp(x))
-        return self.ops.constrain(h, "tokens", "embed"), cache
+        # Profiles and plans divide their time by these names.
+        with jax.named_scope("mla" if isinstance(self.attention, MLA) else "kda"):
+            mixed, cache = self.attention(self.input_layernorm(h), step, cache)
+            h = h + mixed
+        with jax.named_scope("moe"):
+            x = self.post_attention_layernorm(h)
+            h = h + (self.mlp(x, step.real) if isinstance(self.mlp, MoE) else self.mlp(x))
+        return h, cache

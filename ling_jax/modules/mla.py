@@ -62,8 +62,8 @@ class MLA(nnx.Module):
         return self.dense(rearrange(o, "t head v -> t (head v)")), MlaCache(pages)
 
     def _by_head(self, x: Array) -> Array:
-        x = rearrange(x, "t (head d) -> t head d", head=self.config.num_attention_heads)
-        return self.ops.constrain(x, "tokens", "heads", None)
+        heads = self.config.num_attention_heads // self.ops.layout.ways("heads")
+        return rearrange(x, "t (head d) -> t head d", head=heads)
 
     def cache_shapes(self, size: CacheSize) -> MlaCache:
         width = self.config.kv_lora_rank + self.config.qk_rope_head_dim

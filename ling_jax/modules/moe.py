@@ -11,6 +11,7 @@ from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.operations import Operations
 from ling_jax.modules.basic import IndexedMatrix, Linear, float32_parameter, matrix
+from sharding import exchange
 
 
 class MLP(nnx.Module):
@@ -21,7 +22,10 @@ class MLP(nnx.Module):
         self.limit = limit
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x), self.limit))
+        return self.down_proj(self.hidden(x))
+
+    def hidden(self, x: Array) -> Array:
+        return swiglu(self.gate_proj(x), self.up_proj(x), self.limit)
 
 
 class Router(nnx.Module):
@@ -59,15 +63,15 @@ class Experts(nnx.Module):
         self.up_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
         self.down_proj = matrix(experts, embed, hidden, kind=IndexedMatrix)
 
-    def __call__(self, x: Array, chosen: Array, weights: Array) -> Array:
+    def __call__(self, x: Array, real: Array, route: exchange.Router) -> Array:
         matrices = self.gate_proj.get_value(), self.up_proj.get_value(), self.down_proj.get_value()
-        return self.ops.mix_experts(x, chosen, weights, matrices, self.limit)
+        return self.ops.mix_experts(x, real, route, matrices, self.limit)
 
 
 class MoE(nnx.Module):
     def __init__(self, config: Config, ops: Operations, layer: int) -> None:
         routed_limit, shared_limit = config.swiglu_limits(layer)
-        self.num_experts = config.num_experts
+        self.ops, self.num_experts = ops, config.num_experts
         self.gate = Router(config)
         self.experts = Experts(config, ops, routed_limit)
         width = config.shared_expert_size
@@ -75,6 +79,11 @@ class MoE(nnx.Module):
 
     def __call__(self, x: Array, real: Array) -> Array:
         """x and the result are [tokens, embed]. Tokens that are not `real` go to no expert."""
+        term = self.experts(x, real, self._route)
+        if shared := self.shared_experts:  # one sum across the ranks serves both
+            term += shared.down_proj.term(shared.hidden(x))
+        return self.ops.add_terms(term, "mlp")
+
+    def _route(self, x: Array, real: Array) -> tuple[Array, Array]:
         chosen, weights = self.gate(x)
-        routed = self.experts(x, jnp.where(real[:, None], chosen, self.num_experts), weights)
-        return routed if self.shared_experts is None else routed + self.shared_experts(x)
+        return jnp.where(real[:, None], chosen, self.num_experts), weights

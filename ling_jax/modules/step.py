@@ -29,6 +29,8 @@ class Step:
 
 @dataclass(frozen=True)
 class CacheSize:
+    """Of one data-parallel replica, whose steps number slots and pages from 0."""
+
     slots: int
     pages: int
     page_size: int = 128

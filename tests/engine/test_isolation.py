@@ -28,7 +28,7 @@ def feed(runner, *pieces):
     batch = [Work(sequence, sequence.computed, length) for sequence, length in pieces]
     for sequence, length in pieces:
         sequence.computed += length
-    return runner.forward(runner.pack(batch))[1]
+    return runner.forward(runner.pack([batch]))[1][0]
 
 
 def held_for(runner, sequence):

@@ -41,8 +41,8 @@ def test_an_abandoned_stream_gives_back_its_slot_and_pages(llm):
     next(closed)
     closed.close()
     assert closed.output.finish_reason == "cancelled"
-    assert llm._engine.scheduler.schedule() == []
-    assert len(llm._engine.scheduler.free_slots) == 4
+    assert llm._engine.schedulers[0].schedule() == []
+    assert len(llm._engine.schedulers[0].free_slots) == 4
 
 
 def test_a_stop_string_ends_the_reply_and_is_left_out(llm):
@@ -129,14 +129,16 @@ def test_an_enclosing_emulate_outranks_the_chip_option(folder):
 def test_a_bad_prompt_is_refused_with_the_reason(llm, prompts, message):
     with pytest.raises(LingError, match=message):
         llm.generate(prompts)
-    assert llm._engine.scheduler.schedule() == []
+    assert llm._engine.schedulers[0].schedule() == []
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"dtype": "float16"}, "Choose bfloat16 or float32"),
-        ({"layout": "a2"}, "only one device"),
+        ({"layout": "tp=3"}, "8 attention heads do not divide among 3 ranks"),
+        ({"layout": "dp=16"}, "JAX_NUM_CPU_DEVICES=16"),
+        ({"coordinator": "127.0.0.1:1"}, "Give all three"),
         ({"chip": "910B3"}, "for the ascend backend"),
         ({"backend": "ascend", "chip": "H100"}, "no chip 'H100'"),
         ({"max_model_len": 10**6}, "at most 8,192"),

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from ling_jax.checkpoint.names import parameters
-from ling_jax.checkpoint.shards import DTYPES
+from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.config import parse_config, read_config
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows

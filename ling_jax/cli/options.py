@@ -1,0 +1,14 @@
+"""What the subcommands' options share."""
+
+from typing import Any
+
+import typer
+
+LAYOUT_HELP = "a2, a3, or degrees such as dp=2,tp=4,ep=8."
+
+
+def panel(title: str) -> Any:
+    """Makes options that --help lists under `title`."""
+    return lambda help, *names, **more: typer.Option(
+        *names, help=help, rich_help_panel=title, **more
+    )

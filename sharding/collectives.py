@@ -1,0 +1,80 @@
+"""What a rank does with the others that share an axis. For use under shard_map."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sharding.layout import Layout
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks along some mesh axes. A group of one communicates nothing, and needs no mesh.
+
+    Arrays are split and joined along their first dimension, unless `axis` says otherwise.
+    """
+
+    layout: Layout
+    axes: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.layout.mesh_shape[axis] for axis in self.axes)
+
+    @property
+    def members(self) -> np.ndarray:
+        """[groups, size]: the devices of this group, and of each that runs beside it."""
+        shape = self.layout.mesh_shape
+        devices = np.arange(self.layout.devices).reshape(*shape.values())
+        own = [list(shape).index(axis) for axis in self.axes]
+        return np.moveaxis(devices, own, range(-len(own), 0)).reshape(-1, self.size)
+
+    @property
+    def neighbours(self) -> int:
+        """How many members in a row share a server or, if one server has all, a card."""
+        for span in reversed(self.layout.topology.spans):
+            homes = self.members // span
+            run = int((homes[0] == homes[0, 0]).sum())
+            if run < self.size and self.size % run == 0:
+                runs = homes.reshape(-1, run)
+                if (runs == runs[:, :1]).all():
+                    return run
+        return 1
+
+    def index(self) -> Array | int:
+        return lax.axis_index(self.axes) if self.size > 1 else 0
+
+    def share(self, x: Array) -> Array:
+        """This rank's rows of an array that all hold, with zeros where they do not go round."""
+        rows = -(-len(x) // self.size)
+        return lax.dynamic_slice_in_dim(_pad(x, rows * self.size), self.index() * rows, rows)
+
+    def all_gather(self, x: Array, axis: int = 0) -> Array:
+        return lax.all_gather(x, self.axes, axis=axis, tiled=True) if self.size > 1 else x
+
+    def reduce_scatter(self, x: Array) -> Array:
+        return lax.psum_scatter(x, self.axes, tiled=True) if self.size > 1 else x
+
+    def all_to_all(self, x: Array) -> Array:
+        return lax.all_to_all(x, self.axes, 0, 0, tiled=True) if self.size > 1 else x
+
+    def all_reduce(self, x: Array) -> Array:
+        if self.size == 1:
+            return x
+        if self.layout.all_reduce == "flat" or self.neighbours == 1:
+            return lax.psum(x, self.axes)
+        # Each neighbour takes one piece over the slow links, where all would take the whole.
+        ranks = np.arange(self.size).reshape(-1, self.neighbours)
+        inside, across = ranks.tolist(), ranks.T.tolist()
+        flat = _pad(x.reshape(-1), -(-x.size // self.neighbours) * self.neighbours)
+        piece = lax.psum_scatter(flat, self.axes, axis_index_groups=inside, tiled=True)
+        piece = lax.psum(piece, self.axes, axis_index_groups=across)
+        flat = lax.all_gather(piece, self.axes, axis_index_groups=inside, tiled=True)
+        return flat[: x.size].reshape(x.shape)
+
+
+def _pad(x: Array, rows: int) -> Array:
+    return jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)) if rows > len(x) else x

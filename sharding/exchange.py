@@ -1,0 +1,104 @@
+"""Takes tokens to the ranks that hold their experts, and the results back.
+
+Buffers are sized for the worst routing, so no token is ever dropped.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from sharding.axes import EP
+from sharding.collectives import Group
+from sharding.layout import Layout
+
+# From tokens [tokens, embed] and which are real, to each one's distinct experts and their weights,
+# both [tokens, k]. An id equal to the number of experts chooses none.
+Router = Callable[[Array, Array], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class LocalExperts:
+    """A rank's own experts. `mix` takes tokens, choices among these and weights to their sums."""
+
+    count: int
+    mix: Callable[[Array, Array, Array], Array]
+
+
+def mix_across_ranks(
+    layout: Layout, x: Array, real: Array, route: Router, experts: LocalExperts, wire: DTypeLike
+) -> Array:
+    """This rank's term of the experts' weighted sum for x [tokens, embed], which tp ranks share.
+
+    The terms of those ranks add up to the whole. Activations travel as `wire`.
+    """
+    if layout.ep == 1:
+        return experts.mix(x, *route(x, real))
+    sharers = Group(layout, ("tp_ep",))
+    own = sharers.share(x)
+    chosen, weights = route(own, sharers.share(real))
+    if layout.exchange == "all_gather":
+        return _by_all_gather(layout, x.astype(wire), chosen, weights, experts)
+    mixed = _by_all_to_all(Group(layout, EP), own.astype(wire), chosen, weights, experts)
+    term = jnp.zeros((sharers.size, *mixed.shape), mixed.dtype).at[sharers.index()].set(mixed)
+    return term.reshape(-1, x.shape[1])[: len(x)]
+
+
+def _by_all_gather(
+    layout: Layout, x: Array, chosen: Array, weights: Array, experts: LocalExperts
+) -> Array:
+    """Every rank sees every token, and takes the choices that fall on its own experts."""
+    ranks, replicas = Group(layout, EP), Group(layout, ("dp_ep",))
+    routes = ranks.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
+    routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
+    ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
+    owner, local = jnp.divmod(ids.astype(chosen.dtype), experts.count)
+    local = jnp.where(owner == ranks.index(), local, experts.count)
+    tokens = replicas.all_gather(x)  # the ranks of one replica hold the same ones already
+    with _padded(Fraction(1, ranks.size)):
+        mixed = experts.mix(tokens, local, weights)
+    if replicas.size == 1:
+        return mixed
+    return replicas.reduce_scatter(mixed.astype(x.dtype)).astype(mixed.dtype)
+
+
+def _by_all_to_all(
+    ranks: Group, x: Array, chosen: Array, weights: Array, experts: LocalExperts
+) -> Array:
+    """Each (token, choice) goes to its expert's rank alone, and comes back."""
+    tokens, k = chosen.shape
+    room = tokens * min(k, experts.count)  # if every token chooses all that it can of one rank
+    owner, local = jnp.divmod(chosen.reshape(-1), experts.count)
+    is_owner = owner[:, None] == jnp.arange(ranks.size)
+    place = owner * room + jnp.where(is_owner, jnp.cumsum(is_owner, axis=0) - 1, 0).sum(1)
+    empty = jnp.zeros(ranks.size * room, chosen.dtype)
+    sources = empty.at[place].set(jnp.arange(chosen.size) // k, mode="drop")
+    ids = (empty + experts.count).at[place].set(local, mode="drop")
+
+    with _padded(Fraction(chosen.size, ranks.size * room)):
+        # A row's expert rides behind it as bits, which saves a collective.
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+        rows = ranks.all_to_all(jnp.column_stack([bits[sources], ids.astype(bits.dtype)]))
+        arrived = lax.bitcast_convert_type(rows[:, :-1], x.dtype)
+        ones = jnp.ones((len(rows), 1), weights.dtype)
+        results = experts.mix(arrived, rows[:, -1:].astype(chosen.dtype), ones)
+        results = ranks.all_to_all(results.astype(x.dtype))
+    returned = results.at[place.reshape(tokens, k)].get(mode="fill", fill_value=0)
+    return (returned * weights[..., None]).sum(1)
+
+
+def _padded(share: Fraction) -> AbstractContextManager[None]:
+    """Marks work on buffers of which balanced routing fills only `share`."""
+    return jax.named_scope(f"fills_{share.numerator}_of_{share.denominator}")
+
+
+def balanced_share(scope: str) -> Fraction:
+    """How full its buffers are, for an operation that was traced in this named scope."""
+    match = re.search(r"fills_(\d+)_of_(\d+)", scope)
+    return Fraction(int(match[1]), int(match[2])) if match else Fraction(1)

@@ -1,0 +1,130 @@
+"""Real processes, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from sharding import ShardingError, hosts
+from tests.support import DATA, ROOT, small_checkpoint
+
+slow = pytest.mark.slow
+GOLDEN = """
+import json, sys, jax, numpy as np
+from ling_jax import LLM, SamplingParams
+
+folder, coordinator, process = sys.argv[1:]
+expected, results = np.load(f"{folder}/expected.npz"), []
+for layout in ("a3", "dp=2,tp=4,ep=8"):
+    llm = LLM(folder, "xla", "float32", layout, prefill_chunk=75, coordinator=coordinator,
+              num_processes=2, process_id=int(process))
+    ids = expected["input_ids"]
+    error = float(np.abs(llm.logits(ids) - expected["logits"]).max())
+    greedy, unseeded = (SamplingParams(temperature=t, max_tokens=24) for t in (0, 1))
+    results.append([error, *(llm.generate([ids], x)[0].token_ids for x in (greedy, unseeded))])
+print(json.dumps([jax.local_device_count(), results]))
+"""
+
+
+@pytest.fixture
+def coordinator():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def python(*arguments):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [sys.executable, *map(str, arguments)]
+        started.append(subprocess.Popen(command, cwd=ROOT, text=True, **pipes))
+        return started[-1]
+
+    yield python
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def generate(start, coordinator, tmp_path):
+    folder = small_checkpoint(tmp_path / "model", with_tokenizer=True)
+
+    def process(number, *options, prompt="1,2,3", timeout=60):
+        group = "--coordinator", coordinator, "--num-processes", 2, "--process-id", number
+        model = "--model", folder, "--layout", "tp=2", "--token-ids", prompt
+        return start("-m", "ling_jax.generate", *group, "--peer-timeout", timeout, *model, *options)
+
+    return process
+
+
+def assert_ends_with(process, message):
+    errors = process.communicate(timeout=90)[1]
+    assert process.returncode == 1 and message in errors and "Traceback" not in errors, errors
+
+
+@slow
+def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(start, coordinator):
+    processes = [start("-c", GOLDEN, DATA / "flash-shaped", coordinator, n) for n in range(2)]
+    printed = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], printed
+    first, second = (json.loads(output.splitlines()[-1]) for output, _ in printed)
+    assert first == second and first[0] == 4
+    for error, greedy, _ in first[1]:
+        assert error < 2e-4
+        assert greedy == np.load(DATA / "flash-shaped" / "expected.npz")["greedy_ids"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("number", "message"), [(0, "Process 1 of 2 did not join"), (1, "Process 0 did not answer")]
+)
+def test_a_missing_process_is_named(coordinator, monkeypatch, number, message):
+    monkeypatch.setattr(hosts.jax_internals, "has_started", lambda: False)
+    with pytest.raises(ShardingError, match=f"{message}.* within 1 s"):
+        hosts.join(coordinator, 2, number, timeout=1)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("victim", "blow", "message"),
+    [
+        (1, signal.SIGKILL, "error: Process 1 has died"),
+        (0, signal.SIGKILL, "error: Process 0 has died"),
+        (1, signal.SIGSTOP, "error: Process 1 has not answered for 8 s"),
+    ],
+)
+def test_the_loss_of_a_process_ends_the_other_with_a_message(generate, victim, blow, message):
+    processes = [generate(n, "--temperature", 0, "--max-tokens", 8000, timeout=8) for n in range(2)]
+    assert os.read(processes[victim].stdout.fileno(), 1)  # it is in mid-reply
+    time.sleep(0.5)
+    processes[victim].send_signal(blow)
+    assert_ends_with(processes[1 - victim], message)
+
+
+@slow
+def test_processes_that_were_given_different_prompts_say_so(generate):
+    for process in [generate(0), generate(1, prompt="1,2,4")]:
+        assert_ends_with(process, "were asked for different work")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("localhost", 2, 0), "host and port"),
+        (("127.0.0.1:99999", 2, 0), "host and port"),
+        (("127.0.0.1:1", 2, 2), "process_id is 2. Give 0 to 1"),
+        (("127.0.0.1:1", 0, 0), "num_processes is 0"),
+        (("127.0.0.1:1", 2, 0, float("nan")), "peer timeout is nan"),
+    ],
+)
+def test_bad_options_are_refused_before_any_connection(arguments, message):
+    with pytest.raises(ShardingError, match=message):
+        hosts.join(*arguments)
