@@ -51,6 +51,7 @@ class Ling(nnx.Module):
         drafted, cache = mtp.draft(self.word_embeddings(step.token_ids), hidden, step, caches[-1])
         return drafted, (*caches[:-1], cache)
 
+    @jax.named_scope("head")
     def logits(self, hidden: Array) -> Array:
         """[tokens, embed] to float32 [tokens, vocab]."""
         head = self.word_embeddings if self.config.tie_word_embeddings else self.lm_head

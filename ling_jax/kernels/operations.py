@@ -6,6 +6,7 @@ Modules run once on each rank, on that rank's slices. What the ranks must exchan
 from dataclasses import dataclass, field
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jax import Array
@@ -60,6 +61,7 @@ class Operations:
         """All of [tokens, axis], from each rank's own columns."""
         return self._ranks(axis).all_gather(x, axis=1)
 
+    @jax.named_scope("embedding")
     def embed(self, token_ids: Array, table: Weight) -> Array:
         owner, row = jnp.divmod(token_ids, table.data.shape[0])
         is_own = owner == self._ranks(table.axes[0]).index()

@@ -1,0 +1,92 @@
+"""The commands that would launch a planned deployment."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.planner.inputs import PRESETS, Deployment, Workload
+from sharding import Layout, parse_layout
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    is_official: bool
+    status: str
+
+
+def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
+    words = ["python", "-m", "ling_jax.generate", "--model", _checkpoint(deployment)]
+    words += ["--layout", str(deployment.layout), "--backend", "ascend"]
+    if deployment.chip.name == deployment.chip.base:  # a chip's own file is not remembered
+        words += ["--chip", deployment.chip.name]
+    words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
+    words += _flags(prefill_chunk=workload.batched_tokens)
+    status = "It emulates the cards on a CPU, does not draft, and has not been run on real weights."
+    if deployment.weights != "bfloat16":
+        status += f" It does not load {deployment.weights} checkpoints."
+    return Command(shlex.join(words), False, status)
+
+
+def vllm_command(deployment: Deployment, workload: Workload) -> Command:
+    layout = deployment.layout
+    words = ["vllm", "serve", _checkpoint(deployment), "--trust-remote-code"]
+    words += _flags(tensor_parallel_size=layout.tp, data_parallel_size=layout.dp)
+    words += ["--enable-expert-parallel"] * (layout.ep > 1)
+    words += _flags(
+        max_model_len=workload.context,
+        max_num_seqs=workload.sequences(layout),
+        max_num_batched_tokens=workload.batched_tokens,
+        block_size=PAGE_SIZE,
+        gpu_memory_utilization=workload.memory_share,
+        mamba_ssm_cache_dtype="float32",
+        compilation_config=json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"}),
+    )
+    if workload.drafts:
+        speculation = {"method": "mtp", "num_speculative_tokens": workload.drafts}
+        words += _flags(speculative_config=json.dumps(speculation))
+    changes = _changes_from_the_recipe(deployment, workload)
+    status = (
+        f"Untried: it differs from the official recipe in its {', '.join(changes)}."
+        if changes
+        else "The official recipe's settings. It needs cann-recipes-infer's patches to 0.20.2."
+    )
+    return Command(
+        f"HCCL_BUFFSIZE=400 {shlex.join(words)}", not changes, " ".join([status, *_caveats(layout)])
+    )
+
+
+def _flags(**options: object) -> list[str]:
+    return [x for key, value in options.items() for x in (f"--{key.replace('_', '-')}", str(value))]
+
+
+def _checkpoint(deployment: Deployment) -> str:
+    is_other_release = deployment.model in PRESETS.values() and deployment.weights != "bfloat16"
+    return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
+
+
+def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list[str]:
+    same = {
+        "model": deployment.model == PRESETS["flash"],
+        "layout": deployment.layout in map(parse_layout, ("a2", "a3")),
+        "chip": deployment.chip.hbm_gib == 64,
+        "weight format": deployment.weights == "bfloat16",
+    }
+    for name in ("context", "concurrency", "batched_tokens", "drafts", "memory_share"):
+        same[name.replace("_", " ")] = getattr(workload, name) == getattr(Workload, name)
+    return [name for name, is_same in same.items() if not is_same]
+
+
+def _caveats(layout: Layout) -> list[str]:
+    caveats = []
+    if layout.ep != layout.devices and (layout.ep > 1 or layout.dp > 1):
+        caveats.append(
+            f"vLLM spreads the experts over all {layout.devices} ranks, so it has no exact match "
+            f"for ep={layout.ep}."
+        )
+    if layout.exchange != layout.topology.exchange or layout.all_reduce != "flat":
+        caveats.append("It chooses its own exchange and all-reduce.")
+    if layout.devices > layout.topology.devices // layout.topology.servers:
+        caveats.append("Add vLLM's own options for several servers.")
+    return caveats

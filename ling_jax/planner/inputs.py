@@ -1,0 +1,142 @@
+"""What a plan is for: a model on some hardware, and the work that it is given."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.chip import find_chip
+from ling_jax.checkpoint.location import locate
+from ling_jax.config import Config, parse_config
+from ling_jax.errors import LingError
+from ling_jax.files import read_json_object
+from ling_jax.model import extents
+from ling_jax.planner.formats import FORMATS, block_extents
+from ling_jax.sampling import whole_number
+from sharding import Layout
+from sharding.layout import Extent
+
+PRESETS = {"flash": "inclusionAI/Ling-3.0-flash", "tiny": "inclusionAI/Ling-3.0-tiny"}
+MAX_BATCHED_TOKENS, MAX_CONCURRENCY, MAX_DRAFTS = 65536, 4096, 7
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: str  # as a launch command would name it
+    config: Config
+    weights: str
+    layout: Layout
+    chip: ascend.Chip
+
+    @property
+    def extents(self) -> list[Extent]:
+        return extents(self.config) + block_extents(self.config, FORMATS[self.weights])
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The defaults are those of the vendor's recipe for flash.
+
+    Attributes:
+        context: The tokens that each sequence holds. Decoding is timed at this length.
+        concurrency: The sequences that run together, over all replicas.
+        batched_tokens: The most tokens in one step of a replica.
+        drafts: The tokens that the MTP layer proposes for each step. With 0 it is not loaded.
+        prompt: The length of the prompt whose first token is timed; by default the context.
+        acceptance: The assumed chance that a draft is kept, if those before it were.
+        memory_share: The share of a device's memory that may be used.
+        overlap: Whether collectives run beside whatever work does not depend on them.
+    """
+
+    context: int = 131072
+    concurrency: int = 32
+    batched_tokens: int = 65536
+    drafts: int = 1
+    prompt: int | None = None
+    acceptance: float = 0.8
+    memory_share: float = 0.85
+    overlap: bool = False
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.context if self.prompt is None else self.prompt
+
+    def sequences(self, layout: Layout) -> int:
+        """On the fullest replica."""
+        return -(-self.concurrency // layout.dp)
+
+
+def find_deployment(
+    model: str, layout: Layout, chip: str | None = None, weights: str | None = None
+) -> Deployment:
+    """`model` is as for `read_model`. By default the chip is the layout's."""
+    name, raw = read_model(model)
+    quantisation = raw.pop("quantization_config", None)
+    weights = {"bf16": "bfloat16", "mxfp4": "fp4"}.get(weights or "", weights)
+    weights = weights or _declared_format(quantisation)
+    if weights not in FORMATS:
+        raise LingError(f"The weight format is {weights!r:.60}. Choose {', '.join(FORMATS)}.")
+    config = parse_config(raw, model)
+    return Deployment(name, config, weights, layout, find_chip(chip or layout.topology.chip))
+
+
+def read_model(model: str) -> tuple[str, dict[str, Any]]:
+    """The name and the config of a preset, a config.json, a checkpoint's folder or a hub id."""
+    if model in PRESETS:
+        return PRESETS[model], read_json_object(
+            Path(__file__).with_name("presets") / f"{model}.json"
+        )
+    if model.lower().endswith(".json"):
+        return str(Path(model).parent), read_json_object(Path(model).expanduser())
+    try:
+        return model, read_json_object(locate(model).folder / "config.json")
+    except LingError as error:
+        raise LingError(f"{error} A plan can also be for {' or '.join(PRESETS)}.") from None
+
+
+def workload_for(config: Config, **given: Any) -> Workload:
+    """Options that are None are as in the recipe, as far as the model allows."""
+    recipe = Workload()
+    allowed = replace(
+        recipe,
+        context=min(recipe.context, config.context_length),
+        drafts=min(recipe.drafts, config.num_nextn_predict_layers),
+    )
+    return replace(allowed, **{key: value for key, value in given.items() if value is not None})
+
+
+def check_inputs(deployment: Deployment, workload: Workload) -> None:
+    config = deployment.config
+    deployment.layout.check(deployment.extents)
+    for name, value, least, most, why in (
+        ("context", workload.context, 1, config.context_length, ", the model's own"),
+        ("prompt", workload.prompt_tokens, 1, workload.context, ", the context"),
+        ("concurrency", workload.concurrency, 1, MAX_CONCURRENCY, ""),
+        ("batched tokens", workload.batched_tokens, 1, MAX_BATCHED_TOKENS, ""),
+        ("drafts", workload.drafts, 0, MAX_DRAFTS, ""),
+    ):
+        if whole_number(name, value, least) > most:
+            raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
+    if workload.drafts and not config.num_nextn_predict_layers:
+        raise LingError(f"{deployment.model} has no MTP layer, so it cannot draft. Ask for 0.")
+    if workload.drafts >= workload.context:
+        raise LingError(f"A context of {workload.context} has no room for drafts. Lengthen it.")
+    if not 0 <= workload.acceptance <= 1:
+        raise LingError(f"acceptance is {workload.acceptance}, but it must be from 0 to 1.")
+    if not 0 < workload.memory_share <= 1:
+        raise LingError(f"memory share is {workload.memory_share}. Give more than 0, up to 1.")
+    decoded = workload.sequences(deployment.layout) * (1 + workload.drafts)
+    if decoded > workload.batched_tokens:
+        raise LingError(
+            f"A decode step would hold {decoded:,} tokens, more than the "
+            f"{workload.batched_tokens:,} batched tokens. Raise those, or lower the concurrency."
+        )
+
+
+def _declared_format(quantisation: Any) -> str:
+    if not isinstance(quantisation, dict):
+        return "bfloat16"
+    if quantisation.get("routed_experts_quant_method") == "mxfp4":
+        return "fp4"
+    method = str(quantisation.get("quant_method"))
+    return "int4" if method == "compressed-tensors" else method

@@ -1,0 +1,144 @@
+"""Compiles a trace's kernels to Programs, and times them on the timing model."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ascend_xla_backend as ascend
+from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.kernels.attention.api import attend
+from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.planner.graph import Call
+from ling_jax.planner.inputs import Deployment
+from ling_jax.planner.tasks import Task
+from ling_jax.planner.tracing import Batch, Trace
+
+# Attention over more (query tile, page) pairs than this is timed at two shorter contexts.
+MAX_ATTENTION_STEPS = 8192
+SAMPLE_POSITIONS = (1024, 3072)
+
+
+@dataclass(frozen=True)
+class _Launches:
+    """A call's kernels. Equal ones, of whatever layer or layout, are compiled and timed once."""
+
+    text: str
+    chip: ascend.Chip
+    known: tuple[bytes | None, ...]  # the int32 operands that steer them
+    equation: Any = field(compare=False)
+
+    def programs(self) -> list[ascend.Program]:
+        equation, avals = self.equation, [x.aval for x in self.equation.invars]
+
+        def call(*unknown: Any) -> Any:
+            operands = (
+                x if data is None else np.frombuffer(data, np.int32).reshape(x.shape)
+                for x, data in zip(unknown, self.known, strict=True)
+            )
+            return equation.primitive.bind(*operands, **equation.params)
+
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals)
+        return ascend.compile(call, *shapes, target=self.chip)
+
+
+def kernel_times(deployment: Deployment, traced: Trace, batch: Batch) -> dict[Task, float]:
+    """In microseconds."""
+    found: dict[Task, float] = {}
+    for call, tasks in _calls(traced).items():
+        if _is(call, attend):
+            times = _attention_times(deployment, traced, call, batch)
+        else:
+            times = _times(_launches(deployment, traced, call, batch))
+        found.update(zip(tasks, times.tolist(), strict=True))
+    return found
+
+
+def kernel_workspace(deployment: Deployment, traced: Trace) -> int:
+    """The most global memory that any one Program takes for its hand-offs and spills."""
+    return max(
+        _workspace(
+            _Launches(_text(x.equation), deployment.chip, (None,) * len(x.inputs), x.equation)
+        )
+        for x in _calls(traced)
+    )
+
+
+def _calls(traced: Trace) -> dict[Call, list[Task]]:
+    calls = defaultdict(list)
+    for task in traced.tasks:
+        if task.is_kernel:
+            assert task.node.call
+            calls[task.node.call].append(task)
+    return calls
+
+
+def _is(call: Call, operation: Any) -> bool:
+    return call.equation.params["name"] == operation.__name__
+
+
+def _launches(
+    deployment: Deployment, traced: Trace, call: Call, batch: Batch, length: int | None = None
+) -> _Launches:
+    step = dict(zip(traced.step_values, jax.tree.leaves(batch.step(length)), strict=True))
+    operands = [step.get(value) for value in call.inputs]
+    if _is(call, mix_experts):
+        _, chosen, *_ = (x.aval for x in call.equation.invars)
+        assert chosen.dtype == jnp.int32
+        operands[1] = _balanced_choices(deployment, batch.tokens, chosen.size)
+    known = tuple(None if x is None else x.tobytes() for x in operands)
+    return _Launches(_text(call.equation), deployment.chip, known, call.equation)
+
+
+@lru_cache(maxsize=4)
+def _balanced_choices(deployment: Deployment, tokens: int, room: int) -> np.ndarray:
+    """The rank gets its even share of the choices, and they fall on its experts at random."""
+    config, layout = deployment.config, deployment.layout
+    experts = config.num_experts // layout.ep
+    count = -(-tokens * config.num_experts_per_tok // layout.mesh_shape["tp_ep"])
+    choices = np.full(room, experts, np.int32)
+    choices[:count] = np.random.default_rng(0).integers(experts, size=count)
+    return choices
+
+
+def _attention_times(deployment: Deployment, traced: Trace, call: Call, batch: Batch) -> np.ndarray:
+    """Time is linear in the number of queries, and in the mean of their contexts."""
+
+    def time(position: int, length: int) -> np.ndarray:
+        sample = replace(batch, position=position)
+        return _times(_launches(deployment, traced, call, sample, length))
+
+    heads = deployment.config.num_attention_heads // deployment.layout.tp
+    tile = max(1, AttentionSchedule().query_rows // heads)
+    context = batch.position + batch.length
+    if batch.rows * -(-batch.length // tile) * -(-context // PAGE_SIZE) <= MAX_ATTENTION_STEPS:
+        return time(batch.position, batch.length)
+    length = min(batch.length, 4 * deployment.chip.groups * tile)  # two tiles for each vector core
+    near, far = SAMPLE_POSITIONS
+    if context <= far + length:
+        return time(batch.position + (batch.length - length) // 2, length) * batch.length / length
+    slope = (time(far, length) - time(near, length)) / (far - near)
+    mean_position = batch.position + (batch.length - length) / 2
+    return (time(near, length) + slope * (mean_position - near)) * batch.length / length
+
+
+def _text(equation: Any) -> str:
+    return _jaxpr_text(equation.params["jaxpr"])
+
+
+_jaxpr_text = lru_cache(maxsize=128)(str)  # layers share their jaxprs, and printing one is slow
+
+
+@lru_cache(maxsize=512)
+def _times(launches: _Launches) -> np.ndarray:
+    return np.array([ascend.profile(program).time_us for program in launches.programs()])
+
+
+@lru_cache(maxsize=512)
+def _workspace(launches: _Launches) -> int:
+    return max(program.groups * program.workspace.size for program in launches.programs())

@@ -1,0 +1,58 @@
+"""A sweep's two pictures."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from ascend_xla_backend.plotting import new_figure, plain_label
+from ling_jax.planner.sweep import Point
+
+MOST_NAMED = 8
+_MEMORY_PARTS = {
+    "weights": ("weights",),
+    "KDA state and history": ("kda_state", "convolution_history"),
+    "latent cache": ("latent_cache",),
+    "MTP and rollback": ("mtp_weights", "mtp_latent_cache", "rollback"),
+    "workspace (estimate)": ("activations", "kernel_workspace"),
+}
+
+
+def plot_throughput(
+    points: Sequence[Point], ranked: Sequence[Point], limit_ms: float, title: str, path: Path
+) -> None:
+    """A line for each layout, through its concurrencies. The best few are named."""
+    with new_figure(path, (10, 5), overwrite=True) as figure:
+        axes = figure.subplots()
+        timed = [best.layout for best in ranked if best.speed]
+        for place, (layout, marker) in enumerate(zip(timed, cycle("os^vD<>P"), strict=False)):
+            own = [point for point in points if point.layout == layout]
+            line = sorted((x.speed.time_per_token_ms, x.tokens_per_s) for x in own if x.speed)
+            style = {"marker": marker, "label": plain_label(layout), "zorder": 99 - place}
+            if place >= MOST_NAMED:
+                style = {"marker": ".", "color": "0.8", "label": "others" * (place == MOST_NAMED)}
+            axes.plot(*zip(*line, strict=True), linewidth=1, markersize=5, **style)
+        axes.axvline(limit_ms, color="black", linestyle="--", linewidth=0.8, label="latency limit")
+        axes.set(xlabel="modelled time per token (ms)", ylabel="modelled reply tokens/s")
+        axes.set(title=plain_label(title), xlim=(0, None), ylim=(0, None))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def plot_memory(ranked: Sequence[Point], title: str, path: Path) -> None:
+    with new_figure(path, (10, 1.6 + 0.22 * len(ranked)), overwrite=True) as figure:
+        axes, places, ends = figure.subplots(), np.arange(len(ranked)), np.zeros(len(ranked))
+        for label, parts in _MEMORY_PARTS.items():
+            held = (point.memory.rank_bytes for point in ranked)
+            gib = np.array([sum(getattr(x, part) for part in parts) for x in held]) / 2**30
+            if gib.any():
+                axes.barh(places, gib, left=ends, label=label)
+            ends = ends + gib
+        budget = ranked[0].memory.budget_bytes / 2**30
+        axes.axvline(budget, color="black", linestyle="--", linewidth=0.8, label="budget")
+        names = [plain_label(f"{x.layout} at {x.workload.concurrency}") for x in ranked]
+        axes.set_yticks(places, names)
+        axes.set(
+            xlabel="GiB on each rank", title=plain_label(title), ylim=(len(ranked) - 0.4, -0.6)
+        )
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

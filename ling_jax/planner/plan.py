@@ -1,0 +1,119 @@
+"""A deployment's memory, times and launch commands."""
+
+from dataclasses import dataclass, replace
+
+from ling_jax.engine import programs
+from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
+from ling_jax.planner.inputs import Deployment, Workload, check_inputs
+from ling_jax.planner.memory import Fit, fit_memory, pages_for
+from ling_jax.planner.timing import Pass, Timing, time_passes
+from ling_jax.planner.tracing import Batch, propose, verify
+from sharding.axes import TP
+from sharding.collectives import Group
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Every figure is modelled. Throughputs are of the whole deployment."""
+
+    first_token_ms: float
+    time_per_token_ms: float
+    tokens_per_step: float  # that a sequence can expect, with its drafts
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    prefill: Timing  # of one prompt on each replica, with nothing else running
+    decode_step: Timing
+
+
+@dataclass(frozen=True)
+class Plan:
+    deployment: Deployment
+    workload: Workload
+    memory: Fit
+    speed: Speed
+    ling_jax: Command
+    vllm_ascend: Command
+    notes: list[str]
+
+
+def make_plan(deployment: Deployment, workload: Workload) -> Plan:
+    check_inputs(deployment, workload)
+    memory = fit_memory(deployment, workload)
+    return Plan(
+        deployment,
+        workload,
+        memory,
+        model_speed(deployment, workload, memory),
+        ling_jax_command(deployment, workload),
+        vllm_command(deployment, workload),
+        _notes(deployment, workload),
+    )
+
+
+def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Speed:
+    overlap, rollback = workload.overlap, memory.rank_bytes.rollback
+    prefill = time_passes(deployment, _prefill(workload), overlap)
+    step = time_passes(deployment, _decode(deployment, workload), overlap, rollback)
+    tokens = sum(workload.acceptance**kept for kept in range(workload.drafts + 1))
+    prompts = min(deployment.layout.dp, workload.concurrency)
+    return Speed(
+        first_token_ms=prefill.total_ms,
+        time_per_token_ms=step.total_ms / tokens,
+        tokens_per_step=tokens,
+        prefill_tokens_per_s=1000 * prompts * workload.prompt_tokens / prefill.total_ms,
+        decode_tokens_per_s=1000 * workload.concurrency * tokens / step.total_ms,
+        prefill=prefill,
+        decode_step=step,
+    )
+
+
+def _prefill(workload: Workload) -> list[Pass]:
+    """A chunk's time is linear in its position, so the middle one stands for all that are full."""
+    size, pages = workload.batched_tokens, pages_for(workload.context)
+    full, rest = divmod(workload.prompt_tokens, size)
+    chunks = [(size, (full - 1) * size // 2, full), (rest, full * size, 1)]
+    return [
+        Pass(program, Batch(1, length, position, pages, is_decode=False), count)
+        for length, position, count in chunks
+        for program in [programs.forward] + [propose] * bool(workload.drafts)
+        if length and count
+    ]
+
+
+def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
+    rows, length = workload.sequences(deployment.layout), 1 + workload.drafts
+    batch = Batch(rows, length, workload.context - length, pages_for(workload.context), True)
+    if not workload.drafts:
+        return [Pass(programs.forward, batch)]
+    # The MTP layer catches up with the verified tokens, then runs again for each further draft.
+    further = [Pass(propose, replace(batch, length=1), workload.drafts - 1)] * (workload.drafts > 1)
+    return [Pass(verify, batch), Pass(propose, batch), *further]
+
+
+def _notes(deployment: Deployment, workload: Workload) -> list[str]:
+    layout = deployment.layout
+    notes = [
+        "Exact: the bytes of weights and caches, and each collective's count and padded bytes. "
+        "They are read from the partitioned program.",
+        "Estimated: activations and kernel workspace, and balanced bytes, which take routing to "
+        "be even.",
+        "Modelled, and run on no card: every time. Kernels are ling-jax's own, on the timing "
+        "model; glue is by the bytes that it moves. The host and sampling are left out.",
+    ]
+    for level, span in zip(layout.topology.levels, layout.topology.spans, strict=True):
+        if level.size > 1 and layout.devices > span // level.size:
+            notes.append(
+                f"Communication times rest on the {level.name}'s links: {level.gb_per_s:g} GB/s "
+                f"at {level.efficiency:.0%} ({level.basis})."
+            )
+    notes.append("These chips have no native FP8 or FP4.")
+    if deployment.weights != "bfloat16":
+        notes[-1] += (
+            f" So {deployment.weights} weights are counted as packed, by the published format, and "
+            "must be widened for each matmul. Times are those of bfloat16."
+        )
+    if workload.drafts:
+        notes.append(f"Assumed: a draft is accepted {workload.acceptance:.0%} of the time.")
+    if layout.all_reduce == "hierarchical" and Group(layout, TP).neighbours == 1:
+        notes.append("The tp ranks span no cards or servers evenly, so their all-reduce is flat.")
+    return notes

@@ -1,0 +1,150 @@
+"""A plan as text, and as plain data for JSON."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ling_jax.planner.plan import Plan
+from ling_jax.planner.timing import PARTS, Timing
+
+JSON_FORMAT = 1
+PART_NAMES = {"kda": "KDA", "mla": "MLA", "moe": "MoE"}
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    deployment, layout = plan.deployment, plan.deployment.layout
+    return {
+        "format": JSON_FORMAT,
+        "model": deployment.model,
+        "weights": deployment.weights,
+        "chip": deployment.chip.name,
+        "layout": {"name": str(layout), "devices": layout.devices} | asdict(layout),
+        "workload": asdict(plan.workload) | {"prompt": plan.workload.prompt_tokens},
+        "memory": asdict(plan.memory),
+        "modelled": asdict(plan.speed),
+        "commands": {"ling_jax": asdict(plan.ling_jax), "vllm_ascend": asdict(plan.vllm_ascend)},
+        "notes": plan.notes,
+    }
+
+
+def format_plan(plan: Plan) -> str:
+    sections = _heading, _memory, _times, _collectives, _commands, _notes
+    return "\n\n".join("\n".join(section(plan)) for section in sections)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:,.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
+    """`alignments` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{x:{side}{n}}" for x, side, n in zip(row, alignments, widths, strict=True))
+        yield "  ".join(cells).rstrip()
+
+
+def _heading(plan: Plan) -> Iterator[str]:
+    deployment, layout, workload = plan.deployment, plan.deployment.layout, plan.workload
+    exchange = f", {layout.exchange.replace('_', '-')} exchange" if layout.ep > 1 else ""
+    yield (
+        f"{deployment.model} in {deployment.weights} on {layout.devices} x {deployment.chip.name}, "
+        f"topology {layout.topology.name}"
+    )
+    yield (
+        f"Layout: dp {layout.dp}, tp {layout.tp}, ep {layout.ep}{exchange}, "
+        f"{layout.all_reduce} all-reduce"
+    )
+    yield (
+        f"Workload: concurrency {workload.concurrency:,}, context {workload.context:,}, "
+        f"batched tokens {workload.batched_tokens:,}, drafts {workload.drafts}"
+    )
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    fit, held, workload = plan.memory, plan.memory.rank_bytes, plan.workload
+    state, history = fit.kda_state_bytes_per_sequence, fit.convolution_bytes_per_sequence
+    latent, with_mtp = fit.latent_bytes_per_token, fit.latent_bytes_per_token_with_mtp
+    rows = [
+        ("Weights", held.weights, "exact"),
+        ("KDA state", held.kda_state, f"exact; {format_bytes(state)} a sequence"),
+        ("Convolution history", held.convolution_history, f"exact; {format_bytes(history)} each"),
+        ("Latent cache", held.latent_cache, f"exact; {latent:,} B a token, on every tp rank"),
+    ]
+    if workload.drafts:
+        weights = format_bytes(held.weights + held.mtp_weights)
+        rows += [
+            ("MTP weights", held.mtp_weights, f"exact; {weights} of weights in all"),
+            ("MTP latent cache", held.mtp_latent_cache, f"exact; {with_mtp:,} B a token in all"),
+            ("MTP rollback", held.rollback, "a state and a history for each draft"),
+        ]
+    share = f"{workload.memory_share:g} of {plan.deployment.chip.hbm_gib} GiB"
+    rows += [
+        ("Activations", held.activations, "estimate; their peak, padded for the worst routing"),
+        ("Kernel workspace", held.kernel_workspace, "estimate; the largest Program's"),
+        ("Total", fit.total_bytes, ""),
+        ("Budget", fit.budget_bytes, share),
+    ]
+    yield "Memory of each rank"
+    yield from table([(f"  {name}", format_bytes(x), basis) for name, x, basis in rows], "<><")
+    verdict = "It fits" if fit.fits else "It does not fit"
+    if fit.max_concurrency:
+        yield f"{verdict}. The largest concurrency that does is {fit.max_concurrency:,}."
+    else:
+        yield f"{verdict}, even with one sequence. Use more ranks, or less of the rest."
+
+
+def _times(plan: Plan) -> Iterator[str]:
+    speed, workload = plan.speed, plan.workload
+
+    def row(name: str, timing: Timing, divisor: float = 1) -> list[str]:
+        times = timing.total_ms, *timing.parts_ms.values(), timing.hidden_ms
+        return [f"  {name}", *(f"{x / divisor:,.2f}" for x in times)]
+
+    rows = [
+        ["Modelled times, in ms", "total", *(PART_NAMES.get(x, x) for x in PARTS), "overlapped"],
+        row(f"First token, after {workload.prompt_tokens:,}", speed.prefill),
+        row("Time per token", speed.decode_step, speed.tokens_per_step),
+    ]
+    if workload.drafts:
+        rows.append(row(f"A step, of {speed.tokens_per_step:.2f} tokens", speed.decode_step))
+    columns = len(rows[0]) - (not workload.overlap)
+    yield from table([row[:columns] for row in rows], "<" + ">" * (columns - 1))
+    proviso = "" if plan.memory.fits else ", if it fitted"
+    yield (
+        f"Modelled throughput: {speed.decode_tokens_per_s:,.0f} tokens/s decoding, and "
+        f"{speed.prefill_tokens_per_s:,.0f} prefilling{proviso}."
+    )
+
+
+def _collectives(plan: Plan) -> Iterator[str]:
+    rows = [["Collectives", "in", "ranks", "count", "padded", "balanced", "modelled us"]]
+    for phase, timing in (("Prefill", plan.speed.prefill), ("Decode", plan.speed.decode_step)):
+        rows += (
+            [
+                f"  {phase} {use.kind}",
+                PART_NAMES.get(use.place, use.place),
+                f"{use.ranks:,}",
+                f"{use.count:,}",
+                format_bytes(use.padded_bytes),
+                format_bytes(use.balanced_bytes),
+                f"{use.time_us:,.1f}",
+            ]
+            for use in timing.collectives
+        )
+    yield from table(rows, "<<>>>>>") if len(rows) > 1 else ["Collectives: none."]
+
+
+def _commands(plan: Plan) -> Iterator[str]:
+    for name, command in (("ling-jax", plan.ling_jax), ("vllm-ascend", plan.vllm_ascend)):
+        yield from textwrap.wrap(f"With {name}. {command.status}", 100)
+        yield f"  {command.line}"
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    for note in plan.notes:
+        yield from textwrap.wrap(note, 100, initial_indent="- ", subsequent_indent="  ")

@@ -1,0 +1,77 @@
+"""Plans one workload under many layouts, and ranks them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ling_jax.planner.inputs import Deployment, Workload, check_inputs
+from ling_jax.planner.memory import Fit, fit_memory
+from ling_jax.planner.plan import Speed, model_speed
+from sharding import Layout
+from sharding.axes import TP
+from sharding.collectives import Group
+from sharding.layout import valid_layouts
+
+
+@dataclass(frozen=True)
+class Point:
+    layout: Layout
+    workload: Workload
+    memory: Fit
+    speed: Speed | None  # None if it does not fit
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Of replies that fill the context, counting the time that their prompts take."""
+        if not self.speed:
+            return 0.0
+        workload = self.workload
+        reply = workload.context - workload.prompt_tokens + 1
+        prefill_ms = workload.sequences(self.layout) * self.speed.first_token_ms
+        decode_ms = (reply - 1) * self.speed.time_per_token_ms
+        return 1000 * workload.concurrency * reply / (prefill_ms + decode_ms)
+
+    def meets(self, token_ms: float, first_token_ms: float) -> bool:
+        if not (speed := self.speed):
+            return False
+        return speed.time_per_token_ms <= token_ms and speed.first_token_ms <= first_token_ms
+
+
+def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
+    """Every valid dp, tp and ep on the deployment's topology, with each exchange.
+
+    The hierarchical all-reduce is tried where it differs, with experts on every rank.
+    """
+    layouts = []
+    for layout in valid_layouts(deployment.layout, devices, deployment.extents):
+        layouts.append(layout)
+        if layout.ep > 1:
+            other = "all_gather" if layout.exchange == "all_to_all" else "all_to_all"
+            layouts.append(replace(layout, exchange=other))  # type: ignore[arg-type]
+        if layout.ep == devices and Group(layout, TP).neighbours > 1:
+            layouts.append(replace(layout, all_reduce="hierarchical"))
+    return layouts
+
+
+def plan_points(deployment: Deployment, workloads: Sequence[Workload]) -> Iterator[Point]:
+    for workload in workloads:
+        check_inputs(deployment, workload)
+        memory = fit_memory(deployment, workload)
+        speed = model_speed(deployment, workload, memory) if memory.fits else None
+        yield Point(deployment.layout, workload, memory, speed)
+
+
+def rank(points: Sequence[Point], token_ms: float, first_token_ms: float) -> list[Point]:
+    """Each layout's point of highest throughput within the limits, best first.
+
+    Layouts with no such point follow, each with its quickest.
+    """
+
+    def merit(point: Point) -> tuple[int, float]:
+        if point.meets(token_ms, first_token_ms):
+            return 0, -point.tokens_per_s
+        return (1, point.speed.time_per_token_ms) if point.speed else (2, point.memory.total_bytes)
+
+    best: dict[Layout, Point] = {}
+    for point in sorted(points, key=merit):
+        best.setdefault(point.layout, point)
+    return list(best.values())

@@ -1,0 +1,114 @@
+"""Traces the real model under a layout, with no devices and no weights."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import ascend_xla_backend as ascend
+from ling_jax.checkpoint.weights import describe_weights
+from ling_jax.engine import programs
+from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
+from ling_jax.model import Caches, Ling
+from ling_jax.modules.step import CacheSize, Step
+from ling_jax.planner.graph import Role, Value, flatten, size_of
+from ling_jax.planner.inputs import Deployment
+from ling_jax.planner.tasks import Task, find_tasks
+from sharding.devices import abstract_mesh
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A replica's step: `rows` sequences each add `length` tokens to `position` that they have."""
+
+    rows: int
+    length: int
+    position: int
+    pages: int  # for each row
+    is_decode: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+    def step(self, length: int | None = None) -> Step:
+        """With `length`, the rows are that short, and the rest of the step is padding."""
+        index = np.arange(self.rows, dtype=np.int32)
+        lengths, positions = (
+            np.full_like(index, x) for x in (length or self.length, self.position)
+        )
+        rows: Any = index * self.length, lengths, positions, index
+        arrays: Any = (
+            np.zeros(self.tokens, np.int32),
+            Rows(*rows, stride=self.length if self.is_decode else None),  # type: ignore[misc]
+            np.arange(self.rows * self.pages, dtype=np.int32).reshape(self.rows, -1),
+        )
+        return Step(*arrays)
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """What one rank does in one step."""
+
+    tasks: list[Task]
+    step_values: list[Value]  # the Step's leaves
+    results: list[Value]
+
+
+def verify(model: Ling, caches: Caches, step: Step) -> tuple[tuple[Array, Array], Caches]:
+    """As `programs.forward`, but with the logits after every token, to judge drafts by."""
+    hidden, caches = model(step, caches)
+    return (hidden, model.logits(hidden)), caches
+
+
+def propose(model: Ling, caches: Caches, hidden: Array, step: Step) -> tuple[Any, Caches]:
+    """The MTP layer's pass, and the logits of each row's next draft."""
+    drafted, caches = model.draft(hidden, step, caches)
+    return (drafted, model.logits(drafted[step.rows.starts + step.rows.lengths - 1])), caches
+
+
+@lru_cache(maxsize=2)
+def abstract_model(deployment: Deployment) -> Ling:
+    layout = deployment.layout
+    ops = Operations("ascend", jnp.dtype("bfloat16"), layout, abstract_mesh(layout))
+    model = Ling(deployment.config, ops)
+    describe_weights(model)
+    return model
+
+
+def trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Trace:
+    return _trace(deployment, program, replace(batch, position=0))  # which is data, not a shape
+
+
+@lru_cache(maxsize=8)
+def _trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Trace:
+    model, replicas = abstract_model(deployment), deployment.layout.dp
+    size = CacheSize(batch.rows, batch.rows * batch.pages, PAGE_SIZE)
+    held = programs.weights_of(model), model.cache_shapes(size)
+    hidden = jax.ShapeDtypeStruct((batch.tokens, deployment.config.hidden_size), jnp.float32)
+    given = [hidden] * (program is propose)
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((replicas * x.shape[0], *x.shape[1:]), x.dtype),
+        [*given, batch.step()],
+    )
+    with ascend.emulate(deployment.chip):
+        jaxpr = jax.make_jaxpr(programs.on_each_rank(model, program))(*held, *arguments).jaxpr
+
+    # The token ids come first in a Step. Activations follow from them, and not from the rest.
+    step_leaves = len(jax.tree.leaves(arguments[-1]))
+    roles: list[Role] = ["held"] * len(jax.tree.leaves(held))
+    roles += ["activation"] * (len(given) + 1)
+    roles += ["index"] * (step_leaves - 1)
+    if deployment.layout.devices > 1:
+        [partitioned] = jaxpr.eqns
+        jaxpr = partitioned.params["jaxpr"]
+        roles[:0] = ["index"] * (len(jaxpr.invars) - len(roles))  # constants go first
+    inputs = [Value(size_of(x.aval), role) for x, role in zip(jaxpr.invars, roles, strict=True)]
+    nodes, results = flatten(jaxpr, inputs)
+    return Trace(find_tasks(nodes, results, deployment.layout), inputs[-step_leaves:], results)

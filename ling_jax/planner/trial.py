@@ -1,0 +1,71 @@
+"""Runs layouts on small random weights of a model's structure, against one device."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ling_jax.checkpoint.synthetic import write_random_checkpoint
+from ling_jax.llm import LLM
+from ling_jax.sampling import SamplingParams
+from sharding import Layout
+from sharding.devices import make_mesh
+
+TOLERANCE = 2e-4
+_PROMPT, _REPLY = 27, 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    logit_error: float
+    same_tokens: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.logit_error < TOLERANCE and self.same_tokens
+
+
+def make_devices(layouts: Sequence[Layout]) -> None:
+    """For all of them. Call it before JAX computes anything, as planning does."""
+    make_mesh(max(layouts, key=lambda layout: layout.devices))
+
+
+def try_layouts(config: Mapping[str, Any], layouts: Sequence[Layout]) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        write_random_checkpoint(_shrink(config, math.lcm(*(x.tp for x in layouts))), folder)
+        logits, tokens = _run(folder, None)
+        for layout in layouts:
+            found_logits, found_tokens = _run(folder, layout)
+            yield Trial(layout, float(np.abs(found_logits - logits).max()), found_tokens == tokens)
+
+
+def _shrink(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """The same heads, experts and routing, in two narrow layers: KDA and dense, MLA and MoE."""
+    widths = ("hidden_size", "kv_lora_rank", "head_dim", "linear_head_dim", "v_head_dim")
+    split = ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size")
+    return {
+        **config,
+        **dict.fromkeys((*widths, "qk_nope_head_dim", "qk_rope_head_dim"), 16),
+        **dict.fromkeys(split, 4 * ranks),
+        "vocab_size": 64 * ranks,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 0,
+        "quantization_config": None,
+        "eos_token_id": None,
+    }
+
+
+def _run(folder: Path, layout: Layout | None) -> tuple[np.ndarray, list[list[int]]]:
+    """With a prompt of its own for each of two replicas, if there are two."""
+    llm = LLM(folder, "xla", "float32", layout, max_model_len=64, max_num_seqs=1)
+    prompts = np.random.default_rng(0).integers(64, size=(2, _PROMPT)).tolist()
+    replies = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=_REPLY))
+    return llm.logits(prompts[0]), [reply.token_ids for reply in replies]

@@ -1,0 +1,130 @@
+"""Plans a workload under every layout, ranks the layouts under a latency limit, and plots them.
+
+python scripts/sharding_experiments.py --topology a3 --max-token-ms 50 --out sweep --verify
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ling_jax import LingError
+from ling_jax.checkpoint.write import new_folder, write_json
+from ling_jax.cli import plan as options
+from ling_jax.cli.app import run_command
+from ling_jax.cli.display import note
+from ling_jax.planner import pictures, sweep, trial
+from ling_jax.planner.inputs import Workload, check_inputs, find_deployment, read_model
+from ling_jax.planner.report import JSON_FORMAT, format_bytes, table
+from sharding import Layout, parse_layout
+
+Limits = tuple[float, float]  # on the time per token, and to the first
+Trials = dict[Layout, trial.Trial]
+
+
+def _option(text: str) -> Any:
+    return typer.Option(help=text)
+
+
+def main(
+    model: Annotated[str, _option(options.MODEL_HELP)] = "flash",
+    topology: Annotated[str, _option(options.TOPOLOGY_HELP)] = "a2",
+    devices: Annotated[int | None, _option("How many to use; else all.")] = None,
+    layout: Annotated[list[str] | None, _option("Repeatable; else every valid one.")] = None,
+    max_token_ms: Annotated[float, _option("The limit on the time per token.")] = 50,
+    max_first_token_ms: Annotated[float, _option("The limit on the first token's.")] = math.inf,
+    out: Annotated[Path | None, _option("A new folder for the two plots and the JSON.")] = None,
+    verify: Annotated[bool, _option("Run each layout on small weights too.")] = False,
+    chip: options.ChipOption = None,
+    weights: options.WeightsOption = None,
+    context: Annotated[int, _option("Tokens in a prompt and its reply.")] = 5632,
+    prompt: Annotated[int | None, _option("Tokens in a prompt; else 8/11 of the context.")] = None,
+    concurrency: Annotated[list[int] | None, _option("Repeatable; else 8, 32 and 128.")] = None,
+    drafts: Annotated[int, _option("MTP's for each step.")] = 0,
+    batched_tokens: options.BatchedOption = 4096,
+    acceptance: options.AcceptanceOption = Workload.acceptance,
+    memory_share: options.ShareOption = Workload.memory_share,
+    overlap: options.OverlapOption = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Rank layouts by modelled throughput under a latency limit."""
+    limits = max_token_ms, max_first_token_ms
+    if not all(limit > 0 for limit in limits):
+        raise LingError("A latency limit must be above 0.")
+    base = find_deployment(model, Layout(topology=topology), chip, weights)
+    devices = base.layout.topology.devices if devices is None else devices
+    layouts = list(dict.fromkeys(parse_layout(text, topology) for text in layout or ()))
+    layouts = layouts or sweep.all_layouts(base, Layout(dp=devices, topology=topology).devices)
+    # The vendor's benchmark has 4,096 tokens in and 1,536 out.
+    prompt = -(-context * 8 // 11) if prompt is None else prompt
+    shared = batched_tokens, drafts, prompt, acceptance, memory_share, overlap
+    workloads = [Workload(context, count, *shared) for count in concurrency or (8, 32, 128)]
+    deployments = [replace(base, layout=each) for each in layouts]
+    for deployment in deployments:
+        for workload in workloads:
+            check_inputs(deployment, workload)
+    if verify:
+        trial.make_devices(layouts)
+    if out and not find_spec("matplotlib"):
+        raise LingError('The plots need matplotlib. Run: pip install "ling-jax[plot]"')
+
+    with new_folder(out) if out else nullcontext() as folder:
+        points: list[sweep.Point] = []
+        for number, deployment in enumerate(deployments, 1):
+            note(f"Planning {number} of {len(layouts)}: {deployment.layout}")
+            points += sweep.plan_points(deployment, workloads)
+        ranked = sweep.rank(points, *limits)
+        trials: Trials = {}
+        for result in trial.try_layouts(read_model(model)[1], layouts) if verify else ():
+            note(f"Ran {len(trials) + 1} of {len(layouts)}: {result.layout}")
+            trials[result.layout] = result
+        data = {
+            "format": JSON_FORMAT,
+            "ranked": [_data(point, limits, trials) for point in ranked],
+            "points": [_data(point, limits, trials) for point in points],
+        }
+        title = f"{base.model} on {base.chip.name}: {prompt:,} tokens in, to {context:,}"
+        if folder:
+            write_json(folder / "sweep.json", data)
+            pictures.plot_throughput(points, ranked, max_token_ms, title, folder / "throughput.png")
+            pictures.plot_memory(ranked, title, folder / "memory.png")
+    lines = [f"{title}. Every time is modelled.", *_table(ranked, limits, trials)]
+    print(json.dumps(data, indent=1) if as_json else "\n".join(lines))
+    if failed := [str(x.layout) for x in trials.values() if not x.passed]:
+        raise LingError(f"These layouts disagree with one device: {'; '.join(failed)}.")
+
+
+def _data(point: sweep.Point, limits: Limits, trials: Trials) -> dict[str, Any]:
+    result = trials.get(point.layout)
+    return asdict(point) | {
+        "layout": str(point.layout),
+        "reply_tokens_per_s": point.tokens_per_s,
+        "within_limits": point.meets(*limits),
+        "verified": result and {"logit_error": result.logit_error, "passed": result.passed},
+    }
+
+
+def _table(ranked: Sequence[sweep.Point], limits: Limits, trials: Trials) -> Iterator[str]:
+    rows = [["rank", "layout", "concurrency", "memory", "first ms", "ms/token", "tokens/s"]]
+    rows[0] += ["against one device"] * bool(trials)
+    for place, point in enumerate(ranked, 1):
+        verdict, figures = "does not fit", ["-"] * 3
+        if speed := point.speed:
+            verdict = str(place) if point.meets(*limits) else "too slow"
+            times = speed.first_token_ms, speed.time_per_token_ms, point.tokens_per_s
+            figures = [f"{figure:,.1f}" for figure in times]
+        memory = format_bytes(point.memory.total_bytes)
+        rows.append([verdict, str(point.layout), str(point.workload.concurrency), memory, *figures])
+        if result := trials.get(point.layout):
+            rows[-1].append(f"{result.logit_error:.1e} {'pass' if result.passed else 'FAIL'}")
+    return table(rows, "<<" + ">" * (len(rows[0]) - 2))
+
+
+if __name__ == "__main__":
+    run_command(main)

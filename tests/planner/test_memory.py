@@ -1,0 +1,92 @@
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import pytest
+
+from ling_jax import LLM, LingError
+from ling_jax.checkpoint.names import parameters
+from ling_jax.config import read_config
+from ling_jax.engine.programs import weights_of
+from ling_jax.planner.formats import FORMATS, packed_bytes
+from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
+from ling_jax.planner.memory import fit_memory
+from ling_jax.planner.tracing import abstract_model
+from sharding import Layout, ShardingError, parse_layout
+from tests.support import DATA, edit_json, read_json, small_checkpoint
+
+GIB, MIB = 2**30, 2**20
+
+
+def bytes_on_each_device(arrays):
+    held = Counter()
+    for shard in (shard for x in jax.tree.leaves(arrays) for shard in x.addressable_shards):
+        held[shard.device] += shard.data.nbytes
+    return list(held.values())
+
+
+@pytest.mark.parametrize("layout", ["tp=1", "a3", "dp=2,tp=4,ep=2"])
+def test_planned_bytes_are_those_really_on_each_device(layout, tmp_path):
+    folder = small_checkpoint(tmp_path / "model", num_nextn_predict_layers=1)
+    llm = LLM(folder, layout=layout, max_model_len=300, max_num_seqs=5)
+    workload = Workload(context=300, concurrency=5, batched_tokens=16)
+    plan = fit_memory(find_deployment(str(folder), llm.layout), workload).rank_bytes
+    caches = plan.kda_state + plan.convolution_history + plan.latent_cache + plan.mtp_latent_cache
+    devices = llm.layout.devices
+    assert bytes_on_each_device(llm._engine.runner.caches) == [caches] * devices
+    assert (
+        bytes_on_each_device(weights_of(llm._model)) == [plan.weights + plan.mtp_weights] * devices
+    )
+
+
+def test_flash_under_tp_8():
+    deployment = find_deployment("flash", parse_layout("a2"))
+    workload = Workload(context=131072, concurrency=32, batched_tokens=64, drafts=0)
+    plain, drafting = (fit_memory(deployment, replace(workload, drafts=n)) for n in (0, 1))
+    assert plain.rank_bytes.weights == pytest.approx(29 * GIB, rel=0.01)
+    assert plain.rank_bytes.latent_cache == 32 * 131072 * 8064
+    assert plain.rank_bytes.kda_state == 32 * 8.75 * MIB
+    assert plain.convolution_bytes_per_sequence == 35 * 3 * 3 * 512 * 4
+    assert (plain.rank_bytes.mtp_weights, plain.rank_bytes.rollback) == (0, 0)
+
+    held = drafting.rank_bytes
+    assert held.weights + held.mtp_weights == pytest.approx(30 * GIB, rel=0.01)
+    assert held.latent_cache + held.mtp_latent_cache == 32 * 131072 * 9216
+    assert held.rollback == held.kda_state + held.convolution_history
+
+    assert plain.budget_bytes == int(0.85 * 64 * GIB) and not plain.fits and not drafting.fits
+    most = plain.max_concurrency
+    at, above = (fit_memory(deployment, replace(workload, concurrency=n)) for n in (most, most + 1))
+    assert at.fits and not above.fits
+
+
+@pytest.mark.parametrize("name", ["flash", "tiny"])
+def test_a_preset_is_the_published_config(name):
+    assert find_deployment(name, Layout()).config == read_config(DATA / f"config.{name}.json")
+
+
+@pytest.mark.parametrize(
+    ("weights", "published"), [("bfloat16", 254.97e9), ("int4", 77.0e9), ("fp4", 65.54 * GIB)]
+)
+def test_a_format_takes_what_its_release_does(weights, published):
+    deployment = find_deployment("flash", Layout())
+    held = parameters(abstract_model(deployment))
+    total = sum(packed_bytes(x, deployment.config, FORMATS[weights]) for x in held)
+    routers_widened = 41 * 512 * 2560 * 2
+    assert total - routers_widened == pytest.approx(published, rel=1e-3)
+
+
+def test_a_layout_that_cuts_quantised_blocks_is_refused_with_one_that_does_not():
+    deployment = find_deployment("flash", Layout(tp=8), weights="fp8")
+    with pytest.raises(ShardingError, match=r"6 quantised blocks of 128.*can: tp=8,ep=4;"):
+        check_inputs(deployment, Workload())
+    check_inputs(replace(deployment, weights="int4"), Workload())
+
+
+def test_a_config_declares_its_own_format(tmp_path):
+    path, config = tmp_path / "config.json", read_json(DATA / "config.tiny.json")
+    edit_json(path, **config, quantization_config={"quant_method": "compressed-tensors"})
+    assert find_deployment(str(path), Layout()).weights == "int4"
+    edit_json(path, quantization_config={"quant_method": "awq"})
+    with pytest.raises(LingError, match="'awq'. Choose bfloat16, fp8"):
+        find_deployment(str(path), Layout())
