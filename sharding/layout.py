@@ -203,7 +203,7 @@ def _nearest(layout: Layout, extents: Sequence[Extent]) -> list[Layout]:
         counts.add(max(layout.ep, devices))
 
     def distance(other: Layout) -> float:
-        names = ("devices", "tp", "ep")
+        names = ("devices", "dp", "tp", "ep")
         return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in names)
 
     candidates = (x for count in sorted(counts) for x in valid_layouts(layout, count, extents))

@@ -88,5 +88,5 @@ def test_a_config_declares_its_own_format(tmp_path):
     edit_json(path, **config, quantization_config={"quant_method": "compressed-tensors"})
     assert find_deployment(str(path), Layout()).weights == "int4"
     edit_json(path, quantization_config={"quant_method": "awq"})
-    with pytest.raises(LingError, match="'awq'. Choose bfloat16, fp8"):
+    with pytest.raises(LingError, match=r"'awq'\. Choose bfloat16, fp8"):
         find_deployment(str(path), Layout())
