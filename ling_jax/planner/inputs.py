@@ -10,6 +10,7 @@ from ling_jax.checkpoint.location import locate
 from ling_jax.config import Config, parse_config
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object
+from ling_jax.kernels.rows import MAX_DECODE_TOKENS
 from ling_jax.model import extents
 from ling_jax.planner.formats import FORMATS, block_extents
 from ling_jax.sampling import whole_number
@@ -17,7 +18,7 @@ from sharding import Layout
 from sharding.layout import Extent
 
 PRESETS = {"flash": "inclusionAI/Ling-3.0-flash", "tiny": "inclusionAI/Ling-3.0-tiny"}
-MAX_BATCHED_TOKENS, MAX_CONCURRENCY, MAX_DRAFTS = 65536, 4096, 7
+MAX_BATCHED_TOKENS, MAX_CONCURRENCY, MAX_DRAFTS = 65536, 4096, MAX_DECODE_TOKENS - 1
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Compiles a trace's kernels to Programs, and times them on the timing model."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -21,7 +22,7 @@ from ling_jax.planner.tracing import Batch, Trace
 
 # Attention over more (query tile, page) pairs than this is timed at two shorter contexts.
 MAX_ATTENTION_STEPS = 8192
-SAMPLE_POSITIONS = (1024, 3072)
+SHORTEST_SAMPLE = 16  # pages
 
 
 @dataclass(frozen=True)
@@ -115,16 +116,20 @@ def _attention_times(deployment: Deployment, traced: Trace, call: Call, batch: B
 
     heads = deployment.config.num_attention_heads // deployment.layout.tp
     tile = max(1, AttentionSchedule().query_rows // heads)
-    context = batch.position + batch.length
-    if batch.rows * -(-batch.length // tile) * -(-context // PAGE_SIZE) <= MAX_ATTENTION_STEPS:
+
+    def pages_allowed(length: int) -> int:
+        return max(MAX_ATTENTION_STEPS // (batch.rows * -(-length // tile)), SHORTEST_SAMPLE)
+
+    if batch.position + batch.length <= pages_allowed(batch.length) * PAGE_SIZE:
         return time(batch.position, batch.length)
     length = min(batch.length, 4 * deployment.chip.groups * tile)  # two tiles for each vector core
-    near, far = SAMPLE_POSITIONS
-    if context <= far + length:
-        return time(batch.position + (batch.length - length) // 2, length) * batch.length / length
-    slope = (time(far, length) - time(near, length)) / (far - near)
-    mean_position = batch.position + (batch.length - length) / 2
-    return (time(near, length) + slope * (mean_position - near)) * batch.length / length
+    position = batch.position + (batch.length - length) // 2  # which keeps the mean context
+    # A power of two, since the kernel takes pages in such groups.
+    far = 2 ** int(math.log2(pages_allowed(length))) * PAGE_SIZE
+    if position <= far:
+        return time(position, length) * batch.length / length
+    slope = (time(far, length) - time(far // 2, length)) / (far // 2)
+    return (time(far, length) + slope * (position - far)) * batch.length / length
 
 
 def _text(equation: Any) -> str:

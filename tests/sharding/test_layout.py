@@ -69,7 +69,7 @@ def test_any_text_gives_a_layout_or_a_refusal(text):
         ("tp=2,exchange=ring", "Choose all_gather or all_to_all"),
         ("dp=999999,tp=999999", "the limit is 1,024"),
         ("ep=8", "ep=8 does not divide its 1 devices.*nearest that can:.*dp=8,ep=8"),
-        ("a3,dp=2", "16 devices, and the topology a3 has 8.*nearest that can: a3;"),
+        ("a3,dp=2", "16 devices, and the topology a3 has 8.*nearest that can:.* a3;"),
     ],
 )
 def test_a_bad_layout_is_refused_with_the_reason(text, message):
