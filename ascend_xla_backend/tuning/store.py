@@ -87,6 +87,12 @@ def tuned(
     return dict(best.schedule) if best and distance(best)[0] < math.inf else None
 
 
+def is_stored(name: str, shape: Shape, chip: Chip, store: PathLike | None) -> bool:
+    """For exactly this shape and chip."""
+    key = Entry(name, plain(shape), chip_key(chip), {}, 0).key
+    return any(entry.key == key for entry in read_store(Path(store or user_store())))
+
+
 def _gap(stored: Any, wanted: Any, may_differ: bool) -> float:
     if stored == wanted:
         return 0

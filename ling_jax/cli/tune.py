@@ -1,0 +1,59 @@
+"""The tune command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+
+import ascend_xla_backend as ascend
+from ascend_xla_backend.tuning.space import describe
+from ascend_xla_backend.tuning.store import is_stored
+from ling_jax.cli.options import LAYOUT_HELP
+from ling_jax.cli.plan import MODEL_HELP
+from ling_jax.errors import LingError
+from ling_jax.planner.inputs import MAX_BATCHED_TOKENS, MAX_CONCURRENCY, find_deployment
+from ling_jax.tuning.shapes import workloads_of
+from ling_jax.tuning.workloads import WORKLOADS
+from sharding import parse_layout
+
+
+def tune(
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "flash",
+    layout: Annotated[str, typer.Option(help=LAYOUT_HELP)] = "a2",
+    chip: Annotated[
+        str | None, typer.Option(help="A name or a .toml file; else the layout's.")
+    ] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(help=f"Any of {', '.join(WORKLOADS)}.")
+    ] = None,
+    sequences: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=MAX_CONCURRENCY, help="Decoded in one step; else 1 and 32."),
+    ] = None,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=2, max=MAX_BATCHED_TOKENS, help="Prefilled in one; else 512 and 4096."),
+    ] = None,
+    store: Annotated[Path | None, typer.Option(help="A JSON file; else your own store.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Redo what is in the store.")] = False,
+) -> None:
+    """Tune the bfloat16 kernels that a model launches on a chip. Run it again to resume."""
+    if unknown := set(kernel or ()) - set(WORKLOADS):
+        raise LingError(f"There is no kernel {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
+    deployment = find_deployment(model, parse_layout(layout), chip)
+    deployment.layout.check(deployment.extents)
+    steps = (sequences or [], tokens or []) if sequences or tokens else ((1, 32), (512, 4096))
+    found = [x for x in workloads_of(deployment, *steps) if x.kernel in (kernel or WORKLOADS)]
+    for number, x in enumerate(found, 1):
+        print(f"[{number}/{len(found)}] ", end="", file=sys.stderr, flush=True)
+        if not again and is_stored(x.kernel, x.shape, deployment.chip, store):
+            print(f"{x.kernel} ({describe(x.shape)}) is in the store already.", file=sys.stderr)
+            continue
+        tuning = ascend.tune(
+            x.function, *x.arguments, space=x.space, reference=x.reference,
+            target=deployment.chip, name=x.kernel, shape=x.shape, store=store,
+        )  # fmt: skip
+        print(f"{x.kernel} ({describe(x.shape)}): {str(tuning.trials[0]).strip()}", flush=True)
+        jax.clear_caches()

@@ -1,0 +1,24 @@
+"""The kernels and shapes that a deployment launches, found by tracing the real model."""
+
+from collections.abc import Iterator, Sequence
+
+from ling_jax.engine import programs
+from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.kernels.tuned import wanted_schedules
+from ling_jax.planner.inputs import Deployment
+from ling_jax.planner.tracing import Batch, trace
+from ling_jax.tuning.workloads import WORKLOADS, Workload
+
+
+def workloads_of(
+    deployment: Deployment, sequences: Sequence[int], prompts: Sequence[int]
+) -> Iterator[Workload]:
+    """For decoding each number of `sequences`, and for prefilling each length of `prompts`."""
+    batches = [Batch(count, 1, 0, 1, is_decode=True) for count in sequences]
+    batches += (Batch(1, n, 0, -(-n // PAGE_SIZE), is_decode=False) for n in prompts)
+    with wanted_schedules() as keys:
+        for batch in batches:
+            trace(deployment, programs.forward, batch)
+    for kernel, shape in keys:
+        more = {"ranks": deployment.layout.ep} if kernel == "experts" else {}
+        yield WORKLOADS[kernel](**shape, **more)

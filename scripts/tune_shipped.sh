@@ -1,0 +1,11 @@
+#!/bin/sh
+# Tunes the schedules that come with the package. Delete the file first to redo them all.
+set -eu
+tune() { python -m ling_jax.tune --store ling_jax/kernels/schedules.json "$@"; }
+
+tune --model flash --layout a2 --chip 910_9362 --kernel kda --tokens 4096
+tune --model flash --layout tp=1 --chip 910_9362 --kernel kda --tokens 4096
+tune --model flash --layout a2
+tune --model flash --layout a3
+tune --model tiny --layout tp=1 --chip 910B3
+tune --model tiny --layout tp=1 --chip 910_9382
