@@ -26,7 +26,7 @@ from rich.progress import track
 
 from ascend_xla_backend import AscendError
 from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, find_chip
-from ascend_xla_backend.cli.arguments import parse_keywords, parse_space
+from ascend_xla_backend.cli.arguments import parse_keywords, parse_space, require_distinct
 from ascend_xla_backend.files import new_file, require_new
 from ascend_xla_backend.plotting import check_picture, new_figure, plain_label
 from ascend_xla_backend.tuning.journal import Journal
@@ -85,6 +85,7 @@ def bench(
 
     With no kernel, it sweeps those that have published times. Nothing is verified or stored.
     """
+    require_distinct(out=out, plot=plot)
     if out:
         require_new(out, force)
     if plot:

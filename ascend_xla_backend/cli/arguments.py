@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import re
 import runpy
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
+from itertools import combinations
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -42,16 +44,29 @@ def load_function(target: str) -> Callable[..., Any]:
 
 def parse_keywords(settings: list[str], option: str = "--set") -> dict[str, Any]:
     """A value is a Python literal if it reads as one, and otherwise text."""
-    pairs = _pairs(settings, option + " {} is not NAME=VALUE.")
-    return {name: _literal(text) for name, text in pairs}
+    keywords: dict[str, Any] = {}
+    for name, text in _pairs(settings, option + " {} is not NAME=VALUE."):
+        if name in keywords:
+            raise AscendError(f"{option} gives `{name}` twice. Drop one.")
+        keywords[name] = _literal(text)
+    return keywords
 
 
 def parse_space(settings: list[str]) -> dict[str, list[Any]]:
-    """Options are parted by the commas that are outside parentheses."""
-    return {
-        name: [_literal(x.strip()) for x in re.findall(r"\([^()]*\)|[^,\s][^,]*", text)]
-        for name, text in _pairs(settings, "--try {} is not NAME=A,B,C.")
-    }
+    """Options are parted by the commas that are outside parentheses. A repeated name adds more."""
+    space: dict[str, list[Any]] = {}
+    for name, text in _pairs(settings, "--try {} is not NAME=A,B,C."):
+        options = re.findall(r"\([^()]*\)|[^,\s][^,]*", text)
+        space.setdefault(name, []).extend(_literal(x.strip()) for x in options)
+    return space
+
+
+def require_distinct(**outputs: Path | None) -> None:
+    """Refuses two options that would write one file."""
+    given = [(option, path) for option, path in outputs.items() if path]
+    for (first, path), (second, other) in combinations(given, 2):
+        if os.path.realpath(path) == os.path.realpath(other):
+            raise AscendError(f"--{first} and --{second} are both {path}. Give each its own file.")
 
 
 def _pairs(settings: list[str], complaint: str) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,10 @@
 """The profile, tune and validate commands."""
 
+import inspect
 import json
 import statistics
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,8 +14,15 @@ import numpy as np
 import typer
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.calls import UnknownLaunchesError, tally
 from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
-from ascend_xla_backend.cli.arguments import ArraySpec, load_function, parse_keywords, parse_space
+from ascend_xla_backend.cli.arguments import (
+    ArraySpec,
+    load_function,
+    parse_keywords,
+    parse_space,
+    require_distinct,
+)
 from ascend_xla_backend.cli.targets import (
     Arrays,
     ChipOption,
@@ -24,12 +34,15 @@ from ascend_xla_backend.cli.targets import (
     run_launches,
 )
 from ascend_xla_backend.compiler import compile_call
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import require_new
 from ascend_xla_backend.plotting import check_picture
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import as_data
 from ascend_xla_backend.timing.steering import missing_scalars
 from ascend_xla_backend.timing.trace import write_trace
+from ascend_xla_backend.tuning.search import default_shape
+from ascend_xla_backend.tuning.space import plain
 from ascend_xla_backend.tuning.sweep import Problem
 from ascend_xla_backend.validation.picture import write_scatter
 from ascend_xla_backend.validation.predict import Prediction, errors_by_group, predict_all
@@ -50,36 +63,40 @@ def profile(
     force: Force = False,
 ) -> None:
     """Model each launch's time, and say where it goes."""
+    require_distinct(trace=trace, picture=picture)
     if trace:
         require_new(trace, force)
     if picture:
         check_picture(picture, force)
-    profiles = [ascend.profile(*launch) for launch in _launches(target, arrays, chip, keywords)]
+    launches = _launches(target, arrays, chip, keywords)
+    timed = [(ascend.profile(*launch), count) for launch, count in launches]
+    profiles = [x for x, _ in timed]
     if picture:
         write_picture(profiles, picture, force)
     if trace:
         write_trace(profiles, trace, force)
     if as_json:
-        print(json.dumps([as_data(x) for x in profiles], indent=1))
+        print(json.dumps([as_data(x) | {"launches": count} for x, count in timed], indent=1))
         return
-    print(*profiles, sep="\n\n")
-    if len(profiles) > 1:
-        print(f"\n{len(profiles)} launches: {sum(x.time_us for x in profiles):,.1f} us modelled")
+    print(*(f"Launched {n:,} times: " * (n > 1) + str(x) for x, n in timed), sep="\n\n")
+    if (total := sum(count for _, count in timed)) > 1:
+        print(f"\n{total:,} launches: {sum(x.time_us * n for x, n in timed):,.1f} us modelled")
 
 
 def _launches(
     target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
-) -> list[Launch]:
-    """The function is only traced, unless it must run to give the values that steer a kernel."""
+) -> list[tuple[Launch, int]]:
+    """With their counts. The function is only traced, unless data steers it or its kernels."""
     if not is_text(target):
         random, specs = np.random.default_rng(0), map(ArraySpec.parse, arrays or ())
         arguments = [x.array(random) if x.dtype in ("int32", "bool") else x.type for x in specs]
-        with blaming_the_function(target):
+        with blaming_the_function(target), suppress(UnknownLaunchesError):
             problem = Problem(load_function(target), arguments, find_chip(chip or DEFAULT_CHIP), {})
-            programs = [compile_call(*x) for x in problem.trace(parse_keywords(keywords or []))]
-        if not any(map(missing_scalars, programs)):
-            return [(program, None) for program in programs]
-    return run_launches(target, arrays, chip, keywords)
+            calls = tally(problem.trace(parse_keywords(keywords or [])))
+            programs = [(compile_call(*call), count) for call, count in calls]
+            if not any(missing_scalars(program) for program, _ in programs):
+                return [((program, None), count) for program, count in programs]
+    return [(launch, 1) for launch in run_launches(target, arrays, chip, keywords)]
 
 
 def tune(
@@ -97,20 +114,40 @@ def tune(
 ) -> None:
     """Find, verify and store a function's fastest schedule. Run it again to resume."""
     random, space = np.random.default_rng(0), parse_space(options)
+    fixed = parse_keywords(keywords or [])
+    if both := fixed.keys() & space.keys():
+        raise AscendError(f"`{min(both)}` is given to both --set and --try. Drop one.")
     arguments = [ArraySpec.parse(text).array(random) for text in arrays or ()]
     with blaming_the_function(reference):
-        expected = load_function(reference)(*arguments)
+        function = load_function(reference)
+        expected = function(*arguments, **_accepted(function, fixed))
     with blaming_the_function(target):
         tuning = ascend.tune(
-            partial(load_function(target), **parse_keywords(keywords or [])),
+            partial(load_function(target), **fixed),
             *arguments,
             space=space,
             reference=lambda *_: expected,
             target=chip,
+            shape={name: _storable(x) for name, x in fixed.items()} | default_shape(arguments),
             tolerance=tolerance,
             store=store,
         )
     print(json.dumps(asdict(tuning), indent=1) if as_json else "\n".join(map(str, tuning.trials)))
+
+
+def _accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    accepted = {}
+    for name, value in keywords.items():
+        with suppress(TypeError, ValueError):  # it has no such keyword, or no signature
+            inspect.signature(function).bind_partial(**{name: value})
+            accepted[name] = value
+    return accepted
+
+
+def _storable(value: Any) -> Any:
+    with suppress(AscendError):
+        return plain({"value": value})["value"]
+    return repr(value)
 
 
 def validate(
@@ -143,4 +180,5 @@ def _format_prediction(prediction: Prediction) -> str:
     known = f"{row.id:7} {row.kernel:29} " + (f"{row.time_us:14,.2f}" if row.time_us else " " * 14)
     if prediction.time_us is None:
         return f"{known}  {prediction.reason}"
-    return f"{known}{prediction.time_us:14,.2f}" + ("" if error is None else f"{error:+8.1%}")
+    timed = f"{known}{prediction.time_us:14,.2f}" + ("" if error is None else f"{error:+8.1%}")
+    return timed + "  extrapolated" * prediction.is_extrapolated

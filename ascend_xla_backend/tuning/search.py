@@ -77,7 +77,7 @@ def tune(
 
     schedules, chip, path = schedules_in(space), target_chip(target), Path(store or user_store())
     name = name or getattr(getattr(function, "func", function), "__name__", "kernel")
-    shape = plain(_types(arguments) if shape is None else shape)
+    shape = plain(default_shape(arguments) if shape is None else shape)
     if tolerance is not None and not tolerance >= 0:
         raise AscendError(f"The tolerance is {tolerance}. Give a number from 0.")
     read_store(path)  # a fault in the store or in the reference should come before the long part
@@ -113,6 +113,6 @@ def tune(
     raise AscendError(f"No schedule of {name} works. Mend it, or widen the space.{reasons}")
 
 
-def _types(arguments: Sequence[Any]) -> dict[str, str]:
+def default_shape(arguments: Sequence[Any]) -> dict[str, str]:
     arrays = jax.tree.leaves(jax.eval_shape(lambda x: x, arguments))
     return {"arguments": " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in arrays)}

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ascend_xla_backend.calls import TracedCall, trace_calls
+from ascend_xla_backend.calls import TracedCall, tally, trace_launches
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
@@ -42,7 +42,7 @@ class Problem:
     scalars: Mapping[str, Any]
 
     def trace(self, schedule: Schedule) -> list[TracedCall]:
-        """Integer arrays are taken as constants, since they may steer the kernels."""
+        """A call for each launch. Integer arrays are taken as constants, since they may steer."""
         leaves, tree = jax.tree.flatten(self.arguments)
         unknown = [None if _may_steer(x) else x for x in leaves]
 
@@ -50,7 +50,7 @@ class Problem:
             merged = (x if y is None else y for x, y in zip(leaves, traced, strict=True))
             return self.function(*jax.tree.unflatten(tree, merged), **schedule)
 
-        if not (calls := trace_calls(call, [unknown], {}, self.chip)):
+        if not (calls := trace_launches(call, [unknown], {}, self.chip)):
             raise AscendError("the function makes no pallas_call. Give one that does.")
         return calls
 
@@ -58,8 +58,11 @@ class Problem:
         return {x.name: self.scalars[x.name] for x in program.operands if x.name in self.scalars}
 
     def profiles(self, calls: Iterable[TracedCall]) -> list[Profile]:
-        programs = (compile_call(*call) for call in calls)
-        return [profile(program, self.scalars_of(program)) for program in programs]
+        """One for each. A launch that is repeated is timed once."""
+        calls = list(calls)
+        programs = ((call, compile_call(*call)) for call, _ in tally(calls))
+        timed = {id(call): profile(x, self.scalars_of(x)) for call, x in programs}
+        return [timed[id(call)] for call in calls]
 
 
 def sweep(problem: Problem, schedules: Iterable[Schedule], journal: Journal) -> Iterator[Trial]:
@@ -91,13 +94,13 @@ def _outcome(problem: Problem, schedule: Schedule, journal: Journal) -> Outcome:
     return outcome
 
 
-def _fingerprint(calls: Iterable[TracedCall], scalars: Mapping[str, Any]) -> str:
+def _fingerprint(calls: Sequence[TracedCall], scalars: Mapping[str, Any]) -> str:
     """Of all that the time depends on, so that a kernel that has been edited is timed again."""
     parts: list[Any] = [*scalars, *map(np.asarray, scalars.values())]
-    for operands, params, chip in calls:
+    for (operands, params, chip), count in tally(calls):
         mapping = params["grid_mapping"]
         blocks = [(x.index_map_jaxpr, x.pipeline_mode) for x in mapping.block_mappings]
-        parts += *operands, params, blocks, chip
+        parts += *operands, params, blocks, chip, count
     texts = (x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode() for x in parts)
     return hashlib.sha256(b"\0".join(texts)).hexdigest()
 

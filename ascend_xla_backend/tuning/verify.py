@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ascend_xla_backend.calls import tally
 from ascend_xla_backend.checker.check import check
 from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.emulator.launch import faults_as_errors
@@ -38,7 +39,7 @@ def default_tolerance(*trees: Any) -> float:
 
 def verify(problem: Problem, schedule: Schedule, expected: Any, tolerance: float) -> float:
     """Its error, with the pipes in a random order. Raises an AscendError if it is not right."""
-    for call in problem.trace(schedule):
+    for call, _ in tally(problem.trace(schedule)):
         program = compile_call(*call)
         for diagnostic in check(program, problem.scalars_of(program)):
             if diagnostic.severity == "error":

@@ -90,6 +90,7 @@ def test_the_command_profiles_every_launch(run):
     assert result.out.count("on the 910_9362") == 3 and "3 launches" in result.out
     assert "exists" in run("profile k.py:twice i32[1]=2 f32[4,8] --trace t.json").error
     assert "End it in .png" in run("profile k.py:pick i32[1] f32[4,8] --picture t.txt").error
+    assert "its own file" in run("profile k.py:pick --trace o.png --picture ./o.png").error
     Path("p.txt").write_text(run("inspect k.py:pick i32[1] f32[4,8]").out)
     assert "depends on the values in `index`" in run("profile p.txt").error
     [data] = json.loads(run("profile p.txt i32[1]=2 --json").out)
