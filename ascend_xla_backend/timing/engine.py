@@ -2,8 +2,10 @@
 
 import ctypes
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
+from threading import Thread
 
 import numpy as np
 
@@ -82,6 +84,22 @@ class Simulation:
         return speeds.launch_us + speeds.launch_group_us * self.program.groups
 
     def run(self, *, find_path: bool = False, traced_group: int | None = None) -> Outcome:
+        """Python sees no Ctrl-C during a native call, so that goes on a thread of its own.
+
+        After an interruption the thread keeps its arrays, and does not hold up the exit.
+        """
+        outcome: Future[Outcome] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self._run(find_path, traced_group))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        Thread(target=work, daemon=True).start()
+        return outcome.result()
+
+    def _run(self, find_path: bool, traced_group: int | None) -> Outcome:
         statements, tensors = len(self.statements), arrays_of(self.program)
         arrays = np.zeros(len(tensors), _ARRAY)
         arrays["values"] = [

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from ascend_xla_backend.program.program import (
 )
 
 VECTOR_CORE = GROUP * 2 + LANE
+MAX_HBMS = 16  # a source may reuse buffers that are kept apart here, so arrays may exceed HBM
 
 
 class Core:
@@ -45,6 +47,10 @@ class Core:
         tile = Tile(buffer, self._tops[buffer] + skip, dtype, rows, columns, pitch)
         self._tops[buffer] = tile.address + round_up(rows, side) * pitch * size_of(dtype)
         return tile
+
+    def used(self, buffer: str) -> int:
+        """In bytes."""
+        return self._tops[buffer]
 
     def do(self, name: str, *operands: Any) -> None:
         """A vector instruction is followed by a barrier, as in most hand-written kernels."""
@@ -161,13 +167,20 @@ class Builder:
         self._results: list[Tensor] = []
 
     def operand(self, name: str, dtype: str, *shape: int) -> Tensor:
-        self._operands.append(Tensor(name, "input", dtype, shape))
+        self._operands.append(self._array(name, "input", dtype, shape))
         return self._operands[-1]
 
     def result(self, name: str, dtype: str, *shape: int, in_place: bool = False) -> Tensor:
-        self._results.append(Tensor(name, "output", dtype, shape))
+        self._results.append(self._array(name, "output", dtype, shape))
         self._operands += self._results[-1:] * in_place
         return self._results[-1]
+
+    def _array(self, name: str, role: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
+        if (gib := prod(shape) * size_of(dtype) >> 30) > MAX_HBMS * self.chip.hbm_gib:
+            raise AscendError(
+                f"`{name}` takes {gib:,} GiB; the {self.chip.name} has {self.chip.hbm_gib} GiB."
+            )
+        return Tensor(name, role, dtype, shape)
 
     def scratch(self, byte: int, dtype: str, rows: int, columns: int) -> Window:
         """A dense matrix in the workspace."""
@@ -200,10 +213,14 @@ def rows_of(tile: Tile, first: int, rows: int = 1) -> Tile:
     return replace(tile, address=tile.address + first * tile.pitch * size_of(tile.dtype), rows=rows)
 
 
+def reshaped(tile: Tile, rows: int, columns: int) -> Tile:
+    """A dense tile at the same address."""
+    return replace(tile, rows=rows, columns=columns, pitch=columns)
+
+
 def flat(tile: Tile) -> Tile:
     """A dense tile as one row."""
-    size = tile.rows * tile.columns
-    return replace(tile, rows=1, columns=size, pitch=size)
+    return reshaped(tile, 1, tile.rows * tile.columns)
 
 
 def require_multiple(name: str, value: int, factor: int) -> None:

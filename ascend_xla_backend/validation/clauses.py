@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import dataclass
 
 from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, shipped_chip, shipped_names
 from ascend_xla_backend.errors import AscendError
@@ -13,12 +14,15 @@ _DTYPES = {
     **dict.fromkeys(("fp32", "f32", "float32", "float"), "f32"),
     **{"int8": "i8", "int32": "i32"},
 }
+_WORDS = "one two three four five six seven eight nine ten eleven twelve"
+_NUMBERS = {word: str(n) for n, word in enumerate(_WORDS.split(), 1)} | {"sixteen": "16"}
 
 
 def _normal(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise AscendError(f"a cell is over the limit of {MAX_CHARACTERS} characters.")
     text = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    text = re.sub(r"\w+", lambda word: _NUMBERS.get(word[0], word[0]), text)
     text = re.sub(r"(?<=\d) ?[x*\N{MULTIPLICATION SIGN}] ?(?=\d)", "x", text)
     return re.sub(r" ?= ?", "=", text)
 
@@ -62,12 +66,26 @@ class Clauses:
             raise AscendError(f"the clause {clause!r} is not understood.")
 
 
-def dtypes_of(text: str) -> list[str]:
-    """In the order that they are named."""
-    names = re.findall(r"\b(?:b?f|fp|b?float|u?int)\d+\w*|\bhalf\b|\bfloat\b", _normal(text))
-    if not names or not set(names) <= set(_DTYPES):
+@dataclass(frozen=True)
+class Dtypes:
+    operands: str
+    result: str
+    state: str
+
+
+def dtypes_of(text: str) -> Dtypes:
+    """A type alone in a clause goes by its label. Of the others, the operands' comes first."""
+    named: dict[str, list[str]] = {}
+    for clause in re.split("[;,]", _normal(text)):
+        names = re.findall(r"\b(?:b?f|fp|b?float|u?int)\d+\w*|\bhalf\b|\bfloat\b", clause)
+        label = re.search(r"\b(?:state|gate|out)", clause) if len(names) == 1 else None
+        named.setdefault(label[0] if label else "", []).extend(names)
+    every = [name for names in named.values() for name in names]
+    if not every or not set(every) <= set(_DTYPES):
         raise AscendError(f"the types in {text!r} are not known.")
-    return [_DTYPES[name] for name in names]
+    plain = named.get("") or every
+    chosen = plain[0], named.get("out", plain)[-1], named.get("state", ["f32"])[0]
+    return Dtypes(*(_DTYPES[name] for name in chosen))
 
 
 def chip_of(device: str) -> Chip:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd, prod
 from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.ir.dtypes import round_up, size_of
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.validation.clauses import Clauses, chip_of, dtypes_of
+from ascend_xla_backend.validation.clauses import Clauses, Dtypes, chip_of, dtypes_of
 from ascend_xla_backend.validation.kernels import gated_delta
 from ascend_xla_backend.validation.kernels.attention import Tiling, attention
 from ascend_xla_backend.validation.kernels.elementwise import add, elementwise, gelu
@@ -18,11 +19,22 @@ from ascend_xla_backend.validation.kernels.instruction import repeated
 from ascend_xla_backend.validation.kernels.loads import Order, loads
 from ascend_xla_backend.validation.kernels.recurrent import recurrent
 from ascend_xla_backend.validation.rows import Row
+from ascend_xla_backend.validation.work import LINE_BYTES
 
 MAX_UNROLL = 64
 _CORES = "# (?:vector |cube )?cores?"
 _FRACTIONS = {"half": 2, "third": 3, "quarter": 4, "sixth": 6, "eighth": 8}
 _BUFFERS = {"single": 1, "no double": 1, "double": 2, "triple": 3}
+_ARRAYS = r"\b(?:(?:input|load|read|output|store|write|result)s?|all|[xyz])\b"
+
+
+@dataclass(frozen=True)
+class Length:
+    """A size in which the kernel's time is linear, and the kernel at any other value of it."""
+
+    value: int
+    step: int
+    build: Callable[[int], Program]
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Rebuilt:
     program: Program
     bypass_l2: tuple[str, ...] = ()
     on_core: bool = False  # whether the source timed the vector pipe alone, not the launch
+    length: Length | None = None
 
 
 @dataclass(frozen=True)
@@ -37,14 +50,14 @@ class _Words:
     kernel: str
     chip: Chip
     shape: Clauses
-    dtypes: list[str]
+    dtypes: Dtypes
     schedule: Clauses
 
 
 def family_of(row: Row) -> str:
     """The key that its schedule starts with. A lone instruction counts as V4."""
-    key = re.match(r"[A-Z]\d+\b|ONE ISOLATED", row.schedule.upper())
-    return "" if not key else "V4" if key[0] == "ONE ISOLATED" else key[0]
+    key = re.match(r"[A-Z]\d+\b|(?:ONE|1) ISOLATED", row.schedule.upper())
+    return "" if not key else "V4" if "ISOLATED" in key[0] else key[0]
 
 
 def rebuild(row: Row) -> Rebuilt:
@@ -70,14 +83,30 @@ def _unrolled(name: str, count: int) -> int:
 
 
 def _buffers(schedule: Clauses, default: int) -> int:
-    found = schedule.take(rf"({'|'.join(_BUFFERS)})~buffer(?:s|ed|ing)?")
-    return _BUFFERS[found[1]] if found else default
+    ping_pong = schedule.take("ping~pong(?: buffer(?:s|ing)?)?")
+    if found := schedule.take(rf"({'|'.join(_BUFFERS)})~buffer(?:s|ed|ing)?"):
+        return _BUFFERS[found[1]]
+    count = schedule.number("the buffers", "# buffers?", 2 if ping_pong else default)
+    return _unrolled("the count of buffers", count)
 
 
 def _bypassed(schedule: Clauses, inputs: str, results: str = "") -> tuple[str, ...]:
+    """Arrays are named by a letter each."""
     schedule.skip("no l2 bypass")
-    found = schedule.take(r"(?:(inputs?|loads?|outputs?|all) )?(?:bypass(?:es|ing)? l2|l2 bypass)")
-    names = {"outp": results, "all": inputs + results}.get(found[-1][:4], inputs) if found else ""
+    groups = {
+        **dict.fromkeys(("input", "load", "read"), inputs),
+        **dict.fromkeys(("output", "store", "write", "result"), results),
+        **{name: name for name in inputs + results},
+        "all": inputs + results,
+    }
+    listed, names = rf"(?:both )?{_ARRAYS}(?:(?:,|,? and) {_ARRAYS})*", ""
+    while found := schedule.take(
+        rf"(?:{listed} )?(?:bypass(?:es|ing)? (?:the )?l2|l2 bypass)(?: (?:for|on) {listed})?"
+    ):
+        for word in re.findall(_ARRAYS, found[0]) or ["inputs"]:
+            if not (group := groups.get(word.removesuffix("s"))):
+                raise AscendError(f"this kernel has no {word} to bypass L2.")
+            names += group
     return tuple(names)
 
 
@@ -86,16 +115,45 @@ def _gemm(row: _Words) -> Rebuilt:
     shape: Any = tuple(map(row.shape.size, "MNK"))
     base: Any = schedule.numbers("the base block", "base (?:block )?#x#x#", 128, 256, 64)
     schedule.skip("matmul alone")
-    if found := schedule.take(r"#x# (?:per core|each)|\(#x#\)"):
-        rectangle: Any = tuple(map(int, found[1:]))
-        schedule.skip("#x# cores|last column #")
-    else:
-        split = schedule.numbers("the cores' split", "#x# (?:cube )?cores?")
-        sides = zip(shape, split, base, strict=False)
-        rectangle = tuple(round_up(-(-size // cores), block) for size, cores, block in sides)
+    rectangle: Any = _rectangle(row, shape[:2], base[:2])
     step = _unrolled("the L1 step", schedule.number("the L1 step", "l1 step[ =]#", 4))
-    dtypes = row.dtypes[0], row.dtypes[-1]
+    dtypes = row.dtypes.operands, row.dtypes.result
     return Rebuilt(gemm(row.chip, shape, rectangle, base, step, _buffers(schedule, 2), dtypes))
+
+
+def _rectangle(row: _Words, shape: tuple[int, ...], base: tuple[int, ...]) -> tuple[int, ...]:
+    """A core's part of the result. A bare count of cores gets the smallest, then the squarest."""
+
+    def share(split: tuple[int, ...]) -> tuple[int, ...]:
+        sides = zip(shape, split, base, strict=True)
+        return tuple(round_up(-(-size // cores), block) for size, cores, block in sides)
+
+    schedule = row.schedule
+    split = schedule.numbers("the cores' split", "#x# (?:cube )?cores?", 0, 0)
+    count = row.chip.groups if schedule.take("all cores") else schedule.number("cores", _CORES, 0)
+    rectangle = schedule.numbers("a core's part", r"#x# (?:per core|each)|\(#x#\)", 0, 0)
+    if count and prod(rectangle) == count:  # as in `24 cores (4x6)`
+        split, rectangle = rectangle, (0, 0)
+    if count > row.chip.groups:
+        raise AscendError(f"it needs {count} core groups; the {row.chip.name} has fewer.")
+    if all(rectangle):
+        used = tuple(-(-size // side) for size, side in zip(shape, rectangle, strict=True))
+    elif all(split):
+        used, rectangle = split, share(split)
+    elif count:
+        used = (count, 1)
+        shares = (share((down, count // down)) for down in range(1, count + 1))
+        rectangle = min(shares, key=lambda sides: (prod(sides), sum(sides)))
+    else:
+        raise AscendError("the row does not give the cores' split.")
+    last = (shape[1] - 1) % rectangle[1] + 1
+    said = schedule.number("the last column", "last column #", last)
+    if split not in ((0, 0), used) or count not in (0, prod(used)) or said != last:
+        raise AscendError(
+            f"its clauses disagree: {rectangle[0]}x{rectangle[1]} for each core takes "
+            f"{used[0]}x{used[1]} cores, with a last column of {last}."
+        )
+    return rectangle
 
 
 def _elementwise(row: _Words) -> Rebuilt:
@@ -112,7 +170,7 @@ def _elementwise(row: _Words) -> Rebuilt:
     schedule.skip("(?:with )?bank~conflicts?")
     compute, inputs = (add, "xy") if is_add else (gelu, "x")
     program = elementwise(
-        row.chip, compute, inputs, shape, row.dtypes[0], cores, tile, buffers, bool(conflicts)
+        row.chip, compute, inputs, shape, row.dtypes.operands, cores, tile, buffers, bool(conflicts)
     )
     return Rebuilt(program, _bypassed(schedule, inputs, "z"))
 
@@ -122,23 +180,47 @@ def _loads(row: _Words) -> Rebuilt:
     shape: Any = row.shape.numbers("the shape", "#x#")
     tile: Any = schedule.numbers("the tile", "tile[ =]#x#")
     cores = schedule.number("the cores", _CORES, row.chip.groups * (2 if buffer == "UB" else 1))
-    order: Order = "split"
-    if schedule.take("(?:every|each) core reads (?:all|everything|the whole matrix)"):
-        order = "rotated" if schedule.take("(?:in )?(?:rotated|staggered)(?: order)?") else "same"
-        schedule.skip("(?:in )?(?:the )?same order")
-    band = schedule.take(f"each column ({'|'.join(_FRACTIONS)})")
-    passes = 2 if schedule.take("twice") else schedule.number("the passes", "# times", 1)
-    schedule.skip("(?:the )?whole matrix|once|(?:mis|un)?aligned(?: rows| width)?|nd~(?:to|2)~nz")
-    bands = _FRACTIONS[band[1]] if band else 1
-    program = loads(row.chip, buffer, shape, row.dtypes[0], cores, tile, order, bands, passes)
+    reads_all = schedule.take(
+        "(?:every|each|all) cores? reads? (?:all|everything|the whole matrix)"
+    )
+    rotated = schedule.take("(?:in )?(?:rotated|staggered)(?: order)?")
+    same = not rotated and schedule.take("(?:in )?(?:the )?same order")
+    order: Order = "rotated" if rotated else "same" if same or reads_all else "split"
+    bands = _bands(schedule)
+    passes = 2 if schedule.take("twice") else schedule.number("passes", "# (?:times|passes)", 1)
+    schedule.skip("(?:the )?whole matrix|once|nd~(?:to|2)~nz|read|loaded|each")
+    dtype = row.dtypes.operands
+    pitch = _pitch(schedule, shape[1], LINE_BYTES // size_of(dtype))
+    program = loads(row.chip, buffer, shape, dtype, cores, tile, order, bands, passes, pitch)
     return Rebuilt(program, _bypassed(schedule, "x"))
 
 
+def _bands(schedule: Clauses) -> int:
+    found = schedule.take(f"(?:each|#) column ({'|'.join(_FRACTIONS)}|halve)s?")
+    if not found:
+        return schedule.number("the bands", "# column (?:band|block|slice)s?", 1)
+    bands = _FRACTIONS.get(found[-1], 2)
+    if found[1].isdigit() and int(found[1]) != bands:
+        raise AscendError(f"{found[0]!r} do not make a whole matrix.")
+    return bands
+
+
+def _pitch(schedule: Clauses, columns: int, line: int) -> int:
+    """Rows are padded as little as will make them aligned, or not, if a clause says which."""
+    found = schedule.take(
+        "(?:rows? |width )?(?:are |is )?(not |non-)?(?:512~b(?:yte)?~)?(mis|un)?aligned"
+        "(?: rows| width)?(?: to 512~b(?:ytes)?)?"
+    )
+    if not found:
+        return columns
+    return columns + (columns % line == 0) if found[1:] else round_up(columns, line)
+
+
 def _instruction(row: _Words) -> Rebuilt:
-    dtype, times = row.dtypes[0], row.shape.number("the count", "issued # times", 1)
+    dtype, times = row.dtypes.operands, row.shape.number("the count", "issued # times", 1)
     repeats = row.shape.number("the repeats", "# repeats?", 0)
     elements = row.shape.number("the size", "# elements", repeats * 256 // size_of(dtype))
-    if found := row.schedule.take(r"one isolated (\w+)"):
+    if found := row.schedule.take(r"1 isolated (\w+)"):
         return Rebuilt(repeated(row.chip, found[1].upper(), dtype, elements, times), on_core=True)
     if row.schedule.take("stride"):
         raise AscendError("a Program cannot set the stride between blocks.")
@@ -154,18 +236,25 @@ def _instruction(row: _Words) -> Rebuilt:
 def _attention(row: _Words) -> Rebuilt:
     shape, schedule = row.shape, row.schedule
     shape.skip("non~causal")
-    schedule.skip("all cores")
+    schedule.skip("all cores|non~causal")
+    if shape.take("causal") or schedule.take("causal"):
+        raise AscendError("causal attention has not been rebuilt.")
+    heads, queries, keys = shape.size("heads", 1), shape.size("Sq"), shape.size("Skv")
+    rows = schedule.number("the queries", "# query rows(?: each| per core)?", Tiling.queries)
+    step = schedule.number("the keys", "# keys per matmul", 0)
+    usual = gcd(keys, max(step, Tiling.hand_off_keys))
+    span = min(keys, schedule.number("the keys", "#(?: keys)? per hand~off", usual))
     tiling = Tiling(
-        schedule.number("the queries", "# query rows(?: each| per core)?", Tiling.queries),
-        schedule.number("the keys", "# keys per matmul", Tiling.matmul_keys),
-        schedule.number("the keys", "#(?: keys)? per hand~off", Tiling.hand_off_keys),
-        schedule.number("the lead", "# tiles? ahead", Tiling.ahead),
+        min(queries, rows),
+        min(keys, step) or min(span, Tiling.matmul_keys),
+        span,
+        schedule.number("the lead", r"(?:q ?k(?:\^?t)? )?# tiles? ahead", Tiling.ahead),
         schedule.number("the ring", "ring depth[ =]#", Tiling.ring),
     )
-    _unrolled("the count of matmuls in a hand-off", tiling.hand_off_keys // tiling.matmul_keys)
+    _unrolled("the count of matmuls in a hand-off", span // tiling.matmul_keys)
     cores = schedule.number("the cores", _CORES, row.chip.groups)
-    sizes = shape.size("heads", 1), shape.size("Sq"), shape.size("Skv"), shape.size("D")
-    return Rebuilt(attention(row.chip, *sizes, row.dtypes[0], cores, tiling))
+    sizes = heads, queries, keys, shape.size("D")
+    return Rebuilt(attention(row.chip, *sizes, row.dtypes.operands, cores, tiling))
 
 
 def _heads(shape: Clauses) -> tuple[int, int]:
@@ -175,26 +264,37 @@ def _heads(shape: Clauses) -> tuple[int, int]:
 
 def _recurrent(row: _Words) -> Rebuilt:
     shape, schedule = row.shape, row.schedule
-    if row.dtypes[-1] != "f32":
+    if row.dtypes.state != "f32":
         raise AscendError("only a float32 state has been rebuilt.")
     schedule.skip("vector only|state stays in ub")
     span = _unrolled("the window", schedule.number("the window", "#~token windows?", 8))
     cores = schedule.number("the cores", _CORES, 2 * row.chip.groups)
-    dtype = next((x for x in row.dtypes if x != "f32"), "bf16")
-    sizes = shape.size("B"), shape.size("T"), _heads(shape), (shape.size("K"), shape.size("V"))
-    return Rebuilt(recurrent(row.chip, *sizes, cores, span, dtype))
+    dtype = "bf16" if row.dtypes.operands == "f32" else row.dtypes.operands
+    sequences, heads, dims = shape.size("B"), _heads(shape), (shape.size("K"), shape.size("V"))
+
+    def build(tokens: int) -> Program:
+        return recurrent(row.chip, sequences, tokens, heads, dims, cores, span, dtype)
+
+    length = Length(shape.size("T"), span, build)
+    return Rebuilt(build(length.value), length=length)
 
 
 def _gated_delta(row: _Words) -> Rebuilt:
     shape, schedule = row.shape, row.schedule
-    side = schedule.size("chunk", 128)
-    if {shape.size("K"), shape.size("V")} != {side} or side not in (32, 64, 128):
-        raise AscendError("only K = V = chunk has been rebuilt, at 32, 64 or 128.")
+    chunk, dim = schedule.size("chunk", 128), shape.size("K")
+    if shape.size("V") != dim or not {chunk, dim} <= {32, 64, 128}:
+        raise AscendError("only K = V has been rebuilt, with K and the chunk at 32, 64 or 128.")
     schedule.skip("token~major")
     blocks = schedule.number("the blocks", f"# (?:persistent )?blocks?|{_CORES}", row.chip.groups)
-    sizes = shape.number("seqs", "(?:seqs|b)=#"), shape.size("T"), *_heads(shape)
+    sequences, heads = shape.number("seqs", "(?:seqs|b)=#"), _heads(shape)
     stage = getattr(gated_delta, row.kernel.removeprefix("gdn_pto_"))
-    return Rebuilt(stage(row.chip, gated_delta.Problem(*sizes, side, blocks, row.dtypes[0])))
+
+    def build(tokens: int) -> Program:
+        sizes = sequences, tokens, *heads, chunk, dim, blocks
+        return stage(row.chip, gated_delta.Problem(*sizes, row.dtypes.operands))
+
+    length = Length(shape.size("T"), chunk, build)
+    return Rebuilt(build(length.value), length=length)
 
 
 _READERS: list[tuple[str, str, Callable[[_Words], Rebuilt]]] = [

@@ -1,17 +1,20 @@
 """The modelled time of each row, and the errors against those that were measured."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.timing.engine import Simulation
+from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.timing.engine import MAX_EVENTS, Simulation
 from ascend_xla_backend.timing.profile import Profile
-from ascend_xla_backend.validation.families import family_of, rebuild
+from ascend_xla_backend.validation.families import Rebuilt, family_of, rebuild
 from ascend_xla_backend.validation.rows import Row
+from ascend_xla_backend.validation.work import events_in
+
+WHOLE_EVENTS = 25_000_000  # a longer row is extrapolated if it can be. None in measured.csv is
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Prediction:
     row: Row
     time_us: float | None
     reason: str = ""  # why there is no time
+    is_extrapolated: bool = False
 
     @property
     def error(self) -> float | None:
@@ -30,19 +34,48 @@ def predict(row: Row) -> Prediction:
     try:
         rebuilt = rebuild(row)
         require_legal(rebuilt.program)
-        profile = Profile(Simulation(rebuilt.program, {}, rebuilt.bypass_l2))
+        if not (rebuilt.length and (short := _shorter_length(rebuilt))):
+            return Prediction(row, _time(rebuilt, rebuilt.program))
+        second, first = (_time(rebuilt, rebuilt.length.build(n * short)) for n in (2, 1))
     except AscendError as error:
         return Prediction(row, None, str(error))
-    return Prediction(row, profile.time_us * (profile.busy["vector.V"] if rebuilt.on_core else 1))
+    time = first + (second - first) * (rebuilt.length.value / short - 1)
+    return Prediction(row, time, is_extrapolated=True)
+
+
+def _shorter_length(rebuilt: Rebuilt) -> int | None:
+    """The one to simulate, along with its double, if the whole is too much and they are less."""
+    work, length = _work(rebuilt.program), rebuilt.length
+    if not length or work <= WHOLE_EVENTS:
+        return None
+    short = length.step * max(1, length.value * WHOLE_EVENTS // (6 * work * length.step))
+    return short if 3 * short < length.value else None
+
+
+def _work(program: Program) -> int:
+    """In events. The first group has the most, which is enough to tell that a Program is small."""
+    most = events_in(program, 0) * program.groups
+    groups = range(program.groups)
+    return most if most <= WHOLE_EVENTS else sum(events_in(program, group) for group in groups)
+
+
+def _time(rebuilt: Rebuilt, program: Program) -> float:
+    if (work := _work(program)) > MAX_EVENTS:
+        raise AscendError(
+            f"it is too large to simulate: about {work // 10**6:,} million events, against a limit "
+            f"of {MAX_EVENTS // 10**6} million. Use a smaller shape."
+        )
+    profile = Profile(Simulation(program, {}, rebuilt.bypass_l2))
+    return profile.time_us * (profile.busy["vector.V"] if rebuilt.on_core else 1)
 
 
 def predict_all(rows: Iterable[Row]) -> Iterator[Prediction]:
-    """In order. The native model releases the interpreter's lock, so threads run side by side."""
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        yield from pool.map(predict, rows)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    """In order. The native model releases the interpreter's lock, so threads run side by side.
+
+    Unlike an executor's, this pool's threads do not hold up the exit after Ctrl-C.
+    """
+    with ThreadPool() as pool:
+        yield from pool.imap(predict, rows)
 
 
 def errors_by_group(predictions: Iterable[Prediction]) -> dict[str, list[float]]:

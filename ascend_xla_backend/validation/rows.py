@@ -14,6 +14,7 @@ from ascend_xla_backend.files import read_text
 MEASURED = Path(__file__).with_name("measured.csv")
 MAX_ROWS = 10_000
 _REQUIRED = ("id", "kernel", "device", "shape", "dtype", "schedule")
+_NO_TIME = r"#?n/?a|nan|none|null|[-?\N{EN DASH}\N{EM DASH}]*"
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ def read_rows(path: Path = MEASURED) -> list[Row]:
     text = read_text(path)
     for delimiter in ",;\t":
         records = _records(text, delimiter, path)
-        names = ([cell.lower() for cell in cells] for _, cells in records)
+        names = (list(map(_column, cells)) for _, cells in records)
         if header := next((x for x in names if set(_REQUIRED) <= set(x)), None):
             break
     else:
         raise AscendError(f"{path} has no header with the columns {', '.join(_REQUIRED)}. Add one.")
+    if "time_us" not in header and (other := {"time", "time_s", "time_ms", "time_ns"} & {*header}):
+        raise AscendError(f"{path} has a column {min(other)}. Give microseconds, as time_us.")
     rows = []
     for source, cells in records:
         values = dict(zip(header, cells, strict=False))
@@ -50,6 +53,13 @@ def read_rows(path: Path = MEASURED) -> list[Row]:
         if len(rows) > MAX_ROWS:
             raise AscendError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it.")
     return rows
+
+
+def _column(title: str) -> str:
+    """So `Time (us)` is `time_us`."""
+    text = title.casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
+    name = "_".join(re.findall(r"[^\W_]+", text))
+    return "time_us" if re.fullmatch("time_?(in_)?(us|usec|microseconds)", name) else name
 
 
 def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[Source, list[str]]]:
@@ -65,7 +75,7 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[Source, li
 
 def _time(cell: str, delimiter: str, source: Source) -> float | None:
     """A decimal comma is taken only where it cannot be a thousands separator."""
-    if not cell:
+    if re.fullmatch(_NO_TIME, cell.lower()):
         return None
     text = cell
     if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", cell):

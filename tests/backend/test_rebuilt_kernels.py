@@ -1,5 +1,7 @@
 """The kernels that the timing model is held against are safe, and compute what they stand for."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,13 +52,15 @@ SMALL = {
 }
 
 
-def small(name):
+def small(name, **cells):
     kernel, *rest = SMALL[name]
-    return rebuild(Row(name, kernel, "910B3", *rest)).program
+    return rebuild(replace(Row(name, kernel, "910B3", *rest), **cells)).program
 
 
-def run(name, *arrays):
-    results = ascend.run(small(name), *arrays, shuffle=1)
+def run(name, *arrays, **cells):
+    program = small(name, **cells)
+    assert ascend.check(program) == []
+    results = ascend.run(program, *arrays, shuffle=1)
     return [np.asarray(x, np.float64) for x in results]
 
 
@@ -90,50 +94,76 @@ def test_attention():
     np.testing.assert_allclose(o.reshape(3, 32, 32), expected, atol=1e-3)
 
 
-def test_the_recurrent_delta_rule():
-    shapes = ((2, 5, 2, 16), (2, 5, 2, 16), (2, 5, 4, 32))
-    narrow = [(normal(*x, seed=n) / 4).astype(jnp.bfloat16) for n, x in enumerate(shapes)]
-    g, beta = -abs(normal(2, 5, 4, 16, seed=3)), abs(normal(2, 5, 4, seed=4)) / 2
-    state = normal(2, 4, 16, 32, seed=5)
-    o, final = run(
-        "recurrent", *(x.reshape(10, -1) for x in (*narrow, g, beta)), state.reshape(-1, 32)
-    )
+@pytest.mark.parametrize(
+    ("dim", "keys", "step"), [(64, 512, 128), (256, 512, 128), (128, 512, 256), (128, 128, 64)]
+)
+def test_attention_with_other_heads_and_matmuls(dim, keys, step):
+    q, k, v = halves(128, dim), halves(keys, dim, seed=1), halves(keys, dim, seed=2)
+    weights = np.exp(q.astype(float) @ k.T / np.sqrt(dim))
+    cells = {"shape": f"Sq=128 Skv={keys} D={dim}", "schedule": f"F1; {step} keys per matmul"}
+    [o] = run("attention", q, k, v, **cells)
+    np.testing.assert_allclose(o, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-3)
+
+
+@pytest.mark.parametrize(("key", "value"), [(16, 32), (128, 128), (128, 256)])
+def test_the_recurrent_delta_rule(key, value):
+    shapes = ((2, 5, 2, key), (2, 5, 2, key), (2, 5, 4, value))
+    narrow = [(normal(*x, seed=n) / key**0.5).astype(jnp.bfloat16) for n, x in enumerate(shapes)]
+    g, beta = -abs(normal(2, 5, 4, key, seed=3)), abs(normal(2, 5, 4, seed=4)) / 2
+    state = normal(2, 4, key, value, seed=5)
+    arrays = *(x.reshape(10, -1) for x in (*narrow, g, beta)), state.reshape(-1, value)
+    o, final = run("recurrent", *arrays, shape=f"B=2 T=5 Hk=2 Hv=4 K={key} V={value}")
     q, k, v = (x.astype(float).repeat(4 // x.shape[2], 2) for x in narrow)
     for t in range(5):
         state = state * np.exp(g[:, t, :, :, None])
         delta = beta[:, t, :, None] * (v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], state))
         state = state + k[:, t, :, :, None] * delta[:, :, None]
         expected = np.einsum("bhk,bhkv->bhv", q[:, t], state)
-        np.testing.assert_allclose(o.reshape(2, 5, 4, 32)[:, t], expected, atol=1e-2)
+        np.testing.assert_allclose(o.reshape(2, 5, 4, value)[:, t], expected, atol=1e-2)
     np.testing.assert_allclose(final.reshape(state.shape), state, atol=1e-5)
 
 
-def gates():
+at_each_chunk_and_dim = pytest.mark.parametrize(("chunk", "dim"), [(32, 32), (32, 64), (64, 32)])
+
+
+def gates(chunk):
     """[head, chunk, token], summed within each chunk."""
-    return np.cumsum(-abs(normal(2, 9, 32, seed=7)) / 20, -1)
+    return np.cumsum(-abs(normal(2, 9, chunk, seed=7)) / 20, -1)
 
 
-def test_kkt():
-    k, g, beta = halves(9, 32, 32, scale=0.2), gates(), abs(halves(2, 9, 32, seed=1)) / 4
-    mask = np.tri(32, k=-1, dtype=np.float32)
-    [a] = run("kkt", k.reshape(288, 32), g.reshape(2, 288), beta.reshape(2, 288), mask)
+def sized(chunk, dim):
+    shape = f"seqs=3 T={3 * chunk} Hk=1 Hv=2 K={dim} V={dim}"
+    return {"shape": shape, "schedule": f"K3; chunk={chunk}; 2 persistent blocks"}
+
+
+@at_each_chunk_and_dim
+def test_kkt(chunk, dim):
+    k, g, beta = (
+        halves(9, chunk, dim, scale=0.2),
+        gates(chunk),
+        abs(halves(2, 9, chunk, seed=1)) / 4,
+    )
+    mask = np.tri(chunk, k=-1, dtype=np.float32)
+    arrays = k.reshape(-1, dim), g.reshape(2, -1), beta.reshape(2, -1), mask
+    [a] = run("kkt", *arrays, **sized(chunk, dim))
     decay = np.minimum(beta[..., None] * np.exp(g[..., None] - g[:, :, None]), 1) * mask
     expected = np.einsum("cid,cjd,hcij->cihj", k.astype(float), k, decay)
-    np.testing.assert_allclose(a.reshape(9, 32, 2, 32), expected, atol=1e-3)
+    np.testing.assert_allclose(a.reshape(9, chunk, 2, chunk), expected, atol=1e-3)
 
 
-def test_chunk_h():
-    k, g = halves(9, 32, 32, scale=0.2), gates()
-    w, u = (halves(9, 32, 2, 32, seed=n, scale=0.2) for n in (1, 2))
-    results = run("chunk_h", *(x.reshape(288, -1) for x in (k, w, u)), g.reshape(2, 288))
-    v, snapshots = (x.reshape(9, 32, 2, 32) for x in results)
-    for head, chunk in np.ndindex(2, 9):
-        if chunk % 3 == 0:
-            state = np.zeros((32, 32))
-        np.testing.assert_allclose(snapshots[chunk, :, head], state, atol=2e-3)
-        fresh, gate = u[chunk, :, head] - w[chunk, :, head] @ state, g[head, chunk]
-        np.testing.assert_allclose(v[chunk, :, head], fresh, atol=2e-3)
-        state = state * np.exp(gate[-1]) + (k[chunk].T * np.exp(gate[-1] - gate)) @ fresh
+@at_each_chunk_and_dim
+def test_chunk_h(chunk, dim):
+    k, g = halves(9, chunk, dim, scale=0.2), gates(chunk)
+    w, u = (halves(9, chunk, 2, dim, seed=n, scale=0.2) for n in (1, 2))
+    arrays = *(x.reshape(9 * chunk, -1) for x in (k, w, u)), g.reshape(2, -1)
+    v, snapshots = (x.reshape(9, -1, 2, dim) for x in run("chunk_h", *arrays, **sized(chunk, dim)))
+    for head, n in np.ndindex(2, 9):
+        if n % 3 == 0:
+            state = np.zeros((dim, dim))
+        np.testing.assert_allclose(snapshots[n, :, head], state, atol=2e-3)
+        fresh, gate = u[n, :, head] - w[n, :, head] @ state, g[head, n]
+        np.testing.assert_allclose(v[n, :, head], fresh, atol=2e-3)
+        state = state * np.exp(gate[-1]) + (k[n].T * np.exp(gate[-1] - gate)) @ fresh
 
 
 @pytest.mark.parametrize(

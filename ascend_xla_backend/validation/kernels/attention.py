@@ -14,9 +14,11 @@ from ascend_xla_backend.program.program import GROUP, LANE, Program, Tile
 from ascend_xla_backend.validation.builder import (
     Builder,
     Core,
+    Relay,
     flat,
     part,
     require_multiple,
+    reshaped,
     transposed,
     window,
 )
@@ -52,6 +54,8 @@ def attention(
     require_multiple(
         "a core's queries", tiling.queries, 16 * tiling.hand_off_keys // tiling.matmul_keys
     )
+    require_multiple("D", dim, 16)
+    require_multiple("a matmul's count of keys", tiling.matmul_keys, 16)
     if not tiling.ahead < tiling.ring < chip.core_flag_depth:
         raise AscendError(f"a ring of {tiling.ring} cannot run {tiling.ahead} tiles ahead.")
     return _Attention(chip, heads, queries, keys, dim, dtype, cores, tiling).program()
@@ -110,32 +114,43 @@ class _Attention(Builder):
     def _write_cube(self) -> None:
         core, dim, dtype = self.cube, self.dim, self.dtype
         rows, step, span = self.tiling.queries, self.tiling.matmul_keys, self.tiling.hand_off_keys
-        require_multiple("D", dim, step)
-        require_multiple("the keys in a matmul", step, dim)
+        width, size = max(step, dim), size_of(dtype)
 
-        def staged(height: int) -> tuple[Tile, Tile]:
-            return core.tile("L1", dtype, height, dim), core.tile("L1", dtype, rows, step)
+        def room(buffer: str, each: int, least: int, most: int) -> int:
+            """How many things of `each` bytes to put in what is left of a buffer."""
+            return max(least, min(most, (self.chip.capacity(buffer) - core.used(buffer)) // each))
+
+        def staged() -> tuple[Tile, Tile, Relay]:
+            tiles = core.tile("L1", dtype, step, dim), core.tile("L1", dtype, rows, step)
+            return *tiles, core.relay("MTE2", "MTE1")
 
         q, q_relay = core.tile("L1", dtype, rows, dim), core.relay("MTE2", "MTE1")
-        inputs = cycle([(*staged(step), core.relay("MTE2", "MTE1")) for _ in range(4)])
+        inputs = cycle([staged() for _ in range(room("L1", step * (dim + rows) * size, 1, 4))])
         totals = cycle(
-            [(core.tile("L0C", "f32", rows, step), core.relay("M", "FIX")) for _ in range(2)]
+            [
+                (core.tile("L0C", "f32", rows, width), core.relay("M", "FIX"))
+                for _ in range(room("L0C", rows * width * 4, 1, 2))
+            ]
         )
-        multiplier = Multiplier(core, dtype, rows, step, dim)
+        sides = ("L0A", rows), ("L0B", width)
+        depth = 16 * min(room(x, 2 * 16 * side * size, 1, width // 16) for x, side in sides)
+        multiplier = Multiplier(core, dtype, rows, width, depth)
 
         def score(first_key: Index, number: Index, slot: int) -> None:
             for key in range(0, span, step):
                 (k, _, relay), (total, total_relay) = next(inputs), next(totals)
+                total = reshaped(total, rows, step)
                 with relay.on("MTE2"):
                     core.do("TLOAD", k, window(self.k, first_key + number * span + key, 0, k.shape))
                 with relay.on("MTE1"), total_relay.on("M"):
-                    multiplier.multiply(total, q, transposed(k))
+                    multiplier.multiply_whole(total, q, transposed(k))
                 with total_relay.on("FIX"):
                     core.do("TSTORE", part(self.scores[slot], 0, key, total.shape), total)
             core.do("signal_core", "FIX", SCORES_READY)
 
         def weigh(first_key: Index, number: Index, slot: int) -> None:
             total, total_relay = next(totals)
+            total = reshaped(total, rows, dim)
             core.do("wait_core", WEIGHTS_READY)
             with total_relay.on("M"):
                 for key in range(0, span, step):
@@ -146,7 +161,7 @@ class _Attention(Builder):
                         )
                         core.do("TLOAD", p, part(self.weights[slot], 0, key, p.shape))
                     with relay.on("MTE1"):
-                        multiplier.multiply(total, p, v, add=key > 0)
+                        multiplier.multiply_whole(total, p, v, add=key > 0)
             with total_relay.on("FIX"):
                 core.do("TSTORE", self.values[slot], total)
             core.do("signal_core", "FIX", VALUES_READY)
@@ -159,10 +174,13 @@ class _Attention(Builder):
                 self._pipeline(core, partial(score, first_key), partial(weigh, first_key))
 
     def _write_vector(self) -> None:
-        """A core takes half of the queries, in slices with as many scores as half a matmul's."""
+        """A core takes half of the queries, in slices with at most half a matmul's scores."""
         core, tiling, span = self.vector, self.tiling, self.tiling.hand_off_keys
         rows = tiling.queries // 2
         height = rows * tiling.matmul_keys // span
+        room = self.chip.capacity("UB") - 4 * rows * (2 * self.dim + 3 + tiling.ring)
+        while height * span * (3 * 4 + size_of(self.dtype)) > room and height % 16 == 0:
+            height //= 2
         inputs = cycle(
             [(core.tile("UB", "f32", height, span), core.relay("MTE2", "V")) for _ in range(2)]
         )

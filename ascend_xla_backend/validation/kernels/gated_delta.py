@@ -19,6 +19,8 @@ from ascend_xla_backend.validation.builder import (
     flat,
     part,
     require_multiple,
+    reshaped,
+    rows_of,
     transposed,
     window,
 )
@@ -29,20 +31,19 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class Problem:
-    """A chunk has as many tokens as a head has channels, so every tile is square."""
-
     sequences: int
     tokens: int  # in each
     key_heads: int
     heads: int
-    side: int
+    chunk: int
+    dim: int  # of a key, and of a value
     blocks: int
     dtype: str = "f16"
 
     def __post_init__(self) -> None:
-        require_multiple("T", self.tokens, self.side)
+        require_multiple("T", self.tokens, self.chunk)
         require_multiple("Hv", self.heads, self.key_heads)
-        require_multiple("the chunk", self.side, 2 * FRACTAL)
+        require_multiple("the chunk", self.chunk, 2 * FRACTAL)
 
     @property
     def length(self) -> int:
@@ -50,12 +51,14 @@ class Problem:
 
     def chunks(self, core: Core) -> Iterator[tuple[Index, Index]]:
         """The first token and the head of each chunk that falls to this block."""
-        for job in core.loop(self.length // self.side * self.heads, GROUP, self.blocks):
+        for job in core.loop(self.length // self.chunk * self.heads, GROUP, self.blocks):
             chunk, head = core.divide(job, self.heads)
-            yield chunk * self.side, head
+            yield chunk * self.chunk, head
 
-    def tile_of(self, array: Tensor, token: Index, head: Index) -> Window:
-        return window(array, token, head * self.side, (self.side, self.side))
+    def tile_of(self, array: Tensor, token: Index, head: Index, width: int = 0) -> Window:
+        """A chunk of a head, which has `dim` channels unless `width` says otherwise."""
+        width = width or self.dim
+        return window(array, token, head * width, (self.chunk, width))
 
     def keys_of(self, core: Core, k: Tensor, token: Index, head: Index) -> Window:
         return self.tile_of(k, token, core.let("div", head, self.heads // self.key_heads))
@@ -67,9 +70,9 @@ def _half(whole: Window) -> Window:
 
 def kkt(chip: Chip, problem: Problem) -> Program:
     """A[i, j] = (k_i . k_j) exp(min(g_i + log beta_i - g_j, 0)), under a mask."""
-    side, half, dtype = problem.side, problem.side // 2, problem.dtype
+    side, half, dim, dtype = problem.chunk, problem.chunk // 2, problem.dim, problem.dtype
     build = Builder("kkt", chip, problem.blocks, 2 * side * side * 2)
-    k = build.operand("k", dtype, problem.length, problem.key_heads * side)
+    k = build.operand("k", dtype, problem.length, problem.key_heads * dim)
     gates = build.operand("g", "f32", problem.heads, problem.length)
     betas = build.operand("beta", dtype, problem.heads, problem.length)
     masks = build.operand("mask", "f32", side, side)
@@ -87,8 +90,8 @@ def kkt(chip: Chip, problem: Problem) -> Program:
             core.assign(turn, 1 - turn)
 
     core = build.cube
-    keys, total = core.tile("L1", dtype, side, side), core.tile("L0C", "f32", side, side)
-    left, right = (core.tile(buffer, dtype, side, side) for buffer in ("L0A", "L0B"))
+    keys, total = core.tile("L1", dtype, side, dim), core.tile("L0C", "f32", side, side)
+    left, right = core.tile("L0A", dtype, side, dim), core.tile("L0B", dtype, dim, side)
     for token, head, slot in slots(core):
         core.do("wait_core", free)
         with core.in_sequence():
@@ -128,7 +131,7 @@ def kkt(chip: Chip, problem: Problem) -> Program:
             core.do("TMUL", wide, wide, decay)
             core.do("TMUL", wide, wide, mask)
             core.do("TCVT", narrow, wide, "RINT")
-            core.do("TSTORE", _half(problem.tile_of(a, token, head)), narrow)
+            core.do("TSTORE", _half(problem.tile_of(a, token, head, side)), narrow)
     return build.program()
 
 
@@ -138,7 +141,7 @@ def solve_tril(chip: Chip, problem: Problem) -> Program:
     Diagonal blocks are placed at their fractals' addresses. The emulator does not lay fractals
     out as the cube does, so it cannot check this kernel's numbers.
     """
-    side, dtype = problem.side, problem.dtype
+    side, dtype = problem.chunk, problem.dtype
     build = Builder("solve_tril", chip, problem.blocks)
     a = build.operand("a", dtype, problem.length, problem.heads * side)
     constants = build.operand("identity_and_zero", dtype, 2 * side, side)
@@ -172,7 +175,7 @@ def solve_tril(chip: Chip, problem: Problem) -> Program:
         core.do("TLOAD", tile, window(constants, number * side, 0, tile.shape))
     for token, head in problem.chunks(core):
         with m_relay.on("MTE2"):
-            core.do("TLOAD", m, problem.tile_of(a, token, head))
+            core.do("TLOAD", m, problem.tile_of(a, token, head, side))
         with m_relay.on("MTE1"):
             power: Factor = partial(diagonal, m, FRACTAL, 0, 1)
             compute(x, (one, one), (one, power))
@@ -186,66 +189,79 @@ def solve_tril(chip: Chip, problem: Problem) -> Program:
                 even, odd = (partial(diagonal, x, size, first, 2) for first in (0, 1))
                 size *= 2
                 compute(y, (one, one), (m, even))
-                result = x if size < side else problem.tile_of(inverse, token, head)
+                result = x if size < side else problem.tile_of(inverse, token, head, side)
                 compute(result, (even, one), (odd, y))
     return build.program()
 
 
 def chunk_h(chip: Chip, problem: Problem) -> Program:
     """For each sequence and head, chunk after chunk: V' = U - W S, then S = S decayed + K^T V'."""
-    side, half, dtype, heads = problem.side, problem.side // 2, problem.dtype, problem.heads
-    build = Builder("chunk_h", chip, problem.blocks, 3 * side * side * 2)
-    k = build.operand("k", dtype, problem.length, problem.key_heads * side)
-    w, u = (build.operand(name, dtype, problem.length, heads * side) for name in "wu")
+    chunk, dim, dtype, heads = problem.chunk, problem.dim, problem.dtype, problem.heads
+    half, side, count = chunk // 2, max(chunk, dim), problem.tokens // chunk
+    build = Builder("chunk_h", chip, problem.blocks, 3 * side * dim * 2)
+    k = build.operand("k", dtype, problem.length, problem.key_heads * dim)
+    w, u = (build.operand(name, dtype, problem.length, heads * dim) for name in "wu")
     gates = build.operand("g", "f32", heads, problem.length)
-    v, snapshots = (build.result(name, dtype, problem.length, heads * side) for name in ("v", "h"))
-    shared, decayed, product = (
-        build.scratch(n * side * side * 2, dtype, side, side) for n in range(3)
+    v = build.result("v", dtype, problem.length, heads * dim)
+    snapshots = build.result("h", dtype, problem.sequences * count * dim, heads * dim)
+    shared, decayed, recalled, update = (
+        build.scratch(slot * side * dim * 2, dtype, rows, dim)
+        for slot, rows in ((0, dim), (1, chunk), (2, chunk), (2, dim))
     )
     to_cube, to_vector = 0, 1
 
     def walks(core: Core) -> Iterator[tuple[Index, Iterator[Index]]]:
+        """Each head, and the numbers of its chunks."""
         for job in core.loop(problem.sequences * heads, GROUP, problem.blocks):
             sequence, head = core.divide(job, heads)
-            yield head, core.loop((sequence + 1) * problem.tokens, sequence * problem.tokens, side)
+            yield head, core.loop((sequence + 1) * count, sequence * count)
 
     core = build.cube
-    first, second = (core.tile("L1", dtype, side, side) for _ in range(2))
-    left, right = (core.tile(buffer, dtype, side, side) for buffer in ("L0A", "L0B"))
-    total = core.tile("L0C", "f32", side, side)
-    for head, tokens in walks(core):
-        for token in tokens:
-            for a, b, view in (
-                (problem.tile_of(w, token, head), shared, first),
-                (decayed, problem.tile_of(v, token, head), transposed(first)),
+    first, second = core.tile("L1", dtype, chunk, dim), core.tile("L1", dtype, side, dim)
+    slots = core.tile("L0A", dtype, chunk, dim), core.tile("L0B", dtype, side, dim)
+    totals = core.tile("L0C", "f32", side, dim)
+    for head, numbers in walks(core):
+        for number in numbers:
+            token = number * chunk
+            for a, b, view, product in (
+                (problem.tile_of(w, token, head), shared, first, recalled),
+                (decayed, problem.tile_of(v, token, head), transposed(first), update),
             ):
+                left, total = reshaped(slots[0], *view.shape), reshaped(totals, view.rows, dim)
+                staged, right = (reshaped(x, b.rows, dim) for x in (second, slots[1]))
                 core.do("wait_core", to_cube)
                 with core.in_sequence():
                     core.do("TLOAD", first, a)
-                    core.do("TLOAD", second, b)
+                    core.do("TLOAD", staged, b)
                     core.do("TEXTRACT", left, view)
-                    core.do("TEXTRACT", right, second)
+                    core.do("TEXTRACT", right, staged)
                     core.do("TMATMUL", total, left, right)
                     core.do("TSTORE", product, total)
                     core.do("signal_core", "FIX", to_vector)
 
     core = build.vector
-    state, wide, other = (core.tile("UB", "f32", half, side) for _ in range(3))
-    narrow, keys = (core.tile("UB", dtype, half, side) for _ in range(2))
+    state, wide, spare = (core.tile("UB", "f32", n // 2, dim) for n in (dim, chunk, side))
+    staging, keys = (core.tile("UB", dtype, n // 2, dim) for n in (side, chunk))
+    other, narrow = (rows_of(x, 0, half) for x in (spare, staging))
+    other_state, narrow_state = (rows_of(x, 0, dim // 2) for x in (spare, staging))
     g, last = core.tile("UB", "f32", 1, half), core.tile("UB", "f32", 1, 1)
-    for head, tokens in walks(core):
+    for head, numbers in walks(core):
         core.do("TEXPANDS", state, 0.0)
-        for token in tokens:
+        for number in numbers:
+            token, snapshot = (
+                number * chunk,
+                window(snapshots, number * dim, head * dim, (dim, dim)),
+            )
             with core.in_sequence():
-                core.do("TCVT", narrow, state, "RINT")
-                core.do("TSTORE", _half(shared), narrow)
-                core.do("TSTORE", _half(problem.tile_of(snapshots, token, head)), narrow)
+                core.do("TCVT", narrow_state, state, "RINT")
+                core.do("TSTORE", _half(shared), narrow_state)
+                core.do("TSTORE", _half(snapshot), narrow_state)
                 core.do("signal_core", "MTE3", to_cube)
 
                 core.do("TLOAD", keys, _half(problem.keys_of(core, k, token, head)))
                 core.do("TLOAD", narrow, _half(problem.tile_of(u, token, head)))
                 core.do("TLOAD", g, window(gates, head, token + LANE * half, g.shape))
-                core.do("TLOAD", last, window(gates, head, token + side - 1, last.shape))
+                core.do("TLOAD", last, window(gates, head, token + chunk - 1, last.shape))
                 core.do("TROWEXPANDSUB", g, g, transposed(last))
                 core.do("TMULS", g, g, -1.0)
                 core.do("TEXP", g, g)
@@ -255,7 +271,7 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
                 core.do("TCVT", wide, narrow, "RINT")
 
                 core.do("wait_core", to_vector)
-                core.do("TLOAD", narrow, _half(product))
+                core.do("TLOAD", narrow, _half(recalled))
                 core.do("TCVT", other, narrow, "RINT")
                 core.do("TSUB", wide, wide, other)
                 core.do("TCVT", narrow, wide, "RINT")
@@ -266,7 +282,7 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
                 core.do("TEXP", last, last)
                 core.do("TROWEXPANDMUL", flat(state), flat(state), transposed(last))
                 core.do("wait_core", to_vector)
-                core.do("TLOAD", narrow, _half(product))
-                core.do("TCVT", other, narrow, "RINT")
-                core.do("TADD", state, state, other)
+                core.do("TLOAD", narrow_state, _half(update))
+                core.do("TCVT", other_state, narrow_state, "RINT")
+                core.do("TADD", state, state, other_state)
     return build.program()

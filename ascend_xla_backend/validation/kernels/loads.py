@@ -21,11 +21,13 @@ def loads(
     order: Order = "split",
     bands: int = 1,
     passes: int = 1,
+    pitch: int | None = None,
 ) -> Program:
     """The columns are cut into `bands`, and each band is read `passes` times before the next."""
     build = Builder("loads", chip, -(-cores // 2) if buffer == "UB" else cores)
     core, number = (build.vector, VECTOR_CORE) if buffer == "UB" else (build.cube, GROUP)
-    x, target = build.operand("x", dtype, *shape), core.tile(buffer, dtype, *tile)
+    x = build.operand("x", dtype, shape[0], pitch or shape[1])
+    target = core.tile(buffer, dtype, *tile)
     (rows, columns), width = shape, shape[1] // bands
     require_multiple("the width", columns, bands)
     share = -(-rows // cores) if order == "split" else rows

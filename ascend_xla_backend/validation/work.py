@@ -1,0 +1,39 @@
+"""Estimates how long a hand-written Program takes to simulate, without running it."""
+
+from ascend_xla_backend.ir.control import Body, For, If, Let
+from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.ir.memory import Window
+from ascend_xla_backend.ir.scalars import INTEGER_OPERATIONS, name_of, substitute
+from ascend_xla_backend.program.program import GROUP, LANE, Program
+
+# As the engine counts them.
+LINE_BYTES, BURST_LINES, BURST_EVENTS, TURN_EVENTS = 512, 32, 4, 3
+
+
+def events_in(program: Program, group: int) -> int:
+    """For one core group. Each loop's first turn stands for the rest."""
+    cores = (program.cube, 1), (program.vector, 2)
+    return sum(n * _events(body, {name_of(GROUP): group, name_of(LANE): 0}) for body, n in cores)
+
+
+def _events(body: Body, values: dict[str, int]) -> int:
+    total = len(body)
+    for item in body:
+        if isinstance(item, Let):
+            operands = (substitute(x, values) for x in item.operands)
+            values[name_of(item.target)] = int(INTEGER_OPERATIONS[item.name](*operands))
+        elif isinstance(item, If):
+            total += _events(item.body, values) if substitute(item.condition, values) else 0
+        elif isinstance(item, For):
+            start, stop = (substitute(x, values) for x in (item.start, item.stop))
+            values[name_of(item.index)] = start
+            turns = max(0, -(-(stop - start) // item.step))
+            total += turns * (TURN_EVENTS + _events(item.body, values))
+        else:
+            total += BURST_EVENTS * sum(_bursts(x) for x in item.operands if isinstance(x, Window))
+    return total
+
+
+def _bursts(window: Window) -> int:
+    lines = window.rows * -(-window.columns * size_of(window.dtype) // LINE_BYTES)
+    return -(-lines // BURST_LINES)
