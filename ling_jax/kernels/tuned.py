@@ -1,5 +1,6 @@
 """Finds a kernel's tuned schedule: the user's own, or one that comes with the package."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,8 +14,11 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend
 
 SHIPPED = Path(__file__).with_name("schedules.json")
-# Sizes that change a schedule's speed, but not its legality.
-NEAR = ("tokens", "heads", "inputs", "outputs", "experts")
+# Sizes that change a schedule's speed but not its legality, each with the least and the greatest
+# ratio of the stored size to the wanted one. A matmul's blocks suit only a like matrix, and leave
+# cores idle on far fewer tokens. KDA's and MLA's suit any count of tokens and heads.
+_MATMUL = {"tokens": (0, 2), **dict.fromkeys(("inputs", "outputs", "experts"), (0.5, 2))}
+_HEADS = dict.fromkeys(("tokens", "heads"), (0, math.inf))
 
 _Schedule = TypeVar("_Schedule")
 Key = tuple[str, Mapping[str, Any]]  # a kernel and its shape
@@ -41,7 +45,8 @@ def tuned_schedule(
         return None
     if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:
         wanted.append((kernel, shape))
-    values = ascend.tuned(kernel, shape, near=NEAR, stores=[SHIPPED])
+    near = _HEADS if "heads" in shape else _MATMUL
+    values = ascend.tuned(kernel, shape, near=near, stores=[SHIPPED])
     try:
         return None if values is None else kind(**values)
     except (TypeError, LingError) as error:

@@ -163,13 +163,32 @@ def test_the_nearest_shape_and_chip_win_and_then_the_users_own(tmp_path):
 
     for entry in ((32, "910B3", 1), (4096, "910B3", 2), (4096, "910B2", 3)):
         save(*entry, tmp_path / "more.json")
-    assert [rows(n, "910B3") for n in (1, 256, 512)] == [1, 1, 2]
+    assert [rows(n, "910B3") for n in (15, 16, 1024, 2048, 10**6)] == [None, 1, 1, 2, 2]
+    assert [rows(n, "910B3", {"tokens": (0.5, 99)}) for n in (1, 512, 10**6)] == [1, 2, None]
     assert rows(512, "910B3", near=()) is None
     assert (rows(4096, "910_9382"), rows(4096, "910B4")) == (3, 2)
     assert rows(4096, extend_chip("small", "910B3", {"ub_kib": 64})) is None
     save(4096, "910B3", 5)
     save(4096, "910B3", (6, 7))
     assert (rows(4096, "910B3"), rows(32, "910B3")) == ((6, 7), 1)
+
+
+def test_a_store_keeps_its_mode_and_the_keys_that_are_not_known(tmp_path):
+    path, shape = tmp_path / "s.json", {"tokens": 1, "dtype": "f"}
+    entry = {
+        "kernel": "k",
+        "shape": shape,
+        "chip": "910B3",
+        "schedule": {},
+        "time_us": 2,
+        "by": "x",
+    }
+    path.write_text(json.dumps({"format": "1", "schedules": [entry], "note": ["mine"]}))
+    path.chmod(0o640)
+    save(2, "910B3", 8, path)
+    content = json.loads(path.read_text())
+    assert (content["format"], content["note"], content["schedules"][0]) == (1, ["mine"], entry)
+    assert len(store.read_store(path)) == 2 and path.stat().st_mode & 0o777 == 0o640
 
 
 def test_searches_that_end_together_lose_nothing():
@@ -192,6 +211,7 @@ def test_a_store_of_format_1_stays_readable(encoding, tmp_path):
         ("{", "is not a file of tuned schedules"),
         ("[]", "is not a file of tuned schedules"),
         ('{"format": 1, "schedules": [{}]}', "it lacks 'shape'"),
+        ('{"format": "one"}', "its format is 'one'"),
         ('{"format": 2}', "Upgrade ling-jax"),
     ],
 )
@@ -208,3 +228,22 @@ def test_the_command(run):
     assert result["schedule"] == {"rows": 32} and result["trials"][1]["time_us"] is None
     assert '"kernel": "exponential"' in Path(os.environ["ASCEND_SCHEDULES"]).read_text()
     assert "is not NAME=A,B,C" in run(f"tune {target} --try 32").error
+    assert "both --set and --try" in run(f"tune {target} --try rows=32 --set rows=8").error
+    assert "gives `way` twice" in run(f"tune {target} --try rows=32 --set way=a --set way=b").error
+
+
+def scaled(x, rows, factor=1, way="right"):
+    return exponential(x, rows, way) * factor
+
+
+def scaled_reference(x, factor=1):
+    return jnp.exp(x) * factor
+
+
+def test_fixed_keywords_reach_the_reference_and_the_key_and_repeated_options_add_up(run):
+    target = f"{__name__}:scaled f32[640,128] --reference {__name__}:scaled_reference"
+    result = run(f"tune {target} --try rows=32 --try rows=7 --set factor=3 --set way=right --json")
+    assert len(json.loads(result.out)["trials"]) == 2
+    shape = {"arguments": "float32[640,128]", "factor": 3, "way": "right"}
+    assert ascend.tuned("scaled", shape) == {"rows": 32}
+    assert ascend.tuned("scaled", shape | {"factor": 1}) is None
