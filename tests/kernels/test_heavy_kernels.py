@@ -15,6 +15,7 @@ import ascend_xla_backend as ascend
 from ling_jax import kernels
 from ling_jax.config import read_config
 from ling_jax.kernels.attention.api import attend
+from ling_jax.kernels.attention.pallas import Tiles, _page_index
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.experts.api import mix_experts
@@ -172,3 +173,10 @@ def test_the_checker_reports_every_harmful_removal_of_a_synchronisation(case):
     for call in ascend.record(function, *arguments):
         counts = survey(call, orders=3, every=7)
         assert counts["harmful"] > 0 and counts["missed"] == 0
+
+
+@pytest.mark.parametrize(("wide", "pages"), [(2, [1, 5, 5, 5, 5]), (0, [1] * 5)])
+def test_a_page_that_only_wide_steps_use_stays_put_after_them(wide, pages):
+    tiles = Tiles(*(jnp.array([x]) for x in (0, 0, 11 * 16, wide, 5)))
+    index, table = _page_index(1, 16, AttentionSchedule(pages=4)), jnp.arange(11)[None]
+    assert [index(0, 0, 0, step, *tiles, table)[0] for step in range(5)] == pages

@@ -123,7 +123,8 @@ def _page_index(number: int, page_size: int, schedule: AttentionSchedule) -> Cal
 
     def index(tile: Array, _: Array, split: Array, step: Array, *refs: Ref) -> Any:
         tiles, table = Tiles(*refs[:-1]), refs[-1]
-        step = jnp.minimum(step, tiles.wide[tile] if number else tiles.steps[tile] - 1)
+        uses = tiles.wide[tile] if number else tiles.steps[tile]
+        step = jnp.minimum(step, jnp.maximum(uses - 1, 0))
         page = (tiles.round_at(tile, step, schedule.pages) + number) * schedule.splits + split
         last = lax.div(tiles.length[tile] - 1, page_size)
         return table[tiles.row[tile], jnp.minimum(page, last)], 0, 0
