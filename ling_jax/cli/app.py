@@ -1,11 +1,13 @@
 """The ling-jax command, and what all its subcommands share."""
 
+import inspect
 import io
 import logging
 import sys
 from collections.abc import Callable
+from functools import wraps
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +18,9 @@ from ling_jax.cli.plan import plan
 from ling_jax.cli.tune import tune
 from ling_jax.errors import LingError
 from sharding import ShardingError
+
+# The options, of any command, that set how much memory it takes.
+_SIZES = ("prefill_chunk", "max_num_seqs", "tokens", "sequences", "shape")
 
 
 def main() -> None:
@@ -60,9 +65,24 @@ def _run(app: typer.Typer) -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    for command in app.registered_commands:
+        command.callback = command.callback and _advising_on_memory(command.callback)
     try:
         app()
     except (LingError, AscendError, ShardingError) as error:
         sys.exit(f"error: {error}")
-    except MemoryError:
-        sys.exit("error: out of memory. Lower --prefill-chunk or --max-num-seqs.")
+
+
+def _advising_on_memory(command: Callable[..., None]) -> Callable[..., None]:
+    names = (name for name in _SIZES if name in inspect.signature(command).parameters)
+    options = " or ".join(f"--{name.replace('_', '-')}" for name in names)
+    advice = f"Lower {options}." if options else "Close other programs, or use a larger machine."
+
+    @wraps(command)
+    def run(*arguments: Any, **keywords: Any) -> None:
+        try:
+            command(*arguments, **keywords)
+        except MemoryError:
+            sys.exit(f"error: out of memory. {advice}")
+
+    return run
