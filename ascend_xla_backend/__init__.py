@@ -11,6 +11,7 @@ from ascend_xla_backend.frontend.interpreter import register_rule
 from ascend_xla_backend.hook import current_chip, emulate
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.tiler.tiled import Tiled, tile
 from ascend_xla_backend.timing.profile import Profile, profile
 from ascend_xla_backend.tuning.search import Tuning, tune
 from ascend_xla_backend.tuning.store import tuned
@@ -22,6 +23,7 @@ __all__ = [
     "Diagnostic",
     "Profile",
     "Program",
+    "Tiled",
     "Tuning",
     "check",
     "compile",
@@ -34,6 +36,7 @@ __all__ = [
     "record",
     "register_rule",
     "run",
+    "tile",
     "tune",
     "tuned",
 ]

@@ -1,6 +1,7 @@
 """Everything private that the backend needs from JAX, and what differs between its versions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jax._src import source_info_util
@@ -37,6 +38,11 @@ def source_of(equation: Any) -> Source | None:
     """The innermost frame outside JAX: a line of the user's kernel."""
     frame = source_info_util.user_frame(equation.source_info.traceback)
     return Source(frame.file_name, frame.start_line) if frame else None
+
+
+def attributed_to(traceback: Any) -> AbstractContextManager[Any]:
+    """Equations that are traced inside take their source from an earlier equation's traceback."""
+    return source_info_util.user_context(traceback)
 
 
 def source_of_kernel(jaxpr: Any) -> Source | None:

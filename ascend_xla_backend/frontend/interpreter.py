@@ -127,6 +127,10 @@ def _plain(param: Any) -> Any:
     return int(param) if isinstance(param, np.integer) else param
 
 
+def has_rule(primitive: str) -> bool:
+    return primitive in _RULES
+
+
 def rule(*primitives: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(primitives, function))

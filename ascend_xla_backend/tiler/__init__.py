@@ -1,0 +1,1 @@
+"""Turns a function of whole tensors into Pallas kernels."""

@@ -1,0 +1,116 @@
+"""A traced function as kernels for one chip, and the schedules that they can take."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.tiler.emit import launch
+from ascend_xla_backend.tiler.graph import Graph, Node, Scan
+from ascend_xla_backend.tiler.indexing import Cut
+from ascend_xla_backend.tiler.loops import Loops
+from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Maker
+from ascend_xla_backend.tiler.partition import partition, without_reshapes
+from ascend_xla_backend.tiler.schedules import Tiling, tilings
+from ascend_xla_backend.tiler.translate import translate
+
+# For each kernel, its block sizes and then its buffers. The tuner's store can hold this.
+PlainSchedule = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    loops: Loops
+    chip: Chip
+
+    @cached_property
+    def choices(self) -> list[tuple[int, ...]]:
+        """The first is the default."""
+        return [(*x.blocks, x.buffers) for x in tilings(self.loops, self.chip)]
+
+    def tiling(self, choice: Any) -> Tiling:
+        limits = [*(axis.size for axis in self.loops.tiled), 64]
+        is_whole = isinstance(choice, Sequence) and all(isinstance(n, int) for n in choice)
+        if not is_whole or len(choice) != len(limits) or min(choice) < 1:
+            raise AscendError(
+                f"{self.name} cannot take {choice!r}. Give {len(limits) - 1} block sizes and a "
+                f"number of buffers, such as {self.choices[0]}."
+            )
+        *blocks, buffers = map(min, choice, limits)
+        return Tiling(tuple(blocks), buffers)
+
+    def run(self, arrays: dict[Node, Any], choice: Sequence[int]) -> dict[Node, Array]:
+        tiling = self.tiling(choice)
+        sizes = dict(zip(self.loops.tiled, tiling.blocks, strict=True))
+        return launch(self.loops, sizes, tiling.buffers, arrays, self.name)
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    outputs: tuple[Node, ...]
+    kernels: tuple[Kernel, ...]
+    chip: Chip
+
+    @property
+    def default(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(kernel.choices[0] for kernel in self.kernels)
+
+    def run(self, arguments: Sequence[Any], schedule: PlainSchedule | None = None) -> list[Array]:
+        """XLA is left only the reshapes between kernels, which move nothing."""
+        schedule = self.default if schedule is None else schedule
+        if not isinstance(schedule, Sequence) or len(schedule) != len(self.kernels):
+            raise AscendError(
+                f"The schedule {schedule!r} must have one entry for each of {len(self.kernels)} "
+                f"kernels, as {self.default} has."
+            )
+        inputs = [*arguments, *self.graph.captured]
+        loads = (x.node for kernel in self.kernels for x in kernel.loops.nest.of_kind("load"))
+        nodes = (*loads, *map(without_reshapes, self.outputs))
+        arrays = {x: inputs[x.attribute] for x in nodes if x.kind == "input"}
+        with emulate(self.chip):
+            for kernel, choice in zip(self.kernels, schedule, strict=True):
+                arrays |= kernel.run(arrays, choice)
+        return [
+            jnp.reshape(arrays[without_reshapes(x)] if x.size else jnp.zeros(0, x.dtype), x.shape)
+            for x in self.outputs
+        ]
+
+
+def make_plan(
+    closed: Any, chip: Chip, name: str, wide: Collection[str] = (), probe: str | None = None
+) -> Plan:
+    """`wide` are the paths of operations to do in float32.
+
+    With a `probe`, the outputs are the results of that operation, before any rounding to store them.
+    """
+    unrolled: set[str] = set()
+    while True:
+        graph = translate(closed, wide, unrolled)
+        outputs = graph.outputs if probe is None else tuple(map(_unrounded, graph.results[probe]))
+        try:
+            nests = partition(outputs, graph.kept)
+            break
+        except Cut as cut:
+            scan = cut.node.scan or cut.node.attribute
+            if not isinstance(scan, Scan):
+                raise AscendError(
+                    f"{cut.node.operation} cannot be tiled. Compute it outside the tiled function."
+                ) from None
+            unrolled.add(scan.operation.path)
+    name = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "kernel"
+    names = [f"{name}_{n}" for n in range(1, len(nests) + 1)] if len(nests) > 1 else [name]
+    kernels = (Kernel(x, Loops(nest), chip) for x, nest in zip(names, nests, strict=False))
+    return Plan(graph, outputs, tuple(kernels), chip)
+
+
+def _unrounded(node: Node) -> Node:
+    return Maker(node.operation).convert(node, FLOAT32) if node.dtype in NARROW else node
