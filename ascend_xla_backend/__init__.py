@@ -9,6 +9,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.folder import export
 from ascend_xla_backend.frontend.interpreter import register_rule
 from ascend_xla_backend.hook import current_chip, emulate
+from ascend_xla_backend.operators.entry import load_operator
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.tiler.tiled import Tiled, tile
@@ -31,6 +32,7 @@ __all__ = [
     "emulate",
     "export",
     "launches",
+    "load_operator",
     "parse",
     "profile",
     "record",

@@ -12,8 +12,9 @@ import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import trace_calls
 from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
 from ascend_xla_backend.cli import timing
-from ascend_xla_backend.cli.arguments import ArraySpec, load_function, parse_keywords
+from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.cli.buffer_map import format_buffer_map
+from ascend_xla_backend.cli.build import build
 from ascend_xla_backend.cli.kernel_text import format_kernel
 from ascend_xla_backend.cli.targets import (
     Arrays,
@@ -21,7 +22,6 @@ from ascend_xla_backend.cli.targets import (
     Keywords,
     Target,
     at_least_one,
-    blaming_the_function,
     distinct,
     is_text,
     read_program,
@@ -30,11 +30,12 @@ from ascend_xla_backend.cli.targets import (
 from ascend_xla_backend.compiler import compile_call, kernel_passes, lower_call
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_folder
+from ascend_xla_backend.user_code import blaming_the_function, load_function
 
 PASSES = list(kernel_passes(find_chip(DEFAULT_CHIP)))
 
 app = typer.Typer(
-    help="Inspect, check, time, tune and export Pallas kernels for Huawei Ascend.",
+    help="Inspect, check, time, tune and export Pallas kernels for Huawei Ascend, or build them.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -132,7 +133,7 @@ def export(
         print(f"Exported {program.name} for the {program.chip.name} to {out / name}")
 
 
-for command in (timing.profile, timing.tune, timing.validate):
+for command in (timing.profile, timing.tune, timing.validate, build):
     app.command()(command)
 
 

@@ -1,15 +1,11 @@
 """A function and its arguments, as the command line names them."""
 
 import ast
-import importlib
 import os
 import re
-import runpy
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
 from itertools import combinations
 from math import prod
 from pathlib import Path
@@ -24,22 +20,6 @@ from ascend_xla_backend.ir.dtypes import NUMPY
 MAX_ARRAY_BYTES = 2**32
 _DTYPES = {**NUMPY, **{dtype.name: dtype for dtype in NUMPY.values()}, "bool": np.dtype(bool)}
 _EXAMPLES = "such as f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file"
-
-
-def load_function(target: str) -> Callable[..., Any]:
-    """From `file.py:function` or `module:function`. This runs the file, as importing does."""
-    where, _, name = target.rpartition(":")
-    if not where or not name:
-        raise AscendError(f"{target} is not file.py:function, module:function or a program's text.")
-    first, *rest = name.split(".")
-    if where.endswith(".py") and not Path(where).is_file():
-        raise AscendError(f"There is no file {where}. Check the path.")
-    sys.path.insert(0, str(Path(where).parent) if where.endswith(".py") else "")
-    names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
-    function = reduce(lambda x, part: getattr(x, part, None), rest, names.get(first))
-    if not callable(function):
-        raise AscendError(f"{where} has no function `{name}`. Check the name.")
-    return function
 
 
 def parse_keywords(settings: list[str], option: str = "--set") -> dict[str, Any]:

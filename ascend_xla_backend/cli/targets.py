@@ -1,9 +1,6 @@
 """What the commands work on: a function with its arguments, or a Program's text."""
 
-import sys
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,9 +13,10 @@ import typer
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import recording
 from ascend_xla_backend.checker.check import steering_operands
-from ascend_xla_backend.cli.arguments import ArraySpec, load_function, parse_keywords
-from ascend_xla_backend.errors import AscendError, EmulatorFault, Source
+from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
+from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.files import read_text
+from ascend_xla_backend.user_code import blaming_the_function, load_function
 
 _T = TypeVar("_T")
 Launch = tuple[ascend.Program, Sequence[Any] | None]
@@ -83,18 +81,3 @@ def at_least_one(calls: list[_T], target: str) -> list[_T]:
     if not calls:
         raise AscendError(f"{target} makes no pallas_call on these arguments.")
     return calls
-
-
-@contextmanager
-def blaming_the_function(target: str) -> Iterator[None]:
-    """Reports an exception from the user's code in one line, at the innermost line of theirs."""
-    try:
-        yield
-    except AscendError:
-        raise
-    except Exception as error:
-        libraries = (sys.prefix, sys.base_prefix, str(Path(ascend.__file__).parent), "<")
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-        source = Source(own[-1].filename, own[-1].lineno or 0) if own else None
-        raise AscendError(f"{target} raised {type(error).__name__}: {error}", source) from None

@@ -18,7 +18,6 @@ from ascend_xla_backend.calls import UnknownLaunchesError, tally
 from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
 from ascend_xla_backend.cli.arguments import (
     ArraySpec,
-    load_function,
     parse_keywords,
     parse_space,
     require_distinct,
@@ -29,7 +28,6 @@ from ascend_xla_backend.cli.targets import (
     Keywords,
     Launch,
     Target,
-    blaming_the_function,
     is_text,
     run_launches,
 )
@@ -44,6 +42,7 @@ from ascend_xla_backend.timing.trace import write_trace
 from ascend_xla_backend.tuning.search import default_shape
 from ascend_xla_backend.tuning.space import plain
 from ascend_xla_backend.tuning.sweep import Problem
+from ascend_xla_backend.user_code import blaming_the_function, load_function
 from ascend_xla_backend.validation.picture import write_scatter
 from ascend_xla_backend.validation.predict import Prediction, errors_by_group, predict_all
 from ascend_xla_backend.validation.rows import MEASURED, read_rows

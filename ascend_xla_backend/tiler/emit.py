@@ -46,14 +46,14 @@ def launch(
     inputs = list(dict.fromkeys(_view(x.attribute) for x in nest.of_kind("load")))
     outputs = [_view(store.access) for store in nest.stores]
     carries = [store.access for store in recurrence.initial] if recurrence else []
-    grid = [a for a in loops.axes if a in nest.parallel and sizes.get(a, a.size) < a.size]
+    grid = [a for a in loops.axes if a in nest.parallel and sizes[a] < a.size]
 
     def kernel(*refs: Any) -> None:
         views = [*inputs, *outputs, *map(_view, carries)]
         _Emitter(loops, sizes, dict(zip(views, refs, strict=True))).step(grid)
 
     def scratch(carry: Access) -> Any:
-        shape = [sizes.get(axis, axis.size) for axis in axes_of(carry.index)]
+        shape = [sizes[axis] for axis in axes_of(carry.index)]
         return pltpu.VMEM(tuple(shape) or (1,), working(carry.node.dtype))
 
     mode = pl.Buffered(buffers)
@@ -77,7 +77,7 @@ def _view(access: Access) -> View:
 class _Emitter:
     def __init__(self, loops: Loops, sizes: Mapping[Axis, int], refs: dict[View, Any]) -> None:
         self._loops, self._nest, self._refs = loops, loops.nest, refs
-        self._sizes = {axis: sizes.get(axis, axis.size) for axis in loops.axes}
+        self._sizes = sizes
         self._known: ChainMap[Any, Block] = ChainMap()
 
     def step(self, grid: Sequence[Axis]) -> None:
@@ -90,9 +90,14 @@ class _Emitter:
                 axis, position = grid[depth], positions[depth]
                 runs, size = self._loops.runs(axis, self._sizes[axis]), self._sizes[axis]
                 for run in runs:
-                    first, start = run.start // size, position * size if run.count > 1 else run.start
+                    first, start = (
+                        run.start // size,
+                        position * size if run.count > 1 else run.start,
+                    )
                     inner = {**pieces, axis: Piece(start, run.size, run.start)}
-                    is_inside = len(runs) == 1 or (position >= first) & (position < first + run.count)
+                    is_inside = len(runs) == 1 or (position >= first) & (
+                        position < first + run.count
+                    )
                     pl.when(is_inside)(partial(enter, inner, depth + 1))
 
         # An axis that is cut into blocks has no piece outside its own loop.
@@ -112,7 +117,7 @@ class _Emitter:
 
         self._store_all(recurrence.initial, pieces)
         self._hoist([x.value for x in (*each_turn, *recurrence.updates)], time, pieces)
-        self._loop(time, 1, pieces, turn, None, recurrence.scan.reverse)
+        self._loop(time, pieces, turn, None, recurrence.scan.reverse)
         self._store_all([x for x in self._nest.stores if x not in each_turn], pieces)
 
     def _store_all(self, stores: Sequence[Store], pieces: Pieces) -> None:
@@ -129,7 +134,7 @@ class _Emitter:
         for axis, each in waiting.items():
             self._hoist([store.value for store in each], axis, pieces)
             body = partial(lambda each, pieces, _: self._store_all(each, pieces), each)
-            self._loop(axis, self._sizes[axis], pieces, body, None)
+            self._loop(axis, pieces, body, None)
 
     def _window(self, access: Access, pieces: Pieces) -> tuple[Any, tuple[Axis, ...]]:
         if access.node.kind == "state":  # its scratch holds only this step's part
@@ -148,12 +153,13 @@ class _Emitter:
     def _loop(
         self,
         axis: Axis,
-        size: int,
         pieces: Pieces,
         body: Callable[[Pieces, Any], Any],
         carry: Any,
         reverse: bool = False,
     ) -> Any:
+        size = self._sizes[axis]
+
         def turn(run: Run, number: Any, carry: Any) -> Any:
             start = run.start + (run.count - 1 - number if reverse else number) * size
             with self._scope():
@@ -302,7 +308,7 @@ class _Emitter:
         def around(body: Callable[[Pieces, Array], Array], axis: Axis) -> Any:
             def loop(pieces: Pieces, total: Array) -> Any:
                 self._hoist(term.operands, axis, pieces)
-                return self._loop(axis, self._sizes[axis], pieces, body, total)
+                return self._loop(axis, pieces, body, total)
 
             return loop
 
@@ -328,7 +334,7 @@ class _Emitter:
             return updated
 
         self._hoist([x for term in (peak, *sums) for x in term.operands], axis, pieces, but=peak)
-        totals = self._loop(axis, self._sizes[axis], pieces, turn, [x.array for x in starts])
+        totals = self._loop(axis, pieces, turn, [x.array for x in starts])
         for term, start, total in zip((peak, *sums), starts, totals, strict=True):
             self._known[self._key(term, pieces)] = Block(total, start.axes)
 

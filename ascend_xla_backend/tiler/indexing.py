@@ -127,7 +127,9 @@ class _Indexer:
         return term
 
     def _at(self, node: Node, index: Index) -> Term:
-        index = tuple(x if size > 1 else Affine() for x, size in zip(index, node.shape, strict=True))
+        index = tuple(
+            x if size > 1 else Affine() for x, size in zip(index, node.shape, strict=True)
+        )
         if self._is_stored(node):
             return self._load(node, node, index)
         if (node, index) not in self._terms:
@@ -228,7 +230,9 @@ class _Indexer:
         return self._product(node, factors, axes_of(summed))
 
     def _product(self, node: Node, factors: list[Term], bound: tuple[Axis, ...]) -> Term:
-        narrow = [x.operands[0] if x.is_map("convert") and x.dtype == FLOAT32 else x for x in factors]
+        narrow = [
+            x.operands[0] if x.is_map("convert") and x.dtype == FLOAT32 else x for x in factors
+        ]
         if narrow[0].dtype == narrow[1].dtype in NARROW and all(x.kind == "load" for x in narrow):
             factors = narrow  # exact, since the cube sums in float32
         for number, x in enumerate(factors):
@@ -254,7 +258,9 @@ class _Indexer:
         if source is None or source.size == 1:
             source = Axis(Dimension(1))
         value = self._at(x, (*index[:d], Affine.of(source), *index[d + 1 :]))
-        return self._term("along", node, [value], (function, axis), [axis] if axis else [], [source])
+        return self._term(
+            "along", node, [value], (function, axis), [axis] if axis else [], [source]
+        )
 
     def _state(self, node: Node, index: Index, is_final: bool = False) -> Term:
         own = self._fresh(node.dimensions, ())
@@ -296,7 +302,9 @@ class _Indexer:
 def _whole(node: Node, index: Index) -> Access:
     """For an index that covers the node once, in order."""
     axes = axes_of(index)
-    return Access(node, tuple(x.size for x in axes) or (1,), (*map(Affine.of, axes),) or (Affine(),))
+    return Access(
+        node, tuple(x.size for x in axes) or (1,), (*map(Affine.of, axes),) or (Affine(),)
+    )
 
 
 def _merged(node: Node, known: dict[int, Affine], rest: list[Affine]) -> Index:

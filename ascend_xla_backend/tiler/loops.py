@@ -7,6 +7,7 @@ from itertools import pairwise
 from math import prod
 
 from ascend_xla_backend.tiler.affine import Axis, axes_of
+from ascend_xla_backend.tiler.nodes import NARROW
 from ascend_xla_backend.tiler.terms import Nest, Term, below, distinct, peak_of
 
 
@@ -32,7 +33,9 @@ class Loops:
         for own in (axes_of(access.index) for access in accesses):
             for weights, axis in zip((last, second), reversed(own), strict=False):
                 weights[axis] += prod(x.size for x in own)
-        axes = distinct(*(axes_of(x.index) for x in accesses), *(x.axes + x.bound for x in nest.terms))
+        axes = distinct(
+            *(axes_of(x.index) for x in accesses), *(x.axes + x.bound for x in nest.terms)
+        )
         axes = distinct(axes, [nest.recurrence.time] if nest.recurrence else [])
         return tuple(sorted(axes, key=lambda x: (last[x], x not in nest.parallel, second[x])))
 
@@ -45,8 +48,7 @@ class Loops:
         whole = {a for x in nest.of_kind("along") for a in (*x.bound, x.attribute[1])}
         looped = {axis for store in nest.stores for axis in axes_of(store.access.index)}
         for term in nest.terms:  # the compiler cuts up the depth of a matmul of stored arrays
-            is_direct = term.kind == "dot" and all(x.kind == "load" for x in term.operands)
-            looped.update(self.ordered(term.bound)[: -1 if is_direct else None])
+            looped.update(self.ordered(term.bound)[: -1 if _is_direct(term) else None])
         return tuple(axis for axis in self.axes if axis in looped - whole)
 
     @cached_property
@@ -63,13 +65,26 @@ class Loops:
                     found[term] = peak
         return found
 
+    @cached_property
+    def on_vector_cores(self) -> list[Term]:
+        """The cube loads its own factors, and can narrow and store its results."""
+        nest = self.nest
+        values = [store.value for store in nest.all_stores]
+        values = [x.operands[0] if x.is_map("convert") and x.dtype in NARROW else x for x in values]
+        if not nest.recurrence and all(map(_is_direct, values)):
+            return []
+        used = {x for term in nest.terms if term.kind != "dot" for x in term.operands}
+        return [x for x in nest.terms if x.kind != "load" or x in used or x in values]
+
     def ordered(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis in axes)
 
     def edges(self, axis: Axis) -> set[int]:
         """Where a concatenation passes from one part to the next."""
         choices = (term.attribute for term in self.nest.of_kind("choose"))
-        ends = (n for own, parts in choices if own == axis for x in parts for n in (x.start, x.stop))
+        ends = (
+            n for own, parts in choices if own == axis for x in parts for n in (x.start, x.stop)
+        )
         return set(ends) - {0, axis.size}
 
     def runs(self, axis: Axis, size: int) -> list[Run]:
@@ -79,3 +94,7 @@ class Loops:
             marks |= {edge // size * size, min(-(-edge // size) * size, axis.size)}
         spans = pairwise(sorted(marks))
         return [Run(low, min(size, high - low), -(-(high - low) // size)) for low, high in spans]
+
+
+def _is_direct(term: Term) -> bool:
+    return term.kind == "dot" and all(x.kind == "load" for x in term.operands)

@@ -144,7 +144,9 @@ def _together(first: Nest, second: Nest) -> Nest | None:
 
     parallel = tuple(axis for axis in first.parallel if axis in second.parallel)
     both = Nest(first.stores + second.stores, first.recurrence, parallel)
-    if first.recurrence != second.recurrence or not (first.recurrence or work(first) & work(second)):
+    if first.recurrence != second.recurrence or not (
+        first.recurrence or work(first) & work(second)
+    ):
         return None
     least = min(MIN_SHARES, _volume(first.parallel), _volume(second.parallel))
     return both if _volume(parallel) >= least or _is_small(both) else None

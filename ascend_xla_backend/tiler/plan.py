@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,17 +13,19 @@ from jax import Array
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.tiler.affine import Axis
 from ascend_xla_backend.tiler.emit import launch
 from ascend_xla_backend.tiler.graph import Graph, Node, Scan
 from ascend_xla_backend.tiler.indexing import Cut
 from ascend_xla_backend.tiler.loops import Loops
-from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Maker
+from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Maker, working
 from ascend_xla_backend.tiler.partition import partition, without_reshapes
-from ascend_xla_backend.tiler.schedules import Tiling, tilings
+from ascend_xla_backend.tiler.schedules import Choice, choices
 from ascend_xla_backend.tiler.translate import translate
 
-# For each kernel, its block sizes and then its buffers. The tuner's store can hold this.
-PlainSchedule = Sequence[Sequence[int]]
+MAX_BUFFERFULS = 64  # a block is unrolled into pieces that fit, so this bounds the code
+
+PlainSchedule = Sequence[Choice]  # one for each kernel
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,41 @@ class Kernel:
     chip: Chip
 
     @cached_property
-    def choices(self) -> list[tuple[int, ...]]:
+    def choices(self) -> list[Choice]:
         """The first is the default."""
-        return [(*x.blocks, x.buffers) for x in tilings(self.loops, self.chip)]
+        return choices(self.loops, self.chip)
 
-    def tiling(self, choice: Any) -> Tiling:
-        limits = [*(axis.size for axis in self.loops.tiled), 64]
+    def sizes(self, choice: Any) -> dict[Axis, int]:
+        """The block size along every axis."""
+        loops, recurrence = self.loops, self.loops.nest.recurrence
         is_whole = isinstance(choice, Sequence) and all(isinstance(n, int) for n in choice)
-        if not is_whole or len(choice) != len(limits) or min(choice) < 1:
+        if not is_whole or len(choice) != len(loops.tiled) + 1 or min(choice) < 1:
             raise AscendError(
-                f"{self.name} cannot take {choice!r}. Give {len(limits) - 1} block sizes and a "
+                f"{self.name} cannot take {choice!r}. Give {len(loops.tiled)} block sizes and a "
                 f"number of buffers, such as {self.choices[0]}."
             )
-        *blocks, buffers = map(min, choice, limits)
-        return Tiling(tuple(blocks), buffers)
+        given = dict(zip(loops.tiled, choice, strict=False))
+        given |= {recurrence.time: 1} if recurrence else {}
+        return {axis: min(given.get(axis, axis.size), axis.size) for axis in loops.axes}
 
-    def run(self, arrays: dict[Node, Any], choice: Sequence[int]) -> dict[Node, Array]:
-        tiling = self.tiling(choice)
-        sizes = dict(zip(self.loops.tiled, tiling.blocks, strict=True))
-        return launch(self.loops, sizes, tiling.buffers, arrays, self.name)
+    def largest_block(self, choice: Choice) -> int:
+        """The most bytes of one value that a vector core handles in a step. Refuses too many."""
+        sizes, largest = self.sizes(choice), 0
+        for term in self.loops.on_vector_cores:
+            size = prod(sizes[axis] for axis in term.axes) * working(term.dtype).itemsize
+            if size > MAX_BUFFERFULS * self.chip.capacity("UB"):
+                raise AscendError(
+                    f"{self.name} would hold {size / 2**20:,.1f} MiB at once, over {MAX_BUFFERFULS} "
+                    f"times the Unified Buffer of the {self.chip.name}. Use smaller blocks, or "
+                    "shorten the axes that `explain` shows as whole.",
+                    term.node.operation.source,
+                )
+            largest = max(largest, size)
+        return largest
+
+    def run(self, arrays: dict[Node, Any], choice: Choice) -> dict[Node, Array]:
+        self.largest_block(choice)
+        return launch(self.loops, self.sizes(choice), choice[-1], arrays, self.name)
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,7 @@ class Plan:
     chip: Chip
 
     @property
-    def default(self) -> tuple[tuple[int, ...], ...]:
+    def default(self) -> tuple[Choice, ...]:
         return tuple(kernel.choices[0] for kernel in self.kernels)
 
     def run(self, arguments: Sequence[Any], schedule: PlainSchedule | None = None) -> list[Array]:

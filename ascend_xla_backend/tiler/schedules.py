@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -23,17 +22,10 @@ _LANES, _VECTOR_RATE, _CUBE_RATE, _SHORT_ROW = 64, 40, 64, 256
 _EFFORT = dict.fromkeys(("tanh", "erf", "erfc", "pow", "log1p", "expm1"), 16) | {"logistic": 4}
 
 Sizes = Mapping[Axis, Any]  # each an array, with one entry for each candidate
+Choice = Sequence[int]  # a block size for each tiled axis, then how many steps are in flight
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """A block size for each of a kernel's tiled axes, and how many steps are in flight."""
-
-    blocks: tuple[int, ...]
-    buffers: int = 2
-
-
-def tilings(loops: Loops, chip: Chip) -> list[Tiling]:
+def choices(loops: Loops, chip: Chip) -> list[Choice]:
     """The first is the default."""
     tiled = loops.tiled
     varied = {*tiled[-2:], *sorted(tiled[:-2], key=lambda x: -x.size)[: MAX_VARIED - 2]}
@@ -44,12 +36,12 @@ def tilings(loops: Loops, chip: Chip) -> list[Tiling]:
         sizes[recurrence.time] = 1.0
     best = np.argsort(np.atleast_1d(_cycles(loops, sizes, chip)), kind="stable")[:TILINGS]
 
-    found = []
+    found: list[Choice] = []
     for blocks in (tuple(int(column[n]) for column in columns) for n in best):
         pairs = zip(tiled, blocks, strict=True)
         has_loop = recurrence or any(n < x.size and x not in loops.nest.parallel for x, n in pairs)
         depths = (4, 8, 2) if has_loop else (2, 1)
-        found += [Tiling(blocks, buffers) for buffers in depths[: 1 if _is_cube_only(loops) else 3]]
+        found += [(*blocks, buffers) for buffers in depths[: 3 if loops.on_vector_cores else 1]]
     return found
 
 
@@ -59,16 +51,6 @@ def _options(axis: Axis, loops: Loops, chip: Chip) -> list[int]:
     shares = (2, 3, 4, 5, chip.groups, 2 * chip.groups, 4 * chip.groups)
     even = {-(-size // (n * unit)) * unit for n in shares}
     return sorted({size} | {n for n in even | {2**k for k in range(17)} if n < size})
-
-
-def _is_cube_only(loops: Loops) -> bool:
-    terms = loops.nest.terms
-    return bool(loops.nest.of_kind("dot")) and all(
-        x.kind == "load"
-        or (x.kind == "dot" and all(y.kind == "load" for y in x.operands))
-        or (x.is_map("convert") and x.operands[0].kind == "dot")
-        for x in terms
-    )
 
 
 def _product(values: Any) -> Any:
@@ -95,7 +77,9 @@ def _transfer(access: Access, sizes: Sizes) -> tuple[Any, Any]:
     """Cycles and instructions."""
     axes = axes_of(access.index)
     count, rows, columns = _tiles(axes, sizes)
-    last = next((x for x, n in zip(access.index[::-1], access.shape[::-1], strict=True) if n > 1), None)
+    last = next(
+        (x for x, n in zip(access.index[::-1], access.shape[::-1], strict=True) if n > 1), None
+    )
     is_adjacent = last and last.strides and last.strides[0][1] == 1
     run = sizes[axes[-1]] if is_adjacent else 1.0
     bytes_ = count * rows * columns / run * np.maximum(run * access.node.dtype.itemsize, _SHORT_ROW)
@@ -115,7 +99,9 @@ def _arithmetic(term: Term, axes: Sequence[Axis], sizes: Sizes) -> tuple[Any, An
 def _matmul(term: Term, loops: Loops, sizes: Sizes) -> tuple[Any, Any]:
     """The cube works in tiles of up to 128 by 256, and loads both factors for each."""
     left, right = term.operands
-    sides = [loops.ordered((*(set(a.axes) - set(b.axes)),)) for a, b in ((left, right), (right, left))]
+    sides = [
+        loops.ordered((*(set(a.axes) - set(b.axes)),)) for a, b in ((left, right), (right, left))
+    ]
     m, n, k = (sizes[x[-1]] if x else 1.0 for x in (*sides, loops.ordered(term.bound)))
     count = _product(sizes[axis] for axis in term.axes + term.bound) / (m * n * k)
     m, n, k = (np.ceil(x / 16) * 16 for x in (m, n, k))
@@ -139,11 +125,8 @@ def _passes(loops: Loops) -> dict[Term, dict[Axis, set[object]]]:
 
 
 def _cycles(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
-    nest, passes, is_cube_only = loops.nest, _passes(loops), _is_cube_only(loops)
+    nest, passes, is_cube_only = loops.nest, _passes(loops), not loops.on_vector_cores
     trips = {axis: np.ceil(axis.size / sizes[axis]) for axis in loops.axes}
-    # What the vector cores handle: the cube loads its own factors.
-    handled = {x for term in nest.terms if term.kind != "dot" for x in term.operands}
-    handled |= {store.value for store in nest.all_stores}
 
     def repeats(axes: Sequence[Axis], term: Term | None = None) -> Any:
         counts = ((trips[x], len(passes[term][x]) if term else 1, x in nest.parallel) for x in axes)
@@ -156,7 +139,7 @@ def _cycles(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
             cycles, pieces = _matmul(term, loops, sizes)
             cube += cycles * repeats(axes, term)
             costs.append((0 if is_cube_only else _ROUND_TRIP, pieces, repeats(axes, term)))
-        if is_cube_only or term.kind == "constant" or (term.kind == "load" and term not in handled):
+        if term.kind == "constant" or term not in loops.on_vector_cores:
             continue
         if term.kind in ("load", "dot"):
             result = loops.ordered(term.axes)

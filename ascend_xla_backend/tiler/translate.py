@@ -143,7 +143,9 @@ class _Translator:
             if x.size // results // size >= FEW_RESULTS:
                 parts = size
             if parts > 1:
-                x = maker.reshape(x, (*x.shape[:first], parts, size // parts, *x.shape[first + 1 :]))
+                x = maker.reshape(
+                    x, (*x.shape[:first], parts, size // parts, *x.shape[first + 1 :])
+                )
                 x = maker.reduce(name, x, [axis + (axis >= first) for axis in axes])
                 axes = [first - axes.index(first)]
                 self.kept.add(x)

@@ -1,0 +1,1 @@
+"""Takes a request to a verified, tuned and packaged operator."""

@@ -1,0 +1,95 @@
+"""Holds kernels against the checker, and their results on the emulator against the reference."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ascend_xla_backend.calls import compile
+from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.diagnostics import Diagnostic
+from ascend_xla_backend.emulator.launch import faults_as_errors
+from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.operators.gate import GateError
+from ascend_xla_backend.operators.specification import Specification
+from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.tiler.plan import PlainSchedule, Plan
+from ascend_xla_backend.tuning.verify import relative_error
+
+_REPORT = "This is a fault in the compiler: please report it."
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: list[np.ndarray]
+    expected: list[np.ndarray]
+
+    def save(self, path: Path) -> None:
+        """NumPy's files have no bfloat16, so those inputs are stored as float32."""
+        inputs = [x.astype(np.float32) if x.dtype.kind == "V" else x for x in self.inputs]
+        groups = ("input", inputs), ("expected", self.expected)
+        arrays: Any = {f"{kind}{n}": x for kind, each in groups for n, x in enumerate(each)}
+        np.savez(path, **arrays)
+
+    @classmethod
+    def load(cls, path: Path, specification: Specification) -> "Case":
+        types = [x.type.dtype for x in specification.inputs.values()]
+        with np.load(path, allow_pickle=False) as arrays:
+            inputs = [arrays[f"input{n}"].astype(dtype) for n, dtype in enumerate(types)]
+            expected = [arrays[f"expected{n}"] for n in range(len(arrays) - len(inputs))]
+        return cls(path.stem, inputs, expected)
+
+
+def error_of(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The worst result's. For integers it is the share that differ, as a tie may fall either way."""
+
+    def error(a: np.ndarray, b: np.ndarray) -> float:
+        return (
+            float((a != b).sum() / max(a.size, 1))
+            if a.dtype.kind in "iub"
+            else relative_error(a, b)
+        )
+
+    return max(error(np.asarray(a), b) for a, b in zip(actual, expected, strict=True))
+
+
+def runner(
+    plan: Plan, schedule: PlainSchedule | None = None, shuffle: int | None = None
+) -> Callable[[Sequence[Any]], list[np.ndarray]]:
+    compiled = jax.jit(lambda arrays: plan.run(arrays, schedule))
+
+    def run(arrays: Sequence[Any]) -> list[np.ndarray]:
+        with emulate(plan.chip, shuffle=shuffle), faults_as_errors():
+            return [np.asarray(x) for x in compiled(arrays)]
+
+    return run
+
+
+def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[str, float]:
+    """The error on each case. A random order of the pipes must give the very same bits."""
+    in_order, shuffled, errors = runner(plan, schedule), runner(plan, schedule, shuffle=0), {}
+    for case in cases:
+        results = in_order(case.inputs)
+        pairs = zip(results, shuffled(case.inputs), strict=True)
+        if any(a.tobytes() != b.tobytes() for a, b in pairs):
+            message = f"the results on the {case.name} inputs change with the order of the pipes."
+            raise GateError("pipe_order", message, _REPORT, case=case.name)
+        errors[case.name] = error_of(results, case.expected)
+    return errors
+
+
+def programs_of(plan: Plan, schedule: PlainSchedule, types: Sequence[Any]) -> list[Program]:
+    return compile(lambda arrays: plan.run(arrays, schedule), types, target=plan.chip)
+
+
+def require_safe(program: Program) -> list[Diagnostic]:
+    """Gives what the checker found that is less than an error."""
+    diagnostics = check(program)
+    for x in (x for x in diagnostics if x.severity == "error"):
+        message = f"the checker refuses {program.name}: {x.message}"
+        raise GateError("checker", message, _REPORT, x.source, diagnostic=x.kind)
+    return diagnostics

@@ -1,0 +1,76 @@
+"""Finds the first operation that leaves the reference, and what to widen to mend it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ascend_xla_backend.operators.accuracy import Case, error_of, runner
+from ascend_xla_backend.operators.float64 import steps_in_float64
+from ascend_xla_backend.tiler.jaxprs import Operation
+from ascend_xla_backend.tiler.nodes import NARROW
+from ascend_xla_backend.tiler.plan import Plan, make_plan
+from ascend_xla_backend.tiler.translate import translate
+
+_MOVES = ("input", "constant", "arrange", "reshape", "slice")
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`earlier` are the paths of the operations before it, and `later` those after."""
+
+    operation: Operation
+    error: float
+    earlier: tuple[str, ...]
+    later: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    wide: tuple[str, ...]
+    description: str
+
+
+def first_divergence(
+    closed: Any, plan: Plan, wide: Collection[str], case: Case, tolerance: float
+) -> Divergence:
+    """Runs the function as far as each operation in turn. If none is beyond `tolerance`, the worst."""
+    steps, found = steps_in_float64(closed, case.inputs), []
+    paths = tuple(operation.path for operation in steps)
+    for number, (operation, expected) in enumerate(steps.items()):
+        is_move = all(x.kind in _MOVES for x in plan.graph.results[operation.path])
+        if is_move and number + 1 < len(steps):
+            continue
+        probe = make_plan(closed, plan.chip, "probe", wide, operation.path)
+        error = error_of(runner(probe)(case.inputs), expected)
+        found.append(Divergence(operation, error, paths[:number], paths[number + 1 :]))
+        if error > tolerance:
+            break
+    return max(found, key=lambda x: x.error)
+
+
+def next_remedy(
+    closed: Any, plan: Plan, divergence: Divergence, tried: Sequence[Collection[str]]
+) -> Remedy | None:
+    """The least widening that gives kernels unlike all those `tried`. The last of those failed."""
+
+    def kernels(wide: Collection[str]) -> str:
+        return str(jax.make_jaxpr(make_plan(closed, plan.chip, "", wide).run)(closed.in_avals))
+
+    failed = set(map(kernels, tried))
+    remedies = _remedies(closed, divergence, tried[-1])
+    return next((x for x in remedies if kernels(x.wide) not in failed), None)
+
+
+def _remedies(closed: Any, divergence: Divergence, wide: Collection[str]) -> Iterator[Remedy]:
+    results, operation = translate(closed).results, divergence.operation
+    narrow = [path for path, nodes in results.items() if any(x.dtype in NARROW for x in nodes)]
+    chosen = set(wide)
+    for paths, what in (
+        ([operation.path], str(operation)),
+        (divergence.earlier, f"everything up to {operation}"),
+        (divergence.later, "everything"),
+    ):
+        chosen |= {x for x in paths if any(f"{y}.".startswith(f"{x}.") for y in narrow)}
+        yield Remedy(tuple(sorted(chosen)), f"compute {what} in float32")

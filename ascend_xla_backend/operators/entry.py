@@ -1,0 +1,52 @@
+"""Opens a packaged operator."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ascend_xla_backend.chip import extend_chip
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.files import read_text
+from ascend_xla_backend.operators.maths import function_of
+from ascend_xla_backend.operators.specification import read_specification
+from ascend_xla_backend.tiler.tiled import tile
+
+FORMAT = 1
+MANIFEST = "operator.json"
+
+
+def load_operator(folder: str | os.PathLike[str]) -> Callable[..., Any]:
+    """The function in a package from `build`, with its verified types and its tuned schedule.
+
+    It takes just the shapes and dtypes that were verified. If the request named a Python function,
+    loading runs the package's copy of that file, as importing would.
+    """
+    path = Path(folder, MANIFEST)
+    text = read_text(path)
+    try:
+        manifest = json.loads(text)
+        if manifest["format"] != FORMAT:
+            raise AscendError(f"{path} is not of format {FORMAT}. Upgrade ling-jax.")
+        specification, chip = read_specification(manifest["specification"]), manifest["chip"]
+        target = extend_chip(chip["name"], chip["base"], chip["changes"])
+        wide, schedule = manifest["wide"], manifest["schedule"]
+    except (json.JSONDecodeError, LookupError, TypeError, AttributeError):
+        raise AscendError(f"{path} is damaged. Build the operator again.") from None
+    function = function_of(specification, Path(folder))
+
+    def checked(*arrays: Any, **named: Any) -> Any:
+        for name, x in (*zip(specification.inputs, arrays, strict=False), *named.items()):
+            wanted = specification.inputs.get(name)
+            found = getattr(x, "dtype", type(x).__name__), getattr(x, "shape", ())
+            if wanted and (str(found[0]), found[1]) != (wanted.dtype, wanted.shape):
+                raise AscendError(
+                    f"`{name}` is {found[0]}{list(found[1])}, but this operator was built for "
+                    f"{wanted.dtype}{list(wanted.shape)}. Build another, or use ascend.tile."
+                )
+        return function(*arrays, **named)
+
+    checked.__name__ = function.__name__
+    return partial(tile(checked, target=target, wide=wide), schedule=schedule)

@@ -1,0 +1,84 @@
+"""What the stages of one build share."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.files import read_text
+from ascend_xla_backend.operators.accuracy import Case
+from ascend_xla_backend.operators.endpoint import Endpoint
+from ascend_xla_backend.operators.maths import Maths
+from ascend_xla_backend.operators.request import Request
+from ascend_xla_backend.operators.specification import Specification
+from ascend_xla_backend.operators.state import Note, State, digest
+from ascend_xla_backend.tiler.plan import Plan, make_plan
+
+
+class Retry(Exception):
+    """A gate has failed, and the log now holds a remedy. The build starts over, and heeds it."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """`rounds` bounds the repairs, and the times that a model is asked again."""
+
+    endpoint: Endpoint | None = None
+    rounds: int = 3
+    say: Callable[[str], None] = lambda _: None
+
+
+@dataclass
+class Job:
+    """One round. What it works out from the artefacts and the log, it keeps."""
+
+    request: Request
+    options: Options
+    state: State
+    # The first stage sets these.
+    specification: Specification = field(init=False)
+    maths: Maths = field(init=False)
+    chip: Chip = field(init=False)
+
+    def note(self, stage: str, text: str, topic: str | None = None, heed: Any = None) -> None:
+        self.state.log.append(Note(stage, text, topic, heed))
+        self.options.say(f"{stage:10} " + text.replace("\n", "\n" + " " * 11))
+
+    def artefact(self, stage: str, name: str) -> Any:
+        return json.loads(read_text(self.state.folder / stage / name))
+
+    def made_by(self, *stages: str) -> list[Any]:
+        """For a stage that depends on their artefacts."""
+        return [self.state.stages[stage].artefacts for stage in stages]
+
+    @property
+    def tolerance(self) -> float:
+        assert self.specification.tolerance
+        return self.specification.tolerance
+
+    @property
+    def types(self) -> list[Any]:
+        return [x.type for x in self.specification.inputs.values()]
+
+    def cases(self) -> Iterator[Case]:
+        return map(self.case, self.specification.cases)
+
+    def case(self, name: str) -> Case:
+        return Case.load(self.state.folder / "reference" / f"{name}.npz", self.specification)
+
+    @property
+    def precision_topic(self) -> str:
+        """A remedy holds only for the same maths, held to the same reference and tolerance."""
+        return digest(self.maths.fingerprint, self.made_by("reference"), self.tolerance)
+
+    @property
+    def widenings(self) -> list[list[str]]:
+        """What each design so far has done in float32. The last is the present one."""
+        return [[], *(x["wide"] for x in self.state.remembered(self.precision_topic))]
+
+    @cached_property
+    def plan(self) -> Plan:
+        name = str(self.specification.name)
+        return make_plan(self.maths.closed, self.chip, name, self.widenings[-1])

@@ -1,0 +1,39 @@
+"""A request as the command line gives it: a TOML file, a text file, or the words themselves."""
+
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.files import read_text
+
+MAX_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """Files that the `table` names are found from `folder`."""
+
+    table: dict[str, Any]
+    folder: Path
+
+    @property
+    def is_in_words(self) -> bool:
+        return "words" in self.table and not self.table.keys() & {"function", "formula"}
+
+
+def read_request(given: str) -> Request:
+    path = Path(given)
+    is_toml = path.suffix.lower() == ".toml"
+    is_file = is_toml or len(given.split()) < 2 or os.path.isfile(given)  # noqa: PTH113
+    text = read_text(path) if is_file else given
+    if not 0 < len(text.strip()) <= MAX_CHARACTERS:
+        raise AscendError(f"a request must have 1 to {MAX_CHARACTERS:,} characters. Resize it.")
+    if not is_toml:
+        return Request({"words": text.strip()}, Path.cwd())
+    try:
+        return Request(tomllib.loads(text), path.parent.absolute())
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise AscendError(f"{path} is not valid TOML: {error}. Mend that line.") from None

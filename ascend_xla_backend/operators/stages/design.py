@@ -1,0 +1,40 @@
+"""Stage 3. Gate: the function can be tiled, and its arrays and blocks are within their budgets."""
+
+from pathlib import Path
+from typing import Any
+
+from ascend_xla_backend.operators.gate import GateError
+from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.state import as_json
+from ascend_xla_backend.tiler.describe import describe_plan
+
+FAILURE = "unsupported"
+
+
+def needs(job: Job) -> Any:
+    return job.maths.fingerprint, job.specification.name, job.chip, job.widenings[-1]
+
+
+def run(job: Job, folder: Path) -> str:
+    plan, chip = job.plan, job.chip
+    if not plan.kernels:
+        message = "the function only reshapes its inputs, which needs no kernel."
+        raise GateError("no_work", message, "Give one that computes something.")
+    stored = (store.access.node for x in plan.kernels for store in x.loops.nest.stores)
+    memory = sum(x.size * x.dtype.itemsize for x in (*job.types, *stored))
+    if memory > chip.hbm_gib * 2**30:
+        message = (
+            f"its arrays take {memory / 2**30:.1f} GiB, and the {chip.name} has {chip.hbm_gib}."
+        )
+        raise GateError("budget", message, "Use smaller shapes.", bytes=memory)
+    kernels = [
+        {"name": x.name, "schedule": choice, "largest_block_bytes": x.largest_block(choice)}
+        for x, choice in zip(plan.kernels, plan.default, strict=True)
+    ]
+    budget = {"hbm_bytes": memory, "ub_bytes": chip.capacity("UB")}
+    text = describe_plan(plan, plan.default)
+    (folder / "design.json").write_text(
+        as_json({"wide": job.widenings[-1], **budget, "kernels": kernels})
+    )
+    (folder / "design.txt").write_text(text + "\n")
+    return text

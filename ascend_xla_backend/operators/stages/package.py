@@ -1,0 +1,97 @@
+"""Stage 7. Gate: the packaged entry point reproduces the reference, and its kernels export."""
+
+import shutil
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ascend_xla_backend.calls import recording
+from ascend_xla_backend.exporter.folder import export
+from ascend_xla_backend.operators import entry
+from ascend_xla_backend.operators.accuracy import error_of
+from ascend_xla_backend.operators.gate import GateError
+from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.maths import source_file
+from ascend_xla_backend.operators.report import PICTURE, TRACE, format_report
+from ascend_xla_backend.operators.state import as_json
+from ascend_xla_backend.timing.picture import MAX_LAUNCHES, write_picture
+from ascend_xla_backend.timing.profile import profile
+from ascend_xla_backend.timing.trace import write_trace
+
+FAILURE = "package"
+_ENTRY_POINT = '''\
+"""`from package import {name}`, with the folder above this one on the path."""
+
+from pathlib import Path as _Path
+
+from ascend_xla_backend import load_operator as _load_operator
+
+{name} = _load_operator(_Path(__file__).parent)
+'''
+
+
+def needs(job: Job) -> Any:
+    sources = [path.read_bytes() for path in _sources(job)]
+    return job.made_by("specify", "reference", "design", "tune"), sources, job.chip, _can_draw()
+
+
+def run(job: Job, folder: Path) -> str:
+    tuning, case = job.artefact("tune", "tuning.json"), next(job.cases())
+    _write_entry_point(job, folder, tuning["schedule"])
+    case.save(folder / "vectors.npz")
+
+    calls: list[Any] = []
+    operator = entry.load_operator(folder)
+    with recording(calls, job.chip):
+        results = jax.tree.leaves(operator(*map(jax.numpy.asarray, case.inputs)))
+    shapes = [[x.shape for x in arrays] for arrays in (results, case.expected)]
+    if shapes[0] != shapes[1] or error_of(results, case.expected) > job.tolerance:
+        message = "the packaged function does not give the results that were verified."
+        raise GateError("package", message, "Make it depend only on its arguments and its file.")
+    for call in calls:
+        export(call.program, folder / "kernels" / call.program.name, call.operands)
+
+    profiles = [profile(call.program) for call in calls]
+    write_trace(profiles, folder / TRACE, False)
+    if _can_draw():
+        slowest = sorted(profiles, key=lambda x: -x.time_us)[:MAX_LAUNCHES]
+        write_picture([x for x in profiles if x in slowest], folder / PICTURE, False)
+    report = format_report(job, tuning, profiles, _can_draw())
+    (folder / "report.md").write_text(report, encoding="utf-8", errors="replace")
+    return f"Exported {', '.join(x.program.name for x in calls)}, with an entry point and a report."
+
+
+def _can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+def _sources(job: Job) -> list[Path]:
+    """The function's file, then the modules beside it that have been imported."""
+    if not (main := source_file(job.specification, job.request.folder)):
+        return []
+    files = (getattr(sys.modules.get(x.stem), "__file__", None) for x in main.parent.glob("*.py"))
+    beside = {Path(x) for x in files if x and Path(x).parent == main.parent}
+    return [main, *sorted(beside - {main})]
+
+
+def _write_entry_point(job: Job, folder: Path, schedule: Any) -> None:
+    specification, chip = job.specification, job.chip
+    if sources := _sources(job):
+        (folder / "source").mkdir()
+        for path in sources:
+            shutil.copyfile(path, folder / "source" / path.name)
+        function = str(specification.function).rpartition(":")[2]
+        specification = replace(specification, function=f"source/{sources[0].name}:{function}")
+    manifest = {
+        "format": entry.FORMAT,
+        "specification": specification.as_data(),
+        "chip": {"name": chip.name, "base": chip.base, "changes": chip.changes()},
+        "wide": job.widenings[-1],
+        "schedule": schedule,
+    }
+    (folder / entry.MANIFEST).write_text(as_json(manifest))
+    (folder / "__init__.py").write_text(_ENTRY_POINT.format(name=specification.name))
