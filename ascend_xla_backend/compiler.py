@@ -9,7 +9,6 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.frontend.pallas import translate
 from ascend_xla_backend.ir.tiles import Kernel
 from ascend_xla_backend.passes.accumulate import accumulate
-from ascend_xla_backend.passes.allocate import allocate
 from ascend_xla_backend.passes.chain import chain
 from ascend_xla_backend.passes.confine import confine
 from ascend_xla_backend.passes.cut import cut
@@ -23,6 +22,7 @@ from ascend_xla_backend.passes.legalise import legalise
 from ascend_xla_backend.passes.order import order
 from ascend_xla_backend.passes.pack import pack
 from ascend_xla_backend.passes.peel import peel
+from ascend_xla_backend.passes.pin import allocate_with_pins
 from ascend_xla_backend.passes.place import place
 from ascend_xla_backend.passes.share import share_scalars
 from ascend_xla_backend.passes.simplify import simplify
@@ -48,7 +48,7 @@ def kernel_passes(chip: Chip) -> dict[str, Callable[[Kernel], Kernel]]:
         "lay_out": lay_out,
         "order": order,
         "chain": partial(chain, chip=chip),
-        "allocate": partial(allocate, chip=chip),
+        "allocate": partial(allocate_with_pins, chip=chip),
     }
 
 

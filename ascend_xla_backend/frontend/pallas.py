@@ -6,6 +6,7 @@ steps revisit simply accumulates in place.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from ascend_xla_backend.ir.scalars import Index, Sum, variable
 from ascend_xla_backend.ir.tiles import Kernel
 
 DEFAULT_BUFFERS = 2  # as in Pallas's own pipeline
+PIN_SCRATCH = {"ascend_scratch": "UB"}  # as a pallas_call's metadata
 
 
 def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
@@ -60,6 +62,8 @@ def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]
 
     def job() -> None:
         scratch = [scratch_ref(aval) for aval in mapping.scratch_avals]
+        if PIN_SCRATCH.items() <= dict(params.get("metadata") or {}).items():
+            scratch = [replace(x, tensor=replace(x.tensor, is_pinned=True)) for x in scratch]
         for number in scalars_written(params):
             original = prefetched[number]
             prefetched[number] = Ref.scratch(original.shape, original.dtype)

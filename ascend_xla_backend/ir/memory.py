@@ -23,6 +23,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     data: np.ndarray | None = None  # a constant's values, or an operand's if tracing settled them
+    is_pinned: bool = False  # scratch that should stay in the Unified Buffer, if it can
 
     @property
     def read_only(self) -> bool:
