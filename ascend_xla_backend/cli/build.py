@@ -27,7 +27,7 @@ def build(
     ] = Options.rounds,
     in_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
 ) -> None:
-    """Take a function, or words, to a verified, tuned and packaged operator. Run it again to resume."""
+    """Take a function, or words, to a verified and tuned operator. Run it again to resume."""
     options = Options(Endpoint(endpoint, model) if endpoint else None, rounds, _say)
     try:
         state = orchestrator.build(read_request(request), out, options)

@@ -45,7 +45,7 @@ class Case:
 
 
 def error_of(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The worst result's. For integers it is the share that differ, as a tie may fall either way."""
+    """The worst result's. For integers it is the share that differ: a tie may fall either way."""
 
     def error(a: np.ndarray, b: np.ndarray) -> float:
         return (

@@ -35,7 +35,7 @@ class Remedy:
 def first_divergence(
     closed: Any, plan: Plan, wide: Collection[str], case: Case, tolerance: float
 ) -> Divergence:
-    """Runs the function as far as each operation in turn. If none is beyond `tolerance`, the worst."""
+    """Runs the function as far as each operation in turn. If none diverges, gives the worst."""
     steps, found = steps_in_float64(closed, case.inputs), []
     paths = tuple(operation.path for operation in steps)
     for number, (operation, expected) in enumerate(steps.items()):

@@ -80,9 +80,10 @@ def _refusal(node: ast.AST | None, what: str) -> GateError:
 
 def _listed_name(node: ast.expr) -> str | None:
     """Its key in NAMES, however it spells the module."""
-    parts = []
+    parts: list[str] = []
     while isinstance(node, ast.Attribute):
-        node, parts = node.value, [node.attr, *parts]
+        parts.insert(0, node.attr)
+        node = node.value
     dotted = ".".join([node.id, *parts]) if isinstance(node, ast.Name) else ""
     dotted = re.sub(r"^(jax\.numpy|np)\.", "jnp.", dotted).removeprefix("jax.")
     return dotted if dotted in NAMES else None
@@ -260,7 +261,8 @@ class _Walker:
                 return slice(*each(lower, upper, step))
             case ast.Call(callee, arguments, named):
                 keywords = {str(x.arg): self._value(x.value, scope) for x in named}
-                return _at_line(node, partial(*each(callee, *arguments), **keywords))
+                function, *given = each(callee, *arguments)
+                return _at_line(node, partial(function, *given, **keywords))
         raise AssertionError
 
 

@@ -28,7 +28,7 @@ def format_report(
         *_maths(job),
         _arrays(job),
         "## Accuracy",
-        f"Against float64, in program order and in a random one. The tolerance is {job.tolerance:g}.",
+        f"Against float64, in order and shuffled. The tolerance is {job.tolerance:g}.",
         f"| Inputs | Error |\n|---|---|\n{errors}",
         *(
             part

@@ -87,7 +87,8 @@ def read_specification(table: Mapping[str, Any]) -> Specification:
     _require(is_list, "cases", cases, f"a list from {', '.join(CASES)}")
     values["constants"] = {k: tuple(v) if isinstance(v, list) else v for k, v in constants.items()}
     values["cases"] = tuple(x for x in CASES if x in cases)
-    return Specification(**values | {"inputs": _inputs(values.get("inputs"))})
+    values["inputs"] = _inputs(values.get("inputs"))
+    return Specification(**values)
 
 
 def _inputs(table: Any) -> dict[str, Input]:

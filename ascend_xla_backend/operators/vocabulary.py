@@ -9,11 +9,11 @@ from ascend_xla_backend.errors import AscendError
 
 MAX_PARTS = 64
 
-_NUMPY = """abs all amax amin any argmax argmin broadcast_to ceil clip concatenate cumprod cumsum dot
-einsum exp exp2 expand_dims expm1 flip floor full full_like isfinite isnan log log1p log2 logaddexp
-logical_and logical_not logical_or matmul max maximum mean min minimum moveaxis ones ones_like outer
-power prod reciprocal reshape round sign sqrt square squeeze stack std sum swapaxes take
-take_along_axis tanh transpose tril triu var where zeros zeros_like
+_NUMPY = """abs all amax amin any argmax argmin broadcast_to ceil clip concatenate cumprod cumsum
+dot einsum exp exp2 expand_dims expm1 flip floor full full_like isfinite isnan log log1p log2
+logaddexp logical_and logical_not logical_or matmul max maximum mean min minimum moveaxis
+ones ones_like outer power prod reciprocal reshape round sign sqrt square squeeze stack std
+sum swapaxes take take_along_axis tanh transpose tril triu var where zeros zeros_like
 float32 float16 bfloat16 int32 int8 inf pi e newaxis"""
 _NN = """elu gelu leaky_relu log_sigmoid log_softmax logsumexp one_hot relu sigmoid silu softmax
 softplus swish"""

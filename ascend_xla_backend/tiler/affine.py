@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 
 from ascend_xla_backend.tiler.graph import Dimension
@@ -74,7 +75,7 @@ def separate(index: Index, shape: Sequence[int]) -> tuple[Index, tuple[int, ...]
     sizes: list[int] = []
     for each, size in zip(index, shape, strict=True):
         units = [size, *(stride for _, stride in each.strides[:-1]), 1]
-        factors = [outer // inner for outer, inner in zip(units, units[1:], strict=False)]
+        factors = [outer // inner for outer, inner in pairwise(units)]
         if prod(factors) != size or not (parts := unravel(each, factors)):
             return None
         separated += parts

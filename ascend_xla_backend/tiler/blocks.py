@@ -7,9 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from ascend_xla_backend.tiler.affine import Affine, Axis, axes_of
+from ascend_xla_backend.tiler.affine import Axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,17 +51,6 @@ def present(axes: Sequence[Axis], pieces: Pieces) -> tuple[Axis, ...]:
 def squeezed(array: Array, axes: Sequence[Axis | None]) -> Block:
     kept = [(axis, n) for axis, n in zip(axes, array.shape, strict=True) if axis and n > 1]
     return Block(array.reshape([n for _, n in kept]), tuple(axis for axis, _ in kept))
-
-
-def window(index: Sequence[Affine], pieces: Pieces) -> tuple[tuple[Any, ...], tuple[Axis, ...]]:
-    """How to index a ref, and the axes of what that gives."""
-    selection: list[Any] = []
-    for position in index:
-        start, size, stride = position.offset, 1, 1
-        for axis, stride in position.strides:
-            start, size = pieces[axis].start * stride + start, pieces[axis].size
-        selection.append(pl.ds(start, size, stride) if size > 1 else start)
-    return tuple(selection), present(axes_of(index), pieces)
 
 
 @dataclass(frozen=True)

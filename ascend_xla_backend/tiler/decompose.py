@@ -13,7 +13,9 @@ from jax.extend.core import jaxpr_as_fun
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.rules import selection, shapes
+from ascend_xla_backend.tiler.blocks import COMBINATIONS
 
+RUN = 128
 MAX_TAPS = 128  # each is a copy of the code
 MAX_SEARCHED = 2**28  # elements that a gather compares
 
@@ -110,7 +112,24 @@ def multiply_and_sum(a: Array, b: Array, *, dimension_numbers: Any, dtype: Any) 
     return (a * b).sum(range(middle + len(b_free), a.ndim)).astype(dtype)
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+def in_two_levels(x: Array, *, name: str, axis: int, reverse: bool) -> Array:
+    """A cumulative operation in runs, to each of which those before it are then added."""
+    size, runs = x.shape[axis], -(-x.shape[axis] // RUN)
+    cumulate, combination = getattr(lax, name), COMBINATIONS[name.removeprefix("cum")]
+
+    def padded(x: Array, low: int, high: int) -> Array:
+        ends = [(low, high) if d == axis else (0, 0) for d in range(x.ndim)]
+        return _padded(x, combination.neutral(x.dtype), ends, [1] * x.ndim)
+
+    whole = padded(x, 0, runs * RUN - size)
+    parts = whole.reshape(*x.shape[:axis], runs, RUN, *x.shape[axis + 1 :])
+    within = cumulate(parts, axis + 1, reverse)
+    totals = cumulate(combination.reduce(parts, [axis + 1]), axis, reverse)
+    before = lax.expand_dims(padded(totals, *((-1, 1) if reverse else (1, -1))), [axis + 1])
+    return lax.slice_in_dim(combination.pair(within, before).reshape(whole.shape), 0, size, 1, axis)
+
+
+DECOMPOSITIONS: dict[str, Any] = {
     "argmax": selection.argmax,
     "argmin": selection.argmin,
     "cond": _choose,

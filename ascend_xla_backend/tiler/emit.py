@@ -1,7 +1,7 @@
-"""A nest and its block sizes as a pallas_call.
+"""Traces a kernel's body: each term is computed for the pieces of its axes that are in hand.
 
-Every ref is a whole array, and each step reads the windows that its terms name. Tails and the
-edges of concatenations get code of their own, with static sizes, so nothing is ever masked.
+The tail of a loop and the edges of a concatenation get code of their own, with static sizes, so
+nothing is ever masked.
 """
 
 from collections import ChainMap
@@ -10,12 +10,10 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.tiler.affine import Axis, axes_of
@@ -26,82 +24,44 @@ from ascend_xla_backend.tiler.blocks import (
     Pieces,
     present,
     squeezed,
-    window,
 )
-from ascend_xla_backend.tiler.graph import COSTLY, Node
-from ascend_xla_backend.tiler.loops import Loops, Run
+from ascend_xla_backend.tiler.graph import COSTLY
+from ascend_xla_backend.tiler.grid import Grid, View
+from ascend_xla_backend.tiler.loops import Run
 from ascend_xla_backend.tiler.nodes import FLOAT32, working
 from ascend_xla_backend.tiler.terms import Access, Store, Term, distinct
 
 _LOWEST = float(np.finfo(np.float32).min)
 
-View = tuple[Node, tuple[int, ...]]
 
-
-def launch(
-    loops: Loops, sizes: Mapping[Axis, int], buffers: int, arrays: Mapping[Node, Any], name: str
-) -> dict[Node, Array]:
-    """Runs one kernel on the stored `arrays`, and gives those that it adds."""
-    nest, recurrence = loops.nest, loops.nest.recurrence
-    inputs = list(dict.fromkeys(_view(x.attribute) for x in nest.of_kind("load")))
-    outputs = [_view(store.access) for store in nest.stores]
-    carries = [store.access for store in recurrence.initial] if recurrence else []
-    grid = [a for a in loops.axes if a in nest.parallel and sizes[a] < a.size]
-
-    def kernel(*refs: Any) -> None:
-        views = [*inputs, *outputs, *map(_view, carries)]
-        _Emitter(loops, sizes, dict(zip(views, refs, strict=True))).step(grid)
-
-    def scratch(carry: Access) -> Any:
-        shape = [sizes[axis] for axis in axes_of(carry.index)]
-        return pltpu.VMEM(tuple(shape) or (1,), working(carry.node.dtype))
-
-    mode = pl.Buffered(buffers)
-    results = pl.pallas_call(
-        kernel,
-        [jax.ShapeDtypeStruct(shape, node.dtype) for node, shape in outputs],
-        grid=tuple(pl.cdiv(axis.size, sizes[axis]) for axis in grid),
-        in_specs=[pl.BlockSpec(pipeline_mode=mode)] * len(inputs),
-        out_specs=[pl.BlockSpec(memory_space=pl.ANY)] * len(outputs),
-        scratch_shapes=list(map(scratch, carries)),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(grid)),
-        name=name,
-    )(*(jnp.reshape(arrays[node], shape) for node, shape in inputs))
-    return {node: array for (node, _), array in zip(outputs, results, strict=True)}
-
-
-def _view(access: Access) -> View:
-    return access.node, access.shape
-
-
-class _Emitter:
-    def __init__(self, loops: Loops, sizes: Mapping[Axis, int], refs: dict[View, Any]) -> None:
-        self._loops, self._nest, self._refs = loops, loops.nest, refs
-        self._sizes = sizes
+class Emitter:
+    def __init__(self, grid: Grid, refs: Mapping[View, Any]) -> None:
+        self._grid, self._refs = grid, refs
+        self._loops, self._nest, self._sizes = grid.loops, grid.loops.nest, grid.sizes
         self._known: ChainMap[Any, Block] = ChainMap()
 
-    def step(self, grid: Sequence[Axis]) -> None:
-        positions = [pl.program_id(number) for number in range(len(grid))]
+    def step(self) -> None:
+        positions = {axis: pl.program_id(number) for number, axis in enumerate(self._grid.axes)}
 
-        def enter(pieces: Pieces, depth: int) -> None:
+        def enter(pieces: Pieces) -> None:
             with self._scope():
-                if depth == len(grid):
+                if not (axis := next((x for x in positions if x not in pieces), None)):
                     return self._work(pieces)
-                axis, position = grid[depth], positions[depth]
-                runs, size = self._loops.runs(axis, self._sizes[axis]), self._sizes[axis]
-                for run in runs:
+                position, size = positions[axis], self._sizes[axis]
+                if axis in self._loops.regular:  # its last block may overhang
+                    return enter({**pieces, axis: Piece(position * size, size, 0)})
+                for run in self._loops.runs(axis, size):
                     first, start = (
                         run.start // size,
                         position * size if run.count > 1 else run.start,
                     )
                     inner = {**pieces, axis: Piece(start, run.size, run.start)}
-                    is_inside = len(runs) == 1 or (position >= first) & (
-                        position < first + run.count
+                    pl.when((position >= first) & (position < first + run.count))(
+                        partial(enter, inner)
                     )
-                    pl.when(is_inside)(partial(enter, inner, depth + 1))
 
         # An axis that is cut into blocks has no piece outside its own loop.
-        enter({x: _all_of(x) for x, size in self._sizes.items() if size >= x.size}, 0)
+        enter({x: _all_of(x) for x, size in self._sizes.items() if size == x.size})
 
     def _work(self, pieces: Pieces) -> None:
         if not (recurrence := self._nest.recurrence):
@@ -127,8 +87,8 @@ class _Emitter:
             if looped := [axis for axis in axes_of(store.access.index) if axis not in pieces]:
                 waiting.setdefault(looped[0], []).append(store)
                 continue
-            value, ref = self._value(store.value, pieces), self._refs[_view(store.access)]
-            selection, axes = self._window(store.access, pieces)
+            value = self._value(store.value, pieces)
+            ref, selection, axes = self._window(store.access, pieces, is_store=True)
             with jax_internals.attributed_to(store.access.node.operation.traceback):
                 ref[selection] = value.astype(ref.dtype).spread(axes, pieces)
         for axis, each in waiting.items():
@@ -136,11 +96,15 @@ class _Emitter:
             body = partial(lambda each, pieces, _: self._store_all(each, pieces), each)
             self._loop(axis, pieces, body, None)
 
-    def _window(self, access: Access, pieces: Pieces) -> tuple[Any, tuple[Axis, ...]]:
-        if access.node.kind == "state":  # its scratch holds only this step's part
-            own = {x: Piece(0, pieces[x].size, 0) for x in self._nest.parallel}
-            pieces = {**pieces, **own}
-        return window(access.index, pieces)
+    def _window(self, access: Access, pieces: Pieces, is_store: bool) -> tuple[Any, Any, Any]:
+        """A ref, how to index it, and the axes of what that gives."""
+        view, selection = self._grid.view(access, is_store), []
+        for position, moves in zip(access.index, view.moves, strict=True):
+            start, size, stride = position.offset, 1, 1
+            for axis, stride in position.strides:
+                start, size = 0 if moves else pieces[axis].start * stride + start, pieces[axis].size
+            selection.append(pl.ds(start, size, stride) if size > 1 else start)
+        return self._refs[view], tuple(selection), present(axes_of(access.index), pieces)
 
     # Loops
 
@@ -211,8 +175,8 @@ class _Emitter:
         return full[0] if full and axes not in full else axes
 
     def _load(self, term: Term, pieces: Pieces) -> Block:
-        selection, axes = self._window(term.attribute, pieces)
-        return Block(self._refs[_view(term.attribute)][selection], axes)
+        ref, selection, axes = self._window(term.attribute, pieces, is_store=False)
+        return Block(ref[selection], axes)
 
     _state = _load
 
@@ -289,9 +253,9 @@ class _Emitter:
         # The factor with the result's last axis goes on the right, so that none is transposed.
         factors.sort(key=lambda x: max(map(self._loops.axes.index, own(x)), default=-1))
         orders = [distinct(x.axes, bound) for x in factors]
-        numbers = [[[*map(x.index, axes)] for x in orders] for axes in (bound, shared)]
-        arrays = (x.spread(order, pieces) for x, order in zip(factors, orders, strict=True))
-        array = lax.dot_general(*arrays, numbers, preferred_element_type=_sum_type(term))  # type: ignore[arg-type]
+        numbers: Any = [[[*map(x.index, axes)] for x in orders] for axes in (bound, shared)]
+        a, b = (x.spread(order, pieces) for x, order in zip(factors, orders, strict=True))
+        array = lax.dot_general(a, b, numbers, preferred_element_type=_sum_type(term))
         return Block(array, shared + own(factors[0]) + own(factors[1]))
 
     def _neutral(self, term: Term, pieces: Pieces) -> Block:

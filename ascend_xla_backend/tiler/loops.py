@@ -52,6 +52,13 @@ class Loops:
         return tuple(axis for axis in self.axes if axis in looped - whole)
 
     @cached_property
+    def regular(self) -> set[Axis]:
+        """Parallel axes along which all steps run the same code on blocks of adjacent elements."""
+        indices = (x for load in self.nest.of_kind("load") for x in load.attribute.index)
+        strided = {axis for x in indices for axis, stride in x.strides if stride > 1}
+        return {axis for axis in self.nest.parallel if not self.edges(axis)} - strided
+
+    @cached_property
     def followers(self) -> dict[Term, Term]:
         """Sums of exp(x - peak), each with its peak. They can run in the loop that finds it."""
         found = {}

@@ -102,7 +102,7 @@ def _apart_in_scan(nest: Nest, stored: Collection[Node]) -> set[Axis]:
     carries = {store.access.node: store.access.index for store in nest.recurrence.updates}
     for term in nest.of_kind("state"):
         pairs = zip(term.attribute.index, carries[term.attribute.node], strict=True)
-        apart &= set(axes_of(read for read, written in pairs if read == written))
+        apart -= set(axes_of(x for pair in pairs if pair[0] != pair[1] for x in pair))
     return apart
 
 
@@ -143,10 +143,16 @@ def _together(first: Nest, second: Nest) -> Nest | None:
         return {x for x in nest.terms if x.axes and (x.kind in COSTLY or not is_cube)}
 
     parallel = tuple(axis for axis in first.parallel if axis in second.parallel)
-    both = Nest(first.stores + second.stores, first.recurrence, parallel)
-    if first.recurrence != second.recurrence or not (
-        first.recurrence or work(first) & work(second)
-    ):
+    stores, loop, other = first.stores + second.stores, first.recurrence, second.recurrence
+    if loop and other and (loop.scan, loop.time) == (other.scan, other.time):
+        initial = tuple(dict.fromkeys(loop.initial + other.initial))
+        updates = tuple(dict.fromkeys(loop.updates + other.updates))
+        if len({x.access.node for x in updates}) < max(len(initial), len(updates)):
+            return None  # they index a carry in different ways
+        both = Nest(stores, replace(loop, initial=initial, updates=updates), parallel)
+    elif not (loop or other) and work(first) & work(second):
+        both = Nest(stores, None, parallel)
+    else:
         return None
     least = min(MIN_SHARES, _volume(first.parallel), _volume(second.parallel))
     return both if _volume(parallel) >= least or _is_small(both) else None
@@ -165,5 +171,5 @@ def _forbid_repeats(nests: list[Nest], stored: Collection[Node]) -> None:
             continue
         roots = ((store.access.node, nest) for nest in each for store in nest.stores)
         nodes = [shared] if isinstance(shared, Node) else [_scan_result(*x, stored) for x in roots]
-        if node := next((x for x in nodes if not x.scan and x not in stored), None):
-            raise Cut(node)
+        if cuttable := [x for x in nodes if not x.scan and x not in stored]:
+            raise Cut(cuttable[0])

@@ -14,9 +14,10 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import emulate
 from ascend_xla_backend.tiler.affine import Axis
-from ascend_xla_backend.tiler.emit import launch
 from ascend_xla_backend.tiler.graph import Graph, Node, Scan
+from ascend_xla_backend.tiler.grid import Grid
 from ascend_xla_backend.tiler.indexing import Cut
+from ascend_xla_backend.tiler.launch import launch
 from ascend_xla_backend.tiler.loops import Loops
 from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Maker, working
 from ascend_xla_backend.tiler.partition import partition, without_reshapes
@@ -59,9 +60,9 @@ class Kernel:
             size = prod(sizes[axis] for axis in term.axes) * working(term.dtype).itemsize
             if size > MAX_BUFFERFULS * self.chip.capacity("UB"):
                 raise AscendError(
-                    f"{self.name} would hold {size / 2**20:,.1f} MiB at once, over {MAX_BUFFERFULS} "
-                    f"times the Unified Buffer of the {self.chip.name}. Use smaller blocks, or "
-                    "shorten the axes that `explain` shows as whole.",
+                    f"{self.name} would hold {size / 2**20:,.1f} MiB at once, over "
+                    f"{MAX_BUFFERFULS} times the Unified Buffer of the {self.chip.name}. Use "
+                    "smaller blocks, or shorten the axes that `explain` shows as whole.",
                     term.node.operation.source,
                 )
             largest = max(largest, size)
@@ -69,7 +70,7 @@ class Kernel:
 
     def run(self, arrays: dict[Node, Any], choice: Choice) -> dict[Node, Array]:
         self.largest_block(choice)
-        return launch(self.loops, self.sizes(choice), choice[-1], arrays, self.name)
+        return launch(Grid(self.loops, self.sizes(choice)), choice[-1], arrays, self.name)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def make_plan(
 ) -> Plan:
     """`wide` are the paths of operations to do in float32.
 
-    With a `probe`, the outputs are the results of that operation, before any rounding to store them.
+    With a `probe`, the outputs are the results of that operation, before they are rounded.
     """
     unrolled: set[str] = set()
     while True:

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.passes.pin import MAX_SHARE
 from ascend_xla_backend.tiler.affine import Affine, Axis, axes_of
 from ascend_xla_backend.tiler.loops import Loops
 from ascend_xla_backend.tiler.terms import Access, Term
 
-TILINGS = 8  # offered to the tuner
+TILINGS = 12  # offered to the tuner
 MAX_VARIED = 4  # axes; the others take blocks of 1
 MAX_PIECES = 500  # instructions, roughly, beyond which compiling is slow
 
 # Rough costs in cycles. They only rank tilings, and are not the timing model.
 _START_UP, _TRANSFER, _TURN, _ROUND_TRIP = 40, 120, 400, 1500
 _LANES, _VECTOR_RATE, _CUBE_RATE, _SHORT_ROW = 64, 40, 64, 256
+_PIECE_ROWS = 32
 _EFFORT = dict.fromkeys(("tanh", "erf", "erfc", "pow", "log1p", "expm1"), 16) | {"logistic": 4}
 
 Sizes = Mapping[Axis, Any]  # each an array, with one entry for each candidate
@@ -93,7 +95,9 @@ def _arithmetic(term: Term, axes: Sequence[Axis], sizes: Sizes) -> tuple[Any, An
     if term.kind == "along":
         effort = 3 * term.bound[0].size.bit_length()
     pieces = _pieces(count, rows, columns) * effort
-    return pieces * _START_UP + 1.5 * effort * count * rows * np.ceil(columns / _LANES), pieces
+    return pieces * _START_UP + 1.5 * effort * count * rows * (
+        np.ceil(columns / _LANES) + 0.5
+    ), pieces
 
 
 def _matmul(term: Term, loops: Loops, sizes: Sizes) -> tuple[Any, Any]:
@@ -118,9 +122,9 @@ def _passes(loops: Loops) -> dict[Term, dict[Axis, set[object]]]:
         for axis in store.value.axes:
             found[store.value][axis].add(None)
     for term in reversed(loops.nest.terms):
-        for x, axis in ((x, axis) for x in term.operands for axis in x.axes):
+        for operand, axis in ((x, axis) for x in term.operands for axis in x.axes):
             own = {loops.followers.get(term, term)}
-            found[x][axis] |= own if axis in term.bound else found[term][axis]
+            found[operand][axis] |= own if axis in term.bound else found[term][axis]
     return found
 
 
@@ -132,7 +136,7 @@ def _cycles(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
         counts = ((trips[x], len(passes[term][x]) if term else 1, x in nest.parallel) for x in axes)
         return _product(np.where(n > 1, n * max(p, 1), 1) for n, p, apart in counts if not apart)
 
-    costs, cube, held = [], 0.0, 1.0
+    costs, cube, held, state = [], 0.0, 1.0, 0.0
     for term in nest.terms:
         axes = loops.ordered(term.axes + term.bound)
         if term.kind == "dot":
@@ -149,14 +153,20 @@ def _cycles(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
             costs.append((*_arithmetic(term, axes, sizes), repeats(axes, term)))
         if term.bound:
             costs.append((_TURN, 0, repeats(axes, term)))
-        if term.kind in ("reduce", "along", "state"):
-            held = np.maximum(held, 4 * _product(sizes[x] for x in axes if x in sizes))
+        if term.kind in ("reduce", "along"):  # a few rows at a time pass through it and its users
+            _, rows, columns = _tiles(axes, sizes)
+            rows = np.minimum(rows, _PIECE_ROWS) if axes[-1] in term.bound else rows
+            held = np.maximum(held, 4 * rows * columns)
+    for store in nest.recurrence.updates if nest.recurrence else ():
+        state += 4 * _product(sizes[axis] for axis in axes_of(store.access.index))
     for store in () if is_cube_only else nest.stores:
         costs.append((*_transfer(store.access, sizes), repeats(axes_of(store.access.index))))
 
     vector = sum((cycles * times for cycles, _, times in costs), _TURN)
     spills = 1 + 0.3 * np.maximum(0, np.log2(2.5 * held / chip.capacity("UB")))
-    copies = _product(1 + (x.size % sizes[x] > 0) + bool(loops.edges(x)) for x in loops.tiled)
+    spills *= np.where(state > MAX_SHARE * chip.capacity("UB"), 2, 1)
+    irregular = [axis for axis in loops.tiled if axis not in loops.regular]
+    copies = _product(1 + (x.size % sizes[x] > 0) + bool(loops.edges(x)) for x in irregular)
     code = np.maximum(1, copies * sum(pieces for _, pieces, _ in costs) / MAX_PIECES)
     steps = _product(trips[axis] for axis in nest.parallel)
     on_cube = cube * np.ceil(steps / chip.groups)

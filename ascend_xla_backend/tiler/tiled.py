@@ -21,7 +21,7 @@ def tile(
     """Turns a `jax.numpy` function into one whose arithmetic is all in generated Pallas kernels.
 
     Args:
-        function: Takes and returns pytrees. Arguments that are not arrays are fixed at compile time.
+        function: Takes and returns pytrees. Arguments that are not arrays are static.
         target: As `emulate`'s chip. By default that of the `emulate` or `compile` round each call.
         wide: Operations to do in float32 whatever their types, by the paths that `build` reports.
     """

@@ -15,12 +15,13 @@ from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import dtype_name
 from ascend_xla_backend.frontend.interpreter import has_rule
-from ascend_xla_backend.tiler.decompose import DECOMPOSITIONS, multiply_and_sum
+from ascend_xla_backend.tiler.decompose import DECOMPOSITIONS, in_two_levels, multiply_and_sum
 from ascend_xla_backend.tiler.graph import Dimension, Graph, Node, Scan
 from ascend_xla_backend.tiler.jaxprs import Operation, interpret
 from ascend_xla_backend.tiler.nodes import COPY, FLOAT32, NARROW, Elementwise, Maker, fresh
 
 MAX_UNROLLED = 64  # turns of a scan that cannot be a loop in one kernel
+MAX_CUMULATED = 2048  # elements along an axis in one go
 ONE_CORE = 2**17  # elements: fewer take one core less time to reduce than a second launch would
 FEW_RESULTS = 32
 SMALL_MATRIX = 2**15  # elements: a vector core multiplies it sooner than the cube can be asked
@@ -107,6 +108,8 @@ class _Translator:
                 pairs = zip(operands, equation.invars, strict=True)
                 operands = [maker.convert(x, atom.aval.dtype) for x, atom in pairs]
             return self._inline(maker, partial(DECOMPOSITIONS[name], **params), operands)
+        if name in _CUMULATIVE and operands[0].shape[params["axis"]] > MAX_CUMULATED:
+            return self._inline(maker, partial(in_two_levels, name=name, **params), operands)
         if name == "top_k":
             [x], axis = operands, params.get("axis", -1)
             picks = (partial(_top, params["k"], number) for number in range(2))
@@ -133,8 +136,8 @@ class _Translator:
         return interpret(jaxpr, operands, apply, self.constant, maker.operation)
 
     def _reduce(self, maker: Maker, name: str, x: Node, axes: Sequence[int]) -> Node:
-        """A long reduction to a few results takes two kernels, so that all cores share the first."""
-        dtype, axes = x.dtype, sorted(axis for axis in axes)
+        """A long reduction to a few results takes two kernels, so that all cores take part."""
+        dtype, axes = x.dtype, sorted(axes)
         results = x.size // prod(x.shape[axis] for axis in axes)
         if x.size > ONE_CORE and results < FEW_RESULTS and not x.scan:
             first = max(axes, key=lambda axis: min(x.shape[axis], FEW_RESULTS))

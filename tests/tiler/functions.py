@@ -122,6 +122,8 @@ FUNCTIONS = {
     "rope": (rope, (13, 3, 16), (13, 16)),
     "interleaved": (interleaved, (5, 12)),
     "cumsum": (lambda x: jnp.cumsum(x * x, 0)[1:] + lax.cummax(x, 1, reverse=True)[1:], (13, 19)),
+    "long cumsum": (lambda x: (jnp.cumsum(x, 1), lax.cummin(x, 1, reverse=True)), (2, 2100)),
+    "long total": (lambda x: (x.max(), abs(x).sum(1)), (2, 70_000)),
     "matmul": (lambda x, w, b: nn.relu(x @ w + b), (21, 37), (37, 19), (19,)),
     "gram": (lambda x: x @ x.T, (21, 21)),
     "einsum": (lambda a, b: jnp.einsum("abij,jcai->cba", a, b), (2, 5, 3, 9), (9, 7, 2, 3)),

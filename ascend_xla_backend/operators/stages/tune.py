@@ -51,7 +51,7 @@ def run(job: Job, folder: Path) -> str:
     (folder / "tuning.json").write_text(as_json(result | {"trials": tried}))
     return (
         f"Of {sum(map(len, trials))} tilings, the best is modelled at {time_us:,.1f} us, against a "
-        f"roofline of {roofline_us:,.1f}: {schedule}. Its worst error is {max(errors.values()):.2g}."
+        f"roofline of {roofline_us:,.1f}: {schedule}. Its error is {max(errors.values()):.2g}."
     )
 
 

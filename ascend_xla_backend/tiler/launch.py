@@ -1,0 +1,41 @@
+"""A nest and its block sizes as a pallas_call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ascend_xla_backend.frontend.pallas import PIN_SCRATCH
+from ascend_xla_backend.tiler.emit import Emitter
+from ascend_xla_backend.tiler.graph import Node
+from ascend_xla_backend.tiler.grid import Grid
+from ascend_xla_backend.tiler.nodes import working
+
+
+def launch(grid: Grid, buffers: int, arrays: Mapping[Node, Any], name: str) -> dict[Node, Array]:
+    """Runs one kernel on the stored `arrays`, and gives those that it adds."""
+    nest, recurrence = grid.loops.nest, grid.loops.nest.recurrence
+    inputs = list(dict.fromkeys(grid.view(x.attribute, False) for x in nest.of_kind("load")))
+    outputs = [grid.view(store.access, True) for store in nest.stores]
+    carries = [grid.view(x.access, True) for x in recurrence.initial] if recurrence else []
+
+    def kernel(*refs: Any) -> None:
+        Emitter(grid, dict(zip([*inputs, *outputs, *carries], refs, strict=True))).step()
+
+    semantics: Any = ("parallel",) * len(grid.axes)
+    results = pl.pallas_call(
+        kernel,
+        [jax.ShapeDtypeStruct(x.shape, x.node.dtype) for x in outputs],
+        grid=tuple(pl.cdiv(axis.size, grid.sizes[axis]) for axis in grid.axes),
+        in_specs=[grid.block_spec(x, buffers) for x in inputs],
+        out_specs=[grid.block_spec(x, buffers) for x in outputs],
+        scratch_shapes=[pltpu.VMEM(grid.block_shape(x), working(x.node.dtype)) for x in carries],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        metadata=PIN_SCRATCH,
+        name=name,
+    )(*(jnp.reshape(arrays[x.node], x.shape) for x in inputs))
+    return {x.node: array for x, array in zip(outputs, results, strict=True)}
