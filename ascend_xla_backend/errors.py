@@ -26,3 +26,7 @@ class AscendError(ValueError):
 
 class EmulatorFault(AscendError):
     """What the emulator found as it ran, such as an address outside its array."""
+
+
+class UserCodeError(AscendError):
+    """An exception from a user's own function, in its words."""

@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from ascend_xla_backend.errors import AscendError, Source
+from ascend_xla_backend.errors import AscendError, Source, UserCodeError
 
 
 def load_function(target: str) -> Callable[..., Any]:
@@ -41,4 +41,4 @@ def blaming_the_function(target: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(libraries)]
         source = Source(own[-1].filename, own[-1].lineno or 0) if own else None
-        raise AscendError(f"{target} raised {type(error).__name__}: {error}", source) from None
+        raise UserCodeError(f"{target} raised {type(error).__name__}: {error}", source) from None

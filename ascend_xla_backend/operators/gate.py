@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ascend_xla_backend.errors import AscendError, Source
+from ascend_xla_backend.errors import AscendError, Source, UserCodeError
 
 
 class GateError(AscendError):
@@ -16,11 +16,15 @@ class GateError(AscendError):
 
     @classmethod
     def of(cls, error: AscendError, kind: str) -> "GateError":
-        """Any other error's last sentence is its fix."""
+        """The backend's errors end with a sentence that gives the fix."""
         if isinstance(error, GateError):
             return error
         message, stop, fix = error.message.rpartition(". ")
-        return cls(kind, f"{message}." if stop else fix, fix if stop else "", error.source)
+        if not stop or isinstance(error, UserCodeError):
+            return cls(
+                kind, error.message.rstrip(".") + ".", "Mend it, and build again.", error.source
+            )
+        return cls(kind, f"{message}.", fix, error.source)
 
     def as_data(self, stage: str | None) -> dict[str, Any]:
         source = self.source

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job
 from ascend_xla_backend.operators.state import as_json
@@ -27,10 +28,13 @@ def run(job: Job, folder: Path) -> str:
             f"its arrays take {memory / 2**30:.1f} GiB, and the {chip.name} has {chip.hbm_gib}."
         )
         raise GateError("budget", message, "Use smaller shapes.", bytes=memory)
-    kernels = [
-        {"name": x.name, "schedule": choice, "largest_block_bytes": x.largest_block(choice)}
-        for x, choice in zip(plan.kernels, plan.default, strict=True)
-    ]
+    try:
+        kernels = [
+            {"name": x.name, "schedule": choice, "largest_block_bytes": x.largest_block(choice)}
+            for x, choice in zip(plan.kernels, plan.default, strict=True)
+        ]
+    except AscendError as error:
+        raise GateError.of(error, "budget") from None
     budget = {"hbm_bytes": memory, "ub_bytes": chip.capacity("UB")}
     text = describe_plan(plan, plan.default)
     (folder / "design.json").write_text(
