@@ -68,7 +68,7 @@ def _remedies(closed: Any, divergence: Divergence, wide: Collection[str]) -> Ite
     narrow = [path for path, nodes in results.items() if any(x.dtype in NARROW for x in nodes)]
     chosen = set(wide)
     for paths, what in (
-        ([operation.path], str(operation)),
+        ([operation.path], f"{operation}, and what follows from it,"),
         (divergence.earlier, f"everything up to {operation}"),
         (divergence.later, "everything"),
     ):

@@ -31,7 +31,7 @@ def _lines(kernel: Kernel, choice: Sequence[int]) -> Iterator[str]:
         yield f"  axis    {axis.size:,} {_role(kernel, axis, is_cut)}, {how}"
     if largest := kernel.largest_block(choice):
         room = kernel.chip.capacity("UB") >> 10
-        yield f"  blocks  up to {largest / 1024:,.1f} KiB, passed through a buffer of {room} KiB"
+        yield f"  blocks  up to {-(-largest // 1024):,} KiB, passed through a buffer of {room} KiB"
 
 
 def _role(kernel: Kernel, axis: Axis, is_cut: bool) -> str:

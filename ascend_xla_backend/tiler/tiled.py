@@ -23,7 +23,7 @@ def tile(
     Args:
         function: Takes and returns pytrees. Arguments that are not arrays are static.
         target: As `emulate`'s chip. By default that of the `emulate` or `compile` round each call.
-        wide: Operations to do in float32 whatever their types, by the paths that `build` reports.
+        wide: Operations to do in float32 with all that follows from them, by `build`'s paths.
     """
     if not callable(function):
         raise AscendError(f"ascend.tile takes a function, not {type(function).__name__}.")

@@ -60,6 +60,7 @@ class _Translator:
     def __init__(self, arguments: int, wide: Collection[str], unrolled: Collection[str]) -> None:
         self._arguments, self._wide, self._unrolled = arguments, wide, unrolled
         self._in_scan = False
+        self._widened: set[Node] = set()
         self.captured: list[Any] = []
         self.kept: set[Node] = set()
         self.results: dict[str, list[Node]] = {}
@@ -71,11 +72,9 @@ class _Translator:
         return _input(self._arguments + len(self.captured) - 1, aval)
 
     def apply(self, operation: Operation, equation: Any, operands: list[Node]) -> list[Node]:
-        # Once a value has been widened, so is what uses it, as far as the function's next cast.
-        pairs = zip(operands, equation.invars, strict=True)
-        inherits = any(x.dtype != atom.aval.dtype for x, atom in pairs)
+        # Once a value has been widened, so is all that follows from it.
         is_wide = any(f"{operation.path}.".startswith(f"{path}.") for path in self._wide)
-        is_wide |= inherits and operation.name != "convert_element_type"
+        is_wide |= not self._widened.isdisjoint(operands)
         maker, types = Maker(operation), [x.aval for x in equation.outvars]
         try:
             if is_wide:
@@ -89,6 +88,7 @@ class _Translator:
                 raise
             raise AscendError(f"`{operation.name}`: {error.message}", operation.source) from None
         self.results[operation.path] = results
+        self._widened.update(results if is_wide else ())
         return results
 
     def _lower(self, maker: Maker, equation: Any, operands: list[Node], types: Any) -> list[Node]:

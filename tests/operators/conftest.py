@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import pytest
 
 from ascend_xla_backend.cli import app
-from ascend_xla_backend.operators.stages import package
+from ascend_xla_backend.operators.stages import package, tune
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch, capsys):
-    """Runs the command in a scratch folder, with no picture, since drawing one takes seconds."""
+    """Runs the command in a scratch folder, with a short search and no picture."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(package, "_can_draw", lambda: False)
+    monkeypatch.setattr(tune, "MAX_TRIALS", 4)
 
     def build(*options, request="request.toml"):
         monkeypatch.setattr(sys, "argv", ["", "build", request, "--out", "out", "--json", *options])

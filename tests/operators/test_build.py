@@ -61,7 +61,9 @@ def test_an_overflow_is_traced_and_repaired_with_a_wider_type(build):
 
     outcome = build()
     assert outcome.status == "passed" and outcome.state["stages"]["verify"]["retries"] == 1
-    assert "compute `mul` at maths.py:6 in float32" in Path("out/package/report.md").read_text()
+    assert (
+        "compute `mul` at maths.py:6, and what follows" in Path("out/package/report.md").read_text()
+    )
     x = np.array([[300, -300, 300, 300]] * 2, np.float16)
     assert (ascend.load_operator("out/package")(x) == x / 300).all()
     assert build().unchanged == list(STAGES)
@@ -77,6 +79,7 @@ def test_a_remedy_that_failed_is_not_tried_again(build):
 KILLED = """
 import os, signal
 from ascend_xla_backend.cli.app import main
+from ascend_xla_backend.operators.stages import tune
 from ascend_xla_backend.tuning.journal import Journal
 
 def add(self, *entry, add=Journal.add):
@@ -84,7 +87,7 @@ def add(self, *entry, add=Journal.add):
     if len(self) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
 
-Journal.add = add
+Journal.add, tune.MAX_TRIALS = add, 4
 main()
 """
 

@@ -99,7 +99,6 @@ def test_tune_stops_at_a_target_that_it_cannot_meet(build):
     assert outcome.error["details"]["time_us"] > outcome.error["details"]["target_us"] == 0.01
 
 
-@pytest.mark.slow
 def test_tune_passes_over_a_wrong_winner_and_never_tries_it_again(build, monkeypatch):
     tried = []
     monkeypatch.setattr(tune, "measure", lambda _, schedule, __: tried.append(schedule) or {"": 1})
