@@ -56,6 +56,21 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert "TROWMAX(" in (tmp_path / "softmax_layer" / "kernel.h").read_text()
 
 
+def test_tiling(tmp_path, capsys):
+    assert run_python("docs/tile.md", tmp_path)["y"].shape == (100, 64)
+    assert blocks("docs/tile.md", "text")[0] in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_building_an_operator(tmp_path, monkeypatch):
+    page = "docs/operators.md"
+    (tmp_path / "maths.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "request.toml").write_text(blocks(page, "toml")[0])
+    run_commands(page, monkeypatch)
+    assert "`mul` at maths.py:5" in (tmp_path / "rms_norm/package/report.md").read_text()
+    assert (tmp_path / "rms_norm/package/timeline.png").is_file()
+
+
 def test_the_plug_in_examples(tmp_path):
     assert run_python("docs/backend.md", tmp_path)["program"].chip.groups == 10
 

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 import ascend_xla_backend as ascend
 from ascend_xla_backend.operators import accuracy
 from ascend_xla_backend.operators.stages import construct, tune
