@@ -43,6 +43,7 @@ class Job:
     chip: Chip = field(init=False)
 
     def note(self, stage: str, text: str, topic: str | None = None, heed: Any = None) -> None:
+        text = "".join(x if x.isprintable() or x == "\n" else "?" for x in text)
         self.state.log.append(Note(stage, text, topic, heed))
         self.options.say(f"{stage:10} " + text.replace("\n", "\n" + " " * 11))
 

@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.operators.formula import parse_formula
+from ascend_xla_backend.operators.formula.parse import parse_formula
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 

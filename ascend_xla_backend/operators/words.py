@@ -6,8 +6,8 @@ from typing import Any
 
 from ascend_xla_backend.chip import shipped_chip
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.operators.formula.vocabulary import METHODS, NAMES, PROPERTIES
 from ascend_xla_backend.operators.gate import GateError
-from ascend_xla_backend.operators.vocabulary import METHODS, NAMES, PROPERTIES
 
 MAX_TOLERANCE = 0.05  # a model may not pass a gate by loosening it
 _KEYS = ("name", "inputs", "formula", "tolerance", "chip", "target_us")

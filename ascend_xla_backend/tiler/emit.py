@@ -31,8 +31,6 @@ from ascend_xla_backend.tiler.loops import Run
 from ascend_xla_backend.tiler.nodes import FLOAT32, working
 from ascend_xla_backend.tiler.terms import Access, Store, Term, distinct
 
-_LOWEST = float(np.finfo(np.float32).min)
-
 
 class Emitter:
     def __init__(self, grid: Grid, refs: Mapping[View, Any]) -> None:
@@ -51,14 +49,12 @@ class Emitter:
                 if axis in self._loops.regular:  # its last block may overhang
                     return enter({**pieces, axis: Piece(position * size, size, 0)})
                 for run in self._loops.runs(axis, size):
-                    first, start = (
-                        run.start // size,
-                        position * size if run.count > 1 else run.start,
+                    first, last = run.start // size, run.start // size + run.count - 1
+                    piece = Piece(
+                        position * size if run.count > 1 else run.start, run.size, run.start
                     )
-                    inner = {**pieces, axis: Piece(start, run.size, run.start)}
-                    pl.when((position >= first) & (position < first + run.count))(
-                        partial(enter, inner)
-                    )
+                    is_inside = (position >= first) & (position <= last)
+                    pl.when(is_inside)(partial(enter, {**pieces, axis: piece}))
 
         # An axis that is cut into blocks has no piece outside its own loop.
         enter({x: _all_of(x) for x, size in self._sizes.items() if size == x.size})
@@ -69,7 +65,7 @@ class Emitter:
         time = recurrence.time
         each_turn = [x for x in self._nest.stores if time in axes_of(x.access.index)]
 
-        def turn(pieces: Pieces, _: None) -> None:
+        def turn(pieces: Pieces) -> None:
             self._store_all(each_turn, pieces)
             for store in recurrence.updates:  # all of them read the old state
                 self._value(store.value, pieces)
@@ -77,7 +73,7 @@ class Emitter:
 
         self._store_all(recurrence.initial, pieces)
         self._hoist([x.value for x in (*each_turn, *recurrence.updates)], time, pieces)
-        self._loop(time, pieces, turn, None, recurrence.scan.reverse)
+        self._loop(time, pieces, turn, reverse=recurrence.scan.reverse)
         self._store_all([x for x in self._nest.stores if x not in each_turn], pieces)
 
     def _store_all(self, stores: Sequence[Store], pieces: Pieces) -> None:
@@ -93,8 +89,7 @@ class Emitter:
                 ref[selection] = value.astype(ref.dtype).spread(axes, pieces)
         for axis, each in waiting.items():
             self._hoist([store.value for store in each], axis, pieces)
-            body = partial(lambda each, pieces, _: self._store_all(each, pieces), each)
-            self._loop(axis, pieces, body, None)
+            self._loop(axis, pieces, partial(self._store_all, each))
 
     def _window(self, access: Access, pieces: Pieces, is_store: bool) -> tuple[Any, Any, Any]:
         """A ref, how to index it, and the axes of what that gives."""
@@ -118,16 +113,18 @@ class Emitter:
         self,
         axis: Axis,
         pieces: Pieces,
-        body: Callable[[Pieces, Any], Any],
-        carry: Any,
+        body: Callable[..., Any],
+        carry: Any = None,
         reverse: bool = False,
     ) -> Any:
+        """`body` takes the pieces, and gives the next carry from the last if there is one."""
         size = self._sizes[axis]
 
         def turn(run: Run, number: Any, carry: Any) -> Any:
             start = run.start + (run.count - 1 - number if reverse else number) * size
+            inner = {**pieces, axis: Piece(start, run.size, run.start)}
             with self._scope():
-                return body({**pieces, axis: Piece(start, run.size, run.start)}, carry)
+                return body(inner) if carry is None else body(inner, carry)
 
         for run in self._loops.runs(axis, size)[:: -1 if reverse else 1]:
             if run.count == 1:
@@ -284,11 +281,11 @@ class Emitter:
         [axis], pairs = peak.bound, self._loops.followers.items()
         sums = [x for x, own in pairs if own is peak and all(a in pieces for a in x.axes)]
         starts = [self._neutral(term, pieces) for term in (peak, *sums)]
-        axes = starts[0].axes
+        axes, lowest = starts[0].axes, float(jnp.finfo(working(peak.operands[0].dtype)).min)
 
         def turn(inner: Pieces, totals: list[Array]) -> list[Array]:
             highest = lax.max(totals[0], self._partial(peak, inner).spread(axes, inner))
-            shift = jnp.maximum(highest, _LOWEST)  # all may be masked so far
+            shift = jnp.maximum(highest, lowest)  # all may be masked so far
             self._known[self._key(peak, inner)] = Block(shift, axes)
             shrink, updated = Block(jnp.exp(totals[0] - shift), axes), [highest]
             for term, start, total in zip(sums, starts[1:], totals[1:], strict=True):

@@ -24,7 +24,8 @@ def launch(grid: Grid, buffers: int, arrays: Mapping[Node, Any], name: str) -> d
     carries = [grid.view(x.access, True) for x in recurrence.initial] if recurrence else []
 
     def kernel(*refs: Any) -> None:
-        Emitter(grid, dict(zip([*inputs, *outputs, *carries], refs, strict=True))).step()
+        with jax.disable_jit(False):  # which would unroll the loops
+            Emitter(grid, dict(zip([*inputs, *outputs, *carries], refs, strict=True))).step()
 
     semantics: Any = ("parallel",) * len(grid.axes)
     results = pl.pallas_call(

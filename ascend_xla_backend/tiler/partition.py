@@ -107,7 +107,7 @@ def _apart_in_scan(nest: Nest, stored: Collection[Node]) -> set[Axis]:
 
 
 def _scan_result(root: Node, nest: Nest, stored: Collection[Node]) -> Node:
-    """One that `root` uses, and that is not yet stored."""
+    """One that `root` uses and that is not yet stored, or else `root`."""
     assert nest.recurrence
     pending, seen = list(root.operands), set[Node]()
     while pending:
@@ -117,7 +117,7 @@ def _scan_result(root: Node, nest: Nest, stored: Collection[Node]) -> Node:
             return node
         seen.add(node)
         pending += node.operands
-    return nest.recurrence.scan.states[0]
+    return root
 
 
 def _fused(levels: list[list[Nest]]) -> list[Nest]:

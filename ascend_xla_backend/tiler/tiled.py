@@ -62,9 +62,10 @@ class Tiled:
 
     def _plan(self, arrays: list[Any], rest: Any, chip: Chip) -> tuple[Plan, Any]:
         trace = jax.make_jaxpr(partial(_rejoined, self._function, rest), return_shape=True)
-        closed, shapes = trace(*arrays)
         name = getattr(self, "__name__", "kernel")
-        return make_plan(closed, chip, name, self._wide), jax.tree.structure(shapes)
+        with jax.disable_jit(False):  # which would unroll the scans, as under `record`
+            closed, shapes = trace(*arrays)
+            return make_plan(closed, chip, name, self._wide), jax.tree.structure(shapes)
 
     def _run(self, arrays: list[Any], rest: Any, chip: Chip, schedule: Any) -> Any:
         plan, tree = self._plan(arrays, rest, chip)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_xla_backend.operators.formula import parse_formula
+from ascend_xla_backend.operators.formula import walk
+from ascend_xla_backend.operators.formula.parse import parse_formula
 from ascend_xla_backend.operators.gate import GateError
 
 RECURRENCE = '''\
@@ -87,6 +88,12 @@ DOUBLING = "".join(f"def g{n + 1}(x): return g{n}(g{n}(x))\n    " for n in range
 def test_what_would_take_too_long_is_stopped(body):
     with pytest.raises(GateError, match="a formula may not have"):
         jax.make_jaxpr(parse_formula(f"def f(x):\n    {body}\n    return x"))(1.0)
+
+
+def test_a_loop_inside_a_listed_function_is_stopped(monkeypatch):
+    monkeypatch.setattr(walk, "MAX_EVENTS", 10**5)
+    with pytest.raises(GateError, match="so much work"):
+        jax.make_jaxpr(parse_formula("def f(x):\n    return jnp.zeros(jnp.arange(10**9))"))(1.0)
 
 
 TOKENS = "x f g jnp . exp sum ( ) [ ] , + ** 2 : = open _ ' lambda if".split() + ["\n ", " "]

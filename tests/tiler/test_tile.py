@@ -105,6 +105,13 @@ def test_a_scans_state_stays_on_chip():
     assert long.traffic.loaded - short.traffic.loaded < 10 * 4 * 128 * 128 * 4  # one state
 
 
+def test_recording_runs_the_program_that_compile_gives():
+    function, *shapes = FUNCTIONS["decay"]
+    tiled, arguments = ascend.tile(function), arrays(*shapes)
+    [call], [program] = ascend.record(tiled, *arguments), ascend.compile(tiled, *arguments)
+    assert str(call.program) == str(program)
+
+
 def test_attention_never_stores_its_scores_and_computes_them_once():
     [profile] = profiles(EXAMPLES["attention"], *[Shaped((4096, 128), "f2")] * 3)
     products = 2 * 4096 * 4096 * 128 / 4096 / 20 / 1800  # in us, at 4,096 a cycle on 20 cubes

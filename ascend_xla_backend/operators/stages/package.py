@@ -1,4 +1,4 @@
-"""Stage 7. Gate: the packaged entry point reproduces the reference, and its kernels export."""
+"""Stage 7. Gate: the packaged entry point gives the verified results and time, and exports."""
 
 import shutil
 import sys
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from ascend_xla_backend.calls import recording
+from ascend_xla_backend.calls import Call, recording
 from ascend_xla_backend.exporter.folder import export
 from ascend_xla_backend.operators import entry
 from ascend_xla_backend.operators.accuracy import error_of
@@ -44,18 +45,19 @@ def run(job: Job, folder: Path) -> str:
     _write_entry_point(job, folder, tuning["schedule"])
     case.save(folder / "vectors.npz")
 
-    calls: list[Any] = []
+    calls: list[Call] = []
     operator = entry.load_operator(folder)
     with recording(calls, job.chip):
-        results = jax.tree.leaves(operator(*map(jax.numpy.asarray, case.inputs)))
+        results = jax.tree.leaves(operator(*map(jnp.asarray, case.inputs)))
     shapes = [[x.shape for x in arrays] for arrays in (results, case.expected)]
-    if shapes[0] != shapes[1] or error_of(results, case.expected) > job.tolerance:
-        message = "the packaged function does not give the results that were verified."
+    profiles = [profile(call.program) for call in calls]
+    is_alike = shapes[0] == shapes[1] and sum(x.time_us for x in profiles) == tuning["time_us"]
+    if not is_alike or error_of(results, case.expected) > job.tolerance:
+        message = "the packaged function does not give the results and the time that were verified."
         raise GateError("package", message, "Make it depend only on its arguments and its file.")
     for call in calls:
         export(call.program, folder / "kernels" / call.program.name, call.operands)
 
-    profiles = [profile(call.program) for call in calls]
     write_trace(profiles, folder / TRACE, False)
     if _can_draw():
         slowest = sorted(profiles, key=lambda x: -x.time_us)[:MAX_LAUNCHES]
