@@ -48,7 +48,7 @@ STEPS = [
     lambda x, axis, n: x + jnp.roll(x, n, axis),
     lambda x, axis, n: jnp.cumsum(x, axis),
     lambda x, axis, n: x + lax.broadcasted_iota(x.dtype, x.shape, axis),
-    lambda x, axis, n: jnp.expand_dims(x, axis) * jnp.array([1.0, -1.0]).reshape(2, *[1] * x.ndim),
+    lambda x, axis, n: jnp.moveaxis(x[..., None] * jnp.array([1.0, -2.0]), -1, axis),
     split,
     scanned,
     padded,
