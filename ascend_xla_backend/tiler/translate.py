@@ -16,9 +16,10 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import dtype_name
 from ascend_xla_backend.frontend.interpreter import has_rule
 from ascend_xla_backend.tiler.decompose import DECOMPOSITIONS, in_two_levels, multiply_and_sum
-from ascend_xla_backend.tiler.graph import Dimension, Graph, Node, Scan
+from ascend_xla_backend.tiler.graph import Graph, Node
 from ascend_xla_backend.tiler.jaxprs import Operation, interpret
 from ascend_xla_backend.tiler.nodes import COPY, FLOAT32, NARROW, Elementwise, Maker, fresh
+from ascend_xla_backend.tiler.scans import as_copies, as_loop
 
 MAX_UNROLLED = 64  # turns of a scan that cannot be a loop in one kernel
 MAX_CUMULATED = 2048  # elements along an axis in one go
@@ -179,7 +180,7 @@ class _Translator:
         if length > 1 and not self._in_scan and operation.path not in self._unrolled:
             self._in_scan = True
             try:
-                return _looped(maker, turn, initial, inputs, length, params["reverse"])
+                return as_loop(maker, turn, initial, inputs, length, params["reverse"])
             except AscendError:  # with its counter known, a turn may yet be one that can be taken
                 if length > MAX_UNROLLED:
                     raise
@@ -190,49 +191,7 @@ class _Translator:
                 f"its {length} turns cannot be a loop in one kernel, and 1 to {MAX_UNROLLED} can "
                 "be unrolled. Move inner scans and reshapes out of its body, or shorten it."
             )
-        return _unrolled(maker, turn, initial, inputs, length, params["reverse"])
-
-
-Turn = Callable[[list[Node], list[Node]], list[Node]]
-
-
-def _looped(
-    maker: Maker, turn: Turn, initial: list[Node], inputs: list[Node], length: int, reverse: bool
-) -> list[Node]:
-    scan = Scan(maker.operation, Dimension(length), reverse, initial)
-
-    def within(node: Node, owner: Scan | None) -> Node:
-        return replace(node, scan=owner)
-
-    for number, x in enumerate(initial):
-        scan.states.append(within(maker.node("state", [], x.dimensions, x.dtype, number), scan))
-    elements = [within(maker.node("element", [x], x.dimensions[1:], x.dtype), scan) for x in inputs]
-    results = turn(scan.states, elements)
-    scan.updates = results[: len(initial)]
-    for x in inputs:
-        scan.time.join(x.dimensions[0])
-    for state, update in zip(scan.states, scan.updates, strict=True):
-        for old, new in zip(state.dimensions, update.dimensions, strict=True):
-            old.join(new)
-    outputs = [maker.node("final", [x], x.dimensions, x.dtype, scan) for x in scan.states]
-    for x in results[len(initial) :]:
-        outputs.append(maker.node("stacked", [x], (scan.time, *x.dimensions), x.dtype, scan))
-    return [within(x, None) for x in outputs]
-
-
-def _unrolled(
-    maker: Maker, turn: Turn, states: list[Node], inputs: list[Node], length: int, reverse: bool
-) -> list[Node]:
-    def element(x: Node, time: int) -> Node:
-        starts = time, *[0] * (len(x.shape) - 1)
-        return maker.reshape(maker.slice(x, (1, *x.shape[1:]), starts, None), x.shape[1:])
-
-    rows, step = [], -1 if reverse else 1
-    for time in range(length)[::step]:
-        results = turn(states, [element(x, time) for x in inputs])
-        states = results[: len(states)]
-        rows.append([maker.reshape(x, (1, *x.shape)) for x in results[len(states) :]])
-    return states + [maker.concatenate(parts, 0) for parts in zip(*rows[::step], strict=True)]
+        return as_copies(maker, turn, initial, inputs, length, params["reverse"])
 
 
 def _widened(dtype: np.dtype) -> np.dtype:

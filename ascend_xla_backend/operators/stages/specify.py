@@ -79,20 +79,15 @@ def _specify(job: Job) -> Specification:
         table = read_reply(_reply(job)) | table
     specification = read_specification(table)
     job.chip = _chip(specification, job.request.folder)
-    _limit(
-        sum(prod(x.shape) for x in specification.inputs.values()), MAX_ELEMENTS, "its inputs have"
-    )
+    elements = sum(prod(x.shape) for x in specification.inputs.values())
+    _limit(elements, MAX_ELEMENTS, "its inputs have")
     job.maths = maths = trace(specification, job.request.folder)
     _limit(maths.largest, MAX_ELEMENTS, "its largest array has")
     _limit(maths.work, MAX_WORK, "it computes")
-    types = [*maths.closed.in_avals, *maths.closed.out_avals]
-    name = maths.function.__name__
-    job.specification = replace(
-        specification,
-        name=name if name.isidentifier() and name.isascii() else "operator",
-        tolerance=specification.tolerance
-        or default_tolerance([np.zeros((), x.dtype) for x in types]),
-    )
+    types = [np.zeros((), x.dtype) for x in (*maths.closed.in_avals, *maths.closed.out_avals)]
+    name, tolerance = maths.function.__name__, specification.tolerance or default_tolerance(types)
+    name = name if name.isidentifier() and name.isascii() else "operator"
+    job.specification = replace(specification, name=name, tolerance=tolerance)
     return job.specification
 
 
