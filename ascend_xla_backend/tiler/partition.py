@@ -70,6 +70,8 @@ def _with_parallel_axes(nest: Nest, stored: Collection[Node]) -> Nest:
     parallel, dots = set(nest.parallel), nest.of_kind("dot")
     if nest.recurrence:
         parallel &= _apart_in_scan(nest, stored)
+    else:
+        _spread_totals(nest, stored)
     factors = {x for dot in dots for x in dot.operands if x.kind in ("map", "choose")}
     for term in reversed(nest.terms):
         if term.kind not in COSTLY and term not in factors:
@@ -84,6 +86,16 @@ def _with_parallel_axes(nest: Nest, stored: Collection[Node]) -> Nest:
                 raise Cut(node)
         parallel -= lost
     return replace(nest, parallel=tuple(axis for axis in nest.parallel if axis in parallel))
+
+
+def _spread_totals(nest: Nest, stored: Collection[Node]) -> None:
+    """A few totals of many costly terms, as in a mean loss, would leave one core all the work."""
+    for total in nest.of_kind("reduce"):
+        [x] = total.operands
+        if _volume(total.axes) < MIN_SHARES <= _volume(x.axes) and x.node not in stored:
+            work = (_volume(y.axes + y.bound) for y in below([x]) if y.kind in COSTLY)
+            if max(work, default=0) > max(SMALL, MIN_SHARES * _volume(x.axes)):
+                raise Cut(x.node)
 
 
 def _apart_in_scan(nest: Nest, stored: Collection[Node]) -> set[Axis]:

@@ -131,6 +131,7 @@ def test_a_row_too_long_for_the_buffer_is_reduced_in_a_loop():
         (EXAMPLES["gated_rms_norm"], [(1024, 512), (1024, 512), (128,)], 1),
         (lambda x, a, b: jnp.tanh(x @ a) @ b, [(1024, 1024)] * 3, 2),
         (lambda x, w: jax.nn.softmax(x @ w), [(1024, 1024)] * 2, 2),
+        (lambda x: jax.nn.logsumexp(x, 1).mean(), [(1024, 1024)], 2),
         (lambda x: x / x.sum(), [(1024, 1024)], 3),
     ],
 )
