@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.passes.pin import MAX_SHARE
 from ascend_xla_backend.tiler.affine import Affine, Axis, axes_of
 from ascend_xla_backend.tiler.loops import Loops
 from ascend_xla_backend.tiler.terms import Access, Term
@@ -19,6 +18,7 @@ MAX_PIECES = 500  # instructions, roughly, beyond which compiling is slow
 _START_UP, _TRANSFER, _TURN, _ROUND_TRIP = 40, 120, 400, 1500
 _LANES, _VECTOR_RATE, _CUBE_RATE, _SHORT_ROW = 64, 40, 64, 256
 _PIECE_ROWS = 32
+_STATE_COPIES = 4  # the state itself, and what a turn makes of it
 _EFFORT = dict.fromkeys(("tanh", "erf", "erfc", "pow", "log1p", "expm1"), 16) | {"logistic": 4}
 
 Sizes = Mapping[Axis, Any]  # each an array, with one entry for each candidate
@@ -75,7 +75,7 @@ def _spills(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
     carries = (axes_of(x.access.index) for x in nest.recurrence.updates) if nest.recurrence else ()
     state = sum(4 * _product(sizes[axis] for axis in axes) for axes in carries)
     factor = 1 + 0.3 * np.maximum(0, np.log2(2.5 * held / room))
-    return factor * np.where(state > MAX_SHARE * room, 2, 1)
+    return factor * np.where(_STATE_COPIES * state > room, 2, 1)
 
 
 def _product(values: Any) -> Any:

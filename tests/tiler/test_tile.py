@@ -121,7 +121,8 @@ def test_attention_never_stores_its_scores_and_computes_them_once():
 def test_a_row_too_long_for_the_buffer_is_reduced_in_a_loop():
     [x] = arrays((2, 60_001))
     tiled = assert_matches(lambda x: jax.nn.softmax(x) * 1e4, [x])
-    assert "60,001 reduced in one pass, in blocks of" in tiled.explain(x)
+    assert "60,001 reduced, in blocks of" in tiled.explain(x)
+    assert "1,000,000 reduced in one pass" in tiled.explain(Shaped((64, 10**6), "f4"))
 
 
 @pytest.mark.parametrize(
