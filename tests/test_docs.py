@@ -10,6 +10,8 @@ import pytest
 import ascend_xla_backend as ascend
 import ling_jax
 from ascend_xla_backend.cli import app
+from ling_jax.planner.measured import compare_collectives, format_comparisons
+from sharding import find_topology
 from tests.support import ROOT, demo
 
 
@@ -69,6 +71,18 @@ def test_building_an_operator(tmp_path, monkeypatch):
     run_commands(page, monkeypatch)
     assert "`mul` at maths.py:5" in (tmp_path / "rms_norm/package/report.md").read_text()
     assert (tmp_path / "rms_norm/package/timeline.png").is_file()
+
+
+@pytest.mark.slow
+def test_the_layout_example(tmp_path, capsys):
+    run_python("docs/layouts.md", tmp_path)
+    assert "= 42" in capsys.readouterr().out
+
+
+def test_the_topology_file_and_the_measured_collectives(tmp_path):
+    (tmp_path / "rack.toml").write_text(blocks("docs/layouts.md", "toml")[0])
+    assert find_topology("rack.toml").spans == (4, 8)
+    assert blocks("docs/planning.md", "text") == [format_comparisons(compare_collectives()) + "\n"]
 
 
 def test_the_plug_in_examples(tmp_path):

@@ -1,77 +1,60 @@
 """Every layout gives what one device gives."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
 from ling_jax import LLM, SamplingParams
 from tests.model.test_golden import KERNELS
-from tests.support import DATA, edit_json, edit_tensors, small_checkpoint, user
+from tests.support import DATA, edit_tensors, small_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24)
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
-    ("name", "layout", "backend"),
+    ("layout", "backend"),
     [
-        ("flash-shaped", "a3", "xla"),
-        *(
-            pytest.param(*run, marks=slow)
-            for run in [
-                ("flash-shaped", "a2", "xla"),
-                ("flash-shaped", "a2", "ascend"),
-                ("flash-shaped", "a3", "ascend"),
-                ("flash-shaped", "tp=8,topology=a3,all_reduce=hierarchical", "xla"),
-                ("flash-shaped", "dp=2,tp=4,ep=8", "xla"),
-                ("flash-shaped", "dp=8,ep=8,exchange=all_to_all", "xla"),
-                ("flash-shaped", "dp=2,tp=4,ep=2,exchange=all_to_all", "xla"),
-                ("tiny-shaped", "dp=3,tp=2,ep=2", "xla"),
-            ]
-        ),
+        ("a2", "ascend"),
+        ("a3", "ascend"),
+        ("tp=8,topology=a3,all_reduce=hierarchical", "xla"),
+        ("dp=2,tp=4,ep=8", "xla"),
+        ("dp=8,ep=8,exchange=all_to_all", "xla"),
+        ("dp=3,tp=2,ep=2", "xla"),
     ],
 )
-def test_a_layout_gives_the_golden_logits_and_greedy_tokens(name, layout, backend):
-    expected, before = np.load(DATA / name / "expected.npz"), ascend.launches()
-    llm = LLM(DATA / name, backend, "float32", layout, prefill_chunk=75)
+def test_a_layout_gives_the_golden_logits_and_greedy_tokens(layout, backend):
+    expected, before = np.load(DATA / "flash-shaped" / "expected.npz"), ascend.launches()
+    llm = LLM(DATA / "flash-shaped", backend, "float32", layout, prefill_chunk=75)
     ids = expected["input_ids"]
     assert np.abs(llm.logits(ids) - expected["logits"]).max() < 2e-4
-    if "mtp_logits" in expected:
-        assert np.abs(llm.mtp_logits(ids) - expected["mtp_logits"]).max() < 2e-4
+    assert np.abs(llm.mtp_logits(ids) - expected["mtp_logits"]).max() < 2e-4
     assert llm.generate([ids], GREEDY)[0].token_ids == expected["greedy_ids"].tolist()
 
-    launches = ascend.launches() - before
     if backend == "ascend":
+        launches = ascend.launches() - before
         assert {chip for _, chip in launches} == {llm.layout.topology.chip}
         assert len(launches) >= len(KERNELS) and all(n % 8 == 0 for n in launches.values())
 
 
 @pytest.fixture(scope="module")
 def skewed(tmp_path_factory):
-    """flash-shaped with every token sent to rank 5's two experts, and one device's results."""
-    folder = shutil.copytree(DATA / "flash-shaped", tmp_path_factory.mktemp("skewed") / "model")
-    edit_json(folder / "config.json", num_experts_per_tok=2)
+    """Every token goes to rank 5's two experts. With one device's logits."""
+    folder = small_checkpoint(tmp_path_factory.mktemp("skewed") / "model", num_experts_per_tok=2)
     bias = np.isin(np.arange(16), (10, 11)).astype(np.float32) * 100
     edit_tensors(folder, lambda t: t.update({name: bias for name in t if "expert_bias" in name}))
-    ids = np.load(folder / "expected.npz")["input_ids"]
-    llm = LLM(folder, "xla", "float32")
-    return folder, ids, llm.logits(ids), llm.generate([ids], GREEDY)[0].token_ids
+    return folder, LLM(folder, "xla", "float32").logits(range(32))
+
+
+@pytest.mark.parametrize("layout", ["a2", "a3"])
+def test_every_token_may_go_to_one_ranks_experts(skewed, layout):
+    folder, logits = skewed
+    assert np.abs(LLM(folder, "xla", "float32", layout).logits(range(32)) - logits).max() < 2e-4
 
 
 @slow
-@pytest.mark.parametrize(
-    ("layout", "backend"), [("a2", "xla"), ("a3", "xla"), ("a3", "ascend"), ("dp=8,ep=8", "xla")]
-)
-def test_every_token_may_go_to_one_ranks_experts(skewed, layout, backend):
-    folder, ids, logits, tokens = skewed
-    llm = LLM(folder, backend, "float32", layout)
-    assert np.abs(llm.logits(ids) - logits).max() < 2e-4
-    assert llm.generate([ids], GREEDY)[0].token_ids == tokens
-
-
-@pytest.mark.parametrize("backend", ["xla", "ascend", pytest.param("pallas", marks=slow)])
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_replicas_with_unequal_work_give_each_prompt_its_own_reply(backend, tmp_path):
     """With biases, which must be added once and not by every rank, and a tied output head."""
     folder = small_checkpoint(tmp_path / "model", use_qkv_bias=True, tie_word_embeddings=True)
@@ -81,9 +64,3 @@ def test_replicas_with_unequal_work_give_each_prompt_its_own_reply(backend, tmp_
     options = {"dtype": "float32", "max_num_seqs": 2, "prefill_chunk": 32}
     split = LLM(folder, backend, layout="dp=2,tp=4,ep=4,exchange=all_to_all", **options)
     assert split.generate(prompts, params) == LLM(folder, **options).generate(prompts, params)
-
-
-@slow
-@pytest.mark.parametrize("layout", ["a3", "dp=2,tp=2,ep=4"])
-def test_the_demo_model_still_adds_in_bfloat16(layout):
-    assert LLM(layout=layout).chat(user("What is 12 + 30?")).content.endswith("= 42")

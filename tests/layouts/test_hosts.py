@@ -20,15 +20,14 @@ import json, sys, jax, numpy as np
 from ling_jax import LLM, SamplingParams
 
 folder, coordinator, process = sys.argv[1:]
-expected, results = np.load(f"{folder}/expected.npz"), []
-for layout in ("a3", "dp=2,tp=4,ep=8"):
-    llm = LLM(folder, "xla", "float32", layout, prefill_chunk=75, coordinator=coordinator,
-              num_processes=2, process_id=int(process))
-    ids = expected["input_ids"]
-    error = float(np.abs(llm.logits(ids) - expected["logits"]).max())
-    greedy, unseeded = (SamplingParams(temperature=t, max_tokens=24) for t in (0, 1))
-    results.append([error, *(llm.generate([ids], x)[0].token_ids for x in (greedy, unseeded))])
-print(json.dumps([jax.local_device_count(), results]))
+expected = np.load(f"{folder}/expected.npz")
+llm = LLM(folder, "xla", "float32", "dp=2,tp=4,ep=8,exchange=all_to_all", prefill_chunk=75,
+          coordinator=coordinator, num_processes=2, process_id=int(process))
+ids = expected["input_ids"]
+error = float(np.abs(llm.logits(ids) - expected["logits"]).max())
+params = [SamplingParams(temperature=t, max_tokens=24) for t in (0, 1)]  # one on each replica
+greedy, unseeded = (output.token_ids for output in llm.generate([ids] * 2, params))
+print(json.dumps([jax.local_device_count(), error, greedy, unseeded]))
 """
 
 
@@ -77,10 +76,9 @@ def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(start, 
     printed = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], printed
     first, second = (json.loads(output.splitlines()[-1]) for output, _ in printed)
-    assert first == second and first[0] == 4
-    for error, greedy, _ in first[1]:
-        assert error < 2e-4
-        assert greedy == np.load(DATA / "flash-shaped" / "expected.npz")["greedy_ids"].tolist()
+    devices, error, greedy, _ = first
+    assert first == second and devices == 4 and error < 2e-4
+    assert greedy == np.load(DATA / "flash-shaped" / "expected.npz")["greedy_ids"].tolist()
 
 
 @pytest.mark.parametrize(

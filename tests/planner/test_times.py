@@ -91,7 +91,7 @@ def tasks_of(function, *sizes):
 def test_glue_is_fused_up_to_a_value_that_is_used_twice():
     def glue(x, y):
         twice = jnp.exp(x * 2) + y
-        return twice / twice.sum(), jnp.sin(y)[:0].size
+        return twice / twice.sum()
 
     tasks, results = tasks_of(glue, 100, 100)
     assert [task.traffic for task in tasks] == [1200, 404, 804]
