@@ -1,6 +1,8 @@
 """The Ling-3.0 layer stack. One forward function serves prefill, decode and training."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,11 @@ from ling_jax.modules.step import CacheSize, LayerCache, Step
 from sharding.layout import Extent
 
 Caches = tuple[LayerCache, ...]  # one for each layer, the MTP layer's last
+
+
+@partial(jax.jit, static_argnums=0)  # so that layers of a kind share one trace and lowering
+def _apply(graph: nnx.GraphDef[Layer], state: nnx.State[Any, Any], *arguments: Any) -> Any:
+    return nnx.merge(graph, state)(*arguments)
 
 
 class Ling(nnx.Module):
@@ -41,7 +48,7 @@ class Ling(nnx.Module):
         h = self.word_embeddings(step.token_ids)
         updated = list(caches)
         for index in range(self.config.num_hidden_layers):
-            h, updated[index] = self.layers[index](h, step, caches[index])
+            h, updated[index] = _apply(*nnx.split(self.layers[index]), h, step, caches[index])
         return self.norm(h), tuple(updated)
 
     def draft(self, hidden: Array, step: Step, caches: Caches) -> tuple[Array, Caches]:

@@ -58,9 +58,11 @@ def main(
     if not all(limit > 0 for limit in limits):
         raise LingError("A latency limit must be above 0.")
     base = find_deployment(model, Layout(topology=topology), chip, weights)
-    devices = base.layout.topology.devices if devices is None else devices
+    most = base.layout.topology.devices
+    if devices is not None and not 1 <= devices <= most:
+        raise LingError(f"--devices is {devices}, but {topology} has {most}. Give 1 to {most}.")
     layouts = list(dict.fromkeys(parse_layout(text, topology) for text in layout or ()))
-    layouts = layouts or sweep.all_layouts(base, Layout(dp=devices, topology=topology).devices)
+    layouts = layouts or sweep.all_layouts(base, devices or most)
     # The vendor's benchmark has 4,096 tokens in and 1,536 out.
     prompt = -(-context * 8 // 11) if prompt is None else prompt
     shared = batched_tokens, drafts, prompt, acceptance, memory_share, overlap
@@ -89,7 +91,7 @@ def main(
             "ranked": [_data(point, limits, trials) for point in ranked],
             "points": [_data(point, limits, trials) for point in points],
         }
-        title = f"{base.model} on {base.chip.name}: {prompt:,} tokens in, to {context:,}"
+        title = f"{base.model} on {topology}: {prompt:,} tokens in, {context - prompt:,} out"
         if folder:
             write_json(folder / "sweep.json", data)
             pictures.plot_throughput(points, ranked, max_token_ms, title, folder / "throughput.png")
@@ -120,7 +122,7 @@ def _table(ranked: Sequence[sweep.Point], limits: Limits, trials: Trials) -> Ite
             times = speed.first_token_ms, speed.time_per_token_ms, point.tokens_per_s
             figures = [f"{figure:,.1f}" for figure in times]
         memory = format_bytes(point.memory.total_bytes)
-        rows.append([verdict, str(point.layout), str(point.workload.concurrency), memory, *figures])
+        rows.append([verdict, point.name, str(point.workload.concurrency), memory, *figures])
         if result := trials.get(point.layout):
             rows[-1].append(f"{result.logit_error:.1e} {'pass' if result.passed else 'FAIL'}")
     return table(rows, "<<" + ">" * (len(rows[0]) - 2))

@@ -1,13 +1,11 @@
 """KDA's short causal convolution, with its history carried between steps."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.rows import Rows
 
 
-@jax.jit  # so that layers share one trace and lowering
 def causal_convolution(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
     """Convolves each row of x [tokens, channels] with taps [width, channels].
 

@@ -19,11 +19,13 @@ class Command:
 def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     words = ["python", "-m", "ling_jax.generate", "--model", _checkpoint(deployment)]
     words += ["--layout", str(deployment.layout), "--backend", "ascend"]
-    if deployment.chip.name == deployment.chip.base:  # a chip's own file is not remembered
-        words += ["--chip", deployment.chip.name]
     words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
     words += _flags(prefill_chunk=workload.batched_tokens)
     status = "It emulates the cards on a CPU, does not draft, and has not been run on real weights."
+    if deployment.chip.name == deployment.chip.base:
+        words += _flags(chip=deployment.chip.name)
+    else:
+        status += " Add --chip with your chip's file."
     if deployment.weights != "bfloat16":
         status += f" It does not load {deployment.weights} checkpoints."
     return Command(shlex.join(words), False, status)

@@ -10,8 +10,8 @@ from jax.extend import core
 from ascend_xla_backend.jax_internals import open_jaxpr
 from ling_jax.errors import LingError
 
-# Weights and caches, which outlive the step; what follows from its rows alone, which every layer
-# shares; or anything else.
+# Weights and caches, which outlive the step; what follows from its rows and constants alone, which
+# every layer shares; or anything else.
 Role = Literal["held", "index", "activation"]
 
 _VIEWS = ("reshape", "squeeze", "bitcast_convert_type", "stop_gradient", "copy", "reshard")
@@ -49,7 +49,7 @@ def size_of(aval: Any) -> int:
 
 
 def flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
-    """Its operations in order, and its results. A view of an array is that array."""
+    """Its operations in order, and its results. Views, and arithmetic on indices, are free."""
     nodes: list[Node] = []
     return nodes, _inline(jaxpr, inputs, "", None, nodes)
 
@@ -70,6 +70,8 @@ def _inline(
         results: Sequence[Value]
         if name in _VIEWS:
             results = operands
+        elif all(x.role == "index" for x in operands):
+            results = [Value(size_of(x.aval), "index") for x in equation.outvars]
         elif name == "jit":
             results = _inline(params["jaxpr"], operands, inside, Call(equation, operands), nodes)
         elif name == "custom_jvp_call":
@@ -86,8 +88,7 @@ def _inline(
 
 
 def _results(equation: Any, operands: Sequence[Value]) -> tuple[Value, ...]:
-    is_index = all(x.role == "index" for x in operands)
-    roles: list[Role] = ["index" if is_index else "activation"] * len(equation.outvars)
+    roles: list[Role] = ["activation"] * len(equation.outvars)
     in_place = equation.params.get("input_output_aliases", ())
     if equation.primitive.name.startswith("scatter"):
         in_place = [(0, 0)]

@@ -25,11 +25,11 @@ def plot_throughput(
     """A line for each layout, through its concurrencies. The best few are named."""
     with new_figure(path, (10, 5), overwrite=True) as figure:
         axes = figure.subplots()
-        timed = [best.layout for best in ranked if best.speed]
-        for place, (layout, marker) in enumerate(zip(timed, cycle("os^vD<>P"), strict=False)):
-            own = [point for point in points if point.layout == layout]
+        timed = [best for best in ranked if best.speed]
+        for place, (best, marker) in enumerate(zip(timed, cycle("os^vD<>P"), strict=False)):
+            own = [point for point in points if point.layout == best.layout]
             line = sorted((x.speed.time_per_token_ms, x.tokens_per_s) for x in own if x.speed)
-            style = {"marker": marker, "label": plain_label(layout), "zorder": 99 - place}
+            style = {"marker": marker, "label": plain_label(best.name), "zorder": 99 - place}
             if place >= MOST_NAMED:
                 style = {"marker": ".", "color": "0.8", "label": "others" * (place == MOST_NAMED)}
             axes.plot(*zip(*line, strict=True), linewidth=1, markersize=5, **style)
@@ -50,9 +50,11 @@ def plot_memory(ranked: Sequence[Point], title: str, path: Path) -> None:
             ends = ends + gib
         budget = ranked[0].memory.budget_bytes / 2**30
         axes.axvline(budget, color="black", linestyle="--", linewidth=0.8, label="budget")
-        names = [plain_label(f"{x.layout} at {x.workload.concurrency}") for x in ranked]
+        names = [plain_label(f"{x.name} at {x.workload.concurrency}") for x in ranked]
         axes.set_yticks(places, names)
         axes.set(
-            xlabel="GiB on each rank", title=plain_label(title), ylim=(len(ranked) - 0.4, -0.6)
+            xlabel="GiB on each rank, at the concurrency shown",
+            title=plain_label(title),
+            ylim=(len(ranked) - 0.4, -0.6),
         )
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

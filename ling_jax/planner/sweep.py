@@ -20,6 +20,11 @@ class Point:
     speed: Speed | None  # None if it does not fit
 
     @property
+    def name(self) -> str:
+        """Its layout, without the topology that the whole sweep shares."""
+        return str(self.layout).replace(f",topology={self.layout.topology.name}", "")
+
+    @property
     def tokens_per_s(self) -> float:
         """Of replies that fill the context, counting the time that their prompts take."""
         if not self.speed:

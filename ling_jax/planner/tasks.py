@@ -44,11 +44,11 @@ class Task:
 
 
 def find_tasks(nodes: Sequence[Node], results: Sequence[Value], layout: Layout) -> list[Task]:
-    """In program order. What nothing uses is left out, and so is arithmetic on the rows."""
+    """In program order. What nothing uses is left out."""
     users: dict[Value, list[Node | None]] = defaultdict(list, {x: [None] for x in results})
     needed = []
     for node in reversed(nodes):
-        if any(users[x] and x.role != "index" for x in node.outputs):
+        if any(users[x] for x in node.outputs):
             needed.append(node)
             for value in set(node.inputs):
                 users[value].append(node)
