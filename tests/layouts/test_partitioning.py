@@ -85,7 +85,9 @@ def compiled_collectives(llm):
         # One all-reduce for the embedding and two a layer; one all-gather for the logits.
         ("a2", "ascend", {"all-reduce": 5, "all-gather": 2}),
         ("a3", "xla", {"all-reduce": 5, "all-gather": 1, "all-to-all": 2}),
-        ("dp=8,ep=8", "xla", {"all-gather": 2, "reduce-scatter": 1}),
+        pytest.param(
+            "dp=8,ep=8", "xla", {"all-gather": 2, "reduce-scatter": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_decode_step_uses_its_own_exchange_and_gathers_no_weight_or_cache(
