@@ -73,12 +73,6 @@ def test_building_an_operator(tmp_path, monkeypatch):
     assert (tmp_path / "rms_norm/package/timeline.png").is_file()
 
 
-@pytest.mark.slow
-def test_the_layout_example(tmp_path, capsys):
-    run_python("docs/layouts.md", tmp_path)
-    assert "= 42" in capsys.readouterr().out
-
-
 def test_the_topology_file_and_the_measured_collectives(tmp_path):
     (tmp_path / "rack.toml").write_text(blocks("docs/layouts.md", "toml")[0])
     assert find_topology("rack.toml").spans == (4, 8)

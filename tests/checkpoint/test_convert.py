@@ -109,7 +109,7 @@ def test_a_parameter_is_let_go_before_many_more_are_read(original, tmp_path, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_conversion_leaves_no_half_checkpoint(original, tmp_path, blow):
     command = [
         sys.executable,

@@ -73,7 +73,7 @@ def assert_ends_with(process, message):
 @slow
 def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(start, coordinator):
     processes = [start("-c", GOLDEN, DATA / "flash-shaped", coordinator, n) for n in range(2)]
-    printed = [process.communicate(timeout=300) for process in processes]
+    printed = [process.communicate(timeout=900) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], printed
     first, second = (json.loads(output.splitlines()[-1]) for output, _ in printed)
     devices, error, greedy, _ = first

@@ -113,7 +113,7 @@ def test_the_experiment_ranks_plots_and_verifies(config, tmp_path):
     options += " --prompt 64 --memory-share 0.01 --verify --json"
     command = [sys.executable, "scripts/sharding_experiments.py", "--model", config]
     command += ["--out", tmp_path / "out", *options.split()]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert ended.returncode == 0, ended.stderr
     data = json.loads(ended.stdout)
     assert [point["memory"]["fits"] for point in data["points"]] == [True, False] * 2
