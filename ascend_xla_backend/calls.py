@@ -137,7 +137,9 @@ def _each_call(jaxpr: Any) -> list[TracedCall]:
         found.extend(_follow(jaxpr, [], {})[0])
         return [values for _, values in found]
 
-    values = jax.jit(scalars)()
+    # It runs once, and XLA folds a large scatter far more slowly than it runs one.
+    unfolded = {"xla_disable_hlo_passes": "constant_folding"}
+    values = jax.jit(scalars, compiler_options=unfolded)()
     return [_traced(equation, known) for (equation, _), known in zip(found, values, strict=True)]
 
 
