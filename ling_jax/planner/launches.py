@@ -12,17 +12,20 @@ import numpy as np
 
 import ascend_xla_backend as ascend
 from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.programs import Program
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.planner.graph import Call
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tasks import Task
-from ling_jax.planner.tracing import Batch, Trace
+from ling_jax.planner.tracing import Batch, Trace, trace
 
 # Attention over more (query tile, page) pairs than this is timed at two shorter contexts.
 MAX_ATTENTION_STEPS = 8192
 SHORTEST_SAMPLE = 16  # pages
+# With more tokens than this for each tp rank, other kernels are timed on that many and scaled up.
+MAX_RANK_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,18 @@ class _Launches:
         return ascend.compile(call, *shapes, target=self.chip)
 
 
-def kernel_times(deployment: Deployment, traced: Trace, batch: Batch) -> dict[Task, float]:
-    """In microseconds."""
+def kernel_times(deployment: Deployment, program: Program, batch: Batch) -> dict[Task, float]:
+    """In microseconds. The kernels of one call share its time equally."""
+    short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * deployment.layout.tp))
+    traced, sampled = (trace(deployment, program, x) for x in (batch, short))
     found: dict[Task, float] = {}
-    for call, tasks in _calls(traced).items():
+    for (call, tasks), sample in zip(_calls(traced).items(), _calls(sampled), strict=True):
         if _is(call, attend):
-            times = _attention_times(deployment, traced, call, batch)
+            time = _attention_us(deployment, traced, call, batch)
         else:
-            times = _times(_launches(deployment, traced, call, batch))
-        found.update(zip(tasks, times.tolist(), strict=True))
+            time = _time_us(_launches(deployment, sampled, sample, short))
+            time *= batch.length / short.length
+        found.update(dict.fromkeys(tasks, time / len(tasks)))
     return found
 
 
@@ -107,12 +113,12 @@ def _balanced_choices(deployment: Deployment, tokens: int, room: int) -> np.ndar
     return choices
 
 
-def _attention_times(deployment: Deployment, traced: Trace, call: Call, batch: Batch) -> np.ndarray:
+def _attention_us(deployment: Deployment, traced: Trace, call: Call, batch: Batch) -> float:
     """Time is linear in the number of queries, and in the mean of their contexts."""
 
-    def time(position: int, length: int) -> np.ndarray:
+    def time(position: int, length: int) -> float:
         sample = replace(batch, position=position)
-        return _times(_launches(deployment, traced, call, sample, length))
+        return _time_us(_launches(deployment, traced, call, sample, length))
 
     heads = deployment.config.num_attention_heads // deployment.layout.tp
     tile = max(1, AttentionSchedule().query_rows // heads)
@@ -140,8 +146,8 @@ _jaxpr_text = lru_cache(maxsize=128)(str)  # layers share their jaxprs, and prin
 
 
 @lru_cache(maxsize=512)
-def _times(launches: _Launches) -> np.ndarray:
-    return np.array([ascend.profile(program).time_us for program in launches.programs()])
+def _time_us(launches: _Launches) -> float:
+    return sum(ascend.profile(program).time_us for program in launches.programs())
 
 
 @lru_cache(maxsize=512)

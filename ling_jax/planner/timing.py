@@ -102,8 +102,7 @@ def overlapped_us(times: Mapping[Task, float]) -> float:
 
 
 def _task_times(deployment: Deployment, program: Program, batch: Batch) -> dict[Task, float]:
-    traced = trace(deployment, program, batch)
-    kernels = kernel_times(deployment, traced, batch)
+    kernels = kernel_times(deployment, program, batch)
     link_us = lru_cache(lambda collective: collective_us(collective, deployment.layout.topology))
 
     def time(task: Task) -> float:
@@ -111,7 +110,7 @@ def _task_times(deployment: Deployment, program: Program, batch: Batch) -> dict[
             return link_us(_balanced(task))
         return kernels[task] if task.is_kernel else _glue_us(task, deployment.chip)
 
-    return {task: time(task) for task in traced.tasks}
+    return {task: time(task) for task in trace(deployment, program, batch).tasks}
 
 
 def _balanced(task: Task) -> Collective:

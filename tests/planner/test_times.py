@@ -81,6 +81,15 @@ def test_long_attention_timed_on_samples_is_close_to_timing_it_whole(batch, monk
     assert sampled != whole and sampled == pytest.approx(whole, rel=0.1)
 
 
+@pytest.mark.slow
+def test_a_long_chunk_timed_on_a_shorter_one_is_close_to_timing_it_whole(monkeypatch):
+    passes = [Pass(programs.forward, Batch(1, 16384, 0, 128, is_decode=False))]
+    sampled = time_passes(flash("dp=8,ep=8"), passes, False).parts_ms
+    monkeypatch.setattr(launches, "MAX_RANK_TOKENS", 10**9)
+    whole = time_passes(flash("dp=8,ep=8"), passes, False).parts_ms
+    assert sampled != whole and sampled == pytest.approx(whole, rel=0.1)
+
+
 def tasks_of(function, *sizes):
     shapes = (jax.ShapeDtypeStruct((size,), jnp.float32) for size in sizes)
     jaxpr = jax.make_jaxpr(function, axis_env=[("tp_rest", 2)])(*shapes)
