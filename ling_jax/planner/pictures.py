@@ -33,6 +33,8 @@ def plot_throughput(
             if place >= MOST_NAMED:
                 style = {"marker": ".", "color": "0.8", "label": "others" * (place == MOST_NAMED)}
             axes.plot(*zip(*line, strict=True), linewidth=1, markersize=5, **style)
+        if not timed:
+            axes.text(0.5, 0.5, "No layout fits.", ha="center", transform=axes.transAxes)
         axes.axvline(limit_ms, color="black", linestyle="--", linewidth=0.8, label="latency limit")
         axes.set(xlabel="modelled time per token (ms)", ylabel="modelled reply tokens/s")
         axes.set(title=plain_label(title), xlim=(0, None), ylim=(0, None))
