@@ -66,6 +66,8 @@ def read_specification(table: Mapping[str, Any]) -> Specification:
     _require_known(values, Specification.__annotations__, "a request")
     for key in ("name", "function", "formula", "words", "chip"):
         _require(isinstance(values.get(key, ""), str), key, values.get(key), "text")
+    named = values.get("function", ":")
+    _require(":" in named, "function", named, "file.py:name or module:name")
     if ("function" in values) == ("formula" in values):
         raise AscendError(
             "a request needs one of `function`, `formula` and `words`. Add a line such as "
