@@ -6,7 +6,7 @@ from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.output import Output, Stream
 from ling_jax.prompts import Conversation
-from ling_jax.sampling import SamplingParams
+from ling_jax.sampling import SamplingParams, TokenLogprobs
 
 __all__ = [
     "LLM",
@@ -16,6 +16,7 @@ __all__ = [
     "SamplingParams",
     "Stream",
     "Text",
+    "TokenLogprobs",
     "ToolCall",
     "kernels",
 ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -9,29 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
-from ling_jax.chat.detokeniser import Detokeniser
-from ling_jax.chat.reply import ReplyParser
 from ling_jax.chat.template import Message, Tool
 from ling_jax.checkpoint.assets import read_assets
 from ling_jax.checkpoint.load import load_model
 from ling_jax.checkpoint.location import locate
 from ling_jax.config import Config, read_config
 from ling_jax.engine.compile_cache import use_compile_cache
-from ling_jax.engine.engine import Engine, Limits
-from ling_jax.engine.requests import Generation, Scoring
+from ling_jax.engine.engine import Engine
+from ling_jax.engine.limits import Limits, size_caches
+from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.kernels.backend import resolve_backend
 from ling_jax.kernels.operations import Operations
-from ling_jax.model import extents
+from ling_jax.model import Ling, extents
 from ling_jax.output import Output, Stream
 from ling_jax.prompts import Conversation, Prompt, PromptEncoder, as_conversation
+from ling_jax.replies import Replies
 from ling_jax.sampling import SamplingParams, whole_number
 from sharding import Layout, hosts, parse_layout
 from sharding.devices import make_mesh
 
 DTYPES = ("bfloat16", "float32")
 DEFAULT_MAX_MODEL_LEN = 32768
-MAX_NUM_SEQS, MAX_PREFILL_CHUNK = 4096, 65536
+MAX_NUM_SEQS, MAX_PREFILL_CHUNK, MAX_DRAFTS = 4096, 65536, 3
 
 
 class LLM:
@@ -49,6 +50,10 @@ class LLM:
             context, up to 32,768.
         max_num_seqs: The most sequences that run together.
         prefill_chunk: The most prompt tokens in one step, for each data-parallel replica.
+        drafts: The tokens, 0 to 3, that the MTP layer guesses for each step to check.
+        prefix_caching: Keep computed prefixes, for later prompts that begin with them.
+        cache_bytes: The memory on each device for latent pages and state slots. By default there
+            are pages for 32,768 tokens or one full context, and up to 1 GiB of saved states.
         coordinator, num_processes, process_id: Spread the layout over several processes, which all
             make the same calls. `coordinator` is the `host:port` at which process 0 listens.
         peer_timeout: The seconds to wait for a process that has not come, or has gone silent.
@@ -66,6 +71,9 @@ class LLM:
         max_model_len: int | None = None,
         max_num_seqs: int = 16,
         prefill_chunk: int = 512,
+        drafts: int = 0,
+        prefix_caching: bool = False,
+        cache_bytes: int | None = None,
         coordinator: str | None = None,
         num_processes: int | None = None,
         process_id: int | None = None,
@@ -77,7 +85,12 @@ class LLM:
         location = locate(model)
         config = read_config(location.folder / "config.json")
         self.layout.check(extents(config))
-        limits = _limits(config, max_model_len, max_num_seqs, prefill_chunk, self.layout.dp)
+        limits = replace(
+            _limits(config, max_model_len, max_num_seqs, prefill_chunk, drafts, cache_bytes),
+            replicas=self.layout.dp,
+            prefix_caching=bool(prefix_caching),
+        )
+        _check_drafts(location.name, config, limits)
         self._assets = read_assets(location.folder, config)
         self._encoder = PromptEncoder(
             location.name,
@@ -86,8 +99,6 @@ class LLM:
             limits.max_model_len,
             config.context_length,
         )
-        tokenizer, vocabulary = self._assets.tokenizer, range(config.vocab_size)
-        unknown = [token for token in vocabulary if tokenizer and token not in tokenizer.known_ids]
 
         _join(coordinator, num_processes, process_id, peer_timeout)
         with hosts.together(config, limits, str(self.layout), self.backend, self.dtype):
@@ -96,9 +107,11 @@ class LLM:
             )
             ops.check_gate(config.kda_lower_bound)
             use_compile_cache()
-            self._seeds = np.random.SeedSequence(hosts.shared_entropy())
-            self._model = load_model(location, config, ops, limits.cache_size)
-            self._engine = Engine(self._model, limits, np.array(unknown, np.int64), emulated)
+            self._replies = Replies(self._encoder, np.random.SeedSequence(hosts.shared_entropy()))
+            size = size_caches(Ling(config, ops), limits)
+            self._model = load_model(location, config, ops, size)
+            _check_drafts(location.name, self._model.config, limits)  # its tensors may be missing
+            self._engine = Engine(self._model, size, limits, emulated)
 
     @property
     def compile_seconds(self) -> float:
@@ -146,48 +159,32 @@ class LLM:
         """A reply that is computed as it is read."""
         if not isinstance(params, SamplingParams | None):
             raise LingError(f"params must be a SamplingParams, not {params!r:.60}.")
-        params = (params or SamplingParams()).with_defaults(self._assets.sampling)
-        ids, parser = self.encode(prompt), None
-        tokenizer = self._encoder.tokenizer if params.stop else self._assets.tokenizer
-        if conversation := as_conversation(prompt):
-            ending = self._encoder.tokenizer.decode(ids[-16:]).rstrip()
-            parser = ReplyParser(ending.endswith("<think>"), conversation.tools)
-        own_stops = () if params.ignore_eos else self._assets.stop_ids
-        seed = self._seeds.spawn(1)[0] if params.seed is None else params.seed
-        generation = Generation(
-            ids,
-            prompt_length=len(ids),
-            max_length=min(len(ids) + params.max_tokens, self._encoder.max_model_len),
-            params=params,
-            stop_ids=frozenset((*own_stops, *params.stop_token_ids)),
-            detokeniser=Detokeniser(tokenizer, params.stop) if tokenizer else None,
-            random=np.random.default_rng(seed),
-        )
-        return Stream(self._engine, generation, parser)
+        [generation] = self._replies.prepare(prompt, params or SamplingParams())
+        return Stream(self._engine, generation)
 
     def logits(self, token_ids: Prompt, *, decode_from: int | None = None) -> np.ndarray:
         """float32 [T, vocab]: row t predicts token t + 1.
 
         Tokens from position `decode_from` on are fed one at a time, as they are when generating.
         """
-        return self._score(token_ids, decode_from, drafts=False)
+        return self._score(token_ids, decode_from, of_mtp=False)
 
     def mtp_logits(self, token_ids: Prompt) -> np.ndarray:
         """float32 [T - 1, vocab] from the MTP layer: row t sees token t + 1, and predicts t + 2."""
         if not self._model.config.num_nextn_predict_layers:
             raise LingError(f"{self._encoder.name} has no MTP layer. Use `logits`.")
-        return self._score(token_ids, None, drafts=True)[:-1]
+        return self._score(token_ids, None, of_mtp=True)[:-1]
 
-    def _score(self, prompt: Prompt, decode_from: int | None, drafts: bool) -> np.ndarray:
+    def _score(self, prompt: Prompt, decode_from: int | None, of_mtp: bool) -> np.ndarray:
         ids = self._encoder.encode(prompt, reply_room=0)
         chunked = len(ids) if decode_from is None else whole_number("decode_from", decode_from, 0)
-        scoring = Scoring(ids, min(chunked, len(ids)), len(ids), drafts=drafts)
+        scoring = Scoring(ids, min(chunked, len(ids)), len(ids), of_mtp=of_mtp)
         self._engine.submit(scoring)
         try:
             while not scoring.finish_reason:
                 self._engine.step()
         finally:
-            scoring.finish_reason = scoring.finish_reason or "cancelled"
+            scoring.cancel()
         return np.stack(scoring.logits)
 
 
@@ -228,9 +225,16 @@ def _chip(backend: str, chip: str | ascend.Chip | None, layout: Layout) -> ascen
         raise LingError(str(error)) from None
 
 
-def _limits(config: Config, length: int | None, sequences: int, chunk: int, dp: int) -> Limits:
-    def checked(name: str, value: int, most: int, why: str = "") -> int:
-        if whole_number(name, value, 1) > most:
+def _check_drafts(name: str, config: Config, limits: Limits) -> None:
+    if limits.drafts and not config.num_nextn_predict_layers:
+        raise LingError(f"{name} has no MTP layer, so it cannot draft. Leave drafts at 0.")
+
+
+def _limits(
+    config: Config, length: int | None, sequences: int, chunk: int, drafts: int, memory: int | None
+) -> Limits:
+    def checked(name: str, value: int, most: int, why: str = "", least: int = 1) -> int:
+        if whole_number(name, value, least) > most:
             raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
         return int(value)
 
@@ -240,5 +244,6 @@ def _limits(config: Config, length: int | None, sequences: int, chunk: int, dp: 
         checked("max_model_len", length, context, ", the model's context"),
         checked("max_num_seqs", sequences, MAX_NUM_SEQS),
         checked("prefill_chunk", chunk, MAX_PREFILL_CHUNK),
-        replicas=dp,
+        drafts=checked("drafts", drafts, MAX_DRAFTS, least=0),
+        cache_bytes=None if memory is None else whole_number("cache_bytes", memory, 1),
     )

@@ -11,10 +11,11 @@ from jax import Array
 
 from ling_jax.config import Config
 from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
 from ling_jax.modules.basic import Embedding, Linear, RMSNorm
 from ling_jax.modules.layer import Layer
 from ling_jax.modules.mtp import MTP
-from ling_jax.modules.step import CacheSize, LayerCache, Step
+from ling_jax.modules.step import CacheSize, KdaCache, LayerCache, Step
 from sharding.layout import Extent
 
 Caches = tuple[LayerCache, ...]  # one for each layer, the MTP layer's last
@@ -50,6 +51,16 @@ class Ling(nnx.Module):
         for index in range(self.config.num_hidden_layers):
             h, updated[index] = _apply(*nnx.split(self.layers[index]), h, step, caches[index])
         return self.norm(h), tuple(updated)
+
+    def commit(self, rows: Rows, caches: Caches) -> Caches:
+        """Keeps the first `rows.lengths` tokens of the last tentative step, and drops the rest.
+
+        Latents need nothing: those past a row's end are never read, and will be written over.
+        """
+        return tuple(
+            layer.attention.commit(rows, cache) if isinstance(cache, KdaCache) else cache
+            for layer, cache in zip(self.layers, caches, strict=True)
+        )
 
     def draft(self, hidden: Array, step: Step, caches: Caches) -> tuple[Array, Caches]:
         """The MTP layer's hidden states. `step` holds the token that follows each of `hidden`."""

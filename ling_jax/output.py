@@ -1,14 +1,16 @@
 """A reply, as it arrives and once it is whole."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ling_jax.chat.reply import ReplyParser, Text, ToolCall
+from ling_jax.chat.reply import Text, ToolCall
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation
+from ling_jax.engine.requests import Generation, Piece
 from ling_jax.engine.sequence import FinishReason
+from ling_jax.sampling import TokenLogprobs
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,14 @@ class Output:
     Attributes:
         text: All that the model wrote, tags included. Empty if the checkpoint has no tokenizer.
         token_ids: The tokens that it wrote, without the stop id.
-        finish_reason: `stop`, `length`, `cancelled`, or `error` if its logits were not finite.
+        finish_reason: `stop`, `length`, `cancelled` or `error`.
         reasoning, content, tool_calls: A chat reply, taken apart. Any other reply is all content.
         thinking_cut_short: Whether the token limit came before the reasoning had ended.
         first_token_seconds, tokens_per_second: Neither counts compiling.
+        logprobs: One for each of `token_ids`, if they were asked for.
+        error: What went wrong, if the reason is `error`: logits that were not finite, for one.
+        cached_tokens: Of the prompt, those that the prefix cache supplied.
+        drafted_tokens, accepted_tokens: The MTP layer's guesses, and those that were right.
     """
 
     text: str
@@ -34,6 +40,11 @@ class Output:
     thinking_cut_short: bool
     first_token_seconds: float | None = field(compare=False)
     tokens_per_second: float | None = field(compare=False)
+    logprobs: list[TokenLogprobs] | None = field(compare=False, repr=False)
+    error: str | None
+    cached_tokens: int = field(compare=False)
+    drafted_tokens: int = field(compare=False)
+    accepted_tokens: int = field(compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -52,13 +63,11 @@ class Output:
 class Stream:
     """Yields a reply's text in pieces. Streams that are open together are batched together."""
 
-    def __init__(self, engine: Engine, generation: Generation, parser: ReplyParser | None) -> None:
-        self._engine, self._generation, self._parser = engine, generation, parser
-        self._text: list[str] = []
-        self._parts: list[Text | ToolCall] = []
-        self._parts_given = 0
-        self._is_parsed = parser is None
-        self._cancel = weakref.finalize(self, _cancel, generation)
+    def __init__(self, engine: Engine, generation: Generation) -> None:
+        self._engine, self._generation = engine, generation
+        self._pieces_read = 0
+        self._parts: deque[Text | ToolCall] = deque()
+        self._cancel = weakref.finalize(self, generation.cancel)
         engine.submit(generation)
 
     @property
@@ -70,29 +79,16 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        generation = self._generation
-        while generation.pieces or not generation.finish_reason:
-            if not generation.pieces:
-                self._engine.step()
-            elif piece := generation.pieces.popleft():
-                self._text.append(piece)
-                self._parts += (
-                    self._parser.push(piece) if self._parser else [Text("content", piece)]
-                )
-                return piece
-        if self._parser and not self._is_parsed:
-            self._parts += self._parser.finish()
-            self._is_parsed = True
+        while piece := self._next_piece():
+            if piece.text:
+                return piece.text
         raise StopIteration
 
     def parts(self) -> Iterator[Text | ToolCall]:
         """The same reply as pieces of reasoning and of content, and whole tool calls."""
-        more = True
-        while more:
-            more = next(self, None) is not None
-            while self._parts_given < len(self._parts):
-                self._parts_given += 1
-                yield self._parts[self._parts_given - 1]
+        while self._parts or self._next_piece():
+            while self._parts:
+                yield self._parts.popleft()
 
     def close(self) -> None:
         """Ends the reply where it stands. Dropping the stream does the same."""
@@ -101,28 +97,48 @@ class Stream:
     @property
     def output(self) -> Output:
         """The whole reply. Reading this runs it to its end."""
-        for _ in self:
+        while self._next_piece():
             pass
-        generation, times = self._generation, self._generation.times
-        assert generation.finish_reason
+        return output_of(self._generation)
 
-        def section(name: str) -> str:
-            return "".join(x.text for x in self._parts if isinstance(x, Text) and x.section == name)
-
-        is_thinking = self._parser is not None and self._parser.section == "reasoning"
-        return Output(
-            text="".join(self._text),
-            token_ids=generation.token_ids[generation.prompt_length :],
-            finish_reason=generation.finish_reason,
-            prompt_token_ids=generation.token_ids[: generation.prompt_length],
-            reasoning=section("reasoning"),
-            content=section("content"),
-            tool_calls=[part for part in self._parts if isinstance(part, ToolCall)],
-            thinking_cut_short=is_thinking and generation.finish_reason == "length",
-            first_token_seconds=times[1] - times[0] if len(times) > 1 else None,
-            tokens_per_second=(len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None,
-        )
+    def _next_piece(self) -> Piece | None:
+        generation = self._generation
+        while not generation.finish_reason and self._pieces_read == len(generation.pieces):
+            self._engine.step()
+        if self._pieces_read == len(generation.pieces):
+            return None
+        piece = generation.pieces[self._pieces_read]
+        self._pieces_read += 1
+        self._parts += piece.parts
+        return piece
 
 
-def _cancel(generation: Generation) -> None:
-    generation.finish_reason = generation.finish_reason or "cancelled"
+def output_of(generation: Generation) -> Output:
+    """Of a generation that has finished."""
+    assert generation.finish_reason
+    pieces, times, parser = generation.pieces, generation.times, generation.parser
+    parts = [part for piece in pieces for part in piece.parts]
+
+    def section(name: str) -> str:
+        return "".join(x.text for x in parts if isinstance(x, Text) and x.section == name)
+
+    is_thinking = parser is not None and parser.section == "reasoning"
+    has_logprobs = generation.sampler.params.logprobs is not None
+    seconds = times[-1] - times[1] if len(times) > 2 else 0
+    return Output(
+        text="".join(piece.text for piece in pieces),
+        token_ids=generation.token_ids[generation.prompt_length :],
+        finish_reason=generation.finish_reason,
+        prompt_token_ids=generation.token_ids[: generation.prompt_length],
+        reasoning=section("reasoning"),
+        content=section("content"),
+        tool_calls=[part for part in parts if isinstance(part, ToolCall)],
+        thinking_cut_short=is_thinking and generation.finish_reason == "length",
+        first_token_seconds=times[1] - times[0] if len(times) > 1 else None,
+        tokens_per_second=(len(times) - 2) / seconds if seconds else None,
+        logprobs=[x.logprobs for x in pieces if x.logprobs] if has_logprobs else None,
+        error=generation.error,
+        cached_tokens=generation.cached_tokens,
+        drafted_tokens=generation.drafted_tokens,
+        accepted_tokens=generation.accepted_tokens,
+    )

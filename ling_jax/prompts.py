@@ -14,11 +14,18 @@ from ling_jax.errors import LingError
 
 @dataclass(frozen=True)
 class Conversation:
-    """A prompt that goes through the chat template. Messages and tools are as in OpenAI's API."""
+    """A prompt that goes through the chat template. Messages and tools are as in OpenAI's API.
+
+    Attributes:
+        tool_choice: `auto`, `none`, `required`, or `{"function": {"name": ...}}` for one call.
+        parallel_tool_calls: If false, the reply ends with its first call.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] | None = None
     enable_thinking: bool = True
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
 
 
 # Raw text, token ids, or a conversation, which may be given as its messages alone.
@@ -66,9 +73,8 @@ class PromptEncoder:
         if conversation.enable_thinking not in (True, False):
             raise LingError("enable_thinking must be true or false.")
         options = {"enable_thinking": bool(conversation.enable_thinking)}
-        pieces = template.render_apart(
-            tokenizer, conversation.messages, conversation.tools, **options
-        )
+        tools = None if conversation.tool_choice == "none" else conversation.tools
+        pieces = template.render_apart(tokenizer, conversation.messages, tools, **options)
         self._check_characters(sum(map(len, pieces)))
         return [token for piece in pieces for token in tokenizer.encode(piece)]
 

@@ -1,13 +1,16 @@
 """How a reply's tokens are chosen, and when it ends."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ling_jax.errors import LingError
+
+MAX_LOGPROBS = 20
+_BLOCK = 512  # weights that `_draw` sums as one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +21,19 @@ class SamplingParams:
         temperature: 0 always takes the likeliest token.
         top_p: Sample from the fewest tokens whose probabilities reach this.
         top_k: Sample from this many tokens at most; 0 or -1 sets no limit. It applies before top_p.
+        min_p: Leave out tokens less likely than this share of the likeliest. It applies first.
         seed: The same seed and prompt give the same reply, whatever else is in the batch.
         max_tokens: The reply ends here, or at the end of the context, with reason `length`.
         stop: Strings that end the reply, and are left out of it.
         stop_token_ids: Ids that end it, besides the checkpoint's own.
         ignore_eos: Go on past the checkpoint's own stop ids.
+        presence_penalty, frequency_penalty: Taken from the logit of a token that the reply holds:
+            once, and once for each time that it does.
+        repetition_penalty: Divides a positive logit, or multiplies a negative one, of each token
+            in the prompt or the reply.
+        logit_bias: Added to the logits of these token ids.
+        logprobs: Report each token's log-probability, and this many of the likeliest beside it.
+        json_schema: The reply, after any reasoning, is JSON that this schema accepts.
     """
 
     temperature: float | None = None
@@ -33,6 +44,13 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -42,7 +60,7 @@ class SamplingParams:
             _refuse("temperature", self.temperature, "a number from 0 to 1e6")
         if self.top_p is not None and not (_is_between(self.top_p, 0, 1) and self.top_p > 0):
             _refuse("top_p", self.top_p, "above 0 and at most 1")
-        for name, least in (("top_k", -1), ("seed", 0)):
+        for name, least in (("top_k", -1), ("seed", 0), ("logprobs", 0)):
             if getattr(self, name) is not None:
                 settle(name, whole_number(name, getattr(self, name), least))
         settle("max_tokens", whole_number("max_tokens", self.max_tokens, 1))
@@ -56,30 +74,99 @@ class SamplingParams:
         settle("stop_token_ids", tuple(whole_number("a stop id", token, 0) for token in ids))
         if self.ignore_eos not in (True, False):
             _refuse("ignore_eos", self.ignore_eos, "true or false")
+        for name, low, high in (
+            ("min_p", 0, 1),
+            ("presence_penalty", -2, 2),
+            ("frequency_penalty", -2, 2),
+            ("repetition_penalty", 0.01, 100),
+        ):
+            if not _is_between(getattr(self, name), low, high):
+                _refuse(name, getattr(self, name), f"a number from {low} to {high}")
+        if (self.logprobs or 0) > MAX_LOGPROBS:
+            _refuse("logprobs", self.logprobs, f"at most {MAX_LOGPROBS}")
+        if self.logit_bias is not None:
+            settle("logit_bias", _checked_bias(self.logit_bias))
+        if not isinstance(self.json_schema, Mapping | None):
+            _refuse("json_schema", self.json_schema, "a JSON Schema, as an object")
 
     def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
         unset = (name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None)
         return replace(self, **{name: getattr(defaults, name) for name in unset})
 
 
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """From the model's own logits, before temperature, penalties or a schema."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest token ids, in order
+
+
 def sample(logits: np.ndarray, params: SamplingParams, random: np.random.Generator) -> int:
     """One token from logits [vocab], in which forbidden tokens are at minus infinity."""
     if not params.temperature:
         return int(logits.argmax())
+    tokens = None
+    if params.top_k and 0 < params.top_k < logits.size:
+        tokens = np.sort(_largest(logits, params.top_k))
+        logits = logits[tokens]
+    weights = _weights(logits, params.temperature)
+    if params.min_p:
+        weights *= weights >= params.min_p
+
+    # Top-p by rejection, which sorts nothing: a draw stands unless the likelier tokens reach top_p
+    # without it, and then only they are left to draw from.
+    index, total = _draw(weights, random)
+    share = params.top_p or 1
+    while share < 1 and weights[index] <= (1 - share) * total:
+        weights *= logits > logits[index]
+        if float(weights.sum()) < share * total:
+            break
+        index, _ = _draw(weights, random)
+    return index if tokens is None else int(tokens[index])
+
+
+def token_logprobs(logits: np.ndarray, token: int, top: int) -> TokenLogprobs:
+    normaliser = float(logits.max() + np.log(_weights(logits, 1).sum()))
+    likeliest = {int(x): float(logits[x]) - normaliser for x in _largest(logits, top)}
+    return TokenLogprobs(token, float(logits[token]) - normaliser, likeliest)
+
+
+def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """Probabilities, as shares of the largest."""
+    weights = logits - logits.max()
     with np.errstate(over="ignore"):
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / params.temperature)
-    tokens = np.flatnonzero(weights)
-    if params.top_k and 0 < params.top_k < tokens.size:
-        tokens = np.sort(tokens[np.argpartition(-weights[tokens], params.top_k)[: params.top_k]])
-    if params.top_p is not None and params.top_p < 1:
-        total = weights[tokens].sum()
-        # Tokens this unlikely cannot add up to what top_p leaves out, so they need no sorting.
-        tokens = tokens[weights[tokens] >= (1 - params.top_p) * total / tokens.size]
-        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-        kept = np.searchsorted(weights[tokens].cumsum(), params.top_p * total) + 1
-        tokens = np.sort(tokens[:kept])
-    running = weights[tokens].cumsum()
-    return int(tokens[np.searchsorted(running, random.random() * running[-1])])
+        weights *= 1 / max(temperature, 1e-30)
+    return np.exp(weights, out=weights)
+
+
+def _draw(weights: np.ndarray, random: np.random.Generator) -> tuple[int, float]:
+    """An index, and the weights' total. A running sum is slow, so a block is drawn first."""
+
+    def pick(values: np.ndarray) -> tuple[int, float]:
+        running = values.cumsum(dtype=np.float64)
+        return int(running.searchsorted((1 - random.random()) * running[-1])), float(running[-1])
+
+    block, total = pick(np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK)))
+    return block * _BLOCK + pick(weights[block * _BLOCK :][:_BLOCK])[0], total
+
+
+def _largest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their indices, the largest first. None is below the blocks' `count`th largest maximum."""
+    peaks = np.sort(np.maximum.reduceat(logits, np.arange(0, logits.size, _BLOCK)))
+    floor = peaks[-max(count, 1)] if count <= peaks.size else np.sort(logits)[-count:][0]
+    candidates = np.flatnonzero(logits >= floor)
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
+
+
+def _checked_bias(bias: Any) -> dict[int, float]:
+    if not isinstance(bias, Mapping) or not all(_is_between(x, -100, 100) for x in bias.values()):
+        _refuse("logit_bias", bias, "a map from token ids to numbers from -100 to 100")
+    # JSON's keys are strings.
+    ids = (int(x) if isinstance(x, str) and x.isdecimal() and len(x) < 10 else x for x in bias)
+    checked = (whole_number("a token id in logit_bias", x, 0) for x in ids)
+    return dict(zip(checked, bias.values(), strict=True))
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -2,21 +2,29 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ling_jax.chat.detokeniser import unfinished_length
-from ling_jax.chat.template import Tool
+from ling_jax.chat.schema import alternatives, lookup, type_of
+from ling_jax.chat.template import Tool, function_of
 
-_ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
-_JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+# Strings are written raw, so a value may quote any tag. Only one that another follows closes it.
+_ARGUMENT = re.compile(
+    r"\s*<arg_key>((?:(?!</?arg_).)*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
+    re.DOTALL,
+)
 Section = Literal["reasoning", "content", "call"]
 # A tool call may open while the reasoning is still open, and then closes it.
 _TRANSITIONS: dict[Section, dict[str, Section]] = {
     "reasoning": {"</think>": "content", "<tool_call>": "call"},
     "content": {"<tool_call>": "call"},
     "call": {"</tool_call>": "content"},
+}
+_WITHOUT_CALLS: dict[Section, dict[str, Section]] = {
+    "reasoning": {"</think>": "content"},
+    "content": {},
 }
 
 
@@ -35,10 +43,12 @@ class Text:
 class ReplyParser:
     """White space around each section is dropped. A broken tool call is given back as content."""
 
-    def __init__(self, thinking: bool, tools: Sequence[Tool] | None = None) -> None:
+    def __init__(
+        self, thinking: bool, tools: Sequence[Tool] | None = None, may_call: bool = True
+    ) -> None:
         """`thinking` says whether the prompt ended with the reasoning open."""
         self.section: Section = "reasoning" if thinking else "content"
-        self._tools = tools or ()
+        self._tools, self._transitions = tools or (), _TRANSITIONS if may_call else _WITHOUT_CALLS
         self._held = ""
         self._started: set[Section] = set()
 
@@ -46,8 +56,8 @@ class ReplyParser:
         self._held += piece
         parts: list[Text | ToolCall] = []
         while True:
-            tags = _TRANSITIONS[self.section]
-            found = [(at, tag) for tag in tags if (at := self._held.find(tag)) >= 0]
+            tags = self._transitions[self.section]
+            found = [(at, tag) for tag in tags if (at := self._find(tag)) >= 0]
             if not found:
                 break
             at, tag = min(found)
@@ -71,6 +81,13 @@ class ReplyParser:
         opening = "<tool_call>" if self.section == "call" else ""
         return list(self._text((opening + self._held).rstrip()))
 
+    def _find(self, tag: str) -> int:
+        """Its first place outside an argument's value, or -1."""
+        held, at = self._held, self._held.find(tag)
+        while self.section == "call" and at >= 0 and _is_in_value(held[:at]):
+            at = held.find(tag, at + 1)
+        return at
+
     def _text(self, text: str) -> Iterator[Text]:
         section: Section = "reasoning" if self.section == "reasoning" else "content"
         text = text if section in self._started else text.lstrip()
@@ -89,36 +106,15 @@ class ReplyParser:
 
     def _types(self, name: str, key: str) -> set[str]:
         for tool in self._tools:
-            function = tool.get("function", tool)
-            if function.get("name") == name:
+            if (function := function_of(tool)).get("name") == name:
                 root = function.get("parameters")
-                return _json_types(_lookup(root, "properties", key), root)
+                schemas = (lookup(x, "properties", key) for x in alternatives(root, root))
+                return {str(x.get("type")) for each in schemas for x in alternatives(each, root)}
         return set()
 
 
-def _lookup(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value
-
-
-def _json_types(schema: Any, root: Any, followed: set[str] | None = None) -> set[str]:
-    """The types that a JSON Schema mentions for a value. `followed` holds the references seen."""
-    if not isinstance(schema, Mapping):
-        return set()
-
-    def listed(key: str) -> list[Any]:
-        return list(schema[key]) if isinstance(schema.get(key), list | tuple) else []
-
-    followed = set() if followed is None else followed
-    found = {str(kind) for kind in listed("type") or [schema.get("type")] if kind}
-    found |= {_JSON_TYPES.get(type(x), "number") for x in listed("enum")}
-    found |= {_JSON_TYPES.get(type(schema["const"]), "number")} if "const" in schema else set()
-    options = [*listed("anyOf"), *listed("oneOf"), *listed("allOf")]
-    if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-        followed.add(reference)
-        options.append(_lookup(root, *reference.split("/")[1:]))
-    return found.union(*(_json_types(option, root, followed) for option in options))
+def _is_in_value(call: str) -> bool:
+    return call.rfind("<arg_value>") > call.rfind("</arg_value>")
 
 
 def _typed(text: str, types: set[str]) -> Any:
@@ -128,6 +124,6 @@ def _typed(text: str, types: set[str]) -> Any:
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
-    kind = _JSON_TYPES.get(type(value), "number")
+    kind = type_of(value)
     is_allowed = kind in types or (type(value) is int and "integer" in types)
     return text if "string" in types and (kind == "string" or not is_allowed) else value

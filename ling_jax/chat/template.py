@@ -97,14 +97,26 @@ def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
         content, calls = message.get("content"), message.get("tool_calls") or []
         if content is None and message["role"] == "assistant":
             content = ""
+        if isinstance(content, list | tuple):
+            content = "".join(_part_text(part, number) for part in content)
         if not isinstance(content, str):
-            raise LingError(f"The `content` of message {number} must be a string.")
+            raise LingError(f"The `content` of message {number} must be a string, or text parts.")
         if not isinstance(calls, Sequence):
             raise LingError(f"The `tool_calls` of message {number} must be a list.")
         normal.append({**message, "content": content})
         if calls:
             normal[-1]["tool_calls"] = [_normalise_call(call, number) for call in calls]
     return normal
+
+
+def _part_text(part: Any, number: int) -> str:
+    is_text = isinstance(part, Mapping) and part.get("type") == "text"
+    if not is_text or not isinstance(part.get("text"), str):
+        raise LingError(
+            f"Message {number} has a part that is not text, and Ling reads only text. "
+            'Give parts such as {"type": "text", "text": "Hi"}.'
+        )
+    return part["text"]
 
 
 def _normalise_call(call: Any, number: int) -> dict[str, Any]:
@@ -119,11 +131,16 @@ def _normalise_call(call: Any, number: int) -> dict[str, Any]:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
+def function_of(tool: Tool) -> Mapping[str, Any]:
+    """A tool may be given as its function alone."""
+    return tool.get("function", tool)
+
+
 def check_tools(tools: Any) -> None:
     if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
         raise LingError("Tools must be a list, as in OpenAI's chat API.")
     for number, tool in enumerate(tools or (), 1):
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        function = function_of(tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise LingError(f"Tool {number} has no function `name`.")
 

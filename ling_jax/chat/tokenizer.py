@@ -23,7 +23,8 @@ class Tokenizer:
         try:
             # Fine-tuning often leaves these behind, and they would silently change prompts.
             plain = json.loads(definition) | {"truncation": None, "padding": None}
-            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(plain))
+            self.definition = json.dumps(plain)
+            loaded: Any = tokenizers.Tokenizer.from_str(self.definition)
             loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1.0
         except Exception as error:  # the library raises a bare Exception
             raise LingError(

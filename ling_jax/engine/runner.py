@@ -2,14 +2,15 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from ling_jax.engine import programs
-from ling_jax.engine.scheduler import Work
+from ling_jax.engine.limits import Limits
+from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Copy, Work
 from ling_jax.kernels.rows import Rows
 from ling_jax.model import Caches, Ling
 from ling_jax.modules.step import CacheSize, Step
@@ -17,79 +18,126 @@ from sharding.devices import jit_on, to_host
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
+Batches = list[list[Work]]  # one for each data-parallel replica
 
 
-def _bucket(size: int, smallest: int, largest: int) -> int:
-    while smallest < size:
+class Shape(NamedTuple):
+    """Of a replica's step. A stride above 1 has room for drafts."""
+
+    rows: int
+    tokens: int
+    stride: int | None
+
+
+def _buckets(smallest: int, largest: int) -> list[int]:
+    sizes = []
+    while smallest < largest:
+        sizes.append(smallest)
         smallest *= BUCKET_RATIO
-    return max(size, min(smallest, largest))
+    return [*sizes, largest]
 
 
 class Runner:
-    """Takes a batch for each data-parallel replica. Arrays hold the replicas' parts end to end."""
+    """Arrays hold the replicas' parts end to end, and all pad theirs to the same shape."""
 
-    def __init__(self, model: Ling, size: CacheSize, max_length: int, chunk: int) -> None:
-        self._model, self._size, self._chunk = model, size, chunk
-        self._table_width = -(-max_length // size.page_size)
+    def __init__(self, model: Ling, size: CacheSize, limits: Limits) -> None:
+        self._model, self._size, self._replicas = model, size, limits.replicas
+        self._table_width = -(-limits.max_model_len // size.page_size)
         self._weights = programs.weights_of(model)
-        self._forward, self._draft, self._logits = (
-            jit_on(model.ops.mesh, programs.on_each_rank(model, program), donate_argnums=1)
-            for program in (programs.forward, programs.draft, programs.logits)
-        )
+        self._programs: dict[programs.Program, Any] = {}
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
+
+        rows, stride = min(limits.sequences, size.slots), 1 + limits.drafts
+        self._decode_shapes = [Shape(n, n * stride, stride) for n in _buckets(1, rows)]
+        self._prefill_shapes = [
+            Shape(n, tokens, None)
+            for n in sorted({1, min(rows, MAX_PREFILL_ROWS)})
+            for tokens in _buckets(SMALLEST_PREFILL, limits.prefill_chunk)
+        ]
         self.reset()
 
     def reset(self) -> None:
         self.caches: Caches = ()  # freed first
         self.caches = self._model.empty_caches(self._size)
 
-    def pack(self, batches: list[list[Work]]) -> Step:
-        """One step for all replicas, which pad theirs to the same shape."""
-        count = _bucket(max(map(len, batches)), 1, self._size.slots)
-        if all(work.length == 1 for batch in batches for work in batch):
-            tokens, stride = count, 1
-        else:
-            most = max(sum(work.length for work in batch) for batch in batches)
-            tokens, stride = _bucket(most, SMALLEST_PREFILL, self._chunk), None
-        steps = (self._pack_replica(batch, count, tokens, stride) for batch in batches)
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
+    def warm_up(self) -> None:
+        """Compiles every shape that generating can take, by running it on padding."""
+        nothing: Batches = [[] for _ in range(self._replicas)]
+        for shape in self._decode_shapes + self._prefill_shapes:
+            step = self._pack(nothing, shape)
+            hidden, _ = self.forward(step)
+            if self._size.drafts:
+                self.propose(hidden, step, nothing, [[] for _ in nothing])
+        self.copy([Copy()] * self._replicas)
+
+    def pack(self, batches: Batches, is_decode: bool = False) -> Step:
+        """The smallest step that holds `batches`."""
+        rows = max(map(len, batches))
+        tokens = max(sum(work.length for work in batch) for batch in batches)
+        shapes = self._decode_shapes if is_decode else self._prefill_shapes
+        return self._pack(batches, next(x for x in shapes if x.rows >= rows and x.tokens >= tokens))
 
     def forward(self, step: Step) -> tuple[Array, np.ndarray]:
-        """Every token's hidden state, and the logits [replica, row, vocab] after each row's end."""
-        hidden, logits = self._call(self._forward, step)
-        return hidden, self._by_replica(logits)
+        """Every token's hidden state, and logits [replica, row, token, vocab].
 
-    def draft(self, hidden: Array, step: Step, batches: list[list[Work]]) -> Array:
-        """The MTP layer's hidden states, for a step that has just run."""
-        tokens = len(hidden) // len(batches)
-        shifted: Any = np.concatenate([_token_ids(batch, tokens, 1) for batch in batches])
-        return self._call(self._draft, hidden, replace(step, token_ids=shifted))
+        Those are after each row's last token or, in a tentative step, after every one.
+        """
+        program = programs.verify if step.is_tentative else programs.forward
+        hidden, logits = self._call(program, step)
+        rows = step.rows.count // self._replicas
+        return hidden, to_host(logits).reshape(self._replicas, rows, -1, logits.shape[1])
 
-    def logits(self, hidden: Array) -> np.ndarray:
-        """[replica, token, vocab]"""
-        return self._by_replica(self._call(self._logits, hidden))
+    def propose(
+        self, hidden: Array, step: Step, kept: Batches, counts: list[list[int]]
+    ) -> np.ndarray:
+        """Settles the `kept` part of a step that has just run, and drafts on from there.
 
-    def _pack_replica(self, batch: list[Work], count: int, tokens: int, stride: int | None) -> Step:
-        """Padding rows have no tokens, and slots that `batch` does not use."""
-        lengths, positions = np.zeros((2, count), np.int32)
-        table = np.zeros((count, self._table_width), np.int32)
-        for row, work in enumerate(batch):
-            lengths[row], positions[row] = work.length, work.start
-            table[row, : len(work.sequence.pages)] = work.sequence.pages
-        used = [work.sequence.slot for work in batch]
-        slots = np.array(used + sorted(set(range(self._size.slots)) - set(used)), np.int32)[:count]
-        starts = np.arange(count) if stride else lengths.cumsum() - lengths
-        rows: Any = (starts.astype(np.int32), lengths, positions, slots, stride)
-        return Step(_token_ids(batch, tokens, 0), Rows(*rows), table)  # type: ignore[arg-type]
+        Of the drafts [replica, row, draft], each row's first `counts` are real.
+        """
+        rows, lengths = step.rows, [[work.length for work in batch] for batch in kept]
+        step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
+        wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
+        drafts = self._call(programs.propose, hidden, _shifted(step, kept), wanted)
+        return to_host(drafts).reshape(self._replicas, -1, self._size.drafts)
 
-    def _by_replica(self, logits: Array) -> np.ndarray:
-        return to_host(logits).reshape(self._model.ops.layout.dp, -1, logits.shape[1])
+    def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
+        """[replica, token, vocab] for a step that has just run: its own, or the MTP layer's."""
+        if of_mtp:
+            hidden, _ = self._call(programs.draft, hidden, _shifted(step, batches))
+        logits = to_host(self._call(programs.logits, hidden))
+        return logits.reshape(self._replicas, -1, logits.shape[1])
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
+    def copy(self, copies: list[Copy]) -> None:
+        """One in each replica."""
+        self._call(programs.copy, np.array(copies, np.int32))
+
+    def _pack(self, batches: Batches, shape: Shape) -> Step:
+        """Padding rows have no tokens, and slots that their batch does not use."""
+        count, tokens, stride = shape
+        lengths, positions, slots = np.zeros((3, self._replicas, count), np.int32)
+        table = np.zeros((self._replicas, count, self._table_width), np.int32)
+        for replica, batch in enumerate(batches):
+            for row, work in enumerate(batch):
+                lengths[replica, row], positions[replica, row] = work.length, work.start
+                table[replica, row, : len(work.sequence.pages)] = work.sequence.pages
+            used = [work.sequence.slot for work in batch]
+            slots[replica] = [*used, *set(range(count)).difference(used)][:count]
+        widths = np.full_like(lengths, stride) if stride else lengths
+        starts = widths.cumsum(1, np.int32) - widths
+        rows: Any = starts.ravel(), lengths.ravel(), positions.ravel(), slots.ravel(), stride
+        page_table: Any = table.reshape(-1, self._table_width)
+        token_ids = _token_ids(batches, starts, tokens, shift=0)
+        return Step(token_ids, Rows(*rows), page_table, is_tentative=(stride or 1) > 1)
+
+    def _call(self, program: programs.Program, *arguments: Any) -> Any:
         """Compiles apart from running, so that reported speeds can leave that time out."""
+        if program not in self._programs:
+            on_ranks = programs.on_each_rank(self._model, program, self._size.drafts)
+            self._programs[program] = jit_on(self._model.ops.mesh, on_ranks, donate_argnums=1)
+        function = self._programs[program]
         leaves, structure = jax.tree.flatten(arguments)
-        key = function, structure, *(x.shape for x in leaves)
+        key = program, structure, *(x.shape for x in leaves)
         if key not in self._compiled:
             started = time.perf_counter()
             function.lower(self._weights, self.caches, *arguments).compile()
@@ -99,10 +147,22 @@ class Runner:
         return results
 
 
-def _token_ids(batch: list[Work], size: int, shift: int) -> Any:
-    flat, end = np.zeros(size, np.int32), 0
-    for work in batch:
-        ids = work.sequence.token_ids[work.start + shift : work.start + shift + work.length]
-        flat[end : end + len(ids)] = ids
-        end += work.length
-    return flat
+def _padded(values: list[list[int]], size: int) -> Any:
+    each = size // len(values)
+    return np.array([x + [0] * (each - len(x)) for x in values], np.int32).ravel()
+
+
+def _shifted(step: Step, batches: Batches) -> Step:
+    """The step as the MTP layer takes it, with each token's successor in its place."""
+    starts, tokens = np.reshape(step.rows.starts, (len(batches), -1)), len(step.token_ids)
+    return replace(step, token_ids=_token_ids(batches, starts, tokens // len(batches), shift=1))
+
+
+def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Any:
+    flat = np.zeros((len(batches), size), np.int32)
+    for replica, batch in enumerate(batches):
+        for work, start in zip(batch, starts[replica].tolist(), strict=False):
+            sequence, first = work.sequence, work.start + shift
+            ids = (sequence.token_ids[first : first + work.length] + sequence.drafts)[: work.length]
+            flat[replica, start : start + len(ids)] = ids
+    return flat.ravel()

@@ -1,5 +1,7 @@
 """The KDA layer: linear attention with a delta rule and a learned decay for each key channel."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from einops import rearrange
@@ -59,22 +61,51 @@ class KDA(nnx.Module):
 
     def __call__(self, x: Array, step: Step, cache: KdaCache) -> tuple[Array, KdaCache]:
         """x and the result are [tokens, embed]."""
-        q, q_history = self.q_conv1d(self.q_proj(x), cache.histories[0], step.rows)
-        k, k_history = self.k_conv1d(self.k_proj(x), cache.histories[1], step.rows)
-        v, v_history = self.v_conv1d(self.v_proj(x), cache.histories[2], step.rows)
         if self.config.no_kda_lora:
             forget, gate = self.f_proj(x), self.g_proj(x)
         else:
             forget, gate = self.f_b_proj(self.f_a_proj(x)), self.g_b_proj(self.g_a_proj(x))
-        q, k, v, a, gate = map(self._by_head, (q, k, v, forget + self.dt_bias[...], gate))
+        projections = self.q_proj(x), self.k_proj(x), self.v_proj(x), forget, self.b_proj(x)
+        mix = self._try if step.is_tentative else self._mix
+        o, cache = mix(projections, step.rows, cache)
+        y = self.o_norm(o) * jax.nn.sigmoid(self._by_head(gate))
+        return self.o_proj(rearrange(y, "t head d -> t (head d)")), cache
+
+    def commit(self, rows: Rows, cache: KdaCache) -> KdaCache:
+        """Advances the cache over the first `rows.lengths` tokens of the last tentative step."""
+        kept = tuple(rearrange(x[rows.slots], "row t c -> (row t) c") for x in cache.journal)
+        return self._mix(kept, rows, cache)[1]
+
+    def _mix(
+        self, projections: tuple[Array, ...], rows: Rows, cache: KdaCache
+    ) -> tuple[Array, KdaCache]:
+        """All that is recurrent: the convolutions and the delta rule."""
+        q, k, v, forget, b = projections
+        q, q_history = self.q_conv1d(q, cache.histories[0], rows)
+        k, k_history = self.k_conv1d(k, cache.histories[1], rows)
+        v, v_history = self.v_conv1d(v, cache.histories[2], rows)
+        q, k, v, a = map(self._by_head, (q, k, v, forget + self.dt_bias[...]))
 
         bound = self.config.kda_lower_bound
-        g, beta = log_decay(a, self.A_log[...], bound), jax.nn.sigmoid(self.b_proj(x))
+        g, beta = log_decay(a, self.A_log[...], bound), jax.nn.sigmoid(b)
         inputs = l2_normalise(q), l2_normalise(k), v, g, beta
-        o, states = self.ops.kda(inputs, cache.states, step.rows, bound)
+        o, states = self.ops.kda(inputs, cache.states, rows, bound)
+        return o, replace(cache, states=states, histories=(q_history, k_history, v_history))
 
-        y = rearrange(self.o_norm(o) * jax.nn.sigmoid(gate), "t head d -> t (head d)")
-        return self.o_proj(y), KdaCache(states, (q_history, k_history, v_history))
+    def _try(
+        self, projections: tuple[Array, ...], rows: Rows, cache: KdaCache
+    ) -> tuple[Array, KdaCache]:
+        """Mixes on a scratch copy of the rows' states, and writes down what `commit` will need.
+
+        A state cannot be cut back, and a token's projections are far smaller than a state is.
+        """
+        scratch = jax.tree.map(lambda pool: pool[rows.slots], replace(cache, journal=()))
+        own = replace(rows, slots=jnp.arange(rows.count, dtype=jnp.int32))
+        journal = tuple(
+            pool.at[rows.slots].set(rearrange(x, "(row t) c -> row t c", row=rows.count))
+            for pool, x in zip(cache.journal, projections, strict=True)
+        )
+        return self._mix(projections, own, scratch)[0], replace(cache, journal=journal)
 
     def _by_head(self, x: Array) -> Array:
         return rearrange(x, "t (head d) -> t head d", d=self.config.head_dim)
@@ -84,4 +115,8 @@ class KDA(nnx.Module):
         slots, reach = ("slots", size.slots), (None, self.config.short_conv_kernel_size - 1)
         states = slots, ("heads", heads), (None, width), (None, width)
         history = cache_array(self.ops, jnp.float32, slots, reach, ("heads", heads * width))
-        return KdaCache(cache_array(self.ops, jnp.float32, *states), (history,) * 3)
+        journal = tuple(
+            cache_array(self.ops, jnp.float32, slots, (None, 1 + size.drafts), ("heads", channels))
+            for channels in ([heads * width] * 4 + [heads] if size.drafts else [])
+        )
+        return KdaCache(cache_array(self.ops, jnp.float32, *states), (history,) * 3, journal)

@@ -1,6 +1,6 @@
 """What one forward pass is given: tokens, where each row stands, and the caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 from jax import Array
@@ -14,6 +14,8 @@ class Step:
     token_ids: Array  # [tokens], every row's tokens end to end, then padding
     rows: Rows
     page_table: Array  # [rows, pages] each row's latent pages, in order
+    # Its rows end in drafts. So recurrent states stay as they were, until `Ling.commit`.
+    is_tentative: bool = field(default=False, metadata={"static": True})
 
     @property
     def positions(self) -> Array:
@@ -34,15 +36,17 @@ class CacheSize:
     slots: int
     pages: int
     page_size: int = 128
+    drafts: int = 0  # the most in a row of a tentative step
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KdaCache:
     states: Array  # [slots, heads, key, value] float32
-    histories: tuple[
-        Array, ...
-    ]  # q, k and v before their convolutions: [slots, width - 1, heads d]
+    # q, k and v before their convolutions: [slots, width - 1, heads d]
+    histories: tuple[Array, ...]
+    # The last tentative step's projections, [slots, 1 + drafts, ...]. Empty without drafts.
+    journal: tuple[Array, ...] = ()
 
 
 @jax.tree_util.register_dataclass

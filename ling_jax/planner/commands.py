@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.limits import PAGE_SIZE
 from ling_jax.planner.inputs import PRESETS, Deployment, Workload
 from sharding import Layout, parse_layout
 

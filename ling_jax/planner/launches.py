@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
-from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.limits import PAGE_SIZE
 from ling_jax.engine.programs import Program
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
 from ling_jax.engine import programs
-from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.limits import PAGE_SIZE
 from ling_jax.modules.step import CacheSize, KdaCache, MlaCache
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Deployment, Workload

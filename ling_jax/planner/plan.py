@@ -7,7 +7,7 @@ from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs
 from ling_jax.planner.memory import Fit, fit_memory, pages_for
 from ling_jax.planner.timing import Pass, Timing, time_passes
-from ling_jax.planner.tracing import Batch, propose, verify
+from ling_jax.planner.tracing import Batch
 from sharding.axes import TP
 from sharding.collectives import Group
 
@@ -75,7 +75,7 @@ def _prefill(workload: Workload) -> list[Pass]:
     return [
         Pass(program, Batch(1, length, position, pages, is_decode=False), count)
         for length, position, count in chunks
-        for program in [programs.forward] + [propose] * bool(workload.drafts)
+        for program in [programs.forward] + [programs.draft] * bool(workload.drafts)
         if length and count
     ]
 
@@ -86,8 +86,9 @@ def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
     if not workload.drafts:
         return [Pass(programs.forward, batch)]
     # The MTP layer catches up with the verified tokens, then runs again for each further draft.
-    further = [Pass(propose, replace(batch, length=1), workload.drafts - 1)] * (workload.drafts > 1)
-    return [Pass(verify, batch), Pass(propose, batch), *further]
+    passes = [Pass(programs.verify, batch), Pass(programs.draft, batch)]
+    further = Pass(programs.draft, replace(batch, length=1), workload.drafts - 1)
+    return passes + [further] * (workload.drafts > 1)
 
 
 def _notes(deployment: Deployment, workload: Workload) -> list[str]:

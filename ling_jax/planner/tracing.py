@@ -7,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 import ascend_xla_backend as ascend
 from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.engine import programs
-from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.limits import PAGE_SIZE
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
-from ling_jax.model import Caches, Ling
+from ling_jax.model import Ling
 from ling_jax.modules.step import CacheSize, Step
 from ling_jax.planner.graph import Role, Value, flatten, size_of
 from ling_jax.planner.inputs import Deployment
@@ -61,18 +60,6 @@ class Trace:
     results: list[Value]
 
 
-def verify(model: Ling, caches: Caches, step: Step) -> tuple[tuple[Array, Array], Caches]:
-    """As `programs.forward`, but with the logits after every token, to judge drafts by."""
-    hidden, caches = model(step, caches)
-    return (hidden, model.logits(hidden)), caches
-
-
-def propose(model: Ling, caches: Caches, hidden: Array, step: Step) -> tuple[Any, Caches]:
-    """The MTP layer's pass, and the logits of each row's next draft."""
-    drafted, caches = model.draft(hidden, step, caches)
-    return (drafted, model.logits(drafted[step.rows.starts + step.rows.lengths - 1])), caches
-
-
 @lru_cache(maxsize=2)
 def abstract_model(deployment: Deployment) -> Ling:
     layout = deployment.layout
@@ -92,7 +79,7 @@ def _trace(deployment: Deployment, program: programs.Program, batch: Batch) -> T
     size = CacheSize(batch.rows, batch.rows * batch.pages, PAGE_SIZE)
     held = programs.weights_of(model), model.cache_shapes(size)
     hidden = jax.ShapeDtypeStruct((batch.tokens, deployment.config.hidden_size), jnp.float32)
-    given = [hidden] * (program is propose)
+    given = [hidden] * (program is programs.draft)
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((replicas * x.shape[0], *x.shape[1:]), x.dtype),
         [*given, batch.step()],

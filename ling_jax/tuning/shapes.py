@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ling_jax.engine import programs
-from ling_jax.engine.engine import PAGE_SIZE
+from ling_jax.engine.limits import PAGE_SIZE
 from ling_jax.kernels.tuned import wanted_schedules
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tracing import Batch, trace

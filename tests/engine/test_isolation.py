@@ -28,7 +28,8 @@ def feed(runner, *pieces):
     batch = [Work(sequence, sequence.computed, length) for sequence, length in pieces]
     for sequence, length in pieces:
         sequence.computed += length
-    return runner.forward(runner.pack([batch]))[1][0]
+    step = runner.pack([batch], is_decode=all(length == 1 for _, length in pieces))
+    return runner.forward(step)[1][0, :, 0]
 
 
 def held_for(runner, sequence):

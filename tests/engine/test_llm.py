@@ -41,8 +41,9 @@ def test_an_abandoned_stream_gives_back_its_slot_and_pages(llm):
     next(closed)
     closed.close()
     assert closed.output.finish_reason == "cancelled"
-    assert llm._engine.schedulers[0].schedule() == []
-    assert len(llm._engine.schedulers[0].free_slots) == 4
+    llm._engine.step()
+    [scheduler] = llm._engine.schedulers
+    assert llm._engine.is_idle and len(scheduler.slots.free) == len(scheduler.pages.free) == 4
 
 
 def test_a_stop_string_ends_the_reply_and_is_left_out(llm):
@@ -129,7 +130,8 @@ def test_an_enclosing_emulate_outranks_the_chip_option(folder):
 def test_a_bad_prompt_is_refused_with_the_reason(llm, prompts, message):
     with pytest.raises(LingError, match=message):
         llm.generate(prompts)
-    assert llm._engine.schedulers[0].schedule() == []
+    llm._engine.step()
+    assert llm._engine.is_idle
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,8 @@ def test_a_bad_prompt_is_refused_with_the_reason(llm, prompts, message):
         ({"backend": "ascend", "chip": "H100"}, "no chip 'H100'"),
         ({"max_model_len": 10**6}, "at most 8,192"),
         ({"prefill_chunk": 0}, "prefill_chunk is 0"),
+        ({"drafts": 4}, "drafts is 4, but it can be at most 3"),
+        ({"cache_bytes": 1000}, "one sequence of 8,192 tokens needs"),
     ],
 )
 def test_a_bad_option_is_refused_with_the_reason(options, message):

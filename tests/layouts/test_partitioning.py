@@ -4,6 +4,7 @@ import math
 import re
 from functools import cache
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 from ling_jax import LLM
 from ling_jax.checkpoint.names import parameters
 from ling_jax.checkpoint.shards import FlatTensor
+from ling_jax.engine import programs
 from ling_jax.engine.scheduler import Work
 from ling_jax.engine.sequence import Sequence
 from tests.support import DATA, small_checkpoint
@@ -68,8 +70,9 @@ def compiled_collectives(llm):
     """Each collective that XLA left in a decode step, with the values in its result."""
     runner = llm._engine.runner
     work = Work(Sequence([1, 2], 1, 2, slot=0, pages=[0]), 1, 1)
-    step = runner.pack([[work]] * llm.layout.dp)
-    text = runner._forward.lower(runner._weights, runner.caches, step).compile().as_text()
+    step = runner.pack([[work]] * llm.layout.dp, is_decode=True)
+    forward = jax.jit(programs.on_each_rank(llm._model, programs.forward))
+    text = forward.lower(runner._weights, runner.caches, step).compile().as_text()
     kinds = (
         "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
     )
