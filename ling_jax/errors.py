@@ -10,6 +10,10 @@ class LingError(ValueError):
     """A checkpoint, option or prompt that cannot be used. Its message says why, and the fix."""
 
 
+class PromptTooLong(LingError):
+    """Agents tell this from other errors, since they can shorten a history and try again."""
+
+
 @contextmanager
 def as_ling_errors() -> Iterator[None]:
     """So that callers have one error to catch, whichever package found the fault."""

@@ -9,7 +9,7 @@ import numpy as np
 from ling_jax.chat.template import Message, Tool
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.assets import Assets
-from ling_jax.errors import LingError
+from ling_jax.errors import LingError, PromptTooLong
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ class PromptEncoder:
             raise LingError("enable_thinking must be true or false.")
         options = {"enable_thinking": bool(conversation.enable_thinking)}
         tools = None if conversation.tool_choice == "none" else conversation.tools
-        pieces = template.render_apart(tokenizer, conversation.messages, tools, **options)
+        try:
+            pieces = template.render_apart(tokenizer, conversation.messages, tools, **options)
+        except RecursionError:
+            raise LingError("The messages or tools nest too deeply. Flatten them.") from None
         self._check_characters(sum(map(len, pieces)))
         return [token for piece in pieces for token in tokenizer.encode(piece)]
 
@@ -105,7 +108,7 @@ class PromptEncoder:
     def _too_long(self, size: str) -> LingError:
         can_grow = self.max_model_len < self.context_length
         remedy = f", or raise max_model_len (up to {self.context_length:,})" if can_grow else ""
-        return LingError(
+        return PromptTooLong(
             f"The prompt has {size}, but it and its reply must fit in {self.max_model_len:,} "
             f"tokens. Shorten it{remedy}."
         )

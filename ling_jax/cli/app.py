@@ -15,6 +15,7 @@ from ascend_xla_backend import AscendError
 from ling_jax.cli.convert import convert
 from ling_jax.cli.generate import generate
 from ling_jax.cli.plan import plan
+from ling_jax.cli.serve import serve
 from ling_jax.cli.tune import tune
 from ling_jax.errors import LingError
 from sharding import ShardingError
@@ -26,7 +27,7 @@ _SIZES = ("prefill_chunk", "max_num_seqs", "tokens", "sequences", "shape")
 def main() -> None:
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
-    for command in (generate, convert, plan, tune):
+    for command in (generate, serve, convert, plan, tune):
         app.command()(command)
     _run(app)
 

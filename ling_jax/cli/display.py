@@ -75,12 +75,9 @@ def show_reply(
     return output
 
 
-def require_finite(outputs: list[Output]) -> None:
-    if failed := sum(output.finish_reason == "error" for output in outputs):
-        raise LingError(
-            f"The model's logits were not finite in {failed} of {len(outputs)} replies. "
-            "The weights may be damaged: run --self-check."
-        )
+def require_success(outputs: list[Output]) -> None:
+    if errors := [output.error for output in outputs if output.error]:
+        raise LingError(f"{len(errors)} of {len(outputs)} replies failed. {errors[0]}")
 
 
 def _show_text(stream: Stream) -> None:

@@ -14,7 +14,7 @@ from ling_jax import self_check as checks
 from ling_jax.cli.display import (
     Format,
     note,
-    require_finite,
+    require_success,
     show_reply,
     show_speed,
     silence_native_output,
@@ -59,6 +59,7 @@ def generate(
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
     max_num_seqs: Annotated[int, _model("The most prompts that run together.")] = 16,
     prefill_chunk: Annotated[int, _model("The most prompt tokens in one step.")] = 512,
+    drafts: Annotated[int, _model("MTP's guesses for each step, 0 to 3.")] = 0,
     self_check: Annotated[bool, _model("Test these weights, and stop.", "--self-check")] = False,
     file: Annotated[Path | None, _input("Prompts, one to a line: text or JSON Lines.")] = None,
     token_ids: Annotated[str | None, _input("The prompt as ids, such as 5,17,42.")] = None,
@@ -115,6 +116,8 @@ def generate(
         max_model_len=max_model_len,
         max_num_seqs=min(max_num_seqs, max(len(jobs), 1)),
         prefill_chunk=prefill_chunk,
+        drafts=drafts,
+        prefix_caching=interactive,  # each turn begins with the last
         coordinator=coordinator,
         num_processes=num_processes,
         process_id=process_id,
@@ -160,7 +163,7 @@ def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
         for job, stream in zip(jobs, streams, strict=True)
     ]
     show_speed(outputs, llm.compile_seconds, time.perf_counter() - started)
-    require_finite(outputs)
+    require_success(outputs)
 
 
 def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:

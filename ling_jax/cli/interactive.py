@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from ling_jax.chat.template import Message
-from ling_jax.cli.display import Format, note, require_finite, show_reply, show_speed, write
+from ling_jax.cli.display import Format, note, require_success, show_reply, show_speed, write
 from ling_jax.cli.jobs import Style
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
@@ -59,5 +59,5 @@ def _reply(llm: LLM, style: Style, form: Format, messages: list[Message]) -> lis
         note("\nStopped. That turn is forgotten.")
         return None
     show_speed([output], llm.compile_seconds - compiled, time.perf_counter() - started)
-    require_finite([output])
+    require_success([output])
     return [*messages, output.message]

@@ -14,6 +14,7 @@ from ling_jax.errors import LingError
 from ling_jax.sampling import TokenLogprobs, token_logprobs
 
 logger = logging.getLogger(__name__)
+NOT_FINITE = "The model's logits were not finite. Its weights may be damaged: run --self-check."
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,7 +69,7 @@ class Generation(Sequence):
         if not np.isfinite(logits[: 1 + len(drafts)]).all():
             if drafts:  # one of them may be the cause, so the token is fed again alone
                 return 0
-            self.fail("The model's logits were not finite.")
+            self.fail(NOT_FINITE)
         if self.computed + real < len(self.token_ids):
             return real
         self.drafted_tokens += len(drafts)

@@ -1,0 +1,126 @@
+"""The serve command. Options take vLLM's names too, where they mean the same."""
+
+import re
+from importlib.util import find_spec
+from typing import Annotated
+
+from ling_jax.cli.display import note
+from ling_jax.cli.generate import DEMO_NOTICE
+from ling_jax.cli.options import LAYOUT_HELP, panel
+from ling_jax.errors import LingError
+from ling_jax.files import parse_json
+from ling_jax.llm import LLM
+from ling_jax.server.settings import Settings
+
+_model, _parallel, _engine, _http = map(panel, ("Model", "Layout, as in vLLM", "Engine", "HTTP"))
+_UNITS = {"": 1} | {
+    f"{prefix}{binary}": (1024 if binary else 1000) ** power
+    for power, prefix in enumerate("kmgt", 1)
+    for binary in ("", "i")
+}
+
+
+def serve(
+    model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
+    backend: Annotated[str, _model("auto, xla, pallas or ascend.")] = "auto",
+    dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
+    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
+    chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
+    tp: Annotated[int | None, _parallel("tp.", "--tensor-parallel-size", "-tp")] = None,
+    dp: Annotated[int | None, _parallel("dp.", "--data-parallel-size", "-dp")] = None,
+    ep: Annotated[bool, _parallel("ep over all devices.", "--enable-expert-parallel")] = False,
+    max_model_len: Annotated[int | None, _engine("The most tokens in a prompt and reply.")] = None,
+    max_num_seqs: Annotated[int, _engine("The most sequences that run together.")] = 16,
+    prefill_chunk: Annotated[
+        int,
+        _engine("The most prompt tokens in a step.", "--prefill-chunk", "--max-num-batched-tokens"),
+    ] = 512,
+    cache_bytes: Annotated[
+        str | None,
+        _engine("Each device's caches, such as 4GiB.", "--cache-bytes", "--kv-cache-memory-bytes"),
+    ] = None,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse what prompts begin with.")] = True,
+    drafts: Annotated[int | None, _engine("MTP's guesses for each step, 0 to 3.")] = None,
+    speculative_config: Annotated[str | None, _engine("--drafts, as vLLM's JSON.")] = None,
+    warm_up: Annotated[bool, _engine("Compile every step before listening.", "--warm-up")] = False,
+    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _http("0 takes any that is free.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[str | None, _http("Else --model, or demo.")] = None,
+    api_key: Annotated[str | None, _http("Required on /v1.", envvar="LING_JAX_API_KEY")] = None,
+    max_body_bytes: Annotated[str, _http("The largest request.")] = "16MiB",
+    max_queue: Annotated[int, _http("The most sequences that wait.", min=0)] = Settings.max_queue,
+    max_output_tokens: Annotated[int | None, _http("The longest reply.", min=1)] = None,
+    shutdown_timeout: Annotated[int, _http("Seconds to finish in, at SIGTERM.", min=1)] = 600,
+) -> None:
+    """Serve a Ling-3.0 checkpoint through an OpenAI-compatible API."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise LingError('The server needs more packages. Run: pip install "ling-jax[serve]"')
+    from ling_jax.server import run
+    from ling_jax.server.service import Service
+
+    for name, value in (("--api-key", api_key), ("--host", host)):
+        if value is not None and not value.strip():  # as from a variable that was never set
+            raise LingError(f"{name} is empty. Give one, or leave the option out.")
+    settings = Settings(
+        served_model_name or model or "demo",
+        api_key,
+        parse_bytes("--max-body-bytes", max_body_bytes),
+        max_queue,
+        max_output_tokens,
+    )
+    with run.reserve(host, port) as bound:
+        llm = LLM(
+            model,
+            backend,
+            dtype,
+            choose_layout(layout, tp, dp, ep),
+            chip=chip,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            prefill_chunk=prefill_chunk,
+            drafts=choose_drafts(drafts, speculative_config),
+            prefix_caching=enable_prefix_caching,
+            cache_bytes=None if cache_bytes is None else parse_bytes("--cache-bytes", cache_bytes),
+        )
+        if model is None:
+            note(DEMO_NOTICE)
+        service = Service(llm, settings)
+        if warm_up:
+            note("Compiling every step.")
+            service.engine.warm_up()
+        server = run.make_server(service, shutdown_timeout)
+        run.stop_on_signals(server)
+        note(f"Serving {settings.model_name} at {run.listen(bound)}")
+        run.run(server, service, bound)
+
+
+def choose_layout(layout: str | None, tp: int | None, dp: int | None, ep: bool) -> str | None:
+    if tp is None and dp is None and not ep:
+        return layout
+    if layout is not None:
+        raise LingError("--layout and vLLM's options for parallelism say the same. Give only one.")
+    tp, dp = (1 if degree is None else degree for degree in (tp, dp))
+    return f"dp={dp},tp={tp},ep={dp * tp if ep else 1}"
+
+
+def choose_drafts(drafts: int | None, speculative_config: str | None) -> int:
+    if speculative_config is None:
+        return drafts or 0
+    if drafts is not None:
+        raise LingError("--drafts and --speculative-config do not go together. Leave one out.")
+    match parse_json(speculative_config, "--speculative-config"):
+        case {"method": str(method), **rest} if method.endswith("mtp"):
+            count = rest.pop("num_speculative_tokens", 1)
+            if not rest:
+                return count
+    raise LingError(
+        '--speculative-config must be like {"method":"mtp","num_speculative_tokens":1}.'
+    )
+
+
+def parse_bytes(option: str, text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]i?|)b?", text.strip().lower())
+    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if not size:
+        raise LingError(f"{option} is {text!r:.60}. Give a size, such as 65536, 500MB or 4GiB.")
+    return size

@@ -1,0 +1,65 @@
+"""The checks that a request passes before anything in it is looked at."""
+
+import asyncio
+import json
+import secrets
+from typing import Any, NoReturn
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from ling_jax.server.errors import ApiError
+from ling_jax.server.settings import BODY_SECONDS, MAX_NESTING
+
+
+def check_key(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
+    if key is not None and not (scheme.lower() == "bearer" and is_right):
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """A body that is too large is refused by its header, or as soon as it passes the limit."""
+
+    def check(size: int) -> None:
+        if size > limit:
+            message = f"The body is over the limit of {limit:,} bytes. Send less."
+            raise ApiError(413, message, code="request_too_large")
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                check(len(body))
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body had arrived.") from None
+    return bytes(body)
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    too_deep = ApiError(400, f"The JSON nests more than {MAX_NESTING} deep. Flatten it.")
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error!s:.200}.") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        inside = (item for x in level for item in (x.values() if isinstance(x, dict) else x))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
