@@ -1,11 +1,13 @@
 """Paths, and small checkpoints to test with."""
 
 import json
+import os
 import shutil
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from ling_jax import LLM
@@ -48,6 +50,16 @@ def edit_tensors(folder, change):
 @cache
 def demo(backend="xla"):
     return LLM(backend=backend)
+
+
+def lings_template():
+    """It is the makers', and is not distributed here."""
+    path = Path(os.environ.get("LING_CHAT_FIXTURES", "")) / "chat_template.jinja"
+    if not path.exists():
+        pytest.skip(
+            "set LING_CHAT_FIXTURES to a folder with chat_template.jinja and chat_cases.json"
+        )
+    return path
 
 
 def user(text):

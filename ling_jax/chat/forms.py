@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ling_jax.chat.reply import TOOL_NAME
 from ling_jax.chat.schema import Schema, alternatives, listed, lookup
 from ling_jax.chat.template import Tool, function_of
 from ling_jax.errors import LingError
@@ -30,6 +31,7 @@ PROSE_INTO_CALL: PROSE "<tool_call>"
 OPEN_CALL: GAP "<tool_call>"
 """
 _UNENFORCED = frozenset({"not", "if", "dependentRequired", "minProperties", "maxProperties"})
+_ANNOTATIONS = frozenset({"title", "description", "default", "examples"})
 Define = Callable[[str, str], str]  # adds a rule with a name that starts so, and returns the name
 
 
@@ -74,38 +76,52 @@ def _call(function: Mapping[str, Any], define: Define) -> str:
     """As the template writes it, with the arguments in the schema's order."""
     name, root = function["name"], function.get("parameters")
     options = alternatives(root, root)
-    if len(options) != 1 or _UNENFORCED & options[0].keys():
-        raise LingError(f"Calls of {name:.60} cannot be enforced. Make its schema a plain object.")
+    if len(options) != 1 or not re.fullmatch(TOOL_NAME, name):
+        raise LingError(
+            f"Calls of {name!r:.60} cannot be enforced. Give it a name with no spaces, and one "
+            "object for its parameters."
+        )
+    _check_keywords(options[0])
     required, properties = listed(options[0], "required"), lookup(options[0], "properties")
     properties = dict(properties) if isinstance(properties, Mapping) else {}
     properties |= {key: {} for key in required if isinstance(key, str) and key not in properties}
     words = [_literal(f"{name}\n")]
     for key, schema in properties.items():
-        values = [_value(option, root, define) for option in _distinct(alternatives(schema, root))]
         opening = _literal(f"<arg_key>{key}</arg_key>\n<arg_value>")
-        words.append(f"({opening} ({' | '.join(values)}))" + "?" * (key not in required))
+        values = " | ".join(_values(schema, root, define))
+        words.append(f"({opening} ({values}))" + "?" * (key not in required))
     return " ".join([*words, _literal("\n</tool_call>")])
 
 
-def _distinct(options: list[Schema]) -> list[Schema]:
-    """Free text takes in all else, and the lexer could not tell the rest from it."""
-    is_text = [x for x in options if x.get("type", "string") == "string" and "const" not in x]
-    return is_text or options or [{}]
+def _values(schema: Any, root: Any, define: Define) -> list[str]:
+    """The ways to write an argument, each with its closing tag. Strings are raw, the rest JSON."""
+
+    def as_json(schema: Schema) -> str:
+        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return f'{define("json", _json({**shared, **schema}))} "</arg_value>"'
+
+    def is_text(option: Schema) -> bool:
+        return option.get("type") == "string" or option.keys() <= _ANNOTATIONS
+
+    options = alternatives(schema, root)
+    if not any(map(is_text, options)):
+        return [as_json(schema)]
+    if "RAW" in (texts := [_text(x) for x in options if is_text(x) and "const" not in x]):
+        texts, options = ["RAW"], []  # it takes in all else, which the lexer could not tell apart
+    return [
+        *(define("TEXT", f'({text}) "</arg_value>"') for text in texts),
+        *(_literal(f"{x['const']}</arg_value>") for x in options if is_text(x) and "const" in x),
+        *(as_json(x) for x in options if not is_text(x)),
+    ]
 
 
-def _value(schema: Schema, root: Any, define: Define) -> str:
-    """An argument and its closing tag. Strings are raw, and all else is JSON."""
-    if "const" in schema:
-        value = schema["const"]
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return _literal(f"{text}</arg_value>")
-    if schema.get("type", "string") == "string":
-        return define("TEXT", f'({_text(schema)}) "</arg_value>"')
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return f'{define("json", _json({**shared, **schema}))} "</arg_value>"'
+def _check_keywords(schema: Schema) -> None:
+    if found := sorted(_UNENFORCED & schema.keys()):
+        raise LingError(f"`{found[0]}` cannot be enforced in a tool's parameters. Leave it out.")
 
 
 def _text(schema: Schema) -> str:
+    _check_keywords(schema)
     terms = ["RAW"]
     least, most = schema.get("minLength", 0), schema.get("maxLength", "")
     if not re.fullmatch(r"\d{1,6},\d{0,6}", bounds := f"{least},{most}"):

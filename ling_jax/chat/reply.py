@@ -10,6 +10,7 @@ from ling_jax.chat.detokeniser import unfinished_length
 from ling_jax.chat.schema import alternatives, lookup, type_of
 from ling_jax.chat.template import Tool, function_of
 
+TOOL_NAME = r"[^\s<]+"
 # Strings are written raw, so a value may quote any tag. Only one that another follows closes it.
 _ARGUMENT = re.compile(
     r"\s*<arg_key>((?:(?!</?arg_).)*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
@@ -101,7 +102,7 @@ class ReplyParser:
         while match := _ARGUMENT.match(text, position):
             key, position = match[1].strip(), match.end()
             arguments[key] = _typed(match[2], self._types(name, key))
-        is_whole = re.fullmatch(r"[^\s<]+", name) and not text[position:].strip()
+        is_whole = re.fullmatch(TOOL_NAME, name) and not text[position:].strip()
         return ToolCall(name, arguments) if is_whole else None
 
     def _types(self, name: str, key: str) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
+MAX_ALTERNATIVES = 1024  # opening stops here, so that no schema can stall the engine
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 
@@ -23,25 +24,35 @@ def type_of(value: Any) -> str:
 
 
 def alternatives(schema: Any, root: Any) -> list[Schema]:
-    """Schemas that each have one `const`, one `type` or neither, with unions and references opened.
-
-    A branch inherits the keywords beside it. The parts of an `allOf` count as alternatives.
-    """
+    """Its branches, with references and unions opened: each has at most one type or `const`."""
     found: list[Schema] = []
-    pending, followed = [schema if isinstance(schema, Mapping) else {}], set()
-    while pending:
+    pending, followed = [_joined(schema)], set()
+    while pending and len(found) + len(pending) < MAX_ALTERNATIVES:
         one = pending.pop(0)
-        rest = {k: v for k, v in one.items() if k not in ("anyOf", "oneOf", "allOf", "$ref")}
-        branches = [x for key in ("anyOf", "oneOf", "allOf") for x in listed(one, key)]
-        if isinstance(reference := one.get("$ref"), str):
-            if reference in followed:
-                continue
-            followed.add(reference)
-            branches.append(lookup(root, *reference.split("/")[1:]))
-        if branches:
-            pending += [{**rest, **x} if isinstance(x, Mapping) else rest for x in branches]
+        key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in one), None)
+        rest = {name: value for name, value in one.items() if name != key}
+        if key == "$ref":
+            if (reference := str(one[key])) not in followed:
+                followed.add(reference)
+                pending.append(_joined(rest, lookup(root, *reference.split("/")[1:])))
+        elif key == "allOf":
+            pending.append(_joined(rest, *listed(one, key)))
+        elif key:
+            pending += [_joined(rest, branch) for branch in listed(one, key)]
         elif values := [one["const"]] if "const" in one else listed(one, "enum"):
             found += [{"type": type_of(value), "const": value} for value in values]
         else:
-            found += [{**rest, "type": kind} for kind in listed(one, "type")] or [rest]
+            found += [{**one, "type": kind} for kind in listed(one, "type")] or [one]
     return found
+
+
+def _joined(*parts: Any) -> Schema:
+    """One schema with all their keywords. Of two that have the same, the later counts."""
+    joined: dict[str, Any] = {}
+    for part in (part for part in parts if isinstance(part, Mapping)):
+        properties = lookup(part, "properties"), joined.get("properties")
+        required = listed(joined, "required") + listed(part, "required")
+        joined |= {**part, "required": required} if required else part
+        if all(isinstance(x, Mapping) for x in properties):
+            joined["properties"] = {**properties[1], **properties[0]}
+    return joined

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from ling_jax import Text, ToolCall
 from ling_jax.chat.reply import ReplyParser
+from ling_jax.chat.template import ChatTemplate
+from tests.support import ROOT, lings_template
 
 TYPES = {"n": {"type": "number"}, "code": {"type": "string"}, "opts": {"type": "object"}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
@@ -14,14 +16,19 @@ CALL = (
 PARSED = ToolCall("f", {"n": 10, "code": "123", "opts": {"k": 1}})
 
 
-def parse(pieces, thinking=True):
-    parser = ReplyParser(thinking, TOOLS)
+def parse(pieces, thinking=True, tools=TOOLS):
+    parser = ReplyParser(thinking, tools)
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
     reasoning, content = (
         "".join(x.text for x in parts if isinstance(x, Text) and x.section == section)
         for section in ("reasoning", "content")
     )
     return reasoning, content, [part for part in parts if isinstance(part, ToolCall)]
+
+
+def cut(text, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    return [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
 
 def test_a_reply_starts_inside_the_reasoning():
@@ -62,6 +69,46 @@ FRAGMENTS = ["</think>", "<tool_call>", "</tool_call>", "</th", "<", " ", "\n", 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join), st.data(), st.booleans())
 def test_the_result_does_not_depend_on_where_the_text_is_cut(text, data, thinking):
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    assert parse(pieces, thinking) == parse(text, thinking) == parse([text], thinking)
+    assert parse(cut(text, data), thinking) == parse(text, thinking) == parse([text], thinking)
+
+
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+)
+QUOTING = st.lists(st.sampled_from([*FRAGMENTS[:-1], "12", "null", '"', "é"]), max_size=4)
+STRINGS = st.text() | QUOTING.map("".join) | st.just("a </arg_value> b")
+VALUES = st.recursive(
+    SCALARS | STRINGS, lambda x: st.lists(x, max_size=2) | st.dictionaries(st.text(), x, max_size=2)
+)
+NAMES = st.text("abz_-.9", min_size=1, max_size=5)
+KINDS = {
+    int: "integer",
+    float: "number",
+    str: "string",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
+
+
+@pytest.mark.parametrize("whose", ["demo", "ling"])
+def test_what_the_template_writes_for_calls_parses_back_however_it_is_cut(whose):
+    source = ROOT / "scripts" / "demo_template.jinja" if whose == "demo" else lings_template()
+    template = ChatTemplate(source.read_text(encoding="utf-8"), whose)
+
+    @given(
+        st.dictionaries(NAMES, st.dictionaries(NAMES, VALUES, max_size=3), max_size=2), st.data()
+    )
+    def check(calls, data):
+        tools, functions = [], [{"name": name, "arguments": x} for name, x in calls.items()]
+        for name, arguments in calls.items():
+            types = {key: {"type": KINDS.get(type(x), "null")} for key, x in arguments.items()}
+            tools.append({"name": name, "parameters": {"properties": types}})
+        turn = {"role": "assistant", "reasoning_content": "Hmm.", "content": "Well."}
+        turn["tool_calls"] = [{"function": function} for function in functions]
+        written = template.render([turn], add_generation_prompt=False)
+        text = written.partition("<think>")[2].removesuffix("<|role_end|>")
+        expected = "Hmm.", "Well.", [ToolCall(**function) for function in functions]
+        assert parse(cut(text, data), tools=tools) == parse([text], tools=tools) == expected
+
+    check()

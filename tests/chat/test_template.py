@@ -1,22 +1,14 @@
-import os
-from pathlib import Path
-
 import pytest
 
 from ling_jax import LingError
 from ling_jax.chat.template import ChatTemplate
-from tests.support import demo, read_json, user
+from tests.support import demo, lings_template, read_json, user
 
 
 def test_lings_own_template_renders_as_transformers_renders_it():
-    """The template is the makers', and is not distributed here."""
-    folder = Path(os.environ.get("LING_CHAT_FIXTURES", ""))
-    if not (folder / "chat_template.jinja").exists():
-        pytest.skip(
-            "set LING_CHAT_FIXTURES to a folder with chat_template.jinja and chat_cases.json"
-        )
-    template = ChatTemplate((folder / "chat_template.jinja").read_text(encoding="utf-8"), "Ling")
-    cases = read_json(next(folder.rglob("chat_cases.json")))
+    path = lings_template()
+    template = ChatTemplate(path.read_text(encoding="utf-8"), "Ling")
+    cases = read_json(next(path.parent.rglob("chat_cases.json")))
     rendered = [
         template.render(**{"add_generation_prompt": False} | case["input"]) for case in cases
     ]

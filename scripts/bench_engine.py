@@ -1,0 +1,102 @@
+"""Three ratios on the demo model: serving's cost, the prefix cache's gain, and MTP's.
+
+python scripts/bench_engine.py overhead | prefix | drafts
+
+The things compared take turns in each round. The first round is for compiling, and is left out.
+"""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+import numpy as np
+import typer
+from bench_serving import PLAIN_IDS
+from demo_tasks import TOOLS, Tasks
+from serving_client import Timed, complete, make_client, running_server, send_all
+
+from ling_jax import LLM, Conversation, Output, SamplingParams
+
+app = typer.Typer(add_completion=False, help=__doc__)
+_random = np.random.default_rng(0)
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def ratios(slow: list[float], fast: list[float]) -> str:
+    each = [a / b for a, b in zip(slow, fast, strict=True)]
+    return f"{statistics.median(each):.2f} (from {min(each):.2f} to {max(each):.2f})"
+
+
+@app.command()
+def overhead(
+    prompts: int = 64, input_len: int = 128, output_len: int = 128, rounds: int = 5
+) -> None:
+    """The server, streaming to a client on the same machine, against `LLM.generate`."""
+    llm, params = LLM(), SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+
+    async def serve(url: str, batch: list[list[int]]) -> float:
+        async with make_client(url) as client:
+            started = time.perf_counter()
+            results = await send_all(client, batch, output_len, [0] * prompts, prompts)
+            assert all(isinstance(result, Timed) for result in results), results
+            return time.perf_counter() - started
+
+    offline, served = [], []
+    with running_server("--warm-up") as server:
+        for _ in range(rounds + 1):
+            batch = _random.integers(PLAIN_IDS, size=(prompts, input_len)).tolist()
+            offline.append(seconds_of(partial(llm.generate, batch, params)))
+            served.append(asyncio.run(serve(server.url, batch)))
+    for name, times in (("offline", offline), ("served", served)):
+        print(f"{name:<9}{prompts * output_len / statistics.median(times[1:]):,.0f} tokens/s")
+    print(f"ratio    {ratios(offline[1:], served[1:])}")
+
+
+@app.command()
+def prefix(length: int = 4096, suffix: int = 32, rounds: int = 5) -> None:
+    """The time to the first token over HTTP: of a new prefix, and of it with another suffix."""
+
+    async def twice(url: str) -> list[Timed]:
+        shared = _random.integers(PLAIN_IDS, size=length).tolist()
+        endings = _random.integers(PLAIN_IDS, size=(2, suffix)).tolist()
+        async with make_client(url) as client:
+            return [await complete(client, shared + ending, 1) for ending in endings]
+
+    with running_server() as server:
+        pairs = [asyncio.run(twice(server.url)) for _ in range(rounds + 1)][1:]
+    cold, warm = ([pair[n].first_token for pair in pairs] for n in range(2))
+    cached = pairs[0][1].usage["prompt_tokens_details"]["cached_tokens"]
+    print(f"new       {statistics.median(cold) * 1e3:.1f} ms")
+    print(f"repeated  {statistics.median(warm) * 1e3:.1f} ms, with {cached:,} tokens cached")
+    print(f"ratio     {ratios(cold, warm)}")
+
+
+@app.command()
+def drafts(prompts: int = 24, together: int = 1, rounds: int = 3) -> None:
+    """Greedy replies to the demo's held-out tasks, with thinking on. Prefill is in the time."""
+    tasks = Tasks(Random(0), thinking=True, held_out=True)
+    kinds = (tasks.addition, None), (tasks.tool_call, TOOLS), (tasks.recall, None)
+    chats = [Conversation(task()[:1], tools) for task, tools in (kinds * prompts)[:prompts]]
+    models = [LLM(dtype="float32", max_num_seqs=together, drafts=count) for count in range(4)]
+    replies: list[list[Output]] = [llm.generate(chats) for llm in models]
+    times = [[seconds_of(partial(x.generate, chats)) for x in models] for _ in range(rounds)]
+    print("drafts  accepted  tokens/s  speed-up")
+    for count, outputs in enumerate(replies):
+        assert outputs == replies[0]
+        drafted = sum(x.drafted_tokens for x in outputs)
+        accepted = f"{sum(x.accepted_tokens for x in outputs) / drafted:.0%}" if drafted else "-"
+        plain, own = ([row[n] for row in times] for n in (0, count))
+        speed = sum(len(x.token_ids) for x in outputs) / statistics.median(own)
+        print(f"{count:<8}{accepted:<10}{speed:<10,.0f}{ratios(plain, own)}")
+
+
+if __name__ == "__main__":
+    app()
