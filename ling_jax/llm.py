@@ -17,7 +17,7 @@ from ling_jax.checkpoint.location import locate
 from ling_jax.config import Config, read_config
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.limits import Limits, size_caches
+from ling_jax.engine.limits import MAX_DRAFTS, Limits, size_caches
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.kernels.backend import resolve_backend
@@ -32,7 +32,7 @@ from sharding.devices import make_mesh
 
 DTYPES = ("bfloat16", "float32")
 DEFAULT_MAX_MODEL_LEN = 32768
-MAX_NUM_SEQS, MAX_PREFILL_CHUNK, MAX_DRAFTS = 4096, 65536, 3
+MAX_NUM_SEQS, MAX_PREFILL_CHUNK = 4096, 65536
 
 
 class LLM:

@@ -46,11 +46,11 @@ def alternatives(schema: Any, root: Any) -> list[Schema]:
     return found
 
 
-def _joined(*parts: Any) -> Schema:
+def _joined(*parts: Any) -> dict[str, Any]:
     """One schema with all their keywords. Of two that have the same, the later counts."""
     joined: dict[str, Any] = {}
     for part in (part for part in parts if isinstance(part, Mapping)):
-        properties = lookup(part, "properties"), joined.get("properties")
+        properties: Any = lookup(part, "properties"), joined.get("properties")
         required = listed(joined, "required") + listed(part, "required")
         joined |= {**part, "required": required} if required else part
         if all(isinstance(x, Mapping) for x in properties):

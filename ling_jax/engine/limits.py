@@ -8,7 +8,7 @@ from ling_jax.model import Ling
 from ling_jax.modules.step import CacheSize
 
 PAGE_SIZE = 128
-MAX_SAVED_STATES = 128
+MAX_DRAFTS, MAX_SAVED_STATES = 3, 128
 DEFAULT_POOL_TOKENS, DEFAULT_SAVED_BYTES = 32768, 2**30  # when no budget is given
 
 

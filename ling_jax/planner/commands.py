@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from ling_jax.engine.limits import PAGE_SIZE
+from ling_jax.engine.limits import MAX_DRAFTS, PAGE_SIZE
 from ling_jax.planner.inputs import PRESETS, Deployment, Workload
 from sharding import Layout, parse_layout
 
@@ -21,7 +21,11 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     words += ["--layout", str(deployment.layout), "--backend", "ascend"]
     words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
     words += _flags(prefill_chunk=workload.batched_tokens)
-    status = "It emulates the cards on a CPU, does not draft, and has not been run on real weights."
+    drafts = min(workload.drafts, MAX_DRAFTS)
+    words += _flags(drafts=drafts) if drafts else []
+    status = "It emulates the cards on a CPU, and has not been run on real weights."
+    if drafts < workload.drafts:
+        status += f" It drafts at most {MAX_DRAFTS} tokens."
     if deployment.chip.name == deployment.chip.base:
         words += _flags(chip=deployment.chip.name)
     else:
