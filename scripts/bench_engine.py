@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from random import Random
+from typing import Any
 
 import numpy as np
 import typer
@@ -37,10 +38,15 @@ def ratios(slow: list[float], fast: list[float]) -> str:
 
 @app.command()
 def overhead(
-    prompts: int = 64, input_len: int = 128, output_len: int = 128, rounds: int = 5
+    prompts: int = 64,
+    input_len: int = 128,
+    output_len: int = 128,
+    rounds: int = 5,
+    backend: str = "auto",
 ) -> None:
     """The server, streaming to a client on the same machine, against `LLM.generate`."""
-    llm, params = LLM(), SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+    llm = LLM(backend=backend, prefix_caching=True)  # as the server has it
+    params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
 
     async def serve(url: str, batch: list[list[int]]) -> float:
         async with make_client(url) as client:
@@ -50,7 +56,7 @@ def overhead(
             return time.perf_counter() - started
 
     offline, served = [], []
-    with running_server("--warm-up") as server:
+    with running_server("--backend", backend, "--warm-up") as server:
         for _ in range(rounds + 1):
             batch = _random.integers(PLAIN_IDS, size=(prompts, input_len)).tolist()
             offline.append(seconds_of(partial(llm.generate, batch, params)))
@@ -61,7 +67,7 @@ def overhead(
 
 
 @app.command()
-def prefix(length: int = 4096, suffix: int = 32, rounds: int = 5) -> None:
+def prefix(length: int = 4096, suffix: int = 32, rounds: int = 5, backend: str = "auto") -> None:
     """The time to the first token over HTTP: of a new prefix, and of it with another suffix."""
 
     async def twice(url: str) -> list[Timed]:
@@ -70,7 +76,7 @@ def prefix(length: int = 4096, suffix: int = 32, rounds: int = 5) -> None:
         async with make_client(url) as client:
             return [await complete(client, shared + ending, 1) for ending in endings]
 
-    with running_server() as server:
+    with running_server("--backend", backend) as server:
         pairs = [asyncio.run(twice(server.url)) for _ in range(rounds + 1)][1:]
     cold, warm = ([pair[n].first_token for pair in pairs] for n in range(2))
     cached = pairs[0][1].usage["prompt_tokens_details"]["cached_tokens"]
@@ -80,12 +86,13 @@ def prefix(length: int = 4096, suffix: int = 32, rounds: int = 5) -> None:
 
 
 @app.command()
-def drafts(prompts: int = 24, together: int = 1, rounds: int = 3) -> None:
+def drafts(prompts: int = 24, together: int = 1, rounds: int = 3, backend: str = "auto") -> None:
     """Greedy replies to the demo's held-out tasks, with thinking on. Prefill is in the time."""
     tasks = Tasks(Random(0), thinking=True, held_out=True)
     kinds = (tasks.addition, None), (tasks.tool_call, TOOLS), (tasks.recall, None)
     chats = [Conversation(task()[:1], tools) for task, tools in (kinds * prompts)[:prompts]]
-    models = [LLM(dtype="float32", max_num_seqs=together, drafts=count) for count in range(4)]
+    sizes: dict[str, Any] = {"max_num_seqs": together, "prefill_chunk": 32}  # the prompts are short
+    models = [LLM(None, backend, "float32", drafts=count, **sizes) for count in range(4)]
     replies: list[list[Output]] = [llm.generate(chats) for llm in models]
     times = [[seconds_of(partial(x.generate, chats)) for x in models] for _ in range(rounds)]
     print("drafts  accepted  tokens/s  speed-up")

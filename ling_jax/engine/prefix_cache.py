@@ -2,6 +2,9 @@
 
 Latents can be cut at any token, but a recurrent state cannot. So a prefix is reusable only where
 its state was saved, and an entry holds that state and the latents before it, or neither.
+
+The MTP layer's last latent saw the token after the prefix, which may have been another. That can
+cost a draft, but it cannot change a reply.
 """
 
 from array import array

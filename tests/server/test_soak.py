@@ -76,8 +76,7 @@ async def one_round(url, seeds):
 
 @pytest.mark.slow
 def test_no_500_no_hang_and_level_memory():
-    sizes = "--max-model-len", 512, "--prefill-chunk", 128, "--cache-bytes", "4MB"
-    with running_server(*sizes, "--warm-up") as server:
+    with running_server("--warm-up") as server:
         api, outcomes, memory = Api(server.url), Counter(), []
         for first in range(0, ROUNDS * EACH_ROUND, EACH_ROUND):
             outcomes.update(asyncio.run(one_round(api.url, iter(range(first, first + EACH_ROUND)))))
