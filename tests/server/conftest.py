@@ -1,5 +1,7 @@
+import socket
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 
 import httpx
@@ -29,7 +31,11 @@ class Api:
         return self.client.chat.completions.create(model="demo", messages=messages, **options)
 
     def complete(self, prompt, **options):
-        return self.client.completions.create(model="demo", prompt=prompt, **options)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # at OpenAI
+            return self.client.completions.create(model="demo", prompt=prompt, **options)
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -3,7 +3,6 @@
 import json
 import math
 import signal
-import socket
 from itertools import accumulate
 
 import jsonschema
@@ -14,6 +13,7 @@ from demo_tasks import TOOLS
 
 from tests.server.conftest import KEY
 from tests.support import user
+from tests.test_docs import blocks
 
 SUM, WEATHER = user("What is 12 + 30?"), user("What is the weather in Paris?")
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -36,6 +36,12 @@ def test_a_chat(api):
     assert choice.message.reasoning_content.startswith("Ones: 2+0=2.")
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens > 40
     assert api.chat(SUM, extra_body=NO_THINKING).choices[0].message.reasoning_content is None
+
+
+def test_the_manuals_example(api, capsys):
+    [example] = blocks("docs/serving.md", "python")
+    exec(example.replace("http://127.0.0.1:8000", api.url).replace("unused", KEY), {})
+    assert capsys.readouterr().out.endswith("12 + 30 = 42\n")
 
 
 def test_a_streamed_chat_with_reasoning_joins_to_the_whole(api):
@@ -232,7 +238,7 @@ def test_parameters_that_ask_for_nothing_are_taken(api):
 
 def test_a_body_is_refused_by_its_stated_length_or_as_it_grows(api):
     assert api.http.post("/v1/completions", content=iter([b" " * 40_000] * 2)).status_code == 413
-    with socket.create_connection(("127.0.0.1", int(api.url.rpartition(":")[2]))) as connection:
+    with api.connect() as connection:
         head = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {10**12}\r\n\r\n"
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"

@@ -41,7 +41,7 @@ def stall(llm, monkeypatch):
 def send(api, **changes):
     """Leaves the request open, and returns its socket."""
     body = json.dumps({"prompt": [1, 2], "max_tokens": 4000} | changes)
-    connection = socket.create_connection(("127.0.0.1", int(api.url.rpartition(":")[2])))
+    connection = api.connect()
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
@@ -92,7 +92,7 @@ def test_the_server_outlives_a_step_that_raises(api, llm, monkeypatch):
 
 def test_a_body_that_never_arrives_is_given_up_on(api, monkeypatch):
     monkeypatch.setattr("ling_jax.server.guards.BODY_SECONDS", 0.05)
-    with socket.create_connection(("127.0.0.1", int(api.url.rpartition(":")[2]))) as connection:
+    with api.connect() as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
         )
