@@ -111,7 +111,7 @@ def choose_drafts(drafts: int | None, speculative_config: str | None) -> int:
     match parse_json(speculative_config, "--speculative-config"):
         case {"method": str(method), **rest} if method.endswith("mtp"):
             count = rest.pop("num_speculative_tokens", 1)
-            if not rest:
+            if isinstance(count, int) and not rest:
                 return count
     raise LingError(
         '--speculative-config must be like {"method":"mtp","num_speculative_tokens":1}.'

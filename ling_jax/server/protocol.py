@@ -112,7 +112,7 @@ class Body(_Strict):
     def sampling(self, most_tokens: int) -> SamplingParams:
         """`most_tokens` is the server's limit, which serves if the request sets none."""
         shared = {x.name for x in fields(SamplingParams)} & Body.model_fields.keys()
-        values = {name: getattr(self, name) for name in shared} | {
+        values: dict[str, Any] = {name: getattr(self, name) for name in shared} | {
             "max_tokens": self.asked_tokens or self._default_tokens(most_tokens),
             "seed": None if self.seed is None else self.seed % 2**64,
         }
