@@ -19,7 +19,7 @@ from bench_serving import PLAIN_IDS
 from demo_tasks import TOOLS, Tasks
 from serving_client import Timed, complete, make_client, running_server, send_all
 
-from ling_jax import LLM, Conversation, Output, SamplingParams
+from ling_jax import LLM, Conversation, SamplingParams
 
 app = typer.Typer(add_completion=False, help=__doc__)
 _random = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def overhead(
             return time.perf_counter() - started
 
     offline, served = [], []
-    with running_server("--backend", backend, "--warm-up") as server:
+    with running_server("--backend", backend) as server:
         for _ in range(rounds + 1):
             batch = _random.integers(PLAIN_IDS, size=(prompts, input_len)).tolist()
             offline.append(seconds_of(partial(llm.generate, batch, params)))
@@ -92,17 +92,19 @@ def drafts(prompts: int = 24, together: int = 1, rounds: int = 3, backend: str =
     kinds = (tasks.addition, None), (tasks.tool_call, TOOLS), (tasks.recall, None)
     chats = [Conversation(task()[:1], tools) for task, tools in (kinds * prompts)[:prompts]]
     sizes: dict[str, Any] = {"max_num_seqs": together, "prefill_chunk": 32}  # the prompts are short
-    models = [LLM(None, backend, "float32", drafts=count, **sizes) for count in range(4)]
-    replies: list[list[Output]] = [llm.generate(chats) for llm in models]
-    times = [[seconds_of(partial(x.generate, chats)) for x in models] for _ in range(rounds)]
-    print("drafts  accepted  tokens/s  speed-up")
-    for count, outputs in enumerate(replies):
-        assert outputs == replies[0]
-        drafted = sum(x.drafted_tokens for x in outputs)
-        accepted = f"{sum(x.accepted_tokens for x in outputs) / drafted:.0%}" if drafted else "-"
-        plain, own = ([row[n] for row in times] for n in (0, count))
-        speed = sum(len(x.token_ids) for x in outputs) / statistics.median(own)
-        print(f"{count:<8}{accepted:<10}{speed:<10,.0f}{ratios(plain, own)}")
+    load = partial(LLM, None, backend, "float32", **sizes)
+    plain = load()
+    expected = plain.generate(chats)
+    print("drafts  accepted  speed-up")
+    for count in (1, 2, 3):
+        llm = load(drafts=count)
+        outputs = llm.generate(chats)
+        assert outputs == expected
+        share = sum(x.accepted_tokens for x in outputs) / sum(x.drafted_tokens for x in outputs)
+        times = [
+            [seconds_of(partial(x.generate, chats)) for x in (plain, llm)] for _ in range(rounds)
+        ]
+        print(f"{count:<8}{share:<10.0%}{ratios(*map(list, zip(*times, strict=True)))}", flush=True)
 
 
 if __name__ == "__main__":
