@@ -71,6 +71,18 @@ def test_bfloat16_operands_stay_close_to_the_golden_data(case, backend):
     assert relative_error(result[1], state) < limit
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_so_does_the_widest_tuned_schedule(case):
+    q, k, v, *rest, output, state = golden(case)
+    narrow, schedule = (
+        (x.astype(jnp.bfloat16) for x in (q, k, v)),
+        KdaSchedule("staged", 128, 16, 4, 1),
+    )
+    result = kernels.kda(*narrow, *rest, backend="ascend", schedule=schedule)
+    limit = 3e-2 if case == "repeated_keys" else 1e-2
+    assert max(relative_error(result[0], output), relative_error(result[1], state)) < limit
+
+
 @on_every_backend
 def test_the_strongest_decay_does_not_overflow(backend):
     inputs = random_inputs(1, 64)
