@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,32 +12,38 @@ import jax
 from ascend_xla_backend.errors import AscendError
 
 TARGET = "ascend_emulate"
-# The library is installed beside this package, not in it, so that a checkout on the path does
-# not hide it.
-_FOLDER, _FILE = "ascend_xla_native", "libascend_emulator.so"
+# Libraries are installed beside the packages, not in them, so that a checkout on the path does
+# not hide them.
+_FOLDER = "ascend_xla_native"
 _REBUILD = "Run `pip install .` in the checkout, which needs a C++17 compiler."
 
 
 @cache
 def load_library() -> ctypes.CDLL:
-    spec = find_spec(_FOLDER)
-    paths = (Path(folder, _FILE) for folder in (spec and spec.submodule_search_locations) or ())
-    path = next((path for path in paths if path.exists()), None)
-    if path is None:
-        raise AscendError(f"The Ascend emulator has not been built. {_REBUILD}")
-    library = ctypes.CDLL(str(path))
-    library.AscendSourceDigest.restype = library.AscendLaunchCounts.restype = ctypes.c_char_p
-    if library.AscendSourceDigest().decode() != _source_digest():
-        raise AscendError(f"{path} was built from other sources than these. {_REBUILD}")
-    library.AscendSimulate.restype = ctypes.c_char_p
+    sources = Path(__file__).parent.glob("*/native/*")
+    library = open_library("ascend_emulator", sources, "AscendSourceDigest")
+    library.AscendLaunchCounts.restype = library.AscendSimulate.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.AscendEmulate), platform="cpu")
     return library
 
 
-def _source_digest() -> str:
+def open_library(name: str, sources: Iterable[Path], digest: str) -> ctypes.CDLL:
+    """One that was built from `sources`. `digest` names its function that says from what."""
+    spec = find_spec(_FOLDER)
+    folders = (spec and spec.submodule_search_locations) or ()
+    path = next((x for x in (Path(y, f"lib{name}.so") for y in folders) if x.exists()), None)
+    if path is None:
+        raise AscendError(f"The native library {name} has not been built. {_REBUILD}")
+    library = ctypes.CDLL(str(path))
+    built_from = library[digest]
+    built_from.restype = ctypes.c_char_p
+    if built_from().decode() != _digest(sources):
+        raise AscendError(f"{path} was built from other sources than these. {_REBUILD}")
+    return library
+
+
+def _digest(sources: Iterable[Path]) -> str:
     """As CMakeLists.txt computes it."""
-    files = sorted(
-        path for path in Path(__file__).parent.glob("*/native/*") if path.suffix in (".cc", ".h")
-    )
+    files = sorted(path for path in sources if path.suffix in (".cc", ".h"))
     digests = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
     return hashlib.sha256(digests.encode()).hexdigest()

@@ -12,6 +12,8 @@ from ling_jax.files import read_json_object
 
 _ORIGINAL, _RESAVED = "BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"
 _MAX_LAYERS, _MAX_EXPERTS = 1024, 16384
+OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
+FP8_BLOCK = (128, 128)
 
 # Names that transformers writes when it saves a config again. They win: it reuses `head_dim`
 # for the rotary width.
@@ -97,6 +99,9 @@ class Config:
     expert_swiglu_limit_list: tuple[float, ...]
     share_expert_swiglu_limit_list: tuple[float, ...]
 
+    quantisation: str | None  # the method that the checkpoint declares
+    fp8_block: tuple[int, int]
+
     @property
     def num_hidden_layers(self) -> int:
         return len(self.mla_layers)
@@ -125,6 +130,7 @@ def parse_config(raw: Mapping[str, Any], origin: str = "config.json") -> Config:
     """Checks every value that matters and ignores unknown keys."""
     keys = _Keys(_original_names(raw, origin), origin)
     _refuse_unsupported(keys)
+    quantisation, fp8_block = _quantisation(keys)
     config = Config(
         vocab_size=keys.integer("vocab_size"),
         hidden_size=keys.integer("hidden_size"),
@@ -162,6 +168,8 @@ def parse_config(raw: Mapping[str, Any], origin: str = "config.json") -> Config:
         routed_scaling_factor=keys.positive("routed_scaling_factor"),
         expert_swiglu_limit_list=keys.limits("expert_swiglu_limit_list"),
         share_expert_swiglu_limit_list=keys.limits("share_expert_swiglu_limit_list"),
+        quantisation=quantisation,
+        fp8_block=fp8_block,
     )
     _check_consistency(config, keys)
     return config
@@ -268,10 +276,25 @@ def _refuse_unsupported(keys: _Keys) -> None:
     for key, value in _FIXED.items():
         if keys.get(key, value) != value:
             keys.refuse(key, f"{json.dumps(value)}, the only value that Ling-3.0 defines")
-    if keys.get("quantization_config"):
-        keys.refuse("quantization_config", "absent. Use the bfloat16 release of this model")
     if keys.get("dsa_config"):
         keys.refuse("dsa_config", "absent: sparse attention is not supported")
+
+
+def _quantisation(keys: _Keys) -> tuple[str | None, tuple[int, int]]:
+    """Its method, and FP8's block. Each tensor's own companions say what its format is."""
+    if not (values := keys.get("quantization_config")):
+        return None, FP8_BLOCK
+    if not isinstance(values, dict):
+        keys.refuse("quantization_config", "an object")
+    inner = _Keys(values, f"{keys.origin}: quantization_config")
+    method = inner.choice("quant_method", "fp8", "compressed-tensors", OWN_QUANTISATION)
+    if method == OWN_QUANTISATION and inner.get("format") != 1:
+        inner.refuse("format", "1 for this version. Upgrade ling-jax")
+    block = inner.get("weight_block_size", FP8_BLOCK)
+    is_pair = isinstance(block, list | tuple) and len(block) == 2
+    if not (is_pair and all(_is_whole(side) and side >= 1 for side in block)):
+        inner.refuse("weight_block_size", "two whole numbers")
+    return method, (int(block[0]), int(block[1]))
 
 
 def _mla_layers(keys: _Keys) -> tuple[bool, ...]:

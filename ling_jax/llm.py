@@ -14,6 +14,7 @@ from ling_jax.chat.template import Message, Tool
 from ling_jax.checkpoint.assets import read_assets
 from ling_jax.checkpoint.load import load_model
 from ling_jax.checkpoint.location import locate
+from ling_jax.checkpoint.quantise import resolve_width
 from ling_jax.config import Config, read_config
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.engine import Engine
@@ -40,10 +41,11 @@ class LLM:
 
     Args:
         model: A checkpoint's folder or hub id. None is the bundled demo model.
-        backend: `xla`, `pallas`, `ascend` or `auto`.
+        backend: `cpu`, `xla`, `pallas`, `ascend` or `auto`.
         dtype: Of matmul operands and the latent cache: `bfloat16` or `float32`.
         layout: `a2`, `a3`, a string such as `dp=2,tp=4,ep=8`, or a `sharding.Layout`. None is one
             device. On a CPU its devices are made here, if JAX has not computed anything yet.
+        quantize: `int8` or `int4`, to quantise the checkpoint's float matrices as they load.
         chip: The chip that `ascend` emulates, unless an enclosing `emulate` names another.
             By default the layout's.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole
@@ -67,6 +69,7 @@ class LLM:
         dtype: Any = "bfloat16",
         layout: str | Layout | None = None,
         *,
+        quantize: str | None = None,
         chip: str | ascend.Chip | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 16,
@@ -80,7 +83,7 @@ class LLM:
         peer_timeout: float = hosts.DEFAULT_TIMEOUT,
     ) -> None:
         self.backend, self.dtype = resolve_backend(backend), _dtype_name(dtype)
-        self.layout = parse_layout(layout)
+        self.layout, width = parse_layout(layout), resolve_width(quantize)
         emulated = _chip(self.backend, chip, self.layout)
         location = locate(model)
         config = read_config(location.folder / "config.json")
@@ -101,7 +104,7 @@ class LLM:
         )
 
         _join(coordinator, num_processes, process_id, peer_timeout)
-        with hosts.together(config, limits, str(self.layout), self.backend, self.dtype):
+        with hosts.together(config, limits, str(self.layout), self.backend, self.dtype, width):
             ops = Operations(
                 self.backend, jnp.dtype(self.dtype), self.layout, make_mesh(self.layout)
             )
@@ -109,7 +112,7 @@ class LLM:
             use_compile_cache()
             self._replies = Replies(self._encoder, np.random.SeedSequence(hosts.shared_entropy()))
             size = size_caches(Ling(config, ops), limits)
-            self._model = load_model(location, config, ops, size)
+            self._model = load_model(location, config, ops, size, width)
             _check_drafts(location.name, self._model.config, limits)  # its tensors may be missing
             self._engine = Engine(self._model, size, limits, emulated)
 

@@ -36,10 +36,14 @@ def accuracy(llm: LLM, task: str, thinking: bool, count: int, seed: int = 1) -> 
 
 
 def main(
-    model: str | None = None, backend: str = "xla", dtype: str = "bfloat16", count: int = 300
+    model: str | None = None,
+    backend: str = "xla",
+    dtype: str = "bfloat16",
+    count: int = 300,
+    quantize: str | None = None,
 ) -> None:
     """Prints the share of `count` greedy replies that are exactly right, for each task."""
-    llm = LLM(model, backend, dtype)
+    llm = LLM(model, backend, dtype, quantize=quantize)
     print(f"{'':12}{'thinking on':>14}{'thinking off':>14}")
     for task in TASKS:
         scores = (accuracy(llm, task, thinking, count) for thinking in (True, False))

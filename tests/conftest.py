@@ -24,3 +24,16 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
         patch.setenv("ASCEND_SCHEDULES", str(base / "schedules.json"))
         yield
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
+def instruction_set(request):
+    """Runs a test on each of the cpu backend's instruction sets."""
+    from ling_jax.kernels.library import choose_instruction_set, instruction_sets
+
+    if request.param not in instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LING_CPU_ISA", request.param)
+        yield choose_instruction_set()
+    choose_instruction_set()

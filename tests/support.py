@@ -16,7 +16,7 @@ from ling_jax.checkpoint.synthetic import write_random_checkpoint
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-BACKENDS = ["xla", "pallas", "ascend"]
+BACKENDS = ["xla", "cpu", "pallas", "ascend"]
 
 
 def read_json(path):

@@ -1,25 +1,32 @@
-"""Copies a checkpoint from one format to the other. No stored value changes."""
+"""Copies a checkpoint from one format to the other. Only quantising changes a value."""
 
 import math
 import os
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ling_jax.checkpoint.load import open_checkpoint, progress
 from ling_jax.checkpoint.location import locate
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.orbax_read import MANIFEST_FILE, is_orbax
+from ling_jax.checkpoint.packed import PackedTensor, packed_size, published_suffixes
+from ling_jax.checkpoint.quantise import FORMAT, resolve_width
 from ling_jax.checkpoint.shards import INDEX_FILE
-from ling_jax.checkpoint.weights import read_parameter, stored_dtype
-from ling_jax.checkpoint.write import new_folder, write_weights
-from ling_jax.config import read_config
+from ling_jax.checkpoint.stored import Tensors
+from ling_jax.checkpoint.weights import common_packing, read_parameter, stored_dtype, stored_tensors
+from ling_jax.checkpoint.write import new_folder, write_json, write_weights
+from ling_jax.config import OWN_QUANTISATION, read_config
 from ling_jax.errors import LingError
+from ling_jax.files import read_json_object
 from ling_jax.kernels.operations import Operations
-from ling_jax.model import extents
+from ling_jax.model import Ling, extents
 from sharding import Layout
 from sharding.devices import make_mesh
 
@@ -29,12 +36,16 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 def convert_checkpoint(
-    source: str | os.PathLike[str] | None, out: Path, to: str | None, layout: Layout
+    source: str | os.PathLike[str] | None,
+    out: Path,
+    to: str | None,
+    layout: Layout,
+    quantize: str | None = None,
 ) -> Form:
     """Writes the form `to`, by default the other one. Orbax's chunks follow `layout`'s slices."""
     if to not in (None, *get_args(Form)):
         raise LingError(f"There is no format {to!r}. Choose {' or '.join(get_args(Form))}.")
-    location = locate(source)
+    width, location = resolve_width(quantize), locate(source)
     form: Form = "hf" if to == "hf" or (to is None and is_orbax(location.folder)) else "orbax"
     if form == "hf" and layout.devices > 1:
         raise LingError("Hugging Face files are the same under every layout. Leave it out.")
@@ -43,30 +54,60 @@ def convert_checkpoint(
     ops = Operations(layout=layout, mesh=make_mesh(layout))
 
     with new_folder(out) as folder:
-        model, tensors = open_checkpoint(location, config, ops)
-        dtypes = {p.name: stored_dtype(p, tensors) for p in parameters(model)}
-        size = sum(math.prod(p.array.shape) * dtypes[p.name].itemsize for p in parameters(model))
+        model, tensors = open_checkpoint(location, config, ops, width)
+        size = sum(_size(parameter, tensors) for parameter in parameters(model))
         _check_room(out, size, shutil.disk_usage(folder).free)
-
         with progress("Converting", model) as advance:
-
-            def read(parameter: Parameter) -> jax.Array:
-                dtype = dtypes[parameter.name]
-                with jax.enable_x64():  # or float64 would be narrowed
-                    array = read_parameter(parameter, tensors, dtype, dtype)
-                advance(parameter)
-                return array
-
-            if form == "hf":
-                write_weights(model, folder, lambda p: np.asarray(read(p)), SHARD_BYTES)
-            else:
-                from ling_jax.checkpoint.orbax_write import write_orbax  # slow to import
-
-                write_orbax(model, folder, read)
+            _write(model, tensors, form, folder, advance)
         # Last, so that what a killed run leaves behind has no config, and cannot be loaded.
         for file in filter(_travels, location.folder.iterdir()):
             shutil.copyfile(file, folder / file.name)
+        if width:
+            raw = read_json_object(folder / "config.json")
+            own = {"quant_method": OWN_QUANTISATION, "format": FORMAT, "width": width}
+            declared = raw.get("quantization_config") or {}
+            write_json(folder / "config.json", raw | {"quantization_config": declared | own})
     return form
+
+
+def _write(
+    model: Ling, tensors: Tensors, form: Form, folder: Path, advance: Callable[[Parameter], None]
+) -> None:
+    def read(parameter: Parameter) -> dict[str, Any]:
+        advance(parameter)
+        stored = stored_tensors(parameter, tensors)
+        if not common_packing(parameter, tensors):
+            with jax.enable_x64():  # or float64 would be narrowed
+                return {"": read_parameter(parameter, tensors, stored_dtype(parameter, tensors))}
+        each = [cast(PackedTensor, tensor).published_parts() for tensor in stored]
+        if stored[0].shape == parameter.shape:
+            return each[0]
+        return {suffix: np.stack([parts[suffix] for parts in each]) for suffix in each[0]}
+
+    if form == "hf":
+        return write_weights(model, folder, lambda p: jax.device_get(read(p)), SHARD_BYTES)
+    from ling_jax.checkpoint.orbax_write import write_orbax  # slow to import
+
+    waiting: dict[str, Any] = {}  # the other parts of the parameter that was read last
+
+    def take(parameter: Parameter, name: str) -> jax.Array:
+        if name not in waiting:
+            waiting.update({parameter.name + suffix: x for suffix, x in read(parameter).items()})
+        with jax.enable_x64():
+            return jnp.asarray(waiting.pop(name))
+
+    arrays = {}
+    for parameter in parameters(model):
+        packed = common_packing(parameter, tensors)
+        for suffix in published_suffixes(packed.format) if packed else [""]:
+            arrays[parameter.name + suffix] = partial(take, parameter, parameter.name + suffix)
+    write_orbax(model, folder, arrays)
+
+
+def _size(parameter: Parameter, tensors: Tensors) -> int:
+    if packed := common_packing(parameter, tensors):
+        return packed_size(parameter.shape, packed)
+    return math.prod(parameter.shape) * stored_dtype(parameter, tensors).itemsize
 
 
 def _travels(file: Path) -> bool:

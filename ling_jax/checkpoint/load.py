@@ -13,6 +13,8 @@ from ling_jax.checkpoint import orbax_read, shards
 from ling_jax.checkpoint.location import Location
 from ling_jax.checkpoint.memory import check_memory, local_bytes
 from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.packed import fold_companions
+from ling_jax.checkpoint.quantise import Width, quantise_tensors
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
 from ling_jax.config import Config
@@ -24,26 +26,36 @@ logger = logging.getLogger(__name__)
 SMALLEST_WITH_PROGRESS = 2**25  # values; fewer than this load at once
 
 
-def load_model(location: Location, config: Config, ops: Operations, cache: CacheSize) -> Ling:
-    def check_fit(model: Ling) -> None:
-        weights = [parameter.array for parameter in parameters(model)]
-        check_memory(location.name, local_bytes(weights), local_bytes(model.cache_shapes(cache)))
+def load_model(
+    location: Location,
+    config: Config,
+    ops: Operations,
+    cache: CacheSize,
+    width: Width | None = None,
+) -> Ling:
+    def check_fit(model: Ling, shrinking: int = 1) -> None:
+        weights = local_bytes([parameter.variable.get_value() for parameter in parameters(model)])
+        check_memory(location.name, weights // shrinking, local_bytes(model.cache_shapes(cache)))
 
-    as_published = Ling(config, ops)
-    describe_weights(as_published)
-    check_fit(as_published)
-    model, tensors = open_checkpoint(location, config, ops)
-    check_fit(model)  # float32 tensors may stay float32
+    # Before any download, only the least that it could need is known.
+    in_bfloat16 = Ling(config, ops)
+    describe_weights(in_bfloat16)
+    check_fit(in_bfloat16, 4 if config.quantisation or width else 1)
+    model, tensors = open_checkpoint(location, config, ops, width)
+    check_fit(model)
     with progress("Loading weights", model) as advance:
         load_weights(model, tensors, advance)
     return model
 
 
-def open_checkpoint(location: Location, config: Config, ops: Operations) -> tuple[Ling, Tensors]:
+def open_checkpoint(
+    location: Location, config: Config, ops: Operations, width: Width | None = None
+) -> tuple[Ling, Tensors]:
     """The model, with its weights described but not read, and the tensors that will fill it."""
     location.fetch_weights()
     reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
-    tensors = reader.find_tensors(location.folder)
+    tensors = fold_companions(reader.find_tensors(location.folder), config.fp8_block)
+    tensors = quantise_tensors(tensors, width) if width else tensors
     mtp = f"model.layers.{config.num_hidden_layers}."
     if config.num_nextn_predict_layers and not any(name.startswith(mtp) for name in tensors):
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", location.name)
@@ -57,9 +69,9 @@ def open_checkpoint(location: Location, config: Config, ops: Operations) -> tupl
 @contextmanager
 def progress(label: str, model: Ling) -> Iterator[Callable[[Parameter], None]]:
     """A bar on standard error, and the function that tells it of each finished parameter."""
-    total = sum(math.prod(parameter.array.shape) for parameter in parameters(model))
+    total = sum(math.prod(parameter.shape) for parameter in parameters(model))
     columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     quiet = total < SMALLEST_WITH_PROGRESS
     with Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
         task = bar.add_task("", total=total)
-        yield lambda parameter: bar.advance(task, math.prod(parameter.array.shape))
+        yield lambda parameter: bar.advance(task, math.prod(parameter.shape))

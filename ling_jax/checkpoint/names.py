@@ -25,6 +25,11 @@ class Parameter:
         return value.data if isinstance(value, Weight) else value
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its values, however they are packed."""
+        return tuple(self.variable.get_value().shape)
+
+    @property
     def axes(self) -> tuple[str | None, ...]:
         value = self.variable.get_value()
         return value.axes if isinstance(value, Weight) else tuple(self.variable.axes)
@@ -34,8 +39,9 @@ class Parameter:
         return "F32" if self.name.endswith(_PUBLISHED_AS_FLOAT32) else "BF16"
 
     def fill(self, array: Any) -> None:
-        """Gives it its data, or the shape that its data would have."""
-        if isinstance(value := self.variable.get_value(), Weight):
+        """Gives it its float data or a whole Weight, or the shapes that those would have."""
+        value = self.variable.get_value()
+        if isinstance(value, Weight) and not isinstance(array, Weight):
             held: Format = "float32" if array.dtype == "float32" else "bfloat16"
             array = replace(value, data=array, format=held)
         self.variable.set_value(array)
@@ -46,8 +52,7 @@ def parameters(model: Ling) -> list[Parameter]:
     for path, variable in nnx.iter_graph(model):
         if not isinstance(variable, nnx.Param):
             continue
-        value = variable.get_value()
-        shape = (value.data if isinstance(value, Weight) else value).shape
+        shape = variable.get_value().shape
         parts = [*([] if path[0] == "lm_head" else ["model"]), *map(str, path)]
         name = ".".join(parts)
         if parts[-2] == "experts":

@@ -1,17 +1,15 @@
 """Writes one Orbax checkpoint, with one parameter in memory at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
-from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.orbax_read import ARRAYS_FOLDER, FORMAT, MANIFEST_FILE
 from ling_jax.checkpoint.write import write_json
 from ling_jax.errors import LingError
@@ -38,8 +36,8 @@ class _OneAtATime(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
         return [(0, 0)] * len(values)
 
 
-def write_orbax(model: Ling, folder: Path, values: Callable[[Parameter], jax.Array]) -> None:
-    tree = {p.name: _Unread(partial(values, p)) for p in parameters(model)}
+def write_orbax(model: Ling, folder: Path, arrays: Mapping[str, Callable[[], jax.Array]]) -> None:
+    tree = {name: _Unread(read) for name, read in arrays.items()}
     options = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
     with _quiet():
         registry = ocp.type_handlers.create_type_handler_registry((_Unread, _OneAtATime()))

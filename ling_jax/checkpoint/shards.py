@@ -27,9 +27,8 @@ class FlatTensor(StoredTensor):
     offset: int
     size: int
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        super().check(shape)
-        if self.size != math.prod(shape) * DTYPES[self.dtype].itemsize:
+    def check_bytes(self) -> None:
+        if self.size != math.prod(self.shape) * DTYPES[self.dtype].itemsize:
             raise LingError(f"{self.where} has the wrong number of bytes. Download the file again.")
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
@@ -97,7 +96,7 @@ def _read_header(path: Path) -> list[FlatTensor]:
                 begin, end = map(int, entry["data_offsets"])
                 if not 0 <= begin <= end:
                     raise ValueError(name)
-                dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
+                dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
                 tensors.append(
                     FlatTensor(name, path, dtype, shape, 8 + length + begin, end - begin)
                 )

@@ -12,11 +12,18 @@ from ling_jax.errors import LingError
 
 Index = tuple[slice, ...]  # one for each dimension
 
-DTYPES = {
+FLOATS = {
     "BF16": np.dtype(jnp.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
+}
+DTYPES = FLOATS | {
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
 }
 
 
@@ -32,16 +39,26 @@ class StoredTensor(ABC):
         return f"{self.path}: tensor {self.name}"
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if self.dtype not in DTYPES:
+        if self.dtype not in FLOATS:
             raise LingError(
-                f"{self.where} is {self.dtype}, but only {', '.join(DTYPES)} can be read. "
-                "Use the bfloat16 release of this model."
+                f"{self.where} is {self.dtype}, and has no scales. Without them, only "
+                f"{', '.join(FLOATS)} can be read. Use a whole, official release of this model."
             )
         if self.shape != shape:
             raise LingError(
                 f"{self.where} has shape {list(self.shape)}, but config.json implies "
                 f"{list(shape)}. Check that the config belongs to these weights."
             )
+        self.check_bytes()
+
+    def check_bytes(self) -> None:  # noqa: B027
+        """Refuses one whose size on disk does not fit its shape, where a format allows that."""
+
+    def read(self, index: Index) -> np.ndarray:
+        """In its own type."""
+        shape = [len(range(size)[part]) for size, part in zip(self.shape, index, strict=True)]
+        self.read_into(values := np.empty(shape, DTYPES[self.dtype]), index)
+        return values
 
     @abstractmethod
     def read_into(self, target: np.ndarray, index: Index) -> None:

@@ -19,6 +19,8 @@ from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.errors import LingError
 from ling_jax.model import Ling
 
+Parts = Mapping[str, np.ndarray]  # a parameter's arrays, by what each adds to its name
+
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
@@ -55,14 +57,14 @@ def _scratch(path: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def as_published(parameter: Parameter, values: Any) -> np.ndarray:
-    return np.ascontiguousarray(values, DTYPES[parameter.published_dtype])
+def as_published(parameter: Parameter, values: Any) -> Parts:
+    return {"": np.ascontiguousarray(values, DTYPES[parameter.published_dtype])}
 
 
 def write_weights(
     model: Ling,
     folder: Path,
-    values: Callable[[Parameter], np.ndarray] = lambda p: as_published(p, p.array),
+    values: Callable[[Parameter], Parts] = lambda p: as_published(p, p.array),
     shard_bytes: int = 2**32,
 ) -> None:
     """Writes each parameter's `values`, holding about one shard in memory at a time."""
@@ -78,8 +80,9 @@ def write_weights(
     for parameter in parameters(model):
         if sum(tensor.nbytes for tensor in pending.values()) >= shard_bytes:
             flush()
-        tensors = values(parameter).reshape(-1, *parameter.tensor_shape)
-        pending.update(zip(parameter.tensor_names, tensors, strict=True))
+        for suffix, part in values(parameter).items():
+            tensors = part if parameter.tensor_shape != parameter.shape else [part]
+            pending.update(zip((x + suffix for x in parameter.tensor_names), tensors, strict=True))
     flush()
 
     if len(shards) == 1:

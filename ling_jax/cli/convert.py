@@ -9,7 +9,7 @@ import typer
 
 from ling_jax.checkpoint.convert import convert_checkpoint
 from ling_jax.cli.display import note
-from ling_jax.cli.options import LAYOUT_HELP
+from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP
 from sharding import parse_layout
 
 
@@ -20,8 +20,9 @@ def convert(
     layout: Annotated[
         str | None, typer.Option(help=f"Cut Orbax's chunks for {LAYOUT_HELP} Any can load them.")
     ] = None,
+    quantize: Annotated[str | None, typer.Option(help=QUANTIZE_HELP)] = None,
 ) -> None:
     """Convert a checkpoint from Hugging Face's format to Orbax's, or back."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
-    form = convert_checkpoint(source, out, to, parse_layout(layout))
+    form = convert_checkpoint(source, out, to, parse_layout(layout), quantize)
     note(f"Wrote {out} in {'Orbax' if form == 'orbax' else 'Hugging Face'} format.")

@@ -29,7 +29,7 @@ from ling_jax.cli.jobs import (
     read_standard_input,
     read_tools,
 )
-from ling_jax.cli.options import LAYOUT_HELP, panel
+from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.sampling import SamplingParams
@@ -52,8 +52,9 @@ def generate(
         typer.Argument(help="What to ask. Without it, standard input is read or a chat starts."),
     ] = None,
     model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
-    backend: Annotated[str, _model("auto, xla, pallas or ascend.")] = "auto",
+    backend: Annotated[str, _model("auto, cpu, xla, pallas or ascend.")] = "auto",
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
+    quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
     layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
     chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
@@ -112,6 +113,7 @@ def generate(
         backend,
         dtype,
         layout,
+        quantize=quantize,
         chip=chip,
         max_model_len=max_model_len,
         max_num_seqs=min(max_num_seqs, max(len(jobs), 1)),

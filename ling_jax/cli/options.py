@@ -4,6 +4,7 @@ from typing import Any
 
 import typer
 
+QUANTIZE_HELP = "int8 or int4: quantise the float matrices as they are read."
 LAYOUT_HELP = "a2, a3, or degrees such as dp=2,tp=4,ep=8."
 
 

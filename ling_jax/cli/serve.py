@@ -6,7 +6,7 @@ from typing import Annotated
 
 from ling_jax.cli.display import note
 from ling_jax.cli.generate import DEMO_NOTICE
-from ling_jax.cli.options import LAYOUT_HELP, panel
+from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.files import parse_json
 from ling_jax.llm import LLM
@@ -22,8 +22,9 @@ _UNITS = {"": 1} | {
 
 def serve(
     model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
-    backend: Annotated[str, _model("auto, xla, pallas or ascend.")] = "auto",
+    backend: Annotated[str, _model("auto, cpu, xla, pallas or ascend.")] = "auto",
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
+    quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
     layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
     chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
     tp: Annotated[int | None, _parallel("tp.", "--tensor-parallel-size", "-tp")] = None,
@@ -74,6 +75,7 @@ def serve(
             backend,
             dtype,
             choose_layout(layout, tp, dp, ep),
+            quantize=quantize,
             chip=chip,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,

@@ -3,12 +3,12 @@
 Modules run once on each rank, on that rank's slices. What the ranks must exchange is here.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from einops import rearrange
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 
@@ -16,14 +16,16 @@ from ling_jax.kernels.attention import reference as attention_reference
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.pages import append_latents
 from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.convolution import causal_convolution
+from ling_jax.kernels.delta_rule import cpu as delta_rule_cpu
 from ling_jax.kernels.delta_rule.api import kda_rows
 from ling_jax.kernels.delta_rule.schedule import default_schedule
-from ling_jax.kernels.dense.api import project
-from ling_jax.kernels.dense.xla import contract, lookup
+from ling_jax.kernels.dense.api import project, project_all, project_exactly, project_heads
+from ling_jax.kernels.dense.xla import lookup
 from ling_jax.kernels.experts import reference as experts_reference
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
-from ling_jax.kernels.weight import Weight, from_storage
+from ling_jax.kernels.weight import Weight
 from sharding.axes import RULES
 from sharding.collectives import Group
 from sharding.devices import single_device_mesh
@@ -47,7 +49,7 @@ class Operations:
 
     def check_gate(self, lower_bound: float | None) -> None:
         """Refuses a KDA gate whose range this backend's prefill kernel cannot compute exactly."""
-        if self.backend != "xla":
+        if self.backend in ("pallas", "ascend"):
             default_schedule(None, lower_bound)
 
     def add_terms(self, term: Array, axis: str | None) -> Array:
@@ -71,6 +73,19 @@ class Operations:
         """[tokens, in] to [tokens, out]. If `in` is split, this is a term for `add_terms`."""
         return project(x, weight, self.dtype, self.backend)
 
+    def project_all(self, x: Array, weights: Sequence[Weight]) -> list[Array]:
+        return project_all(x, weights, self.dtype, self.backend)
+
+    def project_exactly(self, x: Array, matrix: Array) -> Array:
+        return project_exactly(x, matrix, self.backend)
+
+    def convolve(self, x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
+        """KDA's short convolution and its SiLU, and the updated pool of histories."""
+        if self.backend == "cpu":
+            return delta_rule_cpu.convolve(x, taps, pool, rows)
+        y, pool = causal_convolution(x, taps, pool, rows)
+        return jax.nn.silu(y), pool
+
     def kda(
         self,
         inputs: tuple[Array, Array, Array, Array, Array],
@@ -80,7 +95,8 @@ class Operations:
     ) -> tuple[Array, Array]:
         """q, k, v, g and beta [tokens, heads, ...] to the output, and the updated state pool."""
         q, k, v, g, beta = inputs
-        inputs = q.astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype), g, beta
+        if self.backend != "cpu":  # whose kernel has no matmul to narrow them for
+            inputs = q.astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype), g, beta
         output, pool = kda_rows(inputs, pool, rows, lower_bound, self.backend)
         return output.astype(jnp.float32), pool
 
@@ -99,9 +115,11 @@ class Operations:
 
         The up-projection is absorbed into the query and the output, so no key or value is formed.
         """
-        _, heads, plain = q_plain.shape
-        up = rearrange(from_storage(up_projection.data), "(h n) c -> h n c", h=heads)
-        absorbed = contract("thn,hnc->thc", q_plain, up[:, :plain], self.dtype)
+        (_, heads, plain), (outputs, rank) = q_plain.shape, up_projection.shape
+        by_head = partial(
+            project_heads, weight=up_projection, dtype=self.dtype, backend=self.backend
+        )
+        absorbed = by_head(q_plain, rows=range(plain), sums_rows=True)
         q = jnp.concatenate([absorbed, q_rotary], axis=-1).astype(self.dtype)
         pages = append_latents(pages, latents.astype(self.dtype), rows, page_table)
         form = (
@@ -109,8 +127,8 @@ class Operations:
             if self.differentiable
             else partial(attend, backend=self.backend)
         )
-        mixed, _ = form(q, pages, rows, page_table, up.shape[2], scale)
-        return contract("thc,hvc->thv", mixed, up[:, plain:], self.dtype), pages
+        mixed, _ = form(q, pages, rows, page_table, rank, scale)
+        return by_head(mixed, rows=range(plain, outputs // heads), sums_rows=False), pages
 
     def mix_experts(
         self,

@@ -1,28 +1,110 @@
 """How matrices and 16-bit pools are held in memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-Format = Literal["float32", "bfloat16"]
+# native/kernels.h numbers them in this order.
+Format = Literal["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4"]
+PANEL = 16  # rows that the cpu backend interleaves
+
+_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Weight:
-    """A matrix [out, in], or a stack of them, in the published element order. Only kernels open it.
+    """A matrix [out, in], or a stack of them. Only kernels open it.
 
-    Until it is loaded, `data` is a ShapeDtypeStruct. `scales` belongs to quantised formats.
+    Until it is loaded, its arrays are ShapeDtypeStructs.
+
+    Attributes:
+        data: Bytes, if it is quantised. Two 4-bit values share one, the first in its low half.
+        scales: One for each `block` [out, in] of a quantised matrix. mxfp4's are exponents.
+        in_panels: Whether `interleave` has reordered it for the cpu backend. Its shapes stay.
     """
 
     data: Any
-    scales: Array | None = None
+    scales: Any = None
     format: Format = field(default="float32", metadata={"static": True})
     axes: tuple[str | None, ...] = field(default=(), metadata={"static": True})
+    block: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
+    in_panels: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.data.shape[-1] * values_in_element(self.format))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `data` is its values, as they are."""
+        return self.scales is None and not self.in_panels
+
+    def pick(self, experts: Array) -> "Weight":
+        """One or more matrices of a stack."""
+        picked: Weight = jax.tree.map(lambda x: x[experts], self)
+        return picked
+
+    def rows(self, first: Array | int, count: int) -> "Weight":
+        """Of one matrix. `first` must begin a block and a panel."""
+        data, height = lax.dynamic_slice_in_dim(self.data, first, count), self.block[0]
+        if self.scales is None:
+            return replace(self, data=data)
+        scales = lax.dynamic_slice_in_dim(self.scales, first // height, -(-count // height))
+        return replace(self, data=data, scales=scales)
+
+    @jax.jit
+    def widened(self) -> Array:
+        """Its values, exactly: float32 if it is quantised."""
+        data, scales = self.data, self.scales
+        if self.in_panels:
+            data = _from_panels(data, 4 // data.dtype.itemsize)
+        if scales is None:
+            return from_storage(data)
+        if self.in_panels and self.block[0] == 1:
+            scales = _from_panels(scales, 1)
+        scales = from_storage(scales)
+        if self.format == "mxfp4":
+            scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+        spread = scales.astype(jnp.float32).repeat(self.block[0], -2).repeat(self.block[1], -1)
+        return _decode(data, self.format) * spread[..., : self.shape[-2], : self.shape[-1]]
+
+
+def values_in_element(format: Format) -> int:
+    return 2 if format in ("mxfp4", "int4") else 1
+
+
+def _decode(data: Array, format: Format) -> Array:
+    if format == "fp8":
+        return lax.bitcast_convert_type(data, jnp.float8_e4m3fn).astype(jnp.float32)
+    if format == "int8":
+        return lax.bitcast_convert_type(data, jnp.int8).astype(jnp.float32)
+    nibbles = jnp.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
+    if format == "int4":
+        return nibbles.astype(jnp.float32) - 8
+    return jnp.asarray(np.concatenate([_E2M1, -_E2M1]))[nibbles]
+
+
+def interleave(data: np.ndarray, scales: np.ndarray | None, block: tuple[int, int]) -> None:
+    """Reorders each panel of rows in place: the first 32-bit word of each, then the second...
+
+    Scales that belong to single rows are reordered likewise, one by one.
+    """
+    by_row = [scales] if scales is not None and block[0] == 1 else []
+    for array in (data.view(np.uint32), *by_row):
+        panels = array.reshape(-1, PANEL, array.shape[-1])
+        step = max(1, 2**18 // panels[0].nbytes)  # so that each copy stays in the cache
+        for part in (panels[first : first + step] for first in range(0, len(panels), step)):
+            part.reshape(len(part), -1, PANEL)[...] = part.copy().swapaxes(1, 2)
+
+
+def _from_panels(x: Array, word: int) -> Array:
+    return x.reshape(-1, x.shape[-1] // word, PANEL, word).swapaxes(1, 2).reshape(x.shape)
 
 
 def storage_dtype(dtype: DTypeLike) -> jnp.dtype:

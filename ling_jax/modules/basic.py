@@ -20,7 +20,7 @@ class Matrix(nnx.Param[Weight]):
 
 
 class IndexedMatrix(Matrix):
-    """A matrix that is read in slices: the embedding table, or a stack of experts."""
+    """A matrix that is read in slices: by token, by expert or by head."""
 
 
 def matrix(*axes: Axis, kind: type[Matrix] = Matrix) -> Matrix:
@@ -40,9 +40,16 @@ def cache_array(ops: Operations, dtype: DTypeLike, *axes: Axis) -> Any:
 
 
 class Linear(nnx.Module):
-    def __init__(self, ops: Operations, inputs: Axis, outputs: Axis, bias: bool = False) -> None:
+    def __init__(
+        self,
+        ops: Operations,
+        inputs: Axis,
+        outputs: Axis,
+        bias: bool = False,
+        kind: type[Matrix] = Matrix,
+    ) -> None:
         self.ops = ops
-        self.weight = matrix(outputs, inputs)
+        self.weight = matrix(outputs, inputs, kind=kind)
         self.bias = float32_parameter(outputs) if bias else None
 
     def __call__(self, x: Array) -> Array:
@@ -52,6 +59,13 @@ class Linear(nnx.Module):
     def term(self, x: Array) -> Array:
         """The product over this rank's inputs alone, without the bias."""
         return self.ops.project(x, self.weight.get_value())
+
+
+def project_together(x: Array, *layers: Linear) -> list[Array]:
+    """For layers that all read the whole of x. A backend may then make one pass of them."""
+    products = layers[0].ops.project_all(x, [layer.weight.get_value() for layer in layers])
+    pairs = zip(products, layers, strict=True)
+    return [y if layer.bias is None else y + layer.bias[...] for y, layer in pairs]
 
 
 class Embedding(nnx.Module):

@@ -9,10 +9,9 @@ from flax import nnx
 from jax import Array, lax
 
 from ling_jax.config import Config
-from ling_jax.kernels.convolution import causal_convolution
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
-from ling_jax.modules.basic import Linear, RMSNorm, cache_array, float32_parameter
+from ling_jax.modules.basic import Linear, RMSNorm, cache_array, float32_parameter, project_together
 from ling_jax.modules.step import CacheSize, KdaCache, Step
 
 
@@ -30,13 +29,13 @@ def log_decay(a: Array, a_log: Array, lower_bound: float | None) -> Array:
 
 
 class ShortConvolution(nnx.Module):
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, ops: Operations, channels: int, width: int) -> None:
+        self.ops = ops
         self.weight = float32_parameter(("heads", channels), (None, 1), (None, width))
 
     def __call__(self, x: Array, history: Array, rows: Rows) -> tuple[Array, Array]:
         taps = rearrange(self.weight[...], "channel 1 tap -> tap channel")
-        y, history = causal_convolution(x, taps, history, rows)
-        return jax.nn.silu(y), history
+        return self.ops.convolve(x, taps, history, rows)
 
 
 class KDA(nnx.Module):
@@ -46,7 +45,7 @@ class KDA(nnx.Module):
         embed, channels = ("embed", config.hidden_size), ("heads", heads * width)
         self.q_proj, self.k_proj, self.v_proj = (Linear(ops, embed, channels) for _ in "qkv")
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            ShortConvolution(heads * width, config.short_conv_kernel_size) for _ in "qkv"
+            ShortConvolution(ops, heads * width, config.short_conv_kernel_size) for _ in "qkv"
         )
         if config.no_kda_lora:
             self.f_proj, self.g_proj = (Linear(ops, embed, channels) for _ in "fg")
@@ -61,11 +60,12 @@ class KDA(nnx.Module):
 
     def __call__(self, x: Array, step: Step, cache: KdaCache) -> tuple[Array, KdaCache]:
         """x and the result are [tokens, embed]."""
-        if self.config.no_kda_lora:
-            forget, gate = self.f_proj(x), self.g_proj(x)
-        else:
-            forget, gate = self.f_b_proj(self.f_a_proj(x)), self.g_b_proj(self.g_a_proj(x))
-        projections = self.q_proj(x), self.k_proj(x), self.v_proj(x), forget, self.b_proj(x)
+        is_direct = self.config.no_kda_lora
+        gates = (self.f_proj, self.g_proj) if is_direct else (self.f_a_proj, self.g_a_proj)
+        q, k, v, forget, gate = project_together(x, self.q_proj, self.k_proj, self.v_proj, *gates)
+        if not is_direct:
+            forget, gate = self.f_b_proj(forget), self.g_b_proj(gate)
+        projections = q, k, v, forget, self.b_proj(x)
         mix = self._try if step.is_tentative else self._mix
         o, cache = mix(projections, step.rows, cache)
         y = self.o_norm(o) * jax.nn.sigmoid(self._by_head(gate))

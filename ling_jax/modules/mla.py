@@ -9,7 +9,7 @@ from jax import Array
 from ling_jax.config import Config
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.weight import storage_dtype
-from ling_jax.modules.basic import Linear, RMSNorm, cache_array
+from ling_jax.modules.basic import IndexedMatrix, Linear, RMSNorm, cache_array
 from ling_jax.modules.rope import rotate, score_scale
 from ling_jax.modules.step import CacheSize, MlaCache, Step
 
@@ -30,7 +30,8 @@ class MLA(nnx.Module):
             self.q_b_proj = Linear(ops, ("latent", config.q_lora_rank), queries)
         self.kv_a_proj_with_mqa = Linear(ops, embed, ("latent", rank + rotary), bias)
         self.kv_a_layernorm = RMSNorm(("latent", rank), LATENT_EPSILON)
-        self.kv_b_proj = Linear(ops, ("latent", rank), ("heads", heads * (plain + value)))
+        up = ("heads", heads * (plain + value))
+        self.kv_b_proj = Linear(ops, ("latent", rank), up, kind=IndexedMatrix)
         if granularity := config.gated_attention_proj_granularity_type:
             gates = heads if granularity == "head_wise" else heads * value
             self.g_proj = Linear(ops, embed, ("heads", gates))

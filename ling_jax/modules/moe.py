@@ -7,10 +7,15 @@ from flax import nnx
 from jax import Array, lax
 
 from ling_jax.config import Config
-from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.operations import Operations
-from ling_jax.modules.basic import IndexedMatrix, Linear, float32_parameter, matrix
+from ling_jax.modules.basic import (
+    IndexedMatrix,
+    Linear,
+    float32_parameter,
+    matrix,
+    project_together,
+)
 from sharding import exchange
 
 
@@ -25,19 +30,20 @@ class MLP(nnx.Module):
         return self.down_proj(self.hidden(x))
 
     def hidden(self, x: Array) -> Array:
-        return swiglu(self.gate_proj(x), self.up_proj(x), self.limit)
+        gate, up = project_together(x, self.gate_proj, self.up_proj)
+        return swiglu(gate, up, self.limit)
 
 
 class Router(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, ops: Operations) -> None:
+        self.config, self.ops = config, ops
         self.weight = float32_parameter((None, config.num_experts), ("embed", config.hidden_size))
         self.expert_bias = float32_parameter((None, config.num_experts))
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
         """Each token's experts and their weights, both [tokens, k]. All in float32."""
         config = self.config
-        scores = jax.nn.sigmoid(contract("td,ed->te", x, self.weight[...], jnp.float32))
+        scores = jax.nn.sigmoid(self.ops.project_exactly(x, self.weight[...]))
         # The bias steers the choice, and stays out of the weights.
         biased = lax.stop_gradient(scores + self.expert_bias[...])
         groups = rearrange(biased, "t (group e) -> t group e", group=config.n_group)
@@ -72,7 +78,7 @@ class MoE(nnx.Module):
     def __init__(self, config: Config, ops: Operations, layer: int) -> None:
         routed_limit, shared_limit = config.swiglu_limits(layer)
         self.ops, self.num_experts = ops, config.num_experts
-        self.gate = Router(config)
+        self.gate = Router(config, ops)
         self.experts = Experts(config, ops, routed_limit)
         width = config.shared_expert_size
         self.shared_experts = MLP(config, ops, width, shared_limit) if width else None

@@ -41,7 +41,7 @@ def packed_bytes(parameter: Parameter, config: Config, weight_format: WeightForm
     """On one rank. A block that ranks share has its scale on each."""
     if not (packing := _packing(parameter, config, weight_format)):
         return rank_bytes(parameter.array)
-    shape = parameter.array.sharding.shard_shape(parameter.array.shape)
+    shape = parameter.array.sharding.shard_shape(parameter.shape)
     blocks = (-(-size // side) for size, side in zip(shape[-2:], packing.block, strict=True))
     scales = math.prod((*shape[:-2], *blocks))
     return math.prod(shape) * packing.bits // 8 + scales * packing.scale_bytes

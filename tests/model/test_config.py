@@ -59,7 +59,7 @@ def test_a_config_that_transformers_saved_again_means_the_same():
         ("kda_safe_gate", False),
         ("kda_lower_bound", 5),
         ("rope_scaling", {"type": "linear", "factor": 2}),
-        ("quantization_config", {"quant_method": "fp8"}),
+        ("quantization_config", "fp8"),
         ("n_group", 7),
         ("hidden_size", "2560"),
         ("num_hidden_layers", 10**9),

@@ -9,13 +9,14 @@ import pytest
 from flax import nnx
 
 from ling_jax.checkpoint.names import parameters
+from ling_jax.checkpoint.quantise import quantise_tensors
+from ling_jax.checkpoint.shards import FlatTensor
 from ling_jax.checkpoint.stored import DTYPES
+from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.config import parse_config, read_config
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
-from ling_jax.kernels.weight import Weight, storage_dtype
 from ling_jax.model import Ling
-from ling_jax.modules.basic import IndexedMatrix
 from ling_jax.modules.step import CacheSize, Step
 from tests.support import DATA, read_json
 
@@ -39,18 +40,27 @@ def test_the_config_gives_exactly_the_published_tensors_without_allocating(name)
     assert all(isinstance(p.array, jax.ShapeDtypeStruct) for p in found)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("tokens", [1, 128])
-def test_a_step_copies_neither_the_weights_nor_the_caches(tokens, dtype):
+@pytest.mark.parametrize(
+    ("backend", "dtype", "width", "tokens", "limit_mib"),
+    [
+        ("xla", "bfloat16", None, 1, 100),
+        ("xla", "float32", None, 1, 100),
+        ("xla", "bfloat16", None, 128, 100),
+        ("xla", "bfloat16", "int4", 1, 100),
+        ("cpu", "bfloat16", None, 1, 0.5),
+        ("cpu", "float32", "int8", 1, 0.5),
+        ("cpu", "bfloat16", "int4", 128, 50),
+    ],
+)
+def test_a_step_copies_neither_the_weights_nor_the_caches(backend, dtype, width, tokens, limit_mib):
     """Four of tiny's layers hold 2.9 GB of weights and, here, 0.5 GB of caches or more."""
     config = parse_config(read_json(DATA / "config.tiny.json") | {"num_hidden_layers": 4})
-    model = Ling(config, Operations(dtype=jnp.dtype(dtype)))
-    for parameter in parameters(model):
-        if isinstance(weight := parameter.variable.get_value(), Weight):
-            is_indexed = isinstance(parameter.variable, IndexedMatrix)
-            held = storage_dtype(jnp.bfloat16) if is_indexed else jnp.bfloat16
-            data = jax.ShapeDtypeStruct(weight.data.shape, held)
-            parameter.variable.set_value(Weight(data, None, "bfloat16", weight.axes))
+    model = Ling(config, Operations(backend, jnp.dtype(dtype)))
+    tensors = {
+        x.name: FlatTensor(x.name, DATA, "BF16", x.shape, 0, 2 * math.prod(x.shape))
+        for x in parameters(model)
+    }
+    describe_weights(model, quantise_tensors(tensors, width) if width else tensors)
     graph, state = nnx.split(model)
 
     def forward(state, step, caches):
@@ -63,4 +73,4 @@ def test_a_step_copies_neither_the_weights_nor_the_caches(tokens, dtype):
     step = Step(np.zeros(tokens, np.int32), rows, one[None])
     caches = model.cache_shapes(CacheSize(slots=128, pages=1024))
     compiled = jax.jit(forward, donate_argnums=2).lower(state, step, caches).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 2**20
+    assert compiled.memory_analysis().temp_size_in_bytes < limit_mib * 2**20

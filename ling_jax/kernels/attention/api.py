@@ -5,7 +5,7 @@ from functools import partial
 import jax
 from jax import Array
 
-from ling_jax.kernels.attention import pallas, xla
+from ling_jax.kernels.attention import cpu, pallas, xla
 from ling_jax.kernels.attention.schedule import AttentionSchedule, tuning_key
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.pallas import run_on
@@ -27,6 +27,8 @@ def attend(
     """As `xla.attend`."""
     if backend == "xla":
         return xla.attend(q, pages, rows, page_table, rank, scale)
+    if backend == "cpu":
+        return cpu.attend(q, pages, rows, page_table, rank, scale)
     key = tuning_key(q, pages, rows, rank)
     schedule = schedule or tuned_schedule(AttentionSchedule, *key, backend) or AttentionSchedule()
     kernel = partial(pallas.attend, rank=rank, scale=scale, schedule=schedule)

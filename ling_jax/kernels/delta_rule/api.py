@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend, resolve_backend
-from ling_jax.kernels.delta_rule import pallas_chunked, pallas_recurrent, pallas_staged, xla
+from ling_jax.kernels.delta_rule import cpu, pallas_chunked, pallas_recurrent, pallas_staged, xla
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule, tuning_key
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
@@ -48,7 +48,7 @@ def kda(
         lengths: [batch] real tokens in each row. The rest leave the state alone and give zeros.
         lower_bound: The least value of g, or None for no bound. A g outside its range is refused.
             Under `jax.jit`, where it cannot be read, one too low for the kernel gives NaN.
-        backend: `xla`, `pallas`, `ascend` or `auto`.
+        backend: `cpu`, `xla`, `pallas`, `ascend` or `auto`. Only `xla` is differentiable.
         schedule: The Pallas kernel's tiling. By default the tuned one, on ascend.
 
     Returns:
@@ -98,11 +98,13 @@ def kda_rows(
     schedule: KdaSchedule | None = None,
 ) -> tuple[Array, Array]:
     """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...]."""
-    if backend == "xla":
+    if backend in ("xla", "cpu"):
         if schedule is not None:
             raise LingError(
                 "A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it."
             )
+        if backend == "cpu":
+            return cpu.kda_rows(inputs, pool, rows)
         return xla.kda_rows(inputs, pool, rows, lower_bound)
 
     if schedule is None:

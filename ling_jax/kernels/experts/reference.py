@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ling_jax.kernels.dense.xla import contract
-from ling_jax.kernels.weight import Weight, from_storage
+from ling_jax.kernels.weight import Weight
 
 
 def swiglu(gate: Array, up: Array, limit: float | None) -> Array:
@@ -26,7 +26,7 @@ def mix_experts(
     dtype: DTypeLike,
 ) -> Array:
     """As `xla.mix_experts`."""
-    gate, up, down = (from_storage(matrix.data) for matrix in matrices)
+    gate, up, down = (matrix.widened() for matrix in matrices)
     share = (jax.nn.one_hot(chosen, gate.shape[0]) * weights[..., None]).sum(1)
     hidden = swiglu(
         contract("td,emd->tem", x, gate, dtype), contract("td,emd->tem", x, up, dtype), limit

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from ling_jax.kernels.dense.xla import project
 from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.experts.routing import route
-from ling_jax.kernels.weight import Weight, from_storage
+from ling_jax.kernels.weight import Weight
 
 MAX_TILE = 48
 
@@ -33,7 +33,7 @@ def mix_experts(
 
     def run_tile(tile: Array, outputs: Array) -> Array:
         expert, rows = routing.tile_expert[tile], x[routing.tile_tokens[tile]]
-        gate, up, down = (from_storage(matrix.data[expert]) for matrix in matrices)
+        gate, up, down = (matrix.pick(expert).widened() for matrix in matrices)
         hidden = swiglu(project(rows, gate, dtype), project(rows, up, dtype), limit)
         return outputs.at[tile].set(project(hidden, down, dtype))
 

@@ -1,0 +1,133 @@
+// Latent attention with an online softmax. A panel of queries lies across the lanes, so the
+// latents are read as they are cached, and no step sums across lanes.
+#pragma once
+
+#include "simd.h"
+
+namespace ling {
+namespace {
+
+struct Across {  // a value for each query of a panel
+  Floats part[kPanelVectors];
+};
+constexpr int kOuterRows = kLanes == 16 ? 12 : 6;
+
+// out[m] = out[m] * keep + the sum over steps of x[m * row_stride + step * step_stride] *
+// panel[step]
+struct Outer {
+  const Across *panel, *keep;  // with no `keep`, it starts from zero
+  int64_t steps, row_stride, step_stride;
+
+  template <int M>
+  LING_INLINE void Rows(const float* x, Across* out) const {
+    Floats sums[M][kPanelVectors];
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        sums[m][v] = keep ? out[m].part[v] * keep->part[v] : Floats{};
+      }
+    }
+    for (int64_t step = 0; step < steps; ++step, x += step_stride) {
+      LING_UNROLL for (int m = 0; m < M; ++m) {
+        const Floats factor = Splat(x[m * row_stride]);
+        LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[m][v] +=
+            panel[step].part[v] * factor;
+      }
+    }
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) out[m].part[v] = sums[m][v];
+    }
+  }
+
+  LING_INLINE void Run(const float* x, int64_t rows, Across* out) const {
+    int64_t row = 0;
+    for (; row + kOuterRows <= rows; row += kOuterRows)
+      Rows<kOuterRows>(x + row * row_stride, out + row);
+    for (; row < rows; ++row) Rows<1>(x + row * row_stride, out + row);
+  }
+};
+
+// All that is kept for a panel of queries.
+struct Panel {
+  Across *q, *out, *peak, *total;
+
+  Panel(const Attention& work, Across* scratch, int64_t number)
+      : q(scratch + number * (work.width + work.rank + 2)),
+        out(q + work.width),
+        peak(out + work.rank),
+        total(peak + 1) {}
+};
+
+LING_INLINE float& Lane(Across& x, int64_t lane) { return reinterpret_cast<float*>(&x)[lane]; }
+
+void LoadKeys(const Attention& work, int64_t first, int64_t count, float* keys) {
+  for (int64_t key = first; key < first + count; ++key, keys += work.width) {
+    const int64_t slot = work.table[key / work.page_size] * work.page_size + key % work.page_size;
+    if (work.is_bfloat16) {
+      const uint16_t* latent = reinterpret_cast<const uint16_t*>(work.pages) + slot * work.width;
+      for (int64_t i = 0; i < work.width; ++i) keys[i] = FromBfloat16(latent[i]);
+    } else {
+      __builtin_memcpy(keys, work.pages + 4 * slot * work.width, 4 * work.width);
+    }
+  }
+}
+
+// Turns scores into weights, and gives the factor by which the earlier ones shrink.
+Across Soften(const Attention& work, const Panel& panel, int64_t first_query, int64_t first_key,
+              int64_t count, Across* scores) {
+  Across shrink;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    Ints last_seen;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      last_seen[lane] =
+          uint32_t(first_query + v * kLanes + lane) / uint32_t(work.heads) - first_key;
+    }
+    Floats peak = panel.peak->part[v], total{};
+    for (int key = 0; key < count; ++key) {
+      Floats& score = scores[key].part[v];
+      score = key <= last_seen ? score : Splat(-__builtin_inff());
+      peak = AtLeast(peak, score);
+    }
+    for (int key = 0; key < count; ++key)
+      total += scores[key].part[v] = Exp(scores[key].part[v] - peak);
+    shrink.part[v] = Exp(panel.peak->part[v] - peak);
+    panel.total->part[v] = panel.total->part[v] * shrink.part[v] + total;
+    panel.peak->part[v] = peak;
+  }
+  return shrink;
+}
+
+// `scratch` holds a block's scores, the panels, and then a block of keys as float32.
+void Attend(const Attention& work, float* scratch) {
+  const int64_t panels = (work.queries + kPanel - 1) / kPanel;
+  Across *const scores = reinterpret_cast<Across*>(scratch), *const kept = scores + kAttentionKeys;
+  float* const keys = reinterpret_cast<float*>(Panel(work, kept, panels).q);
+  __builtin_memset(kept, 0, (keys - reinterpret_cast<float*>(kept)) * 4);
+  for (int64_t query = 0; query < work.queries; ++query) {
+    const Panel panel(work, kept, query / kPanel);
+    const float* q = work.q + query * work.width;
+    for (int64_t i = 0; i < work.width; ++i) Lane(panel.q[i], query % kPanel) = q[i] * work.scale;
+    Lane(*panel.peak, query % kPanel) = -1e30f;
+  }
+  for (int64_t first = work.first_key; first < work.last_key; first += kAttentionKeys) {
+    const int64_t count = Least(kAttentionKeys, work.last_key - first);
+    LoadKeys(work, first, count, keys);
+    for (int64_t number = 0; number < panels; ++number) {
+      const Panel panel(work, kept, number);
+      Outer{panel.q, nullptr, work.width, work.width, 1}.Run(keys, count, scores);
+      const int64_t first_query = work.first_query + number * kPanel;
+      const Across shrink = Soften(work, panel, first_query, first, count, scores);
+      Outer{scores, &shrink, count, 1, work.width}.Run(keys, work.rank, panel.out);
+    }
+  }
+  for (int64_t query = 0; query < work.queries; ++query) {
+    const Panel panel(work, kept, query / kPanel);
+    const int64_t lane = query % kPanel;
+    const float total = Lane(*panel.total, lane), inverse = total == 0 ? 0 : 1 / total;
+    float* out = work.out + query * work.rank;
+    for (int64_t i = 0; i < work.rank; ++i) out[i] = Lane(panel.out[i], lane) * inverse;
+    work.log_sums[query] = Lane(*panel.peak, lane) + __builtin_logf(total);
+  }
+}
+
+}  // namespace
+}  // namespace ling

@@ -1,0 +1,106 @@
+// The single-threaded kernels, as a table that is compiled once for each instruction set.
+//
+// What is compiled that way must use no template of the standard library: the linker would keep
+// one copy of it, which might be the one that needs AVX-512.
+#pragma once
+
+#include <stdint.h>
+
+namespace ling {
+
+// A matrix is held in panels of this many rows, interleaved by 32-bit words. So a vector holds a
+// word from each of several rows, whatever its width, and a product needs no sum across lanes.
+inline constexpr int kPanel = 16;
+// The inputs whose products are summed as integers. Every block of scales is a whole number of
+// them.
+inline constexpr int kGroup = 32;
+
+enum class Format : int { kFloat32, kBfloat16, kFp8, kMxfp4, kInt8, kInt4 };  // as in weight.py
+
+struct Matrix {
+  Format format;
+  const char* data;
+  const char* scales;
+  int64_t outputs, inputs;
+  int64_t row_bytes, scale_size;
+  int64_t block_rows, scale_columns;  // scales are interleaved too, if each row has its own
+  int64_t group_shift;                // from a group of inputs to its column of scales
+};
+
+// How activations are held while they are multiplied.
+enum class Operand : int {
+  kFloat32,
+  kRounded,   // to bfloat16, as float32
+  kBfloat16,  // as itself
+  kInt16,     // with a scale for the whole row
+  kInt8,      // with a scale for each group
+};
+
+// out[row * stride + column - first], for columns from `first` up to `last`.
+struct Product {
+  const Matrix* matrix;
+  Operand operand;
+  const char* const* rows;
+  int64_t count, first, last;
+  float* out;
+  int64_t stride;
+};
+
+// One head of one sequence. The inputs of a token lie `heads` heads after those of the last.
+struct DeltaRule {
+  const float *q, *k, *v, *g, *beta;
+  float *state, *out;
+  int64_t tokens, heads, key, value;
+  bool is_fresh;
+};
+inline constexpr int kDeltaTokens = 32;  // in a block
+
+// Queries are (token, head) pairs. Each sees the keys from `first_key` to its own position, and
+// none from `last_key` on.
+struct Attention {
+  const float* q;
+  const char* pages;
+  const int32_t* table;
+  float *out, *log_sums;
+  int64_t queries, heads, first_query;  // that last counts pairs from the sequence's start
+  int64_t first_key, last_key, page_size, width, rank;
+  float scale;
+  bool is_bfloat16;
+};
+inline constexpr int kAttentionKeys = 48;  // in a block
+
+// A row-major matrix, of bfloat16 or else float32, times a vector on its left or right.
+struct VectorProduct {
+  const char* matrix;
+  const float* x;
+  float* out;
+  int64_t rows, columns;
+  bool is_bfloat16, sums_rows;
+};
+
+// Some channels of one sequence's causal convolution, followed by SiLU. Rows are `stride` apart.
+struct Convolution {
+  const float *x, *taps;  // the last tap meets the current token
+  float *history, *out;   // the history has the `reach` tokens before, and is brought up to date
+  int64_t tokens, reach, channels, stride;
+  bool is_fresh;
+};
+
+struct Kernels {
+  Operand (*operand_for)(Format, bool is_narrow);
+  void (*prepare)(Operand, const float* x, int64_t inputs, char* row);
+  void (*multiply)(const Product&);
+  void (*swiglu)(const float* gate, const float* up, float limit, int64_t size, float* out);
+  void (*add_scaled)(const float* x, float factor, int64_t size, float* out);
+  void (*convolve)(const Convolution&);
+  void (*delta_rule)(const DeltaRule&, float* scratch);
+  void (*attend)(const Attention&, float* scratch);
+  void (*vector_product)(const VectorProduct&);
+  void (*quantise)(Format, const void* values, bool is_bfloat16, int64_t groups, uint8_t* data,
+                   uint16_t* scales);
+};
+
+// Those of the instruction set in use.
+const Kernels& ChosenKernels();
+
+}  // namespace ling

@@ -1,0 +1,98 @@
+// Turns a row of activations into the form in which the tiles read it.
+#pragma once
+
+#include "simd.h"
+
+namespace ling {
+namespace {
+
+// Values are in the order in which a word's nibbles come out: its four even ones, then its odd.
+struct ByteGroup {
+  int8_t values[kGroup];
+  float scale;
+  int32_t start[2];  // for int4 and for mxfp4: the sum that undoes the offset of their weights
+};
+constexpr int kInt4Offset = 8, kMxfp4Offset = 12;
+
+Operand OperandFor(Format format, bool is_narrow) {
+  if (!is_narrow) return Operand::kFloat32;
+#ifdef LING_DOT_INSTRUCTIONS
+  if (format == Format::kBfloat16) return Operand::kBfloat16;
+#endif
+  if (kLanes > 4 && format == Format::kInt8) return Operand::kInt16;
+  if (kLanes > 4 && (format == Format::kInt4 || format == Format::kMxfp4)) return Operand::kInt8;
+  return Operand::kRounded;
+}
+
+// As integers, a NaN is the largest. So it reaches the scale, and from there the result.
+LING_INLINE float LargestSize(const float* x, int64_t size) {
+  int32_t largest = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    const int32_t bits = Load<int32_t>(x + i) & 0x7fffffff;
+    largest = bits > largest ? bits : largest;
+  }
+  return Load<float>(&largest);
+}
+
+// The nearest whole number, in the lowest bits.
+LING_INLINE int32_t Nearest(float x) {
+  x += 0x1.8p23f;
+  return Load<int32_t>(&x);
+}
+
+LING_INLINE float Inverse(float scale) { return scale > 1e-37f ? 1 / scale : 0; }
+
+// Each four values are ordered 0, 2, 1, 3, as a word's bytes come out. The scale follows them all.
+void PrepareShorts(const float* x, int64_t inputs, int16_t* row) {
+  const float scale = LargestSize(x, inputs) / 32767, inverse = Inverse(scale);
+  for (int64_t i = 0; i < inputs; i += 4) {
+    LING_UNROLL for (int j = 0; j < 4; ++j) row[i + j] =
+        Nearest(x[i + j / 2 + j % 2 * 2] * inverse);
+  }
+  Store(row + inputs, scale);
+}
+
+LING_INLINE int32_t StartOfSum(int first_half, int second_half) {
+#ifdef LING_DOT_INSTRUCTIONS
+  return first_half + second_half;
+#else
+  return (first_half & 0xffff) | uint32_t(second_half) << 16;
+#endif
+}
+
+void PrepareBytes(const float* x, ByteGroup& group) {
+  group.scale = LargestSize(x, kGroup) / 127;
+  const float inverse = Inverse(group.scale);
+  int8_t values[kGroup];
+  for (int i = 0; i < kGroup; ++i) values[i] = Nearest(x[i] * inverse);
+  int halves[2] = {};
+  LING_UNROLL for (int i = 0; i < kGroup; i += 8) {
+    LING_UNROLL for (int j = 0; j < 8; ++j) {
+      group.values[i + j / 2 + j % 2 * 4] = values[i + j];
+      halves[j / 4] += values[i + j];
+    }
+  }
+  group.start[0] = StartOfSum(-kInt4Offset * halves[0], -kInt4Offset * halves[1]);
+  group.start[1] = StartOfSum(-kMxfp4Offset * halves[0], -kMxfp4Offset * halves[1]);
+}
+
+// No form takes more room than float32 does.
+void Prepare(Operand operand, const float* x, int64_t inputs, char* row) {
+  switch (operand) {
+    case Operand::kFloat32: __builtin_memcpy(row, x, 4 * inputs); return;
+    case Operand::kRounded:
+      for (int64_t i = 0; i < inputs; ++i) Store(row + 4 * i, RoundedBits(x[i]));
+      return;
+    case Operand::kBfloat16:
+      for (int64_t i = 0; i < inputs; ++i) Store<uint16_t>(row + 2 * i, RoundedBits(x[i]) >> 16);
+      return;
+    case Operand::kInt16: return PrepareShorts(x, inputs, reinterpret_cast<int16_t*>(row));
+    case Operand::kInt8:
+      for (int64_t i = 0; i < inputs / kGroup; ++i) {
+        PrepareBytes(x + i * kGroup, reinterpret_cast<ByteGroup*>(row)[i]);
+      }
+  }
+}
+
+}  // namespace
+}  // namespace ling

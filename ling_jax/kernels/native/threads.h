@@ -1,0 +1,96 @@
+// Shares tasks out over XLA's thread pool, and keeps scratch memory between calls.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ling {
+
+namespace ffi = xla::ffi;
+
+// Its tasks start only when all those of the phases before it have ended.
+struct Phase {
+  int64_t tasks;
+  std::function<void(int64_t)> run;
+};
+
+// The caller takes tasks too, and nobody waits for one that has not been taken. So a busy pool
+// slows a call down, but cannot hang it. Waits spin, since a call lasts about as long as waking a
+// thread.
+class Team {
+ public:
+  // `work` is about the multiplications in all, by which to judge how many threads are worth it.
+  static ffi::Error Run(ffi::ThreadPool& pool, int64_t work, std::vector<Phase> phases) {
+    const auto team = std::make_shared<Team>(std::move(phases));
+    const int64_t threads = std::min({pool.num_threads(), team->tasks_, work / kWorkForAThread});
+    for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([team] { team->Work(); });
+    team->Work();
+    team->Await(team->tasks_);
+    if (!team->lacks_memory_) return ffi::Error::Success();
+    return {ffi::ErrorCode::kResourceExhausted, "out of memory in a CPU kernel"};
+  }
+
+  explicit Team(std::vector<Phase> phases) : phases_(std::move(phases)) {
+    for (const Phase& phase : phases_) tasks_ += phase.tasks;
+  }
+
+ private:
+  static constexpr int64_t kWorkForAThread = 100'000;
+
+  void Work() {
+    size_t phase = 0;
+    for (int64_t first = 0, task; (task = next_++) < tasks_; ++finished_) {
+      for (; task >= first + phases_[phase].tasks; ++phase) first += phases_[phase].tasks;
+      Await(first);
+      try {
+        phases_[phase].run(task - first);
+      } catch (const std::bad_alloc&) {
+        lacks_memory_ = true;
+      }
+    }
+  }
+
+  void Await(int64_t tasks) const {
+    for (int spins = 0; finished_ < tasks; ++spins) {
+      if (spins > 20'000) std::this_thread::yield();
+    }
+  }
+
+  const std::vector<Phase> phases_;  // they may use the caller's data while any is unfinished
+  int64_t tasks_ = 0;
+  alignas(64) std::atomic<int64_t> next_ = 0;
+  alignas(64) std::atomic<int64_t> finished_ = 0;
+  std::atomic<bool> lacks_memory_ = false;
+};
+
+// Memory of the calling thread's own, aligned to a cache line. Fresh pages would cost a fault each.
+enum class Use { kCall, kTask };
+template <Use>
+float* Scratch(int64_t floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  if (int64_t(lines.size()) * 16 <= floats) lines = std::vector<Line>(floats / 16 + 1);
+  return lines[0].values;
+}
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A handler that reports running out of memory, since no exception may reach XLA.
+template <auto kHandler>
+constexpr auto kGuarded = [](auto&&... arguments) -> ffi::Error {
+  try {
+    return kHandler(arguments...);
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "out of memory in a CPU kernel"};
+  }
+};
+
+}  // namespace ling

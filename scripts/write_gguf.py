@@ -1,0 +1,127 @@
+"""Writes a checkpoint's weights as a bfloat16 GGUF file with no tokenizer, for llama-bench."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ling_jax.checkpoint.shards import find_tensors
+from ling_jax.config import Config, read_config
+
+_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "attention.dense": "attn_output",
+    "attention.o_proj": "attn_output",
+    **{f"attention.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "q_a", "q_b")},
+    **{f"attention.{x}_conv1d": f"ssm_conv1d_{x}" for x in "qkv"},
+    **{f"attention.{x}_a_layernorm": f"attn_{x}_a_norm" for x in ("q", "kv")},
+    "attention.f_proj": "ssm_f_a",
+    "attention.g_proj": "ssm_g_a",
+    "attention.b_proj": "ssm_beta",
+    "attention.o_norm": "ssm_norm",
+    "attention.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "mlp.gate": "ffn_gate_inp",
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{f"mlp.shared_experts.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+}
+_OUTER = {"model.word_embeddings": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+
+
+def write_gguf(checkpoint: Path, path: Path) -> None:
+    import gguf
+
+    config = read_config(checkpoint / "config.json")
+    partial = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "bailingmoe3", use_temp_file=True)
+    writer.add_uint32("general.file_type", gguf.LlamaFileType.MOSTLY_BF16)
+    writer.add_string("tokenizer.ggml.model", "none")
+    adders: dict[type, Callable[..., None]] = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        bool: writer.add_bool,
+        list: writer.add_array,
+    }
+    for key, value in _metadata(config).items():
+        adders[type(value)](f"bailingmoe3.{key}", value)
+    for name, values in _tensors(checkpoint, config):
+        if values.ndim == 1 or any(x in name for x in ("conv1d", "ssm_a", "gate_inp")):
+            writer.add_tensor(name, values.astype(np.float32))
+        else:
+            bits = np.ascontiguousarray(values).view(np.uint16)
+            writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(path)
+
+
+def _metadata(config: Config) -> dict[str, Any]:
+    return {
+        "block_count": config.num_hidden_layers,
+        "vocab_size": config.vocab_size,
+        "context_length": config.context_length,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "leading_dense_block_count": config.first_k_dense_replace,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": [int(is_mla) for is_mla in config.mla_layers],
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.v_head_dim,
+        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "attention.q_lora_rank": config.q_lora_rank or 0,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "ssm.conv_kernel": config.short_conv_kernel_size,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "rope.freq_base": config.rope_theta,
+        "kda.head_dim": config.head_dim,
+        "kda.safe_gate": True,
+        "kda.gate_lower_bound": config.kda_lower_bound,
+        "expert_gating_func": 2,  # the sigmoid
+        "expert_count": config.num_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_group_count": config.n_group,
+        "expert_group_used_count": config.topk_group,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "expert_shared_feed_forward_length": config.shared_expert_size,
+        "expert_shared_count": 1,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "expert_weights_norm": True,
+    }
+
+
+def _tensors(checkpoint: Path, config: Config) -> Iterator[tuple[str, np.ndarray]]:
+    stored = find_tensors(checkpoint)
+
+    def read(name: str) -> np.ndarray:
+        return stored[name].read((slice(None),) * len(stored[name].shape))
+
+    yield from ((f"{theirs}.weight", read(f"{ours}.weight")) for ours, theirs in _OUTER.items())
+    for layer, is_mla in enumerate(config.mla_layers):
+        ours, theirs = f"model.layers.{layer}.", f"blk.{layer}."
+        for module, name in (
+            _NAMES | ({"attention.g_proj": "attn_gate"} if is_mla else {})
+        ).items():
+            if f"{ours}{module}.weight" in stored:
+                values = read(f"{ours}{module}.weight")
+                yield f"{theirs}{name}.weight", values[None] if "conv1d" in name else values
+        if is_mla:
+            up = read(f"{ours}attention.kv_b_proj.weight")
+            up = up.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+            keys, values = np.split(up, [config.qk_nope_head_dim], axis=1)
+            yield f"{theirs}attn_k_b.weight", keys.swapaxes(1, 2)
+            yield f"{theirs}attn_v_b.weight", values
+        else:
+            yield f"{theirs}ssm_a", np.exp(read(f"{ours}attention.A_log"))[:, None]
+            yield f"{theirs}ssm_dt.bias", read(f"{ours}attention.dt_bias")
+        if layer >= config.first_k_dense_replace:
+            yield f"{theirs}exp_probs_b.bias", read(f"{ours}mlp.gate.expert_bias")
+            for x in ("gate", "up", "down"):
+                names = (
+                    f"{ours}mlp.experts.{e}.{x}_proj.weight" for e in range(config.num_experts)
+                )
+                yield f"{theirs}ffn_{x}_exps.weight", np.stack(list(map(read, names)))

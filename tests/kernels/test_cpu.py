@@ -1,0 +1,151 @@
+"""The native kernels on each instruction set, against NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ling_jax import LingError, kernels
+from ling_jax.kernels.attention.api import attend
+from ling_jax.kernels.delta_rule.reference import recurrence
+from ling_jax.kernels.dense.api import project, project_all, project_heads
+from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.weight import Weight, interleave, storage_dtype
+from tests.quantised import random_matrix
+from tests.support import relative_error
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+FORMATS = ["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4"]
+F32, BF16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def in_panels(format, *shape, seed=0, **options):
+    """A Weight, and the values that it stands for."""
+    data, scales, block, values = random_matrix(format, shape, seed, **options)
+    data, scales = jax.tree.map(lambda x: x.view(storage_dtype(x.dtype)).copy(), (data, scales))
+    interleave(data, scales, block)
+    return Weight(data, scales, format, block=block, in_panels=True), values
+
+
+def limit(format, dtype):
+    """Activations are exact, or have 8 bits, or have 8 beside the largest of their group."""
+    return 2e-6 if dtype == F32 else 1e-2 if format in ("int4", "mxfp4") else 3e-3
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_product_is_right_and_each_row_is_as_it_would_be_alone(format, dtype):
+    weight, values = in_panels(format, 176, 288)
+    x = normal(199, 288)
+    x[3], x[4, 7], x[5] = 0, np.nan, 1e4 * np.sign(values[0])  # the last fills every integer sum
+    whole = np.asarray(project(x, weight, dtype, "cpu"))
+    assert not whole[3].any() and np.isnan(whole[4]).all()
+    for rows in (slice(5, 6), slice(6, None)):
+        assert relative_error(whole[rows], x[rows] @ values.T) < limit(format, dtype)
+    for count in (1, 2, 3, 4, 11):
+        np.testing.assert_array_equal(project(x[-count:], weight, dtype, "cpu"), whole[-count:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_code_is_decoded_exactly_and_panels_can_be_undone(format):
+    weight, values = in_panels(format, 144, 160)
+    np.testing.assert_array_equal(project(np.eye(160, dtype="f"), weight, F32, "cpu").T, values)
+    np.testing.assert_array_equal(np.float32(weight.widened()), values)
+
+
+def test_float32_scales_for_wider_groups():
+    weight, values = in_panels("int4", 32, 256, group=128, scale_dtype=np.float32)
+    x = normal(7, 256)
+    for dtype in (F32, BF16):
+        assert relative_error(project(x, weight, dtype, "cpu"), x @ values.T) < limit("int4", dtype)
+
+
+def test_matrices_of_any_formats_share_their_inputs():
+    shapes = ("int4", 48), ("bfloat16", 16), ("int4", 2048)
+    weights, values = zip(*(in_panels(x, n, 64, seed=n) for x, n in shapes), strict=True)
+    x, odd = normal(3, 64), normal(5, 64, seed=1)
+    results = project_all(x, [*weights, Weight(odd)], F32, "cpu")
+    for result, matrix in zip(results, (*values, odd), strict=True):
+        assert relative_error(result, x @ np.float64(matrix).T) < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("formats", "dtype"), [(("bfloat16", "fp8"), F32), (("int4", "int8"), BF16)]
+)
+def test_experts(formats, dtype):
+    gate, gates = in_panels(formats[0], 5, 160, 96, seed=1)
+    up, ups = in_panels(formats[0], 5, 160, 96, seed=2)
+    down, downs = in_panels(formats[1], 5, 96, 160, seed=3)
+    x, weights = normal(70, 96), abs(normal(70, 3, seed=4))
+    chosen = np.random.default_rng(0).choice([0, 1, 1, 1, 3, 4, 5], (70, 3)).astype(np.int32)
+    chosen[9] = 5
+    expected = np.zeros(x.shape)
+    for (token, choice), e in np.ndenumerate(chosen):
+        if e < 5:
+            opening = gates[e] @ x[token]
+            hidden = np.minimum(opening / (1 + np.exp(-opening)), 1) * (ups[e] @ x[token]).clip(
+                -1, 1
+            )
+            expected[token] += weights[token, choice] * downs[e] @ hidden
+
+    def run(rows):
+        return mix_experts(
+            x[rows], chosen[rows], weights[rows], (gate, up, down), 1.0, dtype, "cpu"
+        )
+
+    whole = run(slice(None))
+    assert relative_error(whole, expected) < 2 * limit(formats[0], dtype)
+    for rows in (slice(0, 1), slice(9, 10)):
+        np.testing.assert_array_equal(run(rows), whole[rows])
+
+
+@pytest.mark.parametrize(("key", "value"), [(128, 128), (5, 3), (24, 72)])
+def test_kda_at_any_width_and_for_any_gate(key, value):
+    q, k, g = normal(3, 3, 70, 2, key)
+    v, beta, state = normal(3, 70, 2, value), abs(normal(3, 70, 2)) / 4, normal(3, 2, key, value)
+    inputs = q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, -(g**6), beta
+    lengths = np.array([70, 0, 33])
+    results = kernels.kda(*inputs, state, lengths, lower_bound=None, backend="cpu")
+    for actual, expected in zip(results, recurrence(*inputs, state, lengths), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("heads", [1, 3, 20])
+def test_attention_over_tiles_and_split_contexts(heads):
+    positions, lengths = np.int32([700, 0, 0, 130]), np.int32([2, 0, 1, 40])
+    rows = Rows(lengths.cumsum(dtype=np.int32) - lengths, lengths, positions, np.arange(4))
+    latents, q = normal(4, 768, 21), normal(45, heads, 21, seed=1)
+    latents[np.arange(768) >= (positions + lengths)[:, None]] = np.nan
+    table = np.random.default_rng(0).permutation(48).astype(np.int32)
+    pages = latents.reshape(48, 64, 21)[table.argsort()]
+    output, log_sum = attend(q, pages, rows, table.reshape(4, 12), 13, 0.5, "cpu")
+    for row, start in enumerate(rows.starts):
+        for offset in range(lengths[row]):
+            seen = np.float64(latents[row, : positions[row] + offset + 1])
+            weights = np.exp(q[start + offset] @ seen.T * 0.5)
+            expected = weights @ seen[:, :13] / weights.sum(1, keepdims=True)
+            np.testing.assert_allclose(output[start + offset], expected, atol=1e-5)
+            np.testing.assert_allclose(log_sum[start + offset], np.log(weights.sum(1)), atol=1e-5)
+    assert not np.asarray(output[43:]).any()
+    with pytest.raises(Exception, match="outside its arrays"):
+        attend(q, pages, rows, table.reshape(4, 12) + 40, 13, 0.5, "cpu")[0].block_until_ready()
+
+
+@pytest.mark.parametrize("stored", [F32, BF16])
+def test_products_by_head(stored):
+    matrices = normal(3, 17, 37).astype(stored)
+    weight = Weight(matrices.reshape(-1, 37).view(np.uint16 if stored == BF16 else F32))
+    for x, equation in ((normal(2, 3, 10), "thr,hrc->thc"), (normal(2, 3, 37), "thc,hrc->thr")):
+        actual = project_heads(x, weight, range(5, 15), F32, "cpu", sums_rows=x.shape[2] == 10)
+        assert relative_error(actual, np.einsum(equation, x, np.float64(matrices[:, 5:15]))) < 1e-6
+
+
+def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):
+    monkeypatch.setenv("LING_CPU_ISA", "amx")
+    with pytest.raises(LingError, match="LING_CPU_ISA is 'amx', but this processor has portable"):
+        kernels.kda(*[normal(1, 1, 1, 4)] * 3, -np.ones((1, 1, 1, 4)), np.ones((1, 1, 1)))
