@@ -13,6 +13,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 8)  # for layouts; it is too late once a test has run
+# Compiling is most of the tests' time. The variables reach the processes that they start.
+for option, value in (
+    ("jax_disable_most_optimizations", True),
+    ("jax_persistent_cache_min_compile_time_secs", 0.2),
+):
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -59,7 +59,7 @@ def bits(arrays):
 
 
 def weights(folder, layout=None):
-    llm = LLM(folder, dtype="float32", layout=layout)
+    llm = LLM(folder, "xla", "float32", layout)  # which keeps the published order
     return bits({p.name: p.array for p in parameters(llm._model)})
 
 

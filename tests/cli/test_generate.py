@@ -123,7 +123,7 @@ def test_the_self_check_passes_the_demos_cache_and_fails_random_weights(run, tmp
 
 def test_the_self_check_notices_a_cache_that_forgets(tmp_path, monkeypatch):
     monkeypatch.setattr(Rows, "gather", lambda rows, pool: 0 * pool[rows.slots])
-    llm = generate.LLM(small_checkpoint(tmp_path / "m", True))
+    llm = generate.LLM(small_checkpoint(tmp_path / "m", True), "xla")
     assert not self_check.self_check(llm).cache_passed
 
 

@@ -137,7 +137,8 @@ def flash_on_one_of_eight_ranks(tokens, dtype, backend):
 def test_every_kernel_compiles_within_the_buffers_at_flashs_real_shapes(tokens, dtype):
     operations = flash_on_one_of_eight_ranks(tokens, dtype, "ascend")
     programs = [p for function, shapes in operations for p in ascend.compile(function, *shapes)]
-    phase = ("kda_recurrent", "mla_decode") if tokens == 32 else ("kda_chunked", "mla_prefill")
+    prefill = ("kda_factorise", "kda_advance") if dtype == jnp.bfloat16 else ("kda_chunked",)  # tuned
+    phase = ("kda_recurrent", "mla_decode") if tokens == 32 else (*prefill, "mla_prefill")
     assert [p.name for p in programs] == [
         *phase,
         "experts_gate_up",

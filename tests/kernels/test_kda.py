@@ -182,7 +182,8 @@ def test_the_same_source_lowers_for_tpu_and_for_ascend(time, name, dtype):
     traced = jax.jit(partial(kernels.kda, backend="pallas")).trace(*inputs)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text and name in text
-    [program] = ascend.compile(partial(kernels.kda, backend="ascend"), *inputs, target="910_9362")
+    options = {"backend": "ascend", "schedule": KdaSchedule(name.removeprefix("kda_"))}
+    [program] = ascend.compile(partial(kernels.kda, **options), *inputs, target="910_9362")
     assert (program.name, program.chip.name) == (name, "910_9362")
 
 
