@@ -135,7 +135,9 @@ def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.n
         _aligned_empty(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(weight)
     ]
     is_whole = len(stored[0].shape) == len(index)
-    pieces = [(stored[0], *arrays)] if is_whole else zip(stored[index[0]], *arrays, strict=True)
+    pieces: Any = (
+        [(stored[0], *arrays)] if is_whole else zip(stored[index[0]], *arrays, strict=True)
+    )
     for tensor, data, *scales in pieces:
         part = index[-len(tensor.shape) :]
         if scales:

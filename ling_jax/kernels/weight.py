@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 Format = Literal["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4"]
 PANEL = 16  # rows that the cpu backend interleaves
 
-_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
 @jax.tree_util.register_dataclass

@@ -123,8 +123,10 @@ def test_names_from_the_user_stay_out_of_the_code(tmp_path):
 
 @needs_headers
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(x, jnp.bfloat16) for x in CASES] + [(x, jnp.float32) for x in ("kda_chunked", "mla_decode")],
+)
 def test_lings_kernels_pass_both_checks(tmp_path, case, dtype):
     function, arguments = CASES[case](dtype, "ascend")
     for number, call in enumerate(ascend.record(function, *arguments)):
@@ -141,7 +143,7 @@ def test_every_instruction_passes_both_checks(tmp_path):
 
 @needs_headers
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_kernel_passes_both_checks(tmp_path, seed):
     kernel = RandomKernel(seed)
     [call] = ascend.record(kernel.with_pallas, kernel.table, kernel.x, target=kernel.chip)

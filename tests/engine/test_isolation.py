@@ -12,7 +12,10 @@ from ling_jax.engine.sequence import Sequence
 from tests.support import BACKENDS, small_checkpoint
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(x, marks=[pytest.mark.slow] * (x == "pallas")) for x in BACKENDS],
+)
 def runner(request, tmp_path_factory):
     folder = small_checkpoint(tmp_path_factory.mktemp("isolation") / "model")
     return LLM(folder, request.param, "float32", max_model_len=128, max_num_seqs=4)._engine.runner

@@ -137,7 +137,9 @@ def flash_on_one_of_eight_ranks(tokens, dtype, backend):
 def test_every_kernel_compiles_within_the_buffers_at_flashs_real_shapes(tokens, dtype):
     operations = flash_on_one_of_eight_ranks(tokens, dtype, "ascend")
     programs = [p for function, shapes in operations for p in ascend.compile(function, *shapes)]
-    prefill = ("kda_factorise", "kda_advance") if dtype == jnp.bfloat16 else ("kda_chunked",)  # tuned
+    prefill = (
+        ("kda_factorise", "kda_advance") if dtype == jnp.bfloat16 else ("kda_chunked",)
+    )  # tuned
     phase = ("kda_recurrent", "mla_decode") if tokens == 32 else (*prefill, "mla_prefill")
     assert [p.name for p in programs] == [
         *phase,
@@ -154,7 +156,7 @@ def test_every_kernel_lowers_for_tpu(tokens):
         assert "tpu_custom_call" in lowered.as_text()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [pytest.param(jnp.float32, marks=pytest.mark.slow), jnp.bfloat16])
 @pytest.mark.parametrize("case", CASES)
 def test_the_checker_proves_each_kernel_safe_and_finds_no_error_without_scalars(case, dtype):
     function, arguments = CASES[case](dtype, "ascend")

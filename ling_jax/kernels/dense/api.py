@@ -48,7 +48,7 @@ def project_all(
     x: Array, weights: Sequence[Weight], dtype: jnp.dtype, backend: Backend
 ) -> list[Array]:
     """`project` for each of several matrices."""
-    results = {}
+    results: dict[int, Array] = {}
     native = [n for n, weight in enumerate(weights) if backend == "cpu" and weight.in_panels]
     for format in dict.fromkeys(weights[n].format for n in native):
         alike = [n for n in native if weights[n].format == format]
