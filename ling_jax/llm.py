@@ -21,7 +21,7 @@ from ling_jax.engine.engine import Engine
 from ling_jax.engine.limits import MAX_DRAFTS, Limits, size_caches
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
-from ling_jax.kernels.backend import resolve_backend
+from ling_jax.kernels.backend import check_backend, resolve_backend
 from ling_jax.kernels.operations import Operations
 from ling_jax.model import Ling, extents
 from ling_jax.output import Output, Stream
@@ -82,9 +82,10 @@ class LLM:
         process_id: int | None = None,
         peer_timeout: float = hosts.DEFAULT_TIMEOUT,
     ) -> None:
-        self.backend, self.dtype = resolve_backend(backend), _dtype_name(dtype)
+        check_backend(backend)
+        self.dtype = _dtype_name(dtype)
         self.layout, width = parse_layout(layout), resolve_width(quantize)
-        emulated = _chip(self.backend, chip, self.layout)
+        emulated = _chip(backend, chip, self.layout)
         location = locate(model)
         config = read_config(location.folder / "config.json")
         self.layout.check(extents(config))
@@ -104,10 +105,10 @@ class LLM:
         )
 
         _join(coordinator, num_processes, process_id, peer_timeout)
-        with hosts.together(config, limits, str(self.layout), self.backend, self.dtype, width):
-            ops = Operations(
-                self.backend, jnp.dtype(self.dtype), self.layout, make_mesh(self.layout)
-            )
+        with hosts.together(config, limits, str(self.layout), backend, self.dtype, width):
+            mesh = make_mesh(self.layout)
+            self.backend = resolve_backend(backend)
+            ops = Operations(self.backend, jnp.dtype(self.dtype), self.layout, mesh)
             ops.check_gate(config.kda_lower_bound)
             use_compile_cache()
             self._replies = Replies(self._encoder, np.random.SeedSequence(hosts.shared_entropy()))

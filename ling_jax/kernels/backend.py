@@ -10,11 +10,16 @@ from ling_jax.kernels.library import choose_instruction_set
 Backend = Literal["xla", "cpu", "pallas", "ascend"]
 
 
+def check_backend(name: str) -> None:
+    if name not in ("auto", *get_args(Backend)):
+        raise LingError(f"There is no backend {name!r}. Choose auto, cpu, xla, pallas or ascend.")
+
+
 def resolve_backend(name: str) -> Backend:
+    """This may start JAX, after which it can make no more devices and join no other process."""
+    check_backend(name)
     if name == "auto":
         name = "cpu" if jax.default_backend() == "cpu" else "xla"
-    if name not in get_args(Backend):
-        raise LingError(f"There is no backend {name!r}. Choose auto, cpu, xla, pallas or ascend.")
     if name == "cpu":
         choose_instruction_set()
     return cast(Backend, name)
