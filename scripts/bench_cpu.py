@@ -57,7 +57,9 @@ def bench(
     bandwidth = read_bandwidth()
     print(f"{THREADS} threads, {choose_instruction_set()}, reading at {bandwidth / 1e9:.1f} GB/s")
     for name in width or PEERS:
-        llm = LLM(folder / "checkpoint", "cpu", quantize=None if name == "bfloat16" else name)
+        quantize, length = None if name == "bfloat16" else name, context + 2 * PROMPT
+        options = {"max_model_len": max(length, 8192), "prefix_caching": context > 0}
+        llm = LLM(folder / "checkpoint", "cpu", quantize=quantize, **options)
         prefix = draw(llm, context)
         time_ours(llm, prefix)  # compiles, and leaves the prefix in the cache
         rates = defaultdict(list)

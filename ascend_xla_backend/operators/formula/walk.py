@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from inspect import Parameter, Signature
 from itertools import count
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import jax
@@ -34,8 +34,8 @@ def bounded_work(definition: ast.FunctionDef) -> Iterator[None]:
     """Even a listed function can be made to loop for hours, as by a vast array for a shape."""
     events, outer = count(), sys.getprofile()
 
-    def watch(*_: Any) -> None:
-        if next(events) > MAX_EVENTS:
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if next(events) > MAX_EVENTS or (event == "call" and _takes_apart_too_much(frame)):
             raise _Exhausted
 
     sys.setprofile(watch)
@@ -45,6 +45,14 @@ def bounded_work(definition: ast.FunctionDef) -> Iterator[None]:
         raise refusal(definition, "so much work to trace") from None
     finally:
         sys.setprofile(outer)
+
+
+def _takes_apart_too_much(frame: FrameType) -> bool:
+    """Newer JAX makes all of an array's rows in one step, which would fill memory unseen."""
+    if frame.f_code.co_name != "__iter__":
+        return False
+    array = frame.f_locals.get("self")
+    return isinstance(array, jax.Array) and array.ndim > 0 and array.shape[0] > MAX_STEPS
 
 
 def signature(definition: ast.FunctionDef) -> Signature:
