@@ -46,7 +46,7 @@ class Ling(nnx.Module):
 
     def __call__(self, step: Step, caches: Caches) -> tuple[Array, Caches]:
         """The final hidden states [tokens, embed], and the caches after the step."""
-        h = self.word_embeddings(step.token_ids)
+        h = self._embed(step)
         updated = list(caches)
         for index in range(self.config.num_hidden_layers):
             h, updated[index] = _apply(*nnx.split(self.layers[index]), h, step, caches[index])
@@ -66,8 +66,13 @@ class Ling(nnx.Module):
         """The MTP layer's hidden states. `step` holds the token that follows each of `hidden`."""
         mtp = self.layers[self.config.num_hidden_layers]
         assert isinstance(mtp, MTP)
-        drafted, cache = mtp.draft(self.word_embeddings(step.token_ids), hidden, step, caches[-1])
+        drafted, cache = mtp.draft(self._embed(step), hidden, step, caches[-1])
         return drafted, (*caches[:-1], cache)
+
+    def _embed(self, step: Step) -> Array:
+        """Padding is zeros, and stays so through the layers. The cpu backend's products skip it."""
+        real = step.rows.locate(len(step.token_ids))[2]
+        return jnp.where(real[:, None], self.word_embeddings(step.token_ids), 0)
 
     @jax.named_scope("head")
     def logits(self, hidden: Array) -> Array:

@@ -80,7 +80,7 @@ def logits(model: Ling, caches: Caches, hidden: Array) -> tuple[Array, Caches]:
 
 
 def _last(x: Array, rows: Rows) -> Array:
-    return x[jnp.clip(rows.starts + rows.lengths - 1, 0, x.shape[0] - 1)]
+    return jnp.where(rows.lengths[:, None] > 0, x[rows.starts + rows.lengths - 1], 0)
 
 
 def weights_of(model: Ling) -> list[Any]:

@@ -47,6 +47,7 @@ template <Format kFormat>
 LING_INLINE Floats LoadScales(const Matrix& matrix, const char* scales, int64_t group) {
   const int64_t column = group >> matrix.group_shift;
   if (kFormat == Format::kFp8) return Splat(Load<float>(scales + 4 * column));
+  __builtin_prefetch(scales + kPanel * (column + 8) * matrix.scale_size);
   if (kFormat == Format::kMxfp4) return Floats(LoadBytes(scales + kPanel * column) << 23);
   if (matrix.scale_size == 4) return Load<Floats>(scales + 4 * kPanel * column);
   return Floats(LoadHalves(scales + 2 * kPanel * column) << 16);

@@ -58,12 +58,43 @@ LING_INLINE void RunStrip(const DeltaRule& head, int64_t first, int64_t tokens, 
   }
 }
 
+// The same sums for a single token, in two passes along the state where it lies. Its time is that
+// of fetching the state, which strips would take out of order.
+LING_INLINE void RunToken(const DeltaRule& head, const float* inputs, Floats* scratch) {
+  const int64_t key = head.key, vectors = head.value / kLanes;
+  const float *q = inputs, *k = q + key, *decay = k + key;
+  Floats *const delta = scratch, *const out = delta + vectors;
+  for (int64_t v = 0; v < 2 * vectors; ++v) scratch[v] = Floats{};
+  float* stored = head.state;
+  for (int64_t i = 0; i < key; ++i) {
+    const Floats decay_i = Splat(decay[i]), k_i = Splat(k[i]);
+    for (int64_t v = 0; v < vectors; ++v, stored += kLanes) {
+      __builtin_prefetch(stored + 512);
+      const Floats decayed = Load<Floats>(stored) * decay_i;
+      Store(stored, decayed);
+      delta[v] += decayed * k_i;
+    }
+  }
+  for (int64_t v = 0; v < vectors; ++v) {
+    delta[v] = (Load<Floats>(head.v + v * kLanes) - delta[v]) * *head.beta;
+  }
+  stored = head.state;
+  for (int64_t i = 0; i < key; ++i) {
+    const Floats k_i = Splat(k[i]), q_i = Splat(q[i]);
+    for (int64_t v = 0; v < vectors; ++v, stored += kLanes) {
+      const Floats written = Load<Floats>(stored) + delta[v] * k_i;
+      Store(stored, written);
+      out[v] += written * q_i;
+    }
+  }
+  for (int64_t v = 0; v < vectors; ++v) Store(head.out + v * kLanes, out[v]);
+}
+
 // `scratch` holds a strip, and then q, k and the decay for each token of a block and one more.
 void RunDeltaRule(const DeltaRule& head, float* scratch) {
   const int64_t key = head.key;
   float* const inputs = scratch + key * kStrip;
   const float scale = 1 / __builtin_sqrtf(key);
-  for (int64_t i = 0; i < key * head.value; i += kPanel) __builtin_prefetch(head.state + i, 1, 2);
   for (int64_t first = 0; first < head.tokens; first += kDeltaTokens) {
     const int64_t tokens = Least(kDeltaTokens, head.tokens - first);
     for (int64_t token = 0; token < tokens; ++token) {
@@ -74,6 +105,10 @@ void RunDeltaRule(const DeltaRule& head, float* scratch) {
         StorePart(to + key, LoadPart(head.k + place + i, key - i), key - i);
         StorePart(to + 2 * key, Exp(LoadPart(head.g + place + i, key - i)), key - i);
       }
+    }
+    if (head.tokens == 1 && !head.is_fresh && head.value % kLanes == 0 &&
+        2 * head.value <= key * kStrip) {
+      return RunToken(head, inputs, reinterpret_cast<Floats*>(scratch));
     }
     for (int64_t i = 0; i < 3 * key; ++i) inputs[3 * key * tokens + i] = 1;  // no decay at the end
     for (int64_t channel = 0; channel < head.value; channel += kStrip) {

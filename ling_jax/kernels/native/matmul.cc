@@ -82,7 +82,8 @@ int64_t TaskWidth(int64_t columns, int64_t tasks, int64_t most) {
 ffi::Error Project(ffi::ThreadPool pool, Floats2 x, ffi::RemainingArgs arrays,
                    ffi::RemainingRets results, Integers numbers, bool is_narrow) {
   const Kernels& kernels = ChosenKernels();
-  const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1];
+  const int64_t room = x.dimensions()[0], inputs = x.dimensions()[1];
+  const int64_t tokens = RowsInUse(x.typed_data(), room, inputs);
   std::vector<Matrix> matrices;
   int64_t columns = 0;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -98,7 +99,8 @@ ffi::Error Project(ffi::ThreadPool pool, Floats2 x, ffi::RemainingArgs arrays,
   for (size_t i = 0; i < results.size(); ++i) {
     const int64_t outputs = matrices[i].outputs;
     float* out = (*results.get<Floats2>(i))->typed_data();
-    for (int64_t first = 0; first < outputs; first += width) {
+    std::fill(out + tokens * outputs, out + room * outputs, 0.0f);
+    for (int64_t first = 0; tokens && first < outputs; first += width) {
       products.push_back({&matrices[i], prepared.operand, rows.data(), tokens, first,
                           std::min(outputs, first + width), out + first, outputs});
     }

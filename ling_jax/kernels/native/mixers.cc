@@ -192,19 +192,25 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
 ffi::Error ProjectHeads(ffi::ThreadPool pool, Floats3 x, ffi::AnyBuffer matrices,
                         ffi::Result<Floats3> out, int64_t first_row, bool sums_rows) {
   const Kernels& kernels = ChosenKernels();
-  const int64_t tokens = x.dimensions()[0], heads = x.dimensions()[1];
-  const int64_t inputs = x.dimensions()[2], outputs = out->dimensions()[2];
+  constexpr int64_t kRows = 32;  // in a task, where each gives an output of its own
+  const int64_t heads = x.dimensions()[1], inputs = x.dimensions()[2];
+  const int64_t outputs = out->dimensions()[2], parts = sums_rows ? 1 : CeilDiv(outputs, kRows);
   const int64_t columns = matrices.dimensions()[2], size = ByteWidth(matrices.element_type());
-  auto run = [&](int64_t head) {
+  const int64_t tokens = RowsInUse(x.typed_data(), x.dimensions()[0], heads * inputs);
+  float* const results = out->typed_data();
+  std::fill(results + tokens * heads * outputs, results + out->element_count(), 0.0f);
+  auto run = [&](int64_t task) {
+    const int64_t head = task / parts, first = task % parts * kRows;
+    const int64_t rows = sums_rows ? inputs : std::min(kRows, outputs - first);
     const char* matrix = static_cast<const char*>(matrices.untyped_data()) +
-                         (head * matrices.dimensions()[1] + first_row) * columns * size;
+                         (head * matrices.dimensions()[1] + first_row + first) * columns * size;
     for (int64_t place = head; place < tokens * heads; place += heads) {
       kernels.vector_product({matrix, x.typed_data() + place * inputs,
-                              out->typed_data() + place * outputs, sums_rows ? inputs : outputs,
-                              columns, size == 2, sums_rows});
+                              results + place * outputs + first, rows, columns, size == 2,
+                              sums_rows});
     }
   };
-  return Team::Run(pool, tokens * heads * inputs * outputs, {{heads, run}});
+  return Team::Run(pool, 2 * tokens * heads * inputs * outputs, {{heads * parts, run}});
 }
 
 }  // namespace

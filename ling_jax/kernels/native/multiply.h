@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kTileRows = 6;
 constexpr int64_t kBlockBytes = 192 << 10;  // of activations, which stay in L2 as the weights pass
+constexpr int64_t kNearBytes = 1536;        // how far ahead a tile prefetches for itself
 
 constexpr int VectorsFor(int64_t rows) { return kRegisters == 32 || rows <= 2 ? kMaxVectors : 2; }
 
@@ -46,11 +47,12 @@ TileFunction TileFor(Format format, Operand operand, int64_t rows) {
 }
 
 // Rows are shared out evenly, so that no tile is left with too few to keep the pipes full.
-// While one strip of columns is multiplied, its tiles share the prefetching of the next.
+// Each of a tile's panels comes from its own part of the matrix, since a core reads a few long
+// streams faster than one. Several tiles share the prefetching of the panels that come next.
 void MultiplyBlock(const Product& product, int64_t first_row, int64_t rows) {
   const Matrix& matrix = *product.matrix;
-  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
-  const int64_t width = VectorsFor(rows) * kLanes, strip_bytes = width * matrix.row_bytes;
+  const int64_t tiles = (rows + kTileRows - 1) / kTileRows, panel_bytes = kPanel * matrix.row_bytes;
+  const int64_t columns = product.last - product.first, width = VectorsFor(rows) * kLanes;
   const int64_t fewer = rows / tiles, with_more = rows % tiles;
   const TileFunction functions[] = {TileFor(matrix.format, product.operand, fewer),
                                     TileFor(matrix.format, product.operand, fewer + !!with_more)};
@@ -58,19 +60,20 @@ void MultiplyBlock(const Product& product, int64_t first_row, int64_t rows) {
   tile.matrix = &matrix;
   tile.pace = (kLine + tiles - 1) / tiles;
   tile.stride = product.stride;
-  for (int64_t column = product.first; column < product.last; column += width) {
-    tile.vectors = Least(width, product.last - column) / kLanes;
+  tile.gap = (columns + width - 1) / width * kPanel;
+  for (int64_t column = 0; column < tile.gap; column += kPanel) {
+    tile.vectors = (columns - column + tile.gap - 1) / tile.gap * kPanelVectors;
     for (int v = 0; v < kMaxVectors; ++v) {
-      const int64_t output = column + Least(v, tile.vectors - 1) * kLanes;
-      tile.weights[v] =
-          matrix.data + output / kPanel * kPanel * matrix.row_bytes + output % kPanel * 4;
+      const int64_t output =
+          product.first + column + OutputOf(Least(v, tile.vectors - 1), tile.gap);
+      tile.weights[v] = matrix.data + output / kPanel * panel_bytes + output % kPanel * 4;
       if (matrix.scales) tile.scales[v] = ScalesOf(matrix, output);
     }
     for (int64_t number = 0, row = first_row; number < tiles;
          row += fewer + (number++ < with_more)) {
       tile.rows = product.rows + row;
-      tile.ahead = tile.weights[0] + strip_bytes + strip_bytes * number / tiles;
-      tile.out = product.out + row * product.stride + column - product.first;
+      tile.ahead = tiles == 1 ? kNearBytes : panel_bytes + panel_bytes * number / tiles;
+      tile.out = product.out + row * product.stride + column;
       functions[number < with_more](tile);
     }
   }

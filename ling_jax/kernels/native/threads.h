@@ -83,6 +83,14 @@ float* Scratch(int64_t floats) {
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Padding is zeros all through the model, so a product can leave out the rows of it at the end.
+// This gives the number of those before.
+inline int64_t RowsInUse(const float* x, int64_t rows, int64_t width) {
+  auto is_zero = [](float value) { return value == 0; };
+  while (rows && std::all_of(x + (rows - 1) * width, x + rows * width, is_zero)) --rows;
+  return rows;
+}
+
 // A handler that reports running out of memory, since no exception may reach XLA.
 template <auto kHandler>
 constexpr auto kGuarded = [](auto&&... arguments) -> ffi::Error {

@@ -16,18 +16,22 @@ struct Tile {
   const Matrix* matrix;
   const char* const* rows;
   const char *weights[kMaxVectors], *scales[kMaxVectors];
-  // It prefetches what a later tile will read, at `pace` bytes for each line of its own.
-  const char* ahead;
-  int64_t pace;
+  // It prefetches from `ahead` bytes past each panel's start, `pace` more for each line it reads.
+  int64_t ahead, pace;
   float* out;
+  int64_t gap;              // in outputs, from each of its panels to the next
   int64_t stride, vectors;  // those past `vectors` repeat the last, and are not stored
 };
+
+LING_INLINE int64_t OutputOf(int64_t vector, int64_t gap) {
+  return vector / kPanelVectors * gap + vector % kPanelVectors * kLanes;
+}
 
 // A tile's pointers, copied where they can stay in registers.
 template <int M, int V>
 struct Cursor {
-  const char *rows[M], *weights[V], *ahead;
-  int64_t pace;
+  const char *rows[M], *weights[V];
+  int64_t ahead, pace;
 
   LING_INLINE explicit Cursor(const Tile& tile) : ahead(tile.ahead), pace(tile.pace) {
     LING_UNROLL for (int m = 0; m < M; ++m) rows[m] = tile.rows[m];
@@ -41,10 +45,10 @@ struct Cursor {
   }
 
   LING_INLINE void Prefetch() {
-    LING_UNROLL for (int line = 0; line < (V + kPanelVectors - 1) / kPanelVectors; ++line) {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += pace;
+    LING_UNROLL for (int v = 0; v < V; v += kPanelVectors) {
+      __builtin_prefetch(weights[v] + ahead, 0, 2);
     }
+    ahead += pace;
   }
 };
 
@@ -52,7 +56,7 @@ template <int M, int V>
 LING_INLINE void StoreTile(const Tile& tile, const Floats (&sums)[M][V]) {
   LING_UNROLL for (int m = 0; m < M; ++m) {
     LING_UNROLL for (int v = 0; v < V; ++v) {
-      if (v < tile.vectors) Store(tile.out + m * tile.stride + v * kLanes, sums[m][v]);
+      if (v < tile.vectors) Store(tile.out + m * tile.stride + OutputOf(v, tile.gap), sums[m][v]);
     }
   }
 }

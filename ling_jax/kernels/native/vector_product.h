@@ -6,47 +6,54 @@
 namespace ling {
 namespace {
 
-LING_INLINE Floats LoadWide(const float* from, int64_t count) { return LoadPart(from, count); }
+LING_INLINE Floats LoadWide(const float* from) { return Load<Floats>(from); }
+LING_INLINE Floats LoadWide(const uint16_t* from) { return Floats(LoadHalves(from) << 16); }
+LING_INLINE float Widen(float x) { return x; }
+LING_INLINE float Widen(uint16_t x) { return FromBfloat16(x); }
 
-LING_INLINE Floats LoadWide(const uint16_t* from, int64_t count) {
-  if (count >= kLanes) return Floats(LoadHalves(from) << 16);
-  uint16_t padded[kLanes] = {};
-  __builtin_memcpy(padded, from, 2 * count);
-  return Floats(LoadHalves(padded) << 16);
-}
-
-// Four rows at a time. Past the end, the last is taken again with no weight.
-template <class T>
-void MultiplyVector(const VectorProduct& work, const T* matrix) {
-  const int64_t columns = work.columns;
-  if (work.sums_rows) __builtin_memset(work.out, 0, 4 * columns);
-  for (int64_t first = 0; first < work.rows; first += 4) {
-    const T* rows[4];
-    Floats each[4] = {};  // its factor, or its sum
-    LING_UNROLL for (int r = 0; r < 4; ++r) {
-      rows[r] = matrix + Least(first + r, work.rows - 1) * columns;
-      if (work.sums_rows && first + r < work.rows) each[r] = Splat(work.x[first + r]);
+// R rows at once, from `first` on.
+template <int R, bool kSumsRows, class T>
+LING_INLINE void MultiplyRows(const VectorProduct& work, const T* matrix, int64_t first) {
+  const int64_t columns = work.columns, whole = columns / kLanes * kLanes;
+  const T* const rows = matrix + first * columns;
+  const float* const x = work.x;
+  float* const out = work.out;
+  Floats each[R];  // its factor, or its sum
+  LING_UNROLL for (int r = 0; r < R; ++r) each[r] = kSumsRows ? Splat(x[first + r]) : Floats{};
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    Floats across = Load<Floats>((kSumsRows ? out : x) + i);
+    LING_UNROLL for (int r = 0; r < R; ++r) {
+      __builtin_prefetch(rows + (R + r) * columns + i);
+      const Floats w = LoadWide(rows + r * columns + i);
+      kSumsRows ? across += w * each[r] : each[r] += w * across;
     }
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      __builtin_prefetch(rows[0] + 8 * columns + 4 * i, 0, 3);
-      Floats x = LoadPart((work.sums_rows ? work.out : work.x) + i, columns - i);
-      LING_UNROLL for (int r = 0; r < 4; ++r) {
-        const Floats w = LoadWide(rows[r] + i, columns - i);
-        work.sums_rows ? x += w * each[r] : each[r] += w * x;
-      }
-      if (work.sums_rows) StorePart(work.out + i, x, columns - i);
+    if (kSumsRows) Store(out + i, across);
+  }
+  LING_UNROLL for (int r = 0; r < R; ++r) {
+    float total = 0;
+    for (int64_t i = whole; i < columns; ++i) {
+      const float w = Widen(rows[r * columns + i]);
+      kSumsRows ? out[i] += w * x[first + r] : total += w * x[i];
     }
-    for (int r = 0; r < Least(4, work.rows - first) && !work.sums_rows; ++r) {
-      float total = 0;
-      LING_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += each[r][lane];
-      work.out[first + r] = total;
-    }
+    LING_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += each[r][lane];
+    if (!kSumsRows) out[first + r] = total;
   }
 }
 
+template <bool kSumsRows, class T>
+void MultiplyVector(const VectorProduct& work, const T* matrix) {
+  if (kSumsRows) __builtin_memset(work.out, 0, 4 * work.columns);
+  int64_t row = 0;
+  for (; row + 4 <= work.rows; row += 4) MultiplyRows<4, kSumsRows>(work, matrix, row);
+  for (; row < work.rows; ++row) MultiplyRows<1, kSumsRows>(work, matrix, row);
+}
+
 void RunVectorProduct(const VectorProduct& work) {
-  work.is_bfloat16 ? MultiplyVector(work, reinterpret_cast<const uint16_t*>(work.matrix))
-                   : MultiplyVector(work, reinterpret_cast<const float*>(work.matrix));
+  auto run = [&](const auto* matrix) {
+    work.sums_rows ? MultiplyVector<true>(work, matrix) : MultiplyVector<false>(work, matrix);
+  };
+  work.is_bfloat16 ? run(reinterpret_cast<const uint16_t*>(work.matrix))
+                   : run(reinterpret_cast<const float*>(work.matrix));
 }
 
 }  // namespace
