@@ -3,15 +3,16 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ling_jax.errors import LingError
-from ling_jax.files import read_json_object
+from ling_jax.files import parse_json, read_json_object
 
 _ORIGINAL, _RESAVED = "BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"
 _MAX_LAYERS, _MAX_EXPERTS = 1024, 16384
+_MAX_POOL = 128  # so that no block crosses a page
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
 FP8_BLOCK = (128, 128)
 
@@ -59,6 +60,17 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Dsa:
+    """Sparse attention's indexer, from `dsa_config`."""
+
+    layers: tuple[int, ...]  # those that have one, counted from 0
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int  # the budget, in tokens
+    index_kpool: int  # the tokens in a block that shares one key
+
+
+@dataclass(frozen=True)
 class Config:
     """What decides the computation. Fields keep the names that they have in config.json."""
 
@@ -86,6 +98,7 @@ class Config:
     use_qkv_bias: bool
     rope_theta: float
     yarn: Yarn | None
+    dsa: Dsa | None
     # Feed-forward
     first_k_dense_replace: int
     intermediate_size: int
@@ -122,8 +135,28 @@ class Config:
         return routed, shared
 
 
-def read_config(path: Path) -> Config:
-    return parse_config(read_json_object(path), str(path))
+def read_config(path: Path, rope_scaling: Mapping[str, Any] | str | None = None) -> Config:
+    return with_rope_scaling(parse_config(read_json_object(path), str(path)), rope_scaling)
+
+
+def with_rope_scaling(config: Config, scaling: Mapping[str, Any] | str | None) -> Config:
+    """`scaling` is an object as in config.json, or its JSON. None leaves the config's own."""
+    if scaling is None:
+        return config
+    given = parse_json(scaling, "rope_scaling") if isinstance(scaling, str) else scaling
+    if not isinstance(given, Mapping):
+        raise LingError(
+            f'rope_scaling is {scaling!r:.60}. Give an object, such as {{"rope_type": "yarn", '
+            '"factor": 2, "original_max_position_embeddings": 131072}.'
+        )
+    values = {
+        "rope_scaling": dict(given),
+        "max_position_embeddings": config.max_position_embeddings,
+    }
+    theta = _Keys(given, "rope_scaling").positive("rope_theta", config.rope_theta)
+    if theta <= 1:
+        _Keys(given, "rope_scaling").refuse("rope_theta", "above 1")
+    return replace(config, yarn=_yarn(_Keys(values, "The options")), rope_theta=theta)
 
 
 def parse_config(raw: Mapping[str, Any], origin: str = "config.json") -> Config:
@@ -156,6 +189,7 @@ def parse_config(raw: Mapping[str, Any], origin: str = "config.json") -> Config:
         use_qkv_bias=keys.flag("use_qkv_bias"),
         rope_theta=keys.positive("rope_theta"),
         yarn=_yarn(keys),
+        dsa=_dsa(keys),
         first_k_dense_replace=keys.integer("first_k_dense_replace", least=0),
         intermediate_size=keys.integer("intermediate_size"),
         num_experts=keys.integer("num_experts", most=_MAX_EXPERTS),
@@ -199,7 +233,7 @@ class _Keys:
     origin: str
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
+        found = json.dumps(self.values[key], default=str)[:80] if key in self.values else "missing"
         raise LingError(f"{self.origin}: `{key}` is {found}, but it must be {wanted}.")
 
     def has(self, key: str) -> bool:
@@ -276,8 +310,6 @@ def _refuse_unsupported(keys: _Keys) -> None:
     for key, value in _FIXED.items():
         if keys.get(key, value) != value:
             keys.refuse(key, f"{json.dumps(value)}, the only value that Ling-3.0 defines")
-    if keys.get("dsa_config"):
-        keys.refuse("dsa_config", "absent: sparse attention is not supported")
 
 
 def _quantisation(keys: _Keys) -> tuple[str | None, tuple[int, int]]:
@@ -345,6 +377,29 @@ def _yarn(keys: _Keys) -> Yarn | None:
         mscale=yarn.positive_or_none("mscale"),
         mscale_all_dim=yarn.positive_or_none("mscale_all_dim"),
     )
+
+
+def _dsa(keys: _Keys) -> Dsa | None:
+    if (values := keys.get("dsa_config", False)) in (False, {}):
+        return None
+    if not isinstance(values, dict):
+        keys.refuse("dsa_config", "null or an object")
+    dsa = _Keys(values, f"{keys.origin}, in dsa_config")
+    is_mla = _mla_layers(keys) + (True,) * keys.integer("num_nextn_predict_layers", 0, least=0)
+    allowed = [number for number, mla in enumerate(is_mla, 1) if mla]
+    name = next((key for key in values if key.endswith("layers")), "layers")
+    layers = dsa.get(name, allowed)
+    if not isinstance(layers, list) or any(x not in allowed for x in layers):
+        dsa.refuse(name, f"a list of MLA layers, counted from 1: any of {allowed}")
+    pool, budget = dsa.integer("index_kpool", 1), dsa.integer("index_topk", 2048)
+    if _MAX_POOL % pool:
+        dsa.refuse("index_kpool", f"a power of two up to {_MAX_POOL}")
+    if budget % pool:
+        dsa.refuse("index_topk", f"a multiple of `index_kpool` ({pool})")
+    if not dsa.get("index_kpool_always_select_tail", True):
+        dsa.refuse("index_kpool_always_select_tail", "true")
+    heads, width = dsa.integer("index_n_heads", 32), dsa.integer("index_head_dim", 128)
+    return Dsa(tuple(sorted({int(x) - 1 for x in layers})), heads, width, budget, pool)
 
 
 def _check_consistency(config: Config, keys: _Keys) -> None:

@@ -1,8 +1,9 @@
 """A loaded model, and what can be asked of it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -18,7 +19,7 @@ from ling_jax.checkpoint.quantise import resolve_width
 from ling_jax.config import Config, read_config
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.limits import MAX_DRAFTS, Limits, size_caches
+from ling_jax.engine.limits import MAX_DRAFTS, Limits, sequence_bytes, size_caches
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.kernels.backend import check_backend, resolve_backend
@@ -50,6 +51,8 @@ class LLM:
             By default the layout's.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole
             context, up to 32,768.
+        rope_scaling: Replaces the config's, such as `{"rope_type": "yarn", "factor": 4}`, or the
+            same as JSON. YaRN stretches the model's context by its factor.
         max_num_seqs: The most sequences that run together.
         prefill_chunk: The most prompt tokens in one step, for each data-parallel replica.
         drafts: The tokens, 0 to 3, that the MTP layer guesses for each step to check.
@@ -72,6 +75,7 @@ class LLM:
         quantize: str | None = None,
         chip: str | ascend.Chip | None = None,
         max_model_len: int | None = None,
+        rope_scaling: Mapping[str, Any] | str | None = None,
         max_num_seqs: int = 16,
         prefill_chunk: int = 512,
         drafts: int = 0,
@@ -81,13 +85,14 @@ class LLM:
         num_processes: int | None = None,
         process_id: int | None = None,
         peer_timeout: float = hosts.DEFAULT_TIMEOUT,
+        _before_loading: Callable[[Callable[[Prompt], list[int]]], object] | None = None,
     ) -> None:
         check_backend(backend)
         self.dtype = _dtype_name(dtype)
         self.layout, width = parse_layout(layout), resolve_width(quantize)
         emulated = _chip(backend, chip, self.layout)
         location = locate(model)
-        config = read_config(location.folder / "config.json")
+        config = read_config(location.folder / "config.json", rope_scaling)
         self.layout.check(extents(config))
         limits = replace(
             _limits(config, max_model_len, max_num_seqs, prefill_chunk, drafts, cache_bytes),
@@ -96,13 +101,6 @@ class LLM:
         )
         _check_drafts(location.name, config, limits)
         self._assets = read_assets(location.folder, config)
-        self._encoder = PromptEncoder(
-            location.name,
-            self._assets,
-            config.vocab_size,
-            limits.max_model_len,
-            config.context_length,
-        )
 
         _join(coordinator, num_processes, process_id, peer_timeout)
         with hosts.together(config, limits, str(self.layout), backend, self.dtype, width):
@@ -111,8 +109,19 @@ class LLM:
             ops = Operations(self.backend, jnp.dtype(self.dtype), self.layout, mesh)
             ops.check_gate(config.kda_lower_bound)
             use_compile_cache()
+            described = Ling(config, ops)
+            self._encoder = PromptEncoder(
+                location.name,
+                self._assets,
+                config.vocab_size,
+                limits.max_model_len,
+                config.context_length,
+                partial(sequence_bytes, described, limits.drafts),
+            )
+            if _before_loading:  # the command line checks its prompts
+                _before_loading(self.encode)
             self._replies = Replies(self._encoder, np.random.SeedSequence(hosts.shared_entropy()))
-            size = size_caches(Ling(config, ops), limits)
+            size = size_caches(described, limits)
             self._model = load_model(location, config, ops, size, width)
             _check_drafts(location.name, self._model.config, limits)  # its tensors may be missing
             self._engine = Engine(self._model, size, limits, emulated)
@@ -245,7 +254,9 @@ def _limits(
     context = config.context_length
     length = min(context, DEFAULT_MAX_MODEL_LEN) if length is None else length
     return Limits(
-        checked("max_model_len", length, context, ", the model's context"),
+        checked(
+            "max_model_len", length, context, ", the model's context. rope_scaling stretches that"
+        ),
         checked("max_num_seqs", sequences, MAX_NUM_SEQS),
         checked("prefill_chunk", chunk, MAX_PREFILL_CHUNK),
         drafts=checked("drafts", drafts, MAX_DRAFTS, least=0),

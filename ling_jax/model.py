@@ -46,11 +46,11 @@ class Ling(nnx.Module):
 
     def __call__(self, step: Step, caches: Caches) -> tuple[Array, Caches]:
         """The final hidden states [tokens, embed], and the caches after the step."""
-        h = self._embed(step)
-        updated = list(caches)
+        own, updated = self._own_piece(step), list(caches)
+        h = self._embed(own)
         for index in range(self.config.num_hidden_layers):
-            h, updated[index] = _apply(*nnx.split(self.layers[index]), h, step, caches[index])
-        return self.norm(h), tuple(updated)
+            h, updated[index] = _apply(*nnx.split(self.layers[index]), h, own, caches[index])
+        return self.ops.join_tokens(self.norm(h), own.rows, len(step.token_ids)), tuple(updated)
 
     def commit(self, rows: Rows, caches: Caches) -> Caches:
         """Keeps the first `rows.lengths` tokens of the last tentative step, and drops the rest.
@@ -66,8 +66,14 @@ class Ling(nnx.Module):
         """The MTP layer's hidden states. `step` holds the token that follows each of `hidden`."""
         mtp = self.layers[self.config.num_hidden_layers]
         assert isinstance(mtp, MTP)
-        drafted, cache = mtp.draft(self._embed(step), hidden, step, caches[-1])
-        return drafted, (*caches[:-1], cache)
+        own = self._own_piece(step)
+        embedded, piece = self._embed(own), self.ops.split_tokens(hidden, own.rows)
+        drafted, cache = mtp.draft(embedded, piece, own, caches[-1])
+        return self.ops.join_tokens(drafted, own.rows, len(hidden)), (*caches[:-1], cache)
+
+    def _own_piece(self, step: Step) -> Step:
+        rows = self.ops.split_rows(step.rows, len(step.token_ids))
+        return replace(step, token_ids=self.ops.split_tokens(step.token_ids, rows), rows=rows)
 
     def _embed(self, step: Step) -> Array:
         """Padding is zeros, and stays so through the layers. The cpu backend's products skip it."""
@@ -81,8 +87,8 @@ class Ling(nnx.Module):
         return self.ops.join_columns(self.ops.project(hidden, head.weight.get_value()), "vocab")
 
     def cache_shapes(self, size: CacheSize) -> Caches:
-        replicas = self.ops.layout.dp
-        whole = replace(size, slots=size.slots * replicas, pages=size.pages * replicas)
+        ways = self.ops.layout.ways
+        whole = replace(size, slots=size.slots * ways("slots"), pages=size.pages * ways("pages"))
         return tuple(layer.attention.cache_shapes(whole) for layer in self.layers)
 
     def empty_caches(self, size: CacheSize) -> Caches:

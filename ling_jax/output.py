@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
 from ling_jax.chat.reply import Text, ToolCall
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.requests import Generation, Piece
 from ling_jax.engine.sequence import FinishReason
 from ling_jax.sampling import TokenLogprobs
+
+SHORTEST_WITH_PROGRESS = 4096  # tokens in a prompt
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,9 @@ class Stream:
 
     def _next_piece(self) -> Piece | None:
         generation = self._generation
+        is_long = generation.prompt_length >= SHORTEST_WITH_PROGRESS
+        if is_long and not (generation.finish_reason or generation.pieces):
+            self._prefill_with_progress()
         while not generation.finish_reason and self._pieces_read == len(generation.pieces):
             self._engine.step()
         if self._pieces_read == len(generation.pieces):
@@ -111,6 +119,16 @@ class Stream:
         self._pieces_read += 1
         self._parts += piece.parts
         return piece
+
+    def _prefill_with_progress(self) -> None:
+        """It gives no time to go, since later tokens take longer."""
+        generation = self._generation
+        columns = "Reading the prompt", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=Console(stderr=True)) as bar:
+            task = bar.add_task("", total=generation.prompt_length)
+            while not (generation.finish_reason or generation.pieces):
+                self._engine.step()
+                bar.update(task, completed=generation.computed)
 
 
 def output_of(generation: Generation) -> Output:

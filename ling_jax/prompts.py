@@ -1,6 +1,6 @@
 """The forms that a prompt can take, and their token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,7 @@ class PromptEncoder:
     vocab_size: int
     max_model_len: int
     context_length: int
+    cache_bytes: Callable[[int], int]  # on each device, for a sequence of so many tokens
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -61,7 +62,7 @@ class PromptEncoder:
             prompt = self.tokenizer.encode(prompt)
         ids = self._checked_ids(prompt)
         if len(ids) + reply_room > self.max_model_len:
-            raise self._too_long(f"{len(ids):,} tokens")
+            raise self._too_long(f"{len(ids):,} tokens", len(ids) + reply_room)
         return ids
 
     def _encode_conversation(self, conversation: Conversation) -> list[int]:
@@ -84,7 +85,7 @@ class PromptEncoder:
     def _check_characters(self, count: int) -> None:
         """Refuses what cannot possibly fit, without the wait to tokenize it."""
         if count > self.max_model_len * self.tokenizer.longest_token:
-            raise self._too_long(f"{count:,} characters")
+            raise self._too_long(f"{count:,} characters", count // self.tokenizer.longest_token)
 
     def _checked_ids(self, prompt: Any) -> list[int]:
         try:
@@ -105,10 +106,12 @@ class PromptEncoder:
             )
         return ids.tolist()
 
-    def _too_long(self, size: str) -> LingError:
-        can_grow = self.max_model_len < self.context_length
-        remedy = f", or raise max_model_len (up to {self.context_length:,})" if can_grow else ""
+    def _too_long(self, size: str, tokens: int) -> LingError:
+        remedy = f"raise max_model_len (up to {self.context_length:,})"
+        if tokens > self.context_length:
+            remedy = f"stretch the model's context of {self.context_length:,} with rope_scaling and raise max_model_len"
         return PromptTooLong(
             f"The prompt has {size}, but it and its reply must fit in {self.max_model_len:,} "
-            f"tokens. Shorten it{remedy}."
+            f"tokens. It needs at least {self.cache_bytes(tokens):,} bytes of cache on each device. "
+            f"Shorten it, or {remedy}."
         )

@@ -54,8 +54,7 @@ def bench(
         raise LingError(f"There is no {missing[0]}. Build it from llama.cpp's source.")
     folder = folder / f"tiny-{layers}"
     write_weights(folder, layers, [PEERS[x] for x in width or PEERS], quantiser)
-    bandwidth = read_bandwidth()
-    print(f"{THREADS} threads, {choose_instruction_set()}, reading at {bandwidth / 1e9:.1f} GB/s")
+    print(f"{THREADS} threads, {choose_instruction_set()}")
     for name in width or PEERS:
         quantize, length = None if name == "bfloat16" else name, context + 2 * PROMPT
         options = {"max_model_len": max(length, 8192), "prefix_caching": context > 0}
@@ -67,7 +66,9 @@ def bench(
             theirs = time_theirs(llama_bench, folder / f"{PEERS[name]}.gguf", context)
             for key, rate in (theirs | time_ours(llm, prefix)).items():
                 rates[key].append(rate)
-        report(name, rates, bytes_for_a_token(llm) / bandwidth)
+            rates["bandwidth"].append(read_bandwidth())
+            rates["reading"].append(rates["decode"][-1] * bytes_for_a_token(llm))
+        report(name, rates)
         del llm
 
 
@@ -148,7 +149,7 @@ def time_theirs(program: Path, model: Path, context: int) -> dict[str, float]:
     return {"their prefill": prefill["avg_ts"], "their decode": decode["avg_ts"]}
 
 
-def report(width: str, rates: dict[str, list[float]], least_seconds: float) -> None:
+def report(width: str, rates: dict[str, list[float]]) -> None:
     def ratio(a: str, b: str) -> str:
         each = sorted(x / y for x, y in zip(rates[a], rates[b], strict=True))
         return f"{statistics.median(each):.2f} times (from {each[0]:.2f} to {each[-1]:.2f})"
@@ -160,7 +161,8 @@ def report(width: str, rates: dict[str, list[float]], least_seconds: float) -> N
         print(
             f"  {phase:8}{median[phase]:7.1f} against {median[theirs]:6.1f}: {ratio(phase, theirs)}"
         )
-    print(f"  decode reads weights at {median['decode'] * least_seconds:.0%} of the bandwidth")
+    bandwidth = f"the bandwidth of {median['bandwidth'] / 1e9:.1f} GB/s"
+    print(f"  decode reads weights at {ratio('reading', 'bandwidth')} {bandwidth}")
     if "batch" in rates:
         print(f"  {BATCH} sequences decode {median['batch']:.1f}: {ratio('batch', 'decode')}")
     sys.stdout.flush()

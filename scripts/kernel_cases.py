@@ -17,6 +17,8 @@ from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.sparse import api as sparse
+from ling_jax.kernels.sparse.schedule import GatherSchedule, ScoreSchedule, TopKSchedule
 from ling_jax.kernels.weight import Weight, to_storage
 
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -56,6 +58,39 @@ def attention(is_decode: bool, schedule: AttentionSchedule, dtype: Any, backend:
     return function, (q, to_storage(jnp.asarray(pages, dtype)), rows, table)
 
 
+def index_scores(dtype: Any, backend: Backend) -> Case:
+    """Two sequences with a draft each, and a padding row."""
+    index, lengths, positions = np.array([[0, 1, 2], [2, 2, 0], [300, 40, 0]], np.int32)
+    table = np.random.default_rng(0).permutation(15).reshape(3, 5).astype(np.int32)
+    rows, counts = (
+        Rows(2 * index, lengths, positions, index, 2),
+        np.array([301, 302, 41, 42, 0, 0], np.int32),
+    )
+    q, keys = normal(0, 6, 4, 32).astype(dtype), to_storage(normal(2, 15, 64, 32).astype(dtype))
+    function = partial(sparse.index_scores, backend=backend, schedule=ScoreSchedule(2))
+    return function, (q, normal(1, 6, 4), keys, rows, table, counts)
+
+
+def top_k(dtype: Any, backend: Backend) -> Case:
+    """Rounded scores, so that many tie. One token has fewer than k."""
+    function = partial(sparse.top_k, k=150, backend=backend, schedule=TopKSchedule(8, 8))
+    return function, (jnp.round(4 * normal(0, 2, 2500)), np.array([2400, 90], np.int32))
+
+
+def gathered(pool: int, dtype: Any, backend: Backend) -> Case:
+    """The last token has chosen nothing."""
+    starts = (
+        np.random.default_rng(0).integers(64 // pool, size=(3, 40 // pool), dtype=np.int32) * pool
+    )
+    arrays = normal(0, 3, 4, 48).astype(dtype), to_storage(normal(1, 4, 16, 48).astype(dtype))
+    options = pool, 32, 0.2, backend, GatherSchedule(latents=16)
+    return lambda *x: sparse.attend_gathered(*x, *options), (
+        *arrays,
+        starts,
+        np.array([39, 5, 0], np.int32),
+    )
+
+
 def experts(dtype: Any, backend: Backend) -> Case:
     """Expert 1 has most of the tokens, expert 2 none, and one token chooses none."""
     chosen = np.random.default_rng(0).choice([0, 1, 1, 1, 3], (21, 2)).astype(np.int32)
@@ -80,6 +115,9 @@ CASES: dict[str, Callable[[Any, Backend], Case]] = {
     "kda_recurrent": partial(kda, 2, None),
     "mla_prefill": partial(attention, False, AttentionSchedule(16, pages=2)),
     "mla_decode": partial(attention, True, AttentionSchedule(splits=2)),
+    "index_scores": index_scores,
+    "top_k": top_k,
+    "mla_gathered": partial(gathered, 4),
     "experts": experts,
     "matmul": matmul,
 }

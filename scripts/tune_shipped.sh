@@ -9,3 +9,5 @@ tune --model flash --layout a2
 tune --model flash --layout a3
 tune --model tiny --layout tp=1 --chip 910B3
 tune --model tiny --layout tp=1 --chip 910_9382
+tune --model examples/flash-sparse.json --layout a2 --context 262144 --sequences 1 --sequences 32 \
+  --kernel index_scores --kernel top_k --kernel mla_gathered

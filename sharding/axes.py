@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-# Experts reuse the devices of dp and tp, so each of those degrees is two mesh axes: the part
-# that ep takes, and the rest. The rest of dp holds copies of the experts, and the rest of tp
-# splits each expert's width.
-MESH_AXES = ("dp_rest", "dp_ep", "tp_ep", "tp_rest")
-DP, TP, EP = ("dp_rest", "dp_ep"), ("tp_ep", "tp_rest"), ("dp_ep", "tp_ep")
+# Experts reuse the devices of dp, sp and tp, so each of those degrees is two mesh axes: the part
+# that ep takes, and the rest. The rest of dp and sp holds copies of the experts, and the rest of
+# tp splits each expert's width.
+DP, SP, TP = ("dp_rest", "dp_ep"), ("sp_rest", "sp_ep"), ("tp_ep", "tp_rest")
+MESH_AXES, EP = (*DP, *SP, *TP), ("dp_ep", "sp_ep", "tp_ep")
 
 RULES: dict[str | None, tuple[str, ...]] = {
     "tokens": DP,
     "slots": DP,
-    "pages": DP,
+    "pages": MESH_AXES,  # each rank has its own: a copy of its replica's, or its part under cp
     "heads": TP,
     "mlp": TP,
     "vocab": TP,

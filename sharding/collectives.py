@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,10 +20,21 @@ class Group:
 
     layout: Layout
     axes: tuple[str, ...]
+    run: int | None = None  # if given, each so many in a row along the axes are a group
 
     @property
     def size(self) -> int:
+        return self.run or self._along_axes
+
+    @property
+    def _along_axes(self) -> int:
         return math.prod(self.layout.mesh_shape[axis] for axis in self.axes)
+
+    @property
+    def _names(self) -> dict[str, Any]:
+        """As JAX's collectives take them."""
+        runs = np.arange(self._along_axes).reshape(-1, self.size).tolist()
+        return {"axis_name": self.axes, "axis_index_groups": runs if len(runs) > 1 else None}
 
     @property
     def members(self) -> np.ndarray:
@@ -45,27 +57,33 @@ class Group:
         return 1
 
     def index(self) -> Array | int:
-        return lax.axis_index(self.axes) if self.size > 1 else 0
+        return lax.axis_index(self.axes) % self.size if self.size > 1 else 0
 
     def share(self, x: Array) -> Array:
         """This rank's rows of an array that all hold, with zeros where they do not go round."""
+        if self.size == 1:
+            return x
         rows = -(-len(x) // self.size)
         return lax.dynamic_slice_in_dim(_pad(x, rows * self.size), self.index() * rows, rows)
 
     def all_gather(self, x: Array, axis: int = 0) -> Array:
-        return lax.all_gather(x, self.axes, axis=axis, tiled=True) if self.size > 1 else x
+        return lax.all_gather(x, axis=axis, tiled=True, **self._names) if self.size > 1 else x
 
-    def reduce_scatter(self, x: Array) -> Array:
-        return lax.psum_scatter(x, self.axes, tiled=True) if self.size > 1 else x
+    def reduce_scatter(self, x: Array, axis: int = 0) -> Array:
+        if self.size == 1:
+            return x
+        return lax.psum_scatter(x, scatter_dimension=axis, tiled=True, **self._names)
 
     def all_to_all(self, x: Array) -> Array:
-        return lax.all_to_all(x, self.axes, 0, 0, tiled=True) if self.size > 1 else x
+        if self.size == 1:
+            return x
+        return lax.all_to_all(x, split_axis=0, concat_axis=0, tiled=True, **self._names)
 
     def all_reduce(self, x: Array) -> Array:
         if self.size == 1:
             return x
-        if self.layout.all_reduce == "flat" or self.neighbours == 1:
-            return lax.psum(x, self.axes)
+        if self.layout.all_reduce == "flat" or self.neighbours == 1 or self.run:
+            return lax.psum(x, **self._names)
         # Each neighbour takes one piece over the slow links, where all would take the whole.
         ranks = np.arange(self.size).reshape(-1, self.neighbours)
         inside, across = ranks.tolist(), ranks.T.tolist()

@@ -54,13 +54,13 @@ def _by_all_gather(
     layout: Layout, x: Array, chosen: Array, weights: Array, experts: LocalExperts
 ) -> Array:
     """Every rank sees every token, and takes the choices that fall on its own experts."""
-    ranks, replicas = Group(layout, EP), Group(layout, ("dp_ep",))
+    ranks, replicas = Group(layout, EP), Group(layout, ("dp_ep", "sp_ep"))
     routes = ranks.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
     routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
     ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
     owner, local = jnp.divmod(ids.astype(chosen.dtype), experts.count)
     local = jnp.where(owner == ranks.index(), local, experts.count)
-    tokens = replicas.all_gather(x)  # the ranks of one replica hold the same ones already
+    tokens = replicas.all_gather(x)  # tp ranks hold the same ones already
     with _padded(Fraction(1, ranks.size)):
         mixed = experts.mix(tokens, local, weights)
     if replicas.size == 1:

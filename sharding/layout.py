@@ -1,4 +1,4 @@
-"""A layout: how many ways requests, heads and experts are split, and how the ranks talk."""
+"""A layout: how many ways requests, tokens, heads and experts are split, and how the ranks talk."""
 
 import math
 import re
@@ -14,7 +14,6 @@ from sharding.topology import MAX_DEVICES, Exchange, Topology, TopologyLike, fin
 AllReduce = Literal["flat", "hierarchical"]
 
 _DEGREES = ("dp", "sp", "tp", "ep", "cp")
-_UNSUPPORTED = {"sp": "Sequence parallelism", "cp": "Context parallelism"}
 # The vendor's recipe, on either machine: TP 8, with whole experts on each rank.
 _OFFICIAL = ("a2", "a3")
 
@@ -25,10 +24,10 @@ class Layout:
 
     Attributes:
         dp: Splits requests, with their caches.
-        sp: Splits a prompt's tokens. Only 1 is supported.
+        sp: Splits the tokens of a prefill step.
         tp: Splits heads, dense MLPs and the vocabulary.
         ep: Splits the experts among the same devices, so it divides their number.
-        cp: Splits latent pages. Only 1 is supported.
+        cp: Spreads the latent cache over a replica's devices, so it divides sp x tp.
         exchange: How tokens reach their experts. By default as the topology's software does it.
         all_reduce: `hierarchical` sums inside a card or a server first.
         topology: By default as many A2 servers as it takes.
@@ -59,7 +58,7 @@ class Layout:
             object.__setattr__(self, name, _checked_degree(name, degree))
         if self.devices > MAX_DEVICES:
             raise ShardingError(
-                f"dp={dp},tp={tp} takes {self.devices:,} devices; the limit is {MAX_DEVICES:,}."
+                f"dp x sp x tp comes to {self.devices:,} devices; the limit is {MAX_DEVICES:,}."
             )
         wired = find_topology(topology) if topology else find_topology("a2").holding(self.devices)
         for name, choice, kind in (
@@ -77,7 +76,9 @@ class Layout:
                 f"{wired.devices}. Add servers, as in topology=a2x2"
             )
         if self.devices % self.ep:
-            raise self._refusal(f"ep={ep} does not divide its {self.devices} devices, dp x tp")
+            raise self._refusal(f"ep={ep} does not divide its {self.devices} devices, dp x sp x tp")
+        if sp * tp % self.cp:
+            raise self._refusal(f"cp={cp} does not divide a replica's {sp * tp} devices, sp x tp")
 
     @property
     def devices(self) -> int:
@@ -85,10 +86,12 @@ class Layout:
 
     @property
     def mesh_shape(self) -> dict[str, int]:
-        """ep takes all that it can from tp, whose ranks are neighbours."""
+        """ep takes all that it can from tp, whose ranks are neighbours, and then from sp."""
         tp_ep = math.gcd(self.ep, self.tp)
-        dp_ep = self.ep // tp_ep
-        return dict(zip(MESH_AXES, (self.dp // dp_ep, dp_ep, tp_ep, self.tp // tp_ep), strict=True))
+        sp_ep = math.gcd(self.ep // tp_ep, self.sp)
+        dp_ep = self.ep // tp_ep // sp_ep
+        sizes = self.dp // dp_ep, dp_ep, self.sp // sp_ep, sp_ep, tp_ep, self.tp // tp_ep
+        return dict(zip(MESH_AXES, sizes, strict=True))
 
     def ways(self, axis: str | None) -> int:
         """The pieces into which a logical axis is cut."""
@@ -153,10 +156,12 @@ def parse_layout(layout: str | Layout | None, topology: TopologyLike | None = No
 
 
 def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) -> Iterator[Layout]:
-    """Those of every dp, tp and ep on that many devices, and otherwise as `like`."""
-    for tp in _divisors(devices):
+    """Those of every dp, tp and ep on that many devices, and otherwise as near `like` as fits."""
+    sp = math.gcd(like.sp, devices)
+    for tp in _divisors(devices // sp):
         for ep in _divisors(devices):
-            layout = replace(like, dp=devices // tp, tp=tp, ep=ep)
+            cp = math.gcd(like.cp, sp * tp)
+            layout = replace(like, dp=devices // sp // tp, sp=sp, tp=tp, ep=ep, cp=cp)
             if not _misfits(layout, extents):
                 yield layout
 
@@ -179,11 +184,6 @@ def _setting(part: str) -> tuple[str, Any]:
 def _checked_degree(name: str, degree: object) -> int:
     if not isinstance(degree, Integral) or isinstance(degree, bool) or degree < 1:
         raise ShardingError(f"A layout's {name} is {degree!r:.60}. Give a whole number from 1.")
-    if name in _UNSUPPORTED and degree != 1:
-        raise ShardingError(
-            f"{_UNSUPPORTED[name]} ({name}={degree}) is not supported. Leave {name} out, and "
-            "split with dp, tp and ep."
-        )
     return int(degree)
 
 
@@ -199,11 +199,12 @@ def _nearest(layout: Layout, extents: Sequence[Extent]) -> list[Layout]:
     """On the same devices, as far as the topology has them; then on a number close to that."""
     devices = min(layout.devices, layout.topology.devices)
     counts = {devices, 2 ** int(math.log2(devices))}
-    if layout.ep <= layout.topology.devices:
-        counts.add(max(layout.ep, devices))
+    for wanted in (layout.ep, layout.dp * layout.cp):
+        if wanted <= layout.topology.devices:
+            counts.add(max(wanted, devices))
 
     def distance(other: Layout) -> float:
-        names = ("devices", "dp", "tp", "ep")
+        names = ("devices", *_DEGREES)
         return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in names)
 
     candidates = (x for count in sorted(counts) for x in valid_layouts(layout, count, extents))

@@ -18,6 +18,7 @@ from ling_jax.checkpoint.quantise import Width, quantise_tensors
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
 from ling_jax.config import Config
+from ling_jax.errors import LingError
 from ling_jax.kernels.operations import Operations
 from ling_jax.model import Ling
 from ling_jax.modules.step import CacheSize
@@ -60,10 +61,24 @@ def open_checkpoint(
     if config.num_nextn_predict_layers and not any(name.startswith(mtp) for name in tensors):
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", location.name)
         config = replace(config, num_nextn_predict_layers=0)
-    model = Ling(config, ops)
+    model = Ling(_with_stored_indexers(config, tensors, location.name), ops)
     check_tensors(model, tensors, location.name)
     describe_weights(model, tensors)
     return model, tensors
+
+
+def _with_stored_indexers(config: Config, tensors: Tensors, origin: str) -> Config:
+    """The MTP layer may go without one, and then it is dense."""
+    if not config.dsa:
+        return config
+    stored = {name.split(".")[2] for name in tensors if ".indexer." in name}
+    if config.dsa.layers and not stored:
+        raise LingError(
+            f"{origin} has a `dsa_config`, but no indexer among its weights. Sparse attention needs "
+            "one that was trained, and Ling-3.0 has none. Remove `dsa_config` from config.json."
+        )
+    layers = (n for n in config.dsa.layers if n < config.num_hidden_layers or str(n) in stored)
+    return replace(config, dsa=replace(config.dsa, layers=tuple(layers)))
 
 
 @contextmanager

@@ -28,7 +28,8 @@ def quantise_tensors(tensors: Tensors, width: Width) -> dict[str, StoredTensor]:
     def wrap(x: StoredTensor) -> StoredTensor:
         module = x.name.removesuffix(".weight").rpartition(".")[2]
         is_matrix = len(x.shape) >= 2 and x.shape[-1] % GROUP == 0 and x.dtype in FLOATS
-        if not is_matrix or module in _LEFT_ALONE or isinstance(x, PackedTensor):
+        is_left = module in _LEFT_ALONE or ".indexer." in x.name  # which is small, and decides much
+        if not is_matrix or is_left or isinstance(x, PackedTensor):
             return x
         x.check_bytes()
         return _Quantised(x.name, x.path, "F32", x.shape, width, (1, GROUP), DTYPES["BF16"], x)

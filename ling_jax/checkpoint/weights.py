@@ -168,8 +168,11 @@ def stored_tensors(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]
 
 
 def _stored_name(tensors: Tensors, name: str) -> str:
+    if name in tensors:
+        return name
     # transformers saves KDA's output projection under MLA's name for it.
-    return name if name in tensors else name.replace("attention.o_proj", "attention.dense")
+    renamed = name.replace("attention.o_proj", "attention.dense")
+    return renamed.replace("attention.indexer", "self_attn.indexer")
 
 
 def _memory_dtype(model: Ling, parameter: Parameter, tensors: Tensors | None) -> np.dtype:

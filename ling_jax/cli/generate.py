@@ -3,9 +3,10 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -29,7 +30,7 @@ from ling_jax.cli.jobs import (
     read_standard_input,
     read_tools,
 )
-from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, panel
+from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, ROPE_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.sampling import SamplingParams
@@ -44,6 +45,7 @@ DEMO_NOTICE = (
 
 _model, _input, _sampling, _output = map(panel, ("Model", "Prompt", "Sampling", "Output"))
 _hosts = panel("Several hosts")
+_T = TypeVar("_T")
 
 
 def generate(
@@ -58,6 +60,7 @@ def generate(
     layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
     chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
+    rope_scaling: Annotated[str | None, _model(ROPE_HELP)] = None,
     max_num_seqs: Annotated[int, _model("The most prompts that run together.")] = 16,
     prefill_chunk: Annotated[int, _model("The most prompt tokens in one step.")] = 512,
     drafts: Annotated[int, _model("MTP's guesses for each step, 0 to 3.")] = 0,
@@ -116,6 +119,7 @@ def generate(
         quantize=quantize,
         chip=chip,
         max_model_len=max_model_len,
+        rope_scaling=rope_scaling,
         max_num_seqs=min(max_num_seqs, max(len(jobs), 1)),
         prefill_chunk=prefill_chunk,
         drafts=drafts,
@@ -124,6 +128,7 @@ def generate(
         num_processes=num_processes,
         process_id=process_id,
         peer_timeout=peer_timeout,
+        _before_loading=lambda encode: _each(jobs, lambda job: encode(job.prompt)),
     )
     if model is None:
         note(DEMO_NOTICE)
@@ -153,13 +158,20 @@ def _jobs(prompt: str | None, file: Path | None, token_ids: str | None, style: S
     return [style.job(read_standard_input() if prompt in (None, "-") else prompt)]
 
 
-def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
-    started, streams = time.perf_counter(), []
+def _each(jobs: list[Job], action: Callable[[Job], _T]) -> list[_T]:
+    """A refusal says which line of a file it is about."""
+    results = []
     for job in jobs:
         try:
-            streams.append(llm.stream(job.prompt, job.params))
+            results.append(action(job))
         except LingError as error:
             raise LingError(f"{job.origin}: {error}" if job.origin else str(error)) from None
+    return results
+
+
+def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
+    started = time.perf_counter()
+    streams = _each(jobs, lambda job: llm.stream(job.prompt, job.params))
     outputs = [
         show_reply(stream, job.params, form, job.id)
         for job, stream in zip(jobs, streams, strict=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ling_jax.cli.display import write
-from ling_jax.cli.options import LAYOUT_HELP, panel
+from ling_jax.cli.options import LAYOUT_HELP, ROPE_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.planner.inputs import Workload, find_deployment, workload_for
 from ling_jax.planner.measured import compare_collectives, format_comparisons
@@ -37,6 +37,7 @@ def plan(
     topology: Annotated[str | None, _deployment(f"{TOPOLOGY_HELP} Else the layout's.")] = None,
     chip: ChipOption = None,
     weights: WeightsOption = None,
+    rope_scaling: Annotated[str | None, _deployment(ROPE_HELP)] = None,
     context: Annotated[int | None, _workload("Tokens in each sequence; else 131,072.")] = None,
     prompt: Annotated[int | None, _workload("Tokens before the first; else the context.")] = None,
     concurrency: Annotated[int, _workload("Sequences that run together.")] = Workload.concurrency,
@@ -58,7 +59,7 @@ def plan(
     if preset and model:
         raise LingError(f"The model is given twice, as {preset} and {model}. Leave one out.")
     deployment = find_deployment(
-        preset or model or "flash", _layout(layout, topology), chip, weights
+        preset or model or "flash", _layout(layout, topology), chip, weights, rope_scaling
     )
     workload = workload_for(
         deployment.config,

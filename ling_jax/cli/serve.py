@@ -6,7 +6,7 @@ from typing import Annotated
 
 from ling_jax.cli.display import note
 from ling_jax.cli.generate import DEMO_NOTICE
-from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, panel
+from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, ROPE_HELP, panel
 from ling_jax.errors import LingError
 from ling_jax.files import parse_json
 from ling_jax.llm import LLM
@@ -29,8 +29,11 @@ def serve(
     chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
     tp: Annotated[int | None, _parallel("tp.", "--tensor-parallel-size", "-tp")] = None,
     dp: Annotated[int | None, _parallel("dp.", "--data-parallel-size", "-dp")] = None,
+    sp: Annotated[int | None, _parallel("sp.", "--prefill-context-parallel-size", "-pcp")] = None,
+    cp: Annotated[int | None, _parallel("cp.", "--decode-context-parallel-size", "-dcp")] = None,
     ep: Annotated[bool, _parallel("ep over all devices.", "--enable-expert-parallel")] = False,
     max_model_len: Annotated[int | None, _engine("The most tokens in a prompt and reply.")] = None,
+    rope_scaling: Annotated[str | None, _model(ROPE_HELP)] = None,
     max_num_seqs: Annotated[int, _engine("The most sequences that run together.")] = 16,
     prefill_chunk: Annotated[
         int,
@@ -74,10 +77,11 @@ def serve(
             model,
             backend,
             dtype,
-            choose_layout(layout, tp, dp, ep),
+            choose_layout(layout, tp, dp, ep, sp, cp),
             quantize=quantize,
             chip=chip,
             max_model_len=max_model_len,
+            rope_scaling=rope_scaling,
             max_num_seqs=max_num_seqs,
             prefill_chunk=prefill_chunk,
             drafts=choose_drafts(drafts, speculative_config),
@@ -96,13 +100,20 @@ def serve(
         run.run(server, service, bound)
 
 
-def choose_layout(layout: str | None, tp: int | None, dp: int | None, ep: bool) -> str | None:
-    if tp is None and dp is None and not ep:
+def choose_layout(
+    layout: str | None,
+    tp: int | None,
+    dp: int | None,
+    ep: bool,
+    sp: int | None = None,
+    cp: int | None = None,
+) -> str | None:
+    if (tp, dp, sp, cp) == (None,) * 4 and not ep:
         return layout
     if layout is not None:
         raise LingError("--layout and vLLM's options for parallelism say the same. Give only one.")
-    tp, dp = (1 if degree is None else degree for degree in (tp, dp))
-    return f"dp={dp},tp={tp},ep={dp * tp if ep else 1}"
+    tp, dp, sp, cp = (1 if degree is None else degree for degree in (tp, dp, sp, cp))
+    return f"dp={dp},sp={sp},tp={tp},ep={dp * sp * tp if ep else 1},cp={cp}"
 
 
 def choose_drafts(drafts: int | None, speculative_config: str | None) -> int:

@@ -36,6 +36,9 @@ def tune(
         list[int] | None,
         typer.Option(min=2, max=MAX_BATCHED_TOKENS, help="Prefilled in one; else 512 and 4096."),
     ] = None,
+    context: Annotated[
+        int, typer.Option(min=1, max=2**24, help="The longest, for sparse attention's top-k.")
+    ] = 131072,
     store: Annotated[Path | None, typer.Option(help="A JSON file; else your own store.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Redo what is in the store.")] = False,
 ) -> None:
@@ -45,7 +48,9 @@ def tune(
     deployment = find_deployment(model, parse_layout(layout), chip)
     deployment.layout.check(deployment.extents)
     steps = (sequences or [], tokens or []) if sequences or tokens else ((1, 32), (512, 4096))
-    found = [x for x in workloads_of(deployment, *steps) if x.kernel in (kernel or WORKLOADS)]
+    found = [
+        x for x in workloads_of(deployment, *steps, context) if x.kernel in (kernel or WORKLOADS)
+    ]
     for number, x in enumerate(found, 1):
         print(f"[{number}/{len(found)}] ", end="", file=sys.stderr, flush=True)
         if not again and is_stored(x.kernel, x.shape, deployment.chip, store):

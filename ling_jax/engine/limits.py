@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.errors import LingError
 from ling_jax.model import Ling
-from ling_jax.modules.step import CacheSize
+from ling_jax.modules.step import PAGE_SIZE, CacheSize
+from sharding import Layout
 
-PAGE_SIZE = 128
 MAX_DRAFTS, MAX_SAVED_STATES = 3, 128
 DEFAULT_POOL_TOKENS, DEFAULT_SAVED_BYTES = 32768, 2**30  # when no budget is given
 
@@ -28,17 +28,34 @@ class Limits:
         return -(-self.max_num_seqs // self.replicas)
 
 
+def page_size(layout: Layout) -> int:
+    """The tokens in one of a sequence's pages, which lies across the cp ranks."""
+    return PAGE_SIZE * layout.cp
+
+
+def pages_for(tokens: int, layout: Layout) -> int:
+    return -(-tokens // page_size(layout))
+
+
+def sequence_bytes(model: Ling, drafts: int, tokens: int) -> int:
+    """The caches that one sequence takes on each device."""
+    layout = model.ops.layout
+    size = CacheSize(1, pages_for(tokens, layout), page_size(layout), drafts)
+    return rank_bytes(model.cache_shapes(size))
+
+
 def size_caches(model: Ling, limits: Limits) -> CacheSize:
     """A replica's slots and pages: always enough for one sequence of full length.
 
     Of what a budget leaves after that, slots take up to half, and pages the rest.
     """
+    layout = model.ops.layout
 
     def size(slots: int, pages: int) -> CacheSize:
-        return CacheSize(slots, pages, PAGE_SIZE, limits.drafts)
+        return CacheSize(slots, pages, page_size(layout), limits.drafts)
 
     slot, page = (max(1, rank_bytes(model.cache_shapes(x))) for x in (size(1, 0), size(0, 1)))
-    context, budget = -(-limits.max_model_len // PAGE_SIZE), limits.cache_bytes
+    context, budget = pages_for(limits.max_model_len, layout), limits.cache_bytes
     saved = MAX_SAVED_STATES if limits.prefix_caching else 0
     if budget is None:
         slots = limits.sequences + min(saved, DEFAULT_SAVED_BYTES // slot)

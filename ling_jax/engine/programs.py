@@ -14,7 +14,7 @@ from jax import Array
 
 from ling_jax.kernels.rows import Rows
 from ling_jax.model import Caches, Ling
-from ling_jax.modules.step import CacheSize, KdaCache, LayerCache, Step
+from ling_jax.modules.step import CacheSize, KdaCache, LayerCache, MlaCache, Step
 from sharding.axes import partition_spec
 
 # From a model, its caches and a step's arrays, to results and the updated caches.
@@ -67,10 +67,14 @@ def copy(model: Ling, caches: Caches, indices: Array) -> tuple[None, Caches]:
     """Copies a slot and a page in every layer. `indices` [1, 4] is a scheduler's `Copy`."""
     slots, pages = indices.reshape(2, 2)
 
-    def copied(cache: LayerCache) -> LayerCache:
-        source, target = slots if isinstance(cache, KdaCache) else pages
+    def move(pools: Any, pair: Array) -> Any:
         # As slices, XLA would fuse the two, and copy the whole pool to keep them apart.
-        return jax.tree.map(lambda x: x.at[target[None]].set(x[source[None]]), cache)
+        return jax.tree.map(lambda x: x.at[pair[1:]].set(x[pair[:1]]), pools)
+
+    def copied(cache: LayerCache) -> Any:
+        if isinstance(cache, KdaCache):
+            return move(cache, slots)
+        return MlaCache(*move((cache.pages, cache.index_keys), pages), move(cache.recent, slots))
 
     return None, tuple(map(copied, caches))
 

@@ -26,8 +26,19 @@ def causal_convolution(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[
     carried = jnp.stack([(history[:, t:] * taps[: reach - t]).sum(1) for t in range(reach)], 1)
     target = jnp.where(first < rows.lengths[:, None], rows.starts[:, None] + first, tokens)
     y = y.at[target].add(carried, mode="drop")
+    history = extend_history(history, last_tokens(x, rows, reach), rows.lengths)
+    return y, pool.at[rows.slots].set(history)
 
-    last = rows.lengths[:, None] - reach + first  # negative offsets are in the old history
-    recent = x[jnp.clip(rows.starts[:, None] + last, 0, tokens - 1)]
-    older = jnp.take_along_axis(history, jnp.minimum(last + reach, reach - 1)[..., None], axis=1)
-    return y, pool.at[rows.slots].set(jnp.where(last[..., None] >= 0, recent, older))
+
+def last_tokens(x: Array, rows: Rows, reach: int) -> Array:
+    """[rows, reach, channels]. Before a shorter row's first token come values of no meaning."""
+    places = (rows.starts + rows.lengths)[:, None] - reach + jnp.arange(reach)
+    return x[jnp.clip(places, 0, len(x) - 1)]
+
+
+def extend_history(history: Array, last: Array, lengths: Array) -> Array:
+    """Each row's history after `lengths` more tokens, of which these are the `last_tokens`."""
+    reach = history.shape[1]
+    places = (lengths[:, None] + jnp.arange(reach))[..., None]
+    older = jnp.take_along_axis(history, jnp.minimum(places, reach - 1), axis=1)
+    return jnp.where(places >= reach, last, older)

@@ -4,7 +4,7 @@ Modules run once on each rank, on that rank's slices. What the ranks must exchan
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax
@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 
+from ling_jax.kernels import sequence_parallel
 from ling_jax.kernels.attention import reference as attention_reference
 from ling_jax.kernels.attention.api import attend
-from ling_jax.kernels.attention.pages import append_latents
 from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.context_parallel import Context
 from ling_jax.kernels.convolution import causal_convolution
 from ling_jax.kernels.delta_rule import cpu as delta_rule_cpu
 from ling_jax.kernels.delta_rule.api import kda_rows
@@ -25,8 +26,10 @@ from ling_jax.kernels.dense.xla import lookup
 from ling_jax.kernels.experts import reference as experts_reference
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.sparse.attention import Index, attend_sparsely
+from ling_jax.kernels.sparse.keys import pool_keys
 from ling_jax.kernels.weight import Weight
-from sharding.axes import RULES
+from sharding.axes import RULES, SP
 from sharding.collectives import Group
 from sharding.devices import single_device_mesh
 from sharding.exchange import LocalExperts, Router, mix_across_ranks
@@ -63,6 +66,20 @@ class Operations:
         """All of [tokens, axis], from each rank's own columns."""
         return self._ranks(axis).all_gather(x, axis=1)
 
+    def split_rows(self, rows: Rows, tokens: int) -> Rows:
+        """This rank's piece of a step. Only prefill is split: every sp rank decodes all rows."""
+        if self.layout.sp == 1 or rows.is_decode:
+            return rows
+        size = -(-tokens // self.layout.sp)
+        return replace(rows.piece(self._pieces.index() * size, size), whole=rows)
+
+    def split_tokens(self, x: Array, rows: Rows) -> Array:
+        """This rank's piece of x [tokens, ...], where `rows` are from `split_rows`."""
+        return self._pieces.share(x) if rows.whole else x
+
+    def join_tokens(self, x: Array, rows: Rows, tokens: int) -> Array:
+        return self._pieces.all_gather(x)[:tokens] if rows.whole else x
+
     @jax.named_scope("embedding")
     def embed(self, token_ids: Array, table: Weight) -> Array:
         owner, row = jnp.divmod(token_ids, table.data.shape[0])
@@ -81,6 +98,8 @@ class Operations:
 
     def convolve(self, x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
         """KDA's short convolution and its SiLU, and the updated pool of histories."""
+        if rows.whole:
+            return sequence_parallel.convolve(self._pieces, self.convolve, x, taps, pool, rows)
         if self.backend == "cpu":
             return delta_rule_cpu.convolve(x, taps, pool, rows)
         y, pool = causal_convolution(x, taps, pool, rows)
@@ -94,6 +113,9 @@ class Operations:
         lower_bound: float | None,
     ) -> tuple[Array, Array]:
         """q, k, v, g and beta [tokens, heads, ...] to the output, and the updated state pool."""
+        if rows.whole:
+            kernel = partial(self.kda, lower_bound=lower_bound)
+            return sequence_parallel.kda(self._pieces, kernel, inputs, pool, rows)
         q, k, v, g, beta = inputs
         if self.backend != "cpu":  # whose kernel has no matmul to narrow them for
             inputs = q.astype(self.dtype), k.astype(self.dtype), v.astype(self.dtype), g, beta
@@ -110,35 +132,61 @@ class Operations:
         rows: Rows,
         page_table: Array,
         scale: float,
+        index: Index | None = None,
     ) -> tuple[Array, Array]:
         """MLA's output [tokens, heads, value], and the pages with this step's latents added.
 
         The up-projection is absorbed into the query and the output, so no key or value is formed.
+        With an `index`, each token attends only to those that it chooses.
         """
         (_, heads, plain), (outputs, rank) = q_plain.shape, up_projection.shape
         by_head = partial(
             project_heads, weight=up_projection, dtype=self.dtype, backend=self.backend
         )
         absorbed = by_head(q_plain, rows=range(plain), sums_rows=True)
-        q = jnp.concatenate([absorbed, q_rotary], axis=-1).astype(self.dtype)
-        pages = append_latents(pages, latents.astype(self.dtype), rows, page_table)
-        form = (
-            attention_reference.attend
-            if self.differentiable
-            else partial(attend, backend=self.backend)
-        )
-        mixed, _ = form(q, pages, rows, page_table, rank, scale)
+        context = Context(self.layout, rows, page_table, len(latents))
+        pages = context.append(pages, latents.astype(self.dtype))
+        q = context.gather_queries(jnp.concatenate([absorbed, q_rotary], -1).astype(self.dtype))
+        if index:
+            parts = attend_sparsely(q, pages, index, context, rank, scale, self.backend)
+        elif self.differentiable:
+            parts = attention_reference.attend(q, pages, rows, page_table, rank, scale)
+        else:
+            own, ways = context.rows_over(pages), self.layout.cp
+            parts = attend(q, pages, own, page_table, rank, scale, self.backend, None, ways)
+        mixed = context.merge(*parts, self.dtype)
         return by_head(mixed, rows=range(plain, outputs // heads), sums_rows=False), pages
+
+    def append_keys(self, keys: Array, pages: Array, rows: Rows, page_table: Array) -> Array:
+        """The indexer's pages, with a key added for each of this step's tokens."""
+        context = Context(self.layout, rows, page_table, len(keys))
+        return context.append(pages, keys.astype(self.dtype))
+
+    def append_pooled_keys(
+        self,
+        keys: Array,
+        gates: Array,
+        bias: Array,
+        pages: Array,
+        recent: Array,
+        rows: Rows,
+        page_table: Array,
+    ) -> tuple[Array, Array]:
+        """The same for each block that this step completes, and the updated `recent`."""
+        context = Context(self.layout, rows, page_table, len(keys))
+        entries = context.gather_step(jnp.concatenate([keys, gates], axis=-1))
+        pooled, places, recent = pool_keys(entries, bias, recent, rows.whole or rows)
+        return context.write(pages, pooled.astype(self.dtype), places), recent
 
     def mix_experts(
         self,
         x: Array,
-        real: Array,
+        rows: Rows,
         route: Router,
         matrices: tuple[Weight, Weight, Weight],
         limit: float | None,
     ) -> Array:
-        """The routed experts' weighted sum, as a term for `add_terms` over `mlp`."""
+        """The routed experts' weighted sum, as a term for `add_terms` over `mlp`. Padding gives 0."""
         form = (
             experts_reference.mix_experts
             if self.differentiable
@@ -149,7 +197,15 @@ class Operations:
             return form(x, chosen, weights, matrices, limit, self.dtype)
 
         experts = LocalExperts(matrices[0].data.shape[0], mix)
-        return mix_across_ranks(self.layout, x, real, route, experts, self.dtype)
+        # Ranks that all decode the same tokens take a share each, so that all get one result.
+        sharers = Group(self.layout, () if rows.whole else ("sp_ep",))
+        own, real = sharers.share(x), sharers.share(rows.locate(len(x))[2])
+        term = mix_across_ranks(self.layout, own, real, route, experts, self.dtype)
+        return sharers.all_gather(term)[: len(x)]
+
+    @property
+    def _pieces(self) -> Group:
+        return Group(self.layout, SP)
 
     def _ranks(self, axis: str | None) -> Group:
         return Group(self.layout, RULES[axis])

@@ -23,6 +23,7 @@ class Rows:
     slots: Array  # [rows] where its recurrent state lives
     # When set, row r starts at r * stride, so flat arrays reshape to [rows, stride].
     stride: int | None = field(default=None, metadata={"static": True})
+    whole: "Rows | None" = None  # the step's, if these are one sp rank's piece of them
 
     @property
     def count(self) -> int:
@@ -43,6 +44,13 @@ class Rows:
         row = jnp.sum(self.starts[1:] <= index[:, None], axis=1, dtype=jnp.int32)
         offset = index - self.starts[row]
         return row, offset, offset < self.lengths[row]
+
+    def piece(self, first: Array | int, tokens: int) -> "Rows":
+        """What lies in so many flat tokens from `first` on. A row outside them has length 0."""
+        bounds = self.starts, self.starts + self.lengths
+        starts, ends = (jnp.clip(x - first, 0, tokens) for x in bounds)
+        earlier = jnp.clip(first - self.starts, 0, self.lengths)
+        return Rows(starts, ends - starts, self.positions + earlier, self.slots)
 
     def gather(self, pool: Array) -> Array:
         """Each row's entry of a pool [slots, ...], or zeros for a fresh row."""

@@ -16,8 +16,10 @@ from ling_jax.kernels.backend import Backend
 SHIPPED = Path(__file__).with_name("schedules.json")
 # Sizes that change a schedule's speed but not its legality, each with the least and the greatest
 # ratio of the stored size to the wanted one. A matmul's blocks suit only a like matrix, and leave
-# cores idle on far fewer tokens. KDA's and MLA's suit any count of tokens and heads.
+# cores idle on far fewer tokens. Top-k's suit a like count of keys. KDA's and MLA's suit any count
+# of tokens and heads.
 _MATMUL = {"tokens": (0, 2), **dict.fromkeys(("inputs", "outputs", "experts"), (0.5, 2))}
+_TOP_K = {"tokens": (0, math.inf), "keys": (0.5, 2)}
 _HEADS = dict.fromkeys(("tokens", "heads"), (0, math.inf))
 
 _Schedule = TypeVar("_Schedule")
@@ -45,7 +47,7 @@ def tuned_schedule(
         return None
     if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:
         wanted.append((kernel, shape))
-    near = _HEADS if "heads" in shape else _MATMUL
+    near = _HEADS if "heads" in shape else _TOP_K if "k" in shape else _MATMUL
     values = ascend.tuned(kernel, shape, near=near, stores=[SHIPPED])
     try:
         return None if values is None else kind(**values)

@@ -85,3 +85,12 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: Array) -> Array:
         mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
         return x * lax.rsqrt(mean_square + self.epsilon) * self.weight[...]
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, axis: Axis, epsilon: float) -> None:
+        super().__init__(axis, epsilon)
+        self.bias = float32_parameter(axis)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x - x.mean(axis=-1, keepdims=True)) + self.bias[...]

@@ -19,7 +19,7 @@ class Layer(nnx.Module):
     def __init__(self, config: Config, ops: Operations, index: int, mla: bool, dense: bool) -> None:
         embed = ("embed", config.hidden_size)
         self.input_layernorm = RMSNorm(embed, config.rms_norm_eps)
-        self.attention: Any = MLA(config, ops) if mla else KDA(config, ops)
+        self.attention: Any = MLA(config, ops, index) if mla else KDA(config, ops)
         self.post_attention_layernorm = RMSNorm(embed, config.rms_norm_eps)
         self.mlp = (
             MLP(config, ops, config.intermediate_size, None) if dense else MoE(config, ops, index)
@@ -32,5 +32,5 @@ class Layer(nnx.Module):
             h = h + mixed
         with jax.named_scope("moe"):
             x = self.post_attention_layernorm(h)
-            h = h + (self.mlp(x, step.real) if isinstance(self.mlp, MoE) else self.mlp(x))
+            h = h + (self.mlp(x, step.rows) if isinstance(self.mlp, MoE) else self.mlp(x))
         return h, cache

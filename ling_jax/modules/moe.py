@@ -9,6 +9,7 @@ from jax import Array, lax
 from ling_jax.config import Config
 from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
 from ling_jax.modules.basic import (
     IndexedMatrix,
     Linear,
@@ -69,9 +70,9 @@ class Experts(nnx.Module):
         self.up_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
         self.down_proj = matrix(experts, embed, hidden, kind=IndexedMatrix)
 
-    def __call__(self, x: Array, real: Array, route: exchange.Router) -> Array:
+    def __call__(self, x: Array, rows: Rows, route: exchange.Router) -> Array:
         matrices = self.gate_proj.get_value(), self.up_proj.get_value(), self.down_proj.get_value()
-        return self.ops.mix_experts(x, real, route, matrices, self.limit)
+        return self.ops.mix_experts(x, rows, route, matrices, self.limit)
 
 
 class MoE(nnx.Module):
@@ -83,9 +84,9 @@ class MoE(nnx.Module):
         width = config.shared_expert_size
         self.shared_experts = MLP(config, ops, width, shared_limit) if width else None
 
-    def __call__(self, x: Array, real: Array) -> Array:
-        """x and the result are [tokens, embed]. Tokens that are not `real` go to no expert."""
-        term = self.experts(x, real, self._route)
+    def __call__(self, x: Array, rows: Rows) -> Array:
+        """x and the result are [tokens, embed]. Padding goes to no expert."""
+        term = self.experts(x, rows, self._route)
         if shared := self.shared_experts:  # one sum across the ranks serves both
             term += shared.down_proj.term(shared.hidden(x))
         return self.ops.add_terms(term, "mlp")

@@ -7,6 +7,8 @@ from jax import Array
 
 from ling_jax.kernels.rows import Rows
 
+PAGE_SIZE = 128  # the tokens in a rank's page
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -23,11 +25,6 @@ class Step:
         row, offset, _ = self.rows.locate(self.token_ids.shape[0])
         return self.rows.positions[row] + offset
 
-    @property
-    def real(self) -> Array:
-        """[tokens] false for padding."""
-        return self.rows.locate(self.token_ids.shape[0])[2]
-
 
 @dataclass(frozen=True)
 class CacheSize:
@@ -35,7 +32,7 @@ class CacheSize:
 
     slots: int
     pages: int
-    page_size: int = 128
+    page_size: int = PAGE_SIZE  # in tokens, of which each cp rank holds an equal run
     drafts: int = 0  # the most in a row of a tentative step
 
 
@@ -53,6 +50,9 @@ class KdaCache:
 @dataclass(frozen=True)
 class MlaCache:
     pages: Array  # [pages, page size, latent + rotary]
+    index_keys: Array | None = None  # a sparse layer's: [pages, page size / pool, width]
+    # If those are pooled, the last few tokens' keys and gates, in a ring: [slots, tokens, 2 width]
+    recent: Array | None = None
 
 
 LayerCache = KdaCache | MlaCache

@@ -2,9 +2,11 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 
-from ling_jax.engine.limits import MAX_DRAFTS, PAGE_SIZE
+from ling_jax.engine.limits import MAX_DRAFTS
+from ling_jax.modules.step import PAGE_SIZE
 from ling_jax.planner.inputs import PRESETS, Deployment, Workload
 from sharding import Layout, parse_layout
 
@@ -21,6 +23,7 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     words += ["--layout", str(deployment.layout), "--backend", "ascend"]
     words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
     words += _flags(prefill_chunk=workload.batched_tokens)
+    words += _rope_scaling(deployment, "--rope-scaling", lambda x: x)
     drafts = min(workload.drafts, MAX_DRAFTS)
     words += _flags(drafts=drafts) if drafts else []
     status = "It emulates the cards on a CPU, and has not been run on real weights."
@@ -30,8 +33,6 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
         words += _flags(chip=deployment.chip.name)
     else:
         status += " Add --chip with your chip's file."
-    if deployment.weights != "bfloat16":
-        status += f" It does not load {deployment.weights} checkpoints."
     return Command(shlex.join(words), False, status)
 
 
@@ -40,6 +41,9 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
     words = ["vllm", "serve", _checkpoint(deployment), "--trust-remote-code"]
     words += _flags(tensor_parallel_size=layout.tp, data_parallel_size=layout.dp)
     words += ["--enable-expert-parallel"] * (layout.ep > 1)
+    words += _flags(prefill_context_parallel_size=layout.sp) if layout.sp > 1 else []
+    words += _flags(decode_context_parallel_size=layout.cp) if layout.cp > 1 else []
+    words += _rope_scaling(deployment, "--hf-overrides", lambda x: {"rope_scaling": x})
     words += _flags(
         max_model_len=workload.context,
         max_num_seqs=workload.sequences(layout),
@@ -67,6 +71,14 @@ def _flags(**options: object) -> list[str]:
     return [x for key, value in options.items() for x in (f"--{key.replace('_', '-')}", str(value))]
 
 
+def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], object]) -> list[str]:
+    if not (yarn := deployment.config.yarn):
+        return []
+    values = {key: value for key, value in asdict(yarn).items() if value is not None}
+    scaling = {"rope_type": "yarn", "rope_theta": deployment.config.rope_theta} | values
+    return [flag, json.dumps(wrap(scaling))]
+
+
 def _checkpoint(deployment: Deployment) -> str:
     is_other_release = deployment.model in PRESETS.values() and deployment.weights != "bfloat16"
     return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
@@ -77,6 +89,7 @@ def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list
         "model": deployment.model == PRESETS["flash"],
         "layout": deployment.layout in map(parse_layout, ("a2", "a3")),
         "chip": deployment.chip.hbm_gib == 64,
+        "RoPE scaling": deployment.config.yarn is None,
         "weight format": deployment.weights == "bfloat16",
     }
     for name in ("context", "concurrency", "batched_tokens", "drafts", "memory_share"):
@@ -91,6 +104,8 @@ def _caveats(layout: Layout) -> list[str]:
             f"vLLM spreads the experts over all {layout.devices} ranks, so it has no exact match "
             f"for ep={layout.ep}."
         )
+    if layout.sp > 1 or layout.cp > 1:
+        caveats.append("Its context parallelism is not known to work for this architecture.")
     if layout.exchange != layout.topology.exchange or layout.all_reduce != "flat":
         caveats.append("It chooses its own exchange and all-reduce.")
     if layout.devices > layout.topology.devices // layout.topology.servers:

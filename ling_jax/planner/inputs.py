@@ -7,7 +7,7 @@ from typing import Any
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import find_chip
 from ling_jax.checkpoint.location import locate
-from ling_jax.config import Config, parse_config
+from ling_jax.config import Config, parse_config, with_rope_scaling
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
@@ -68,7 +68,11 @@ class Workload:
 
 
 def find_deployment(
-    model: str, layout: Layout, chip: str | None = None, weights: str | None = None
+    model: str,
+    layout: Layout,
+    chip: str | None = None,
+    weights: str | None = None,
+    rope_scaling: str | None = None,
 ) -> Deployment:
     """`model` is as for `read_model`. By default the chip is the layout's."""
     name, raw = read_model(model)
@@ -77,7 +81,7 @@ def find_deployment(
     weights = weights or _declared_format(quantisation)
     if weights not in FORMATS:
         raise LingError(f"The weight format is {weights!r:.60}. Choose {', '.join(FORMATS)}.")
-    config = parse_config(raw, model)
+    config = with_rope_scaling(parse_config(raw, model), rope_scaling)
     return Deployment(name, config, weights, layout, find_chip(chip or layout.topology.chip))
 
 
@@ -110,7 +114,13 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
     config = deployment.config
     deployment.layout.check(deployment.extents)
     for name, value, least, most, why in (
-        ("context", workload.context, 1, config.context_length, ", the model's own"),
+        (
+            "context",
+            workload.context,
+            1,
+            config.context_length,
+            ", the model's own. --rope-scaling stretches that",
+        ),
         ("prompt", workload.prompt_tokens, 1, workload.context, ", the context"),
         ("concurrency", workload.concurrency, 1, MAX_CONCURRENCY, ""),
         ("batched tokens", workload.batched_tokens, 1, MAX_BATCHED_TOKENS, ""),

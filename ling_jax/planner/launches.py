@@ -2,21 +2,23 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
-from ling_jax.engine.limits import PAGE_SIZE
+from ling_jax.engine.limits import page_size
 from ling_jax.engine.programs import Program
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.sparse.api import attend_gathered, index_scores, top_k
 from ling_jax.planner.graph import Call
+from ling_jax.planner.indices import Indices
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tasks import Task
 from ling_jax.planner.tracing import Batch, Trace, trace
@@ -24,7 +26,8 @@ from ling_jax.planner.tracing import Batch, Trace, trace
 # Attention over more (query tile, page) pairs than this is timed at two shorter contexts.
 MAX_ATTENTION_STEPS = 8192
 SHORTEST_SAMPLE = 16  # pages
-# With more tokens than this for each tp rank, other kernels are timed on that many and scaled up.
+MAX_SAMPLED_SCORES = 2**23  # for top-k
+# With more tokens than this for each sp and tp rank, other kernels are timed on that many and scaled up.
 MAX_RANK_TOKENS = 8192
 
 
@@ -52,15 +55,19 @@ class _Launches:
 
 
 def kernel_times(deployment: Deployment, program: Program, batch: Batch) -> dict[Task, float]:
-    """In microseconds. The kernels of one call share its time equally."""
-    short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * deployment.layout.tp))
+    """In microseconds, for one turn of any loop. The kernels of one call share its time equally."""
+    layout = deployment.layout
+    short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * layout.tp * layout.sp))
     traced, sampled = (trace(deployment, program, x) for x in (batch, short))
+    indices, short_indices = Indices(layout, traced, batch), Indices(layout, sampled, short)
     found: dict[Task, float] = {}
     for (call, tasks), sample in zip(_calls(traced).items(), _calls(sampled), strict=True):
-        if _is(call, attend):
-            time = _attention_us(deployment, traced, call, batch)
+        if rule := _BY_CONTEXT.get(call.equation.params["name"]):
+            time = rule(_Sampler(deployment, call, indices.operands(call)), batch)
         else:
-            time = _time_us(_launches(deployment, sampled, sample, short))
+            sampler = _Sampler(deployment, sample, short_indices.operands(sample))
+            is_experts = call.equation.params["name"] == mix_experts.__name__
+            time = _experts_us(sampler, short) if is_experts else sampler.time_us({})
             time *= batch.length / short.length
         found.update(dict.fromkeys(tasks, time / len(tasks)))
     return found
@@ -85,57 +92,98 @@ def _calls(traced: Trace) -> dict[Call, list[Task]]:
     return calls
 
 
-def _is(call: Call, operation: Any) -> bool:
-    return call.equation.params["name"] == operation.__name__
+@dataclass(frozen=True)
+class _Sampler:
+    """Times a call, with some of its int32 operands replaced."""
+
+    deployment: Deployment
+    call: Call
+    operands: list[Any]  # None where they are not known
+
+    def shape(self, number: int) -> tuple[int, ...]:
+        return tuple(self.call.equation.invars[number].aval.shape)
+
+    def time_us(self, changes: Mapping[int, Any]) -> float:
+        operands, equation = list(self.operands), self.call.equation
+        for number, value in changes.items():
+            operands[number] = np.broadcast_to(np.asarray(value, np.int32), self.shape(number))
+        known = tuple(None if x is None else x.tobytes() for x in operands)
+        return _time_us(_Launches(_text(equation), self.deployment.chip, known, equation))
 
 
-def _launches(
-    deployment: Deployment, traced: Trace, call: Call, batch: Batch, length: int | None = None
-) -> _Launches:
-    step = dict(zip(traced.step_values, jax.tree.leaves(batch.step(length)), strict=True))
-    operands = [step.get(value) for value in call.inputs]
-    if _is(call, mix_experts):
-        _, chosen, *_ = (x.aval for x in call.equation.invars)
-        assert chosen.dtype == jnp.int32
-        operands[1] = _balanced_choices(deployment, batch.tokens, chosen.size)
-    known = tuple(None if x is None else x.tobytes() for x in operands)
-    return _Launches(_text(call.equation), deployment.chip, known, call.equation)
+def _experts_us(call: _Sampler, batch: Batch) -> float:
+    """The rank gets its even share of the choices, and they fall on its experts at random."""
+    config, layout = call.deployment.config, call.deployment.layout
+    pieces = layout.mesh_shape["sp_ep"] if batch.is_decode else layout.sp
+    count = -(-batch.tokens * config.num_experts_per_tok // (layout.mesh_shape["tp_ep"] * pieces))
+    return call.time_us({1: _choices(config.num_experts // layout.ep, count, call.shape(1))})
 
 
 @lru_cache(maxsize=4)
-def _balanced_choices(deployment: Deployment, tokens: int, room: int) -> np.ndarray:
-    """The rank gets its even share of the choices, and they fall on its experts at random."""
-    config, layout = deployment.config, deployment.layout
-    experts = config.num_experts // layout.ep
-    count = -(-tokens * config.num_experts_per_tok // layout.mesh_shape["tp_ep"])
-    choices = np.full(room, experts, np.int32)
-    choices[:count] = np.random.default_rng(0).integers(experts, size=count)
+def _choices(experts: int, count: int, shape: tuple[int, ...]) -> np.ndarray:
+    choices = np.full(shape, experts, np.int32)
+    choices.flat[:count] = np.random.default_rng(0).integers(experts, size=count)
     return choices
 
 
-def _attention_us(deployment: Deployment, traced: Trace, call: Call, batch: Batch) -> float:
+def _attention_us(call: _Sampler, batch: Batch) -> float:
     """Time is linear in the number of queries, and in the mean of their contexts."""
+    lengths, positions = 3, 4  # among its operands
+    whole, start = (int(call.operands[number][0]) for number in (lengths, positions))
+    tile = max(1, AttentionSchedule().query_rows // call.shape(0)[1])
+    page = page_size(call.deployment.layout)
 
     def time(position: int, length: int) -> float:
-        sample = replace(batch, position=position)
-        return _time_us(_launches(deployment, traced, call, sample, length))
-
-    heads = deployment.config.num_attention_heads // deployment.layout.tp
-    tile = max(1, AttentionSchedule().query_rows // heads)
+        return call.time_us({positions: position, lengths: length})
 
     def pages_allowed(length: int) -> int:
         return max(MAX_ATTENTION_STEPS // (batch.rows * -(-length // tile)), SHORTEST_SAMPLE)
 
-    if batch.position + batch.length <= pages_allowed(batch.length) * PAGE_SIZE:
-        return time(batch.position, batch.length)
-    length = min(batch.length, 4 * deployment.chip.groups * tile)  # two tiles for each vector core
-    position = batch.position + (batch.length - length) // 2  # which keeps the mean context
+    if not whole or start + whole <= pages_allowed(whole) * page:
+        return time(start, whole)
+    length = min(whole, 4 * call.deployment.chip.groups * tile)  # two tiles for each vector core
+    position = start + (whole - length) // 2  # which keeps the mean context
     # A power of two, since the kernel takes pages in such groups.
-    far = 2 ** int(math.log2(pages_allowed(length))) * PAGE_SIZE
-    if position <= far:
-        return time(position, length) * batch.length / length
-    slope = (time(far, length) - time(far // 2, length)) / (far // 2)
-    return (time(far, length) + slope * (position - far)) * batch.length / length
+    far = 2 ** int(math.log2(pages_allowed(length))) * page
+    return _extended(lambda x: time(x, length), position, far) * whole / length
+
+
+def _scores_us(call: _Sampler, batch: Batch) -> float:
+    counts, page = call.operands[-1], call.shape(2)[1]
+    far = max(MAX_ATTENTION_STEPS // len(counts), 8 * SHORTEST_SAMPLE) * page
+    return _extended(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
+
+
+def _top_k_us(call: _Sampler, batch: Batch) -> float:
+    counts = call.operands[-1]
+    far = max(MAX_SAMPLED_SCORES // len(counts), 4096)
+    return _extended(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
+
+
+def _gathered_us(call: _Sampler, batch: Batch) -> float:
+    """The chosen latents lie at random, and the cp ranks have equal shares."""
+    dsa, (pages, page, _), counts = call.deployment.config.dsa, call.shape(1), call.operands[-1]
+    assert dsa
+    if counts is None:
+        context = batch.position + (batch.length + 1) // 2
+        counts = -(-min(context, dsa.index_topk) // call.deployment.layout.cp)
+    blocks = np.random.default_rng(0).integers(pages * page // dsa.index_kpool, size=call.shape(2))
+    return call.time_us({2: blocks * dsa.index_kpool, -1: counts})
+
+
+def _extended(time: Callable[[int], float], size: int, far: int) -> float:
+    """Past `far`, along the line through there and half way."""
+    if size <= far:
+        return time(size)
+    return time(far) + (time(far) - time(far // 2)) * (size - far) / (far - far // 2)
+
+
+_BY_CONTEXT = {
+    attend.__name__: _attention_us,
+    index_scores.__name__: _scores_us,
+    top_k.__name__: _top_k_us,
+    attend_gathered.__name__: _gathered_us,
+}
 
 
 def _text(equation: Any) -> str:

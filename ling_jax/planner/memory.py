@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
 from ling_jax.engine import programs
-from ling_jax.engine.limits import PAGE_SIZE
+from ling_jax.engine.limits import page_size, pages_for
 from ling_jax.modules.step import CacheSize, KdaCache, MlaCache
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Deployment, Workload
@@ -22,6 +22,7 @@ class Memory:
     kda_state: int
     convolution_history: int
     latent_cache: int
+    index_cache: int  # sparse attention's keys
     mtp_weights: int
     mtp_latent_cache: int
     rollback: int  # a copy of the state and the history for each draft
@@ -46,10 +47,6 @@ class Fit:
     latent_bytes_per_token_with_mtp: int
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
     model, config, drafts = abstract_model(deployment), deployment.config, workload.drafts
     weights = {False: 0, True: 0}  # by whether they are the MTP layer's
@@ -57,22 +54,23 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
         is_mtp = parameter.name.startswith(f"model.layers.{config.num_hidden_layers}.")
         weights[is_mtp] += packed_bytes(parameter, config, FORMATS[deployment.weights])
 
-    unit = model.cache_shapes(CacheSize(slots=1, pages=1, page_size=1))
+    layout, page = deployment.layout, page_size(deployment.layout)
+    unit = model.cache_shapes(CacheSize(slots=1, pages=1, page_size=page))
     main, mtp = unit[: config.num_hidden_layers], unit[config.num_hidden_layers :]
     state = rank_bytes([x.states for x in main if isinstance(x, KdaCache)])
     history = rank_bytes([x.histories for x in main if isinstance(x, KdaCache)])
-    latent = rank_bytes([x for x in main if isinstance(x, MlaCache)])
-    mtp_latent = rank_bytes(mtp) if drafts else 0
+    latent, mtp_latent = (
+        rank_bytes([x.pages for x in part if isinstance(x, MlaCache)]) for part in (main, mtp)
+    )
+    paged = [x for x in (unit if drafts else main) if isinstance(x, MlaCache)]
+    keys, recent = rank_bytes([x.index_keys for x in paged]), rank_bytes([x.recent for x in paged])
 
     # The largest step sets the workspace. A batch of decodes adds only its logits to that.
     tokens = workload.batched_tokens
-    pages = pages_for(max(workload.context, tokens))
+    pages = pages_for(max(workload.context, tokens), layout)
     largest = trace(deployment, programs.forward, Batch(1, tokens, 0, pages, is_decode=False))
     peak, logits = peak_activations(largest.tasks, largest.results), largest.results[1].size
-    workspace, context = (
-        kernel_workspace(deployment, largest),
-        pages_for(workload.context) * PAGE_SIZE,
-    )
+    workspace, context = kernel_workspace(deployment, largest), pages_for(workload.context, layout)
 
     def memory(sequences: int) -> Memory:
         return Memory(
@@ -80,8 +78,9 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
             kda_state=sequences * state,
             convolution_history=sequences * history,
             latent_cache=sequences * context * latent,
+            index_cache=sequences * (context * keys + recent),
             mtp_weights=weights[True] if drafts else 0,
-            mtp_latent_cache=sequences * context * mtp_latent,
+            mtp_latent_cache=sequences * context * mtp_latent if drafts else 0,
             rollback=sequences * drafts * (state + history),
             activations=peak + sequences * (1 + drafts) * logits,
             kernel_workspace=workspace,
@@ -98,6 +97,6 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
         min(most, tokens // (1 + drafts)) * deployment.layout.dp,
         state,
         history,
-        latent,
-        latent + rank_bytes(mtp),
+        -(-latent // page),
+        -(-(latent + mtp_latent) // page),
     )

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ling_jax.engine import programs
+from ling_jax.engine.limits import pages_for
 from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
-from ling_jax.planner.inputs import Deployment, Workload, check_inputs
-from ling_jax.planner.memory import Fit, fit_memory, pages_for
+from ling_jax.planner.inputs import PRESETS, Deployment, Workload, check_inputs
+from ling_jax.planner.memory import Fit, fit_memory
 from ling_jax.planner.timing import Pass, Timing, time_passes
 from ling_jax.planner.tracing import Batch
 from sharding.axes import TP
@@ -52,8 +53,8 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
 
 def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Speed:
     overlap, rollback = workload.overlap, memory.rank_bytes.rollback
-    prefill = time_passes(deployment, _prefill(workload), overlap)
-    step = time_passes(deployment, _decode(deployment, workload), overlap, rollback)
+    prefill = time_passes(deployment, prefill_passes(deployment, workload), overlap)
+    step = time_passes(deployment, decode_passes(deployment, workload), overlap, rollback)
     tokens = sum(workload.acceptance**kept for kept in range(workload.drafts + 1))
     prompts = min(deployment.layout.dp, workload.concurrency)
     return Speed(
@@ -67,9 +68,9 @@ def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Spee
     )
 
 
-def _prefill(workload: Workload) -> list[Pass]:
+def prefill_passes(deployment: Deployment, workload: Workload) -> list[Pass]:
     """A chunk's time is linear in its position, so the middle one stands for all that are full."""
-    size, pages = workload.batched_tokens, pages_for(workload.context)
+    size, pages = workload.batched_tokens, pages_for(workload.context, deployment.layout)
     full, rest = divmod(workload.prompt_tokens, size)
     chunks = [(size, (full - 1) * size // 2, full), (rest, full * size, 1)]
     return [
@@ -80,9 +81,10 @@ def _prefill(workload: Workload) -> list[Pass]:
     ]
 
 
-def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
+def decode_passes(deployment: Deployment, workload: Workload) -> list[Pass]:
     rows, length = workload.sequences(deployment.layout), 1 + workload.drafts
-    batch = Batch(rows, length, workload.context - length, pages_for(workload.context), True)
+    pages = pages_for(workload.context, deployment.layout)
+    batch = Batch(rows, length, workload.context - length, pages, is_decode=True)
     if not workload.drafts:
         return [Pass(programs.forward, batch)]
     # The MTP layer catches up with the verified tokens, then runs again for each further draft.
@@ -113,6 +115,10 @@ def _notes(deployment: Deployment, workload: Workload) -> list[str]:
             f" So {deployment.weights} weights are counted as packed, by the published format, and "
             "must be widened for each matmul. Times are those of bfloat16."
         )
+    if deployment.config.dsa:
+        notes.append("Assumed: the latents that a token chooses lie at random, over all cp ranks.")
+    if deployment.config.yarn and deployment.model in PRESETS.values():
+        notes.append("The makers use YaRN only to reach 262,144 tokens. No 1M setting is official.")
     if workload.drafts:
         notes.append(f"Assumed: a draft is accepted {workload.acceptance:.0%} of the time.")
     if layout.all_reduce == "hierarchical" and Group(layout, TP).neighbours == 1:

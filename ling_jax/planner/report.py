@@ -51,12 +51,13 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
 def _heading(plan: Plan) -> Iterator[str]:
     deployment, layout, workload = plan.deployment, plan.deployment.layout, plan.workload
     exchange = f", {layout.exchange.replace('_', '-')} exchange" if layout.ep > 1 else ""
+    long = "".join(f", {x} {getattr(layout, x)}" for x in ("sp", "cp") if getattr(layout, x) > 1)
     yield (
         f"{deployment.model} in {deployment.weights} on {layout.devices} x {deployment.chip.name}, "
         f"topology {layout.topology.name}"
     )
     yield (
-        f"Layout: dp {layout.dp}, tp {layout.tp}, ep {layout.ep}{exchange}, "
+        f"Layout: dp {layout.dp}{long}, tp {layout.tp}, ep {layout.ep}{exchange}, "
         f"{layout.all_reduce} all-reduce"
     )
     yield (
@@ -69,12 +70,16 @@ def _memory(plan: Plan) -> Iterator[str]:
     fit, held, workload = plan.memory, plan.memory.rank_bytes, plan.workload
     state, history = fit.kda_state_bytes_per_sequence, fit.convolution_bytes_per_sequence
     latent, with_mtp = fit.latent_bytes_per_token, fit.latent_bytes_per_token_with_mtp
+    cp = plan.deployment.layout.cp
+    where = f"spread over {cp} ranks" if cp > 1 else "on every tp rank"
     rows = [
         ("Weights", held.weights, "exact"),
         ("KDA state", held.kda_state, f"exact; {format_bytes(state)} a sequence"),
         ("Convolution history", held.convolution_history, f"exact; {format_bytes(history)} each"),
-        ("Latent cache", held.latent_cache, f"exact; {latent:,} B a token, on every tp rank"),
+        ("Latent cache", held.latent_cache, f"exact; {latent:,} B a token, {where}"),
     ]
+    if held.index_cache:
+        rows.append(("Index keys", held.index_cache, "exact"))
     if workload.drafts:
         weights = format_bytes(held.weights + held.mtp_weights)
         rows += [

@@ -16,7 +16,7 @@ from sharding.exchange import balanced_share
 
 _SELECTIONS = ("gather", "slice", "dynamic_slice", "split")  # read no more than they give
 _FILLS = ("broadcast_in_dim", "iota")  # cheaper to repeat than to store
-_NEVER_INLINED = ("dot_general", "sort", "top_k", "cumsum", "scatter", "reduce_", "argm")
+_NEVER_INLINED = ("dot_general", "sort", "top_k", "cumsum", "scatter", "reduce_", "argm", "scan")
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,8 +62,10 @@ def time_passes(
         for task, time in times.items():
             parts[_part(task)] += run.count * time
             if collective := task.collective:
-                sizes = collective.size, _balanced(task).size
-                uses[_place(task), collective.kind, collective.ranks, *sizes, time] += run.count
+                sizes, each = (collective.size, _balanced(task).size), time / task.node.turns
+                uses[_place(task), collective.kind, collective.ranks, *sizes, each] += (
+                    run.count * task.node.turns
+                )
         if overlap:
             hidden += run.count * max(0, sum(times.values()) - overlapped_us(times))
     parts["communication"] -= hidden
@@ -110,7 +112,7 @@ def _task_times(deployment: Deployment, program: Program, batch: Batch) -> dict[
             return link_us(_balanced(task))
         return kernels[task] if task.is_kernel else _glue_us(task, deployment.chip)
 
-    return {task: time(task) for task in trace(deployment, program, batch).tasks}
+    return {task: time(task) * task.node.turns for task in trace(deployment, program, batch).tasks}
 
 
 def _balanced(task: Task) -> Collective:

@@ -11,7 +11,7 @@ import numpy as np
 import ascend_xla_backend as ascend
 from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.engine import programs
-from ling_jax.engine.limits import PAGE_SIZE
+from ling_jax.engine.limits import page_size
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
 from ling_jax.model import Ling
@@ -36,12 +36,9 @@ class Batch:
     def tokens(self) -> int:
         return self.rows * self.length
 
-    def step(self, length: int | None = None) -> Step:
-        """With `length`, the rows are that short, and the rest of the step is padding."""
+    def step(self) -> Step:
         index = np.arange(self.rows, dtype=np.int32)
-        lengths, positions = (
-            np.full_like(index, x) for x in (length or self.length, self.position)
-        )
+        lengths, positions = (np.full_like(index, x) for x in (self.length, self.position))
         rows: Any = index * self.length, lengths, positions, index
         arrays: Any = (
             np.zeros(self.tokens, np.int32),
@@ -76,7 +73,7 @@ def trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Tr
 @lru_cache(maxsize=8)
 def _trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Trace:
     model, replicas = abstract_model(deployment), deployment.layout.dp
-    size = CacheSize(batch.rows, batch.rows * batch.pages, PAGE_SIZE)
+    size = CacheSize(batch.rows, batch.rows * batch.pages, page_size(deployment.layout))
     held = programs.weights_of(model), model.cache_shapes(size)
     hidden = jax.ShapeDtypeStruct((batch.tokens, deployment.config.hidden_size), jnp.float32)
     given = [hidden] * (program is programs.draft)

@@ -58,6 +58,7 @@ def _shrink(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
         "layer_types": ["linear_attention", "full_attention"],
         "first_k_dense_replace": 1,
         "num_nextn_predict_layers": 0,
+        "dsa_config": config.get("dsa_config") and {"index_head_dim": 16, "index_topk": 16},
         "quantization_config": None,
         "eos_token_id": None,
     }

@@ -3,19 +3,24 @@
 from collections.abc import Iterator, Sequence
 
 from ling_jax.engine import programs
-from ling_jax.engine.limits import PAGE_SIZE
+from ling_jax.engine.limits import pages_for
 from ling_jax.kernels.tuned import wanted_schedules
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tracing import Batch, trace
-from ling_jax.tuning.workloads import WORKLOADS, Workload
+from ling_jax.tuning.workload import Workload
+from ling_jax.tuning.workloads import WORKLOADS
 
 
 def workloads_of(
-    deployment: Deployment, sequences: Sequence[int], prompts: Sequence[int]
+    deployment: Deployment, sequences: Sequence[int], prompts: Sequence[int], context: int = 1
 ) -> Iterator[Workload]:
-    """For decoding each number of `sequences`, and for prefilling each length of `prompts`."""
-    batches = [Batch(count, 1, 0, 1, is_decode=True) for count in sequences]
-    batches += (Batch(1, n, 0, -(-n // PAGE_SIZE), is_decode=False) for n in prompts)
+    """For decoding each number of `sequences`, and for prefilling each length of `prompts`.
+
+    Only top-k's shape depends on the longest `context`.
+    """
+    pages = pages_for(max([context, *prompts]), deployment.layout)
+    batches = [Batch(count, 1, 0, pages, is_decode=True) for count in sequences]
+    batches += (Batch(1, n, 0, pages, is_decode=False) for n in prompts)
     with wanted_schedules() as keys:
         for batch in batches:
             trace(deployment, programs.forward, batch)

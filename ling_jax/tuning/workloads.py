@@ -5,8 +5,7 @@ for which the tuner draws standard normal values, so each function first brings 
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,33 +24,11 @@ from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense import api as dense
 from ling_jax.kernels.dense import schedule as matmul_schedule
 from ling_jax.kernels.experts.api import mix_experts
-from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, to_storage
+from ling_jax.tuning import sparse
+from ling_jax.tuning.workload import Workload, against_xla, equal_rows
 
 LOWER_BOUND = -5.0
-
-
-@dataclass(frozen=True)
-class Workload:
-    """`function(*arguments, **schedule)`. The model looks for its schedule by kernel and shape."""
-
-    kernel: str
-    shape: dict[str, Any]
-    function: Callable[..., Any]
-    reference: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    space: Mapping[str, tuple[Any, ...]]
-
-
-def _against_xla(run: Callable[..., Any], kind: Callable[..., Any]) -> tuple[Any, Any]:
-    """A function and its reference, from `run(backend, schedule, *arguments)`."""
-    return lambda *x, **schedule: run("ascend", kind(**schedule), *x), partial(run, "xla", None)
-
-
-def _rows(count: int, length: int, position: int) -> Rows:
-    index: Any = np.arange(count, dtype=np.int32)
-    lengths, positions = (np.full_like(index, n) for n in (length, position))
-    return Rows(index * length, lengths, positions, index, stride=1 if length == 1 else None)
 
 
 def _kda(
@@ -84,7 +61,7 @@ def _kda(
     forms = {"form": ("chunked", "staged"), "chunk": (32, 64, 128)}
     space = {"form": ("recurrent",)} if is_decode else forms
     return Workload(
-        *kda_schedule.tuning_key(q, state, _rows(batch, time, 1)),
+        *kda_schedule.tuning_key(q, state, equal_rows(batch, time, 1)),
         function,
         reference,
         (inputs, state),
@@ -105,7 +82,7 @@ def _mla(
     """Each sequence has `context` latents when this step has added its own."""
     count, length = (tokens, 1) if is_decode else (1, tokens)
     context = max(context, length)
-    rows, each = _rows(count, length, context - length), -(-context // page)
+    rows, each = equal_rows(count, length, context - length), -(-context // page)
     table: Any = np.arange(count * each, dtype=np.int32).reshape(count, each)
 
     def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
@@ -118,7 +95,7 @@ def _mla(
     )
     return Workload(
         *attention_schedule.tuning_key(arguments[0], arguments[1], rows, rank),
-        *_against_xla(run, attention_schedule.AttentionSchedule),
+        *against_xla(run, attention_schedule.AttentionSchedule),
         arguments,
         {"pages": (2, 4, 8)}
         | ({"splits": (2, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
@@ -138,7 +115,7 @@ def matmul(
     arguments: Any = Shaped((tokens, inputs), dtype), Shaped((outputs, inputs), dtype)
     return Workload(
         *matmul_schedule.tuning_key(tokens, arguments[1], arguments[0].dtype),
-        *_against_xla(run, matmul_schedule.MatmulSchedule),
+        *against_xla(run, matmul_schedule.MatmulSchedule),
         arguments,
         {
             "rows": (64, 128, 256, 512, 1536),
@@ -169,7 +146,7 @@ def experts(
     up: Any = Shaped((experts, outputs, inputs), dtype)
     return Workload(
         *matmul_schedule.tuning_key(tokens, up, x.dtype),
-        *_against_xla(run, matmul_schedule.MatmulSchedule),
+        *against_xla(run, matmul_schedule.MatmulSchedule),
         (x, Shaped(chosen.shape, "f4"), up, up, Shaped((experts, inputs, outputs), dtype)),
         {"rows": (32, 64, 128, 256), "columns": (128, 256, 512), "depth": (8192,)},
     )
@@ -180,6 +157,9 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "kda_decode": partial(_kda, True, tokens=32),
     "mla_prefill": partial(_mla, False, tokens=4096),
     "mla_decode": partial(_mla, True, tokens=32),
+    "index_scores": sparse.index_scores,
+    "top_k": sparse.top_k,
+    "mla_gathered": sparse.gathered,
     "matmul": matmul,
     "experts": experts,
 }

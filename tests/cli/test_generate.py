@@ -149,3 +149,10 @@ def test_bad_input_gets_a_message_and_no_output(
     (tmp_path / "p.jsonl").write_text(content)
     result = run(*arguments)
     assert message in result.error and not result.out
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_any_weight_is_read(run, tmp_path):
+    folder = small_checkpoint(tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    result = run("--model", folder, "--max-model-len", 4, "--token-ids", "1,2,3,4")
+    assert re.search(r"needs at least [\d,]+ bytes.*raise max_model_len", result.error)

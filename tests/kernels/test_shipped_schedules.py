@@ -75,7 +75,7 @@ def test_pallas_comes_close_to_the_hand_scheduled_programs(row, chip, workload, 
 def test_every_kernel_that_the_model_launches_was_tuned(model, layout, chip):
     shipped = [(x.kernel, x.shape) for x in ENTRIES if x.chip == chip]
     found = list(workloads_of(find_deployment(model, parse_layout(layout)), [32], [512]))
-    assert {x.kernel for x in found} == set(WORKLOADS)
+    assert {x.kernel for x in found} == set(WORKLOADS) - {"index_scores", "top_k", "mla_gathered"}
     assert [x.shape for x in found if (x.kernel, x.shape) not in shipped] == []
 
 

@@ -21,6 +21,9 @@ pytestmark = pytest.mark.slow  # each layout is compiled afresh
         ("dp=2,tp=4,ep=8", "xla"),
         ("dp=8,ep=8,exchange=all_to_all", "xla"),
         ("dp=3,tp=2,ep=2", "xla"),
+        ("tp=8,cp=8", "cpu"),
+        ("sp=4,cp=4", "xla"),
+        ("sp=2,tp=4,cp=8", "ascend"),
     ],
 )
 def test_a_layout_gives_the_golden_logits_and_greedy_tokens(layout, backend):
@@ -28,7 +31,7 @@ def test_a_layout_gives_the_golden_logits_and_greedy_tokens(layout, backend):
     llm = LLM(DATA / "flash-shaped", backend, "float32", layout, prefill_chunk=75)
     ids = expected["input_ids"]
     assert np.abs(llm.logits(ids) - expected["logits"]).max() < 2e-4
-    if llm.layout.dp == 2:
+    if 2 in (llm.layout.dp, llm.layout.sp):
         assert np.abs(llm.mtp_logits(ids) - expected["mtp_logits"]).max() < 2e-4
     assert llm.generate([ids], GREEDY)[0].token_ids == expected["greedy_ids"].tolist()
 

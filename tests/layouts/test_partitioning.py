@@ -45,7 +45,7 @@ def test_states_and_histories_are_split_and_tp_copies_the_latents():
     kda, mla = caches[0], caches[5]
     assert (kda.states.shape, by_rank(kda.states)[0].shape) == ((4, 8, 32, 32), (2, 2, 32, 32))
     assert (kda.histories[0].shape, by_rank(kda.histories[0])[0].shape) == ((4, 3, 256), (2, 3, 64))
-    assert (mla.pages.shape, by_rank(mla.pages)[0].shape) == ((8, 128, 64), (4, 128, 64))
+    assert (mla.pages.shape, by_rank(mla.pages)[0].shape) == ((32, 128, 64), (4, 128, 64))
 
 
 def test_a_split_tensor_is_read_only_in_slices_and_each_once(monkeypatch):

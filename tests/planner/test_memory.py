@@ -25,14 +25,15 @@ def bytes_on_each_device(arrays):
     return list(held.values())
 
 
-@pytest.mark.parametrize("layout", ["tp=1", "a3", "dp=2,tp=4,ep=2"])
+@pytest.mark.parametrize("layout", ["tp=1", "a3", "dp=2,tp=4,ep=2", "sp=2,tp=2,cp=2,ep=4"])
 def test_planned_bytes_are_those_really_on_each_device(layout, tmp_path):
-    folder = small_checkpoint(tmp_path / "model", num_nextn_predict_layers=1)
+    dsa = {"index_kpool": 4, "index_topk": 16} if "cp" in layout else None
+    folder = small_checkpoint(tmp_path / "model", num_nextn_predict_layers=1, dsa_config=dsa)
     llm = LLM(folder, layout=layout, max_model_len=300, max_num_seqs=5)
     workload = Workload(context=300, concurrency=5, batched_tokens=16)
     plan = fit_memory(find_deployment(str(folder), llm.layout), workload).rank_bytes
     caches = plan.kda_state + plan.convolution_history + plan.latent_cache + plan.mtp_latent_cache
-    devices = llm.layout.devices
+    caches, devices = caches + plan.index_cache, llm.layout.devices
     assert bytes_on_each_device(llm._engine.runner.caches) == [caches] * devices
     assert (
         bytes_on_each_device(weights_of(llm._model)) == [plan.weights + plan.mtp_weights] * devices

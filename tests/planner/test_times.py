@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from ling_jax.config import Dsa
 from ling_jax.engine import programs
 from ling_jax.planner import launches
 from ling_jax.planner.graph import Value, flatten
@@ -120,3 +121,33 @@ def test_every_measured_collective_is_modelled_and_the_fitted_ones_closely():
     rows = compare_collectives()
     assert [row.schedule for row in rows] == ["C1"] + ["C3"] * 4 + ["C4"] * 4
     assert all(abs(row.error) < (0.05 if row.fitted else 0.5) for row in rows)
+
+
+def test_cp_divides_long_attention_and_adds_three_collectives():
+    passes = [Pass(programs.forward, Batch(1, 1, 2**18 - 1, 2**11, is_decode=True))]
+    plain, spread = (time_passes(flash(x), passes, False) for x in ("a2", "a2,cp=8"))
+    assert [(x.kind, x.padded_bytes) for x in spread.collectives if x.place == "mla"] == [
+        ("all-gather", 32 * 576 * 2),
+        ("all-gather", 8 * 32 * 4),
+        ("reduce-scatter", 32 * 512 * 2),
+        ("all-reduce", HIDDEN * 2),
+    ]
+    read_ms = 2**18 * 576 * 2 / 1600e6
+    assert plain.parts_ms["mla"] - spread.parts_ms["mla"] > 0.75 * read_ms
+
+
+@pytest.mark.slow
+def test_sp_divides_a_prompts_work():
+    passes = [Pass(programs.forward, Batch(1, 4096, 0, 32, is_decode=False))]
+    whole, split = (time_passes(flash(x), passes, False) for x in ("tp=2,ep=2", "sp=4,tp=2,ep=8"))
+    assert all(0.2 < split.parts_ms[x] / whole.parts_ms[x] < 0.6 for x in ("kda", "mla", "moe"))
+
+
+@pytest.mark.slow
+def test_sparse_prefill_counts_every_turn_of_its_loop():
+    deployment = flash("a2,cp=8")
+    sparse = replace(deployment, config=replace(deployment.config, dsa=Dsa((1,), 32, 128, 256, 1)))
+    prefill = time_passes(sparse, [Pass(programs.forward, Batch(1, 384, 8192, 9, False))], False)
+    assert (3, 8 * 2 * 128 * 256 * 4) in [(x.count, x.padded_bytes) for x in prefill.collectives]
+    spent = sum(x.count * x.time_us for x in prefill.collectives) / 1000
+    assert prefill.parts_ms["communication"] == pytest.approx(spent)

@@ -100,7 +100,8 @@ def test_a_body_that_never_arrives_is_given_up_on(api, monkeypatch):
 
 
 def test_vllms_options_are_translated():
-    assert choose_layout(None, 4, 2, ep=True) == "dp=2,tp=4,ep=8"
+    assert choose_layout(None, 4, 2, ep=True) == "dp=2,sp=1,tp=4,ep=8,cp=1"
+    assert choose_layout(None, 4, None, ep=True, sp=2, cp=8) == "dp=1,sp=2,tp=4,ep=8,cp=8"
     assert choose_drafts(None, '{"method": "mtp", "num_speculative_tokens": 3}') == 3
     assert [parse_bytes("", x) for x in ("7", "1.5GiB", "2 kb")] == [7, 3 * 2**29, 2000]
 

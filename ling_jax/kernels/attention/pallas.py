@@ -20,11 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.attention.softmax import NO_PEAK, merge
 from ling_jax.kernels.pallas import Ref, dot
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
-
-NO_PEAK = -1e30  # finite, so that a split which has seen no key yet makes no NaN
 
 
 class Tiles(NamedTuple):
@@ -52,14 +51,15 @@ def _kernel(
     *refs: Ref,
     heads: int,
     scale: float,
+    span: int,
     schedule: AttentionSchedule,
 ) -> None:
     *page_refs, o_ref, log_sum_ref, peak_ref, total_ref = refs
     tiles = Tiles(row_ref, first_ref, length_ref, wide_ref, steps_ref)
     tile, half, split, step = map(pl.program_id, range(4))
     (queries, rank), page_size, dtype = o_ref.shape, page_refs[0].shape[0], q_ref.dtype
-    round_start = tiles.round_at(tile, step, schedule.pages) * schedule.splits * page_size
-    page_start = round_start + split * page_size
+    round_start = tiles.round_at(tile, step, schedule.pages) * schedule.splits * span
+    page_start = round_start + split * span
 
     def score(page_ref: Ref) -> Array:
         return dot(q_ref[...], from_storage(page_ref[...]), dtype, contracted=(1, 1)) * scale
@@ -94,7 +94,7 @@ def _kernel(
         add([score(ref) for ref in page_refs], [from_storage(ref[:, :rank]) for ref in page_refs])
 
     is_masked = (wide_ref[tile] <= step) & (step < steps_ref[tile])
-    is_inside = round_start + schedule.splits * page_size <= length_ref[tile]
+    is_inside = round_start + schedule.splits * span <= length_ref[tile]
     pl.when(is_masked & is_inside)(partial(add_masked, False))
     pl.when(is_masked & ~is_inside)(partial(add_masked, True))
 
@@ -106,19 +106,20 @@ def _kernel(
 
 
 def _plan_tiles(
-    rows: Rows, tokens: int, size: int, page_size: int, schedule: AttentionSchedule
+    rows: Rows, tokens: int, size: int, span: int, schedule: AttentionSchedule
 ) -> tuple[Array, Tiles]:
     """For tiles of `size` tokens: how many are in use, and the most that there could be."""
     most = min(tokens, (tokens + rows.count * (size - 1)) // size)
     count, row, index = enumerate_tiles(-(-rows.lengths // size), most)
     first, length = rows.positions[row] + index * size, (rows.positions + rows.lengths)[row]
-    round_size = schedule.splits * page_size
-    wide = (first + 1) // (schedule.pages * round_size)
-    steps = pl.cdiv(jnp.minimum(first + size, length), round_size) - wide * (schedule.pages - 1)
+    round_size = schedule.splits * span
+    wide = jnp.maximum(first + 1, 0) // (schedule.pages * round_size)
+    rounds = pl.cdiv(jnp.maximum(jnp.minimum(first + size, length), 1), round_size)
+    steps = rounds - wide * (schedule.pages - 1)
     return count, Tiles(row, first, length, wide, jnp.where(jnp.arange(most) < count, steps, 0))
 
 
-def _page_index(number: int, page_size: int, schedule: AttentionSchedule) -> Callable[..., Any]:
+def _page_index(number: int, span: int, schedule: AttentionSchedule) -> Callable[..., Any]:
     """For a step's page `number`. One that the step does not use stays put, and fetches nothing."""
 
     def index(tile: Array, _: Array, split: Array, step: Array, *refs: Ref) -> Any:
@@ -126,7 +127,7 @@ def _page_index(number: int, page_size: int, schedule: AttentionSchedule) -> Cal
         uses = tiles.wide[tile] if number else tiles.steps[tile]
         step = jnp.minimum(step, jnp.maximum(uses - 1, 0))
         page = (tiles.round_at(tile, step, schedule.pages) + number) * schedule.splits + split
-        last = lax.div(tiles.length[tile] - 1, page_size)
+        last = lax.div(jnp.maximum(tiles.length[tile] - 1, 0), span)
         return table[tiles.row[tile], jnp.minimum(page, last)], 0, 0
 
     return index
@@ -139,16 +140,17 @@ def attend(
     page_table: Array,
     rank: int,
     scale: float,
+    ways: int,
     schedule: AttentionSchedule,
     interpret: bool,
 ) -> tuple[Array, Array]:
     """As `xla.attend`."""
     (tokens, heads, width), (_, page_size, _) = q.shape, pages.shape
-    longest, splits = rows.stride or tokens, schedule.splits
+    longest, splits, span = rows.stride or tokens, schedule.splits, ways * page_size
     half = min(max(schedule.query_rows // heads, 1), longest)
     halves = 2 if half < longest else 1
     size = halves * half
-    count, tiles = _plan_tiles(rows, tokens, size, page_size, schedule)
+    count, tiles = _plan_tiles(rows, tokens, size, span, schedule)
     members = (tiles.first + (rows.starts - rows.positions)[tiles.row])[:, None] + jnp.arange(size)
     queries = q[jnp.minimum(members, tokens - 1)].reshape(-1, halves, half * heads, width)
 
@@ -159,9 +161,9 @@ def attend(
     query = pl.BlockSpec(
         (None, None, *queries.shape[2:]), lambda tile, half, *_: (tile, half, 0, 0)
     )
-    page_indices = (_page_index(number, page_size, schedule) for number in range(schedule.pages))
+    page_indices = (_page_index(number, span, schedule) for number in range(schedule.pages))
     parts, log_sums = pl.pallas_call(
-        partial(_kernel, heads=heads, scale=scale, schedule=schedule),
+        partial(_kernel, heads=heads, scale=scale, span=span, schedule=schedule),
         out_shape=[
             jax.ShapeDtypeStruct((splits, *queries.shape[:3], n), jnp.float32) for n in (rank, 1)
         ],
@@ -184,10 +186,5 @@ def attend(
     place = jnp.where(real, (jnp.cumsum(row_tiles) - row_tiles)[own_row] * size + offset, 0)
     by_token = "split tile half (t head) n -> split (tile half t) head n"
     parts, log_sums = (rearrange(x, by_token, head=heads)[:, place] for x in (parts, log_sums))
-    output, log_sum = _merge(parts, log_sums) if splits > 1 else (parts[0], log_sums[0])
+    output, log_sum = merge(parts, log_sums)
     return jnp.where(real[:, None, None], output, 0), jnp.where(real[:, None], log_sum[..., 0], 0)
-
-
-def _merge(parts: Array, log_sums: Array) -> tuple[Array, Array]:
-    log_sum = jax.nn.logsumexp(log_sums, axis=0)
-    return (parts * jnp.exp(log_sums - log_sum)).sum(0), log_sum

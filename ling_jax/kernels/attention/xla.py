@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ling_jax.kernels.attention.softmax import NO_PEAK
 from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
@@ -11,12 +12,15 @@ QUERY_TILE = 64
 
 
 def attend(
-    q: Array, pages: Array, rows: Rows, page_table: Array, rank: int, scale: float
+    q: Array, pages: Array, rows: Rows, page_table: Array, rank: int, scale: float, ways: int
 ) -> tuple[Array, Array]:
     """Causal attention of q [tokens, heads, width] over each row's pages.
 
     A cached latent is the key of every head, and its first `rank` channels are the value.
     Returns the output [tokens, heads, rank] and the scores' log-sum-exp [tokens, heads].
+
+    A row's page n begins at position n x `ways` x the page size, since other ranks may hold those
+    between. Positions may be negative. A token that sees nothing gives zeros, and no weight.
     """
     tokens, heads, _ = q.shape
     size = min(QUERY_TILE, rows.stride or tokens)
@@ -30,7 +34,9 @@ def attend(
         start, first = rows.starts[row] + offset, rows.positions[row] + offset
         context = rows.positions[row] + jnp.minimum(rows.lengths[row], offset + size)
         queries = lax.dynamic_slice_in_dim(padded, start, size).astype(q.dtype)
-        output, total = _attend_tile(queries, first, context, pages, page_table[row], rank, scale)
+        output, total = _attend_tile(
+            queries, first, context, pages, page_table[row], rank, scale, ways
+        )
         # A tile's overhang is overwritten by the next row's tiles.
         return (
             lax.dynamic_update_slice_in_dim(results[0], output, start, 0),
@@ -43,16 +49,23 @@ def attend(
 
 
 def _attend_tile(
-    q: Array, first: Array, context: Array, pages: Array, table: Array, rank: int, scale: float
+    q: Array,
+    first: Array,
+    context: Array,
+    pages: Array,
+    table: Array,
+    rank: int,
+    scale: float,
+    ways: int,
 ) -> tuple[Array, Array]:
     """Queries at positions `first` onwards, over the first `context` latents of one row."""
     size, heads, _ = q.shape
-    page_size = pages.shape[1]
+    page_size, span = pages.shape[1], ways * pages.shape[1]
     position = first + jnp.arange(size)[:, None, None]
 
     def add_page(page: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, output = carry
-        key_position = page * page_size + jnp.arange(page_size)
+        key_position = page * span + jnp.arange(page_size)
         # The page's tail is another request's leavings, and a zero weight would not hide a NaN.
         keys = from_storage(jnp.where(key_position[:, None] < context, pages[table[page]], 0))
         scores = contract("thw,sw->ths", q, keys, q.dtype) * scale
@@ -64,6 +77,7 @@ def _attend_tile(
         return new_peak, total, output
 
     zeros = jnp.zeros((size, heads, 1))
-    start = zeros - jnp.inf, zeros, jnp.zeros((size, heads, rank))
-    peak, total, output = lax.fori_loop(0, -(-context // page_size), add_page, start)
+    start = zeros + NO_PEAK, zeros, jnp.zeros((size, heads, rank))
+    peak, total, output = lax.fori_loop(0, -(-context // span), add_page, start)
+    total = jnp.maximum(total, 1)  # the peak's own weight, unless there was no key
     return output / total, (peak + jnp.log(total))[..., 0]

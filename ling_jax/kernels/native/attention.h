@@ -48,43 +48,41 @@ struct Outer {
 
 // All that is kept for a panel of queries.
 struct Panel {
-  Across *q, *out, *peak, *total;
+  Across *q, *out, *peak, *total, *seen;  // that last is a count of keys, as integers
 
   Panel(const Attention& work, Across* scratch, int64_t number)
-      : q(scratch + number * (work.width + work.rank + 2)),
+      : q(scratch + number * (work.width + work.rank + 3)),
         out(q + work.width),
         peak(out + work.rank),
-        total(peak + 1) {}
+        total(peak + 1),
+        seen(total + 1) {}
 };
 
 LING_INLINE float& Lane(Across& x, int64_t lane) { return reinterpret_cast<float*>(&x)[lane]; }
 
 void LoadKeys(const Attention& work, int64_t first, int64_t count, float* keys) {
-  for (int64_t key = first; key < first + count; ++key, keys += work.width) {
-    const int64_t slot = work.table[key / work.page_size] * work.page_size + key % work.page_size;
+  for (int64_t key = first, run; key < first + count; key += run, keys += run * work.width) {
+    const int64_t within = key % work.page_size;
+    const int64_t start = (work.table[key / work.page_size] * work.page_size + within) * work.width;
+    run = Least(work.page_size - within, first + count - key);
     if (work.is_bfloat16) {
-      const uint16_t* latent = reinterpret_cast<const uint16_t*>(work.pages) + slot * work.width;
-      for (int64_t i = 0; i < work.width; ++i) keys[i] = FromBfloat16(latent[i]);
+      const uint16_t* latents = reinterpret_cast<const uint16_t*>(work.pages) + start;
+      for (int64_t i = 0; i < run * work.width; ++i) keys[i] = FromBfloat16(latents[i]);
     } else {
-      __builtin_memcpy(keys, work.pages + 4 * slot * work.width, 4 * work.width);
+      __builtin_memcpy(keys, work.pages + 4 * start, 4 * run * work.width);
     }
   }
 }
 
 // Turns scores into weights, and gives the factor by which the earlier ones shrink.
-Across Soften(const Attention& work, const Panel& panel, int64_t first_query, int64_t first_key,
-              int64_t count, Across* scores) {
+Across Soften(const Panel& panel, int first_key, int count, Across* scores) {
   Across shrink;
   for (int v = 0; v < kPanelVectors; ++v) {
-    Ints last_seen;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      last_seen[lane] =
-          uint32_t(first_query + v * kLanes + lane) / uint32_t(work.heads) - first_key;
-    }
+    const Ints seen = Ints(panel.seen->part[v]) - first_key;
     Floats peak = panel.peak->part[v], total{};
     for (int key = 0; key < count; ++key) {
       Floats& score = scores[key].part[v];
-      score = key <= last_seen ? score : Splat(-__builtin_inff());
+      score = key < seen ? score : Splat(-__builtin_inff());
       peak = AtLeast(peak, score);
     }
     for (int key = 0; key < count; ++key)
@@ -107,6 +105,9 @@ void Attend(const Attention& work, float* scratch) {
     const float* q = work.q + query * work.width;
     for (int64_t i = 0; i < work.width; ++i) Lane(panel.q[i], query % kPanel) = q[i] * work.scale;
     Lane(*panel.peak, query % kPanel) = -1e30f;
+    const int64_t position = work.position + (work.first_query + query) / work.heads;
+    Store<int32_t>(&Lane(*panel.seen, query % kPanel),
+                   KeysBefore(position + 1, work.page_size, work.ways));
   }
   for (int64_t first = work.first_key; first < work.last_key; first += kAttentionKeys) {
     const int64_t count = Least(kAttentionKeys, work.last_key - first);
@@ -114,15 +115,14 @@ void Attend(const Attention& work, float* scratch) {
     for (int64_t number = 0; number < panels; ++number) {
       const Panel panel(work, kept, number);
       Outer{panel.q, nullptr, work.width, work.width, 1}.Run(keys, count, scores);
-      const int64_t first_query = work.first_query + number * kPanel;
-      const Across shrink = Soften(work, panel, first_query, first, count, scores);
+      const Across shrink = Soften(panel, first, count, scores);
       Outer{scores, &shrink, count, 1, work.width}.Run(keys, work.rank, panel.out);
     }
   }
   for (int64_t query = 0; query < work.queries; ++query) {
     const Panel panel(work, kept, query / kPanel);
     const int64_t lane = query % kPanel;
-    const float total = Lane(*panel.total, lane), inverse = total == 0 ? 0 : 1 / total;
+    const float sum = Lane(*panel.total, lane), total = sum == 0 ? 1 : sum, inverse = 1 / total;
     float* out = work.out + query * work.rank;
     for (int64_t i = 0; i < work.rank; ++i) out[i] = Lane(panel.out[i], lane) * inverse;
     work.log_sums[query] = Lane(*panel.peak, lane) + __builtin_logf(total);

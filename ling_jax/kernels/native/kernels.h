@@ -56,18 +56,24 @@ struct DeltaRule {
 inline constexpr int kDeltaTokens = 32;  // in a block
 
 // Queries are (token, head) pairs. Each sees the keys from `first_key` to its own position, and
-// none from `last_key` on.
+// none from `last_key` on. Keys count those held here, in pages that are `ways` pages apart.
 struct Attention {
   const float* q;
   const char* pages;
   const int32_t* table;
   float *out, *log_sums;
-  int64_t queries, heads, first_query;  // that last counts pairs from the sequence's start
-  int64_t first_key, last_key, page_size, width, rank;
+  int64_t queries, heads, first_query;  // that last counts pairs from the token at `position`
+  int64_t position, first_key, last_key, page_size, ways, width, rank;
   float scale;
   bool is_bfloat16;
 };
 inline constexpr int kAttentionKeys = 48;  // in a block
+
+// Of the keys before a position, those that are held here.
+static inline int64_t KeysBefore(int64_t position, int64_t page_size, int64_t ways) {
+  const int64_t span = ways * page_size, rest = position % span;
+  return position <= 0 ? 0 : position / span * page_size + (rest < page_size ? rest : page_size);
+}
 
 // A row-major matrix, of bfloat16 or else float32, times a vector on its left or right.
 struct VectorProduct {

@@ -27,7 +27,7 @@ struct Rows {
     for (int64_t number = 0; number < table.dimensions()[0]; ++number) {
       const Row row = reinterpret_cast<const Row*>(table.typed_data())[number];
       if (row.length <= 0) continue;
-      are_inside &= row.start >= 0 && row.position >= 0 && row.start <= room - row.length;
+      are_inside &= row.start >= 0 && row.start <= room - row.length;
       tokens += row.length;
       real.emplace_back(number, row);
     }
@@ -113,7 +113,7 @@ constexpr int64_t kLeastPartKeys = 2 * kAttentionKeys, kMostParts = 64;
 
 ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table table,
                   Table page_table, ffi::Result<Floats3> out, ffi::Result<Floats2> log_sums,
-                  float scale) {
+                  float scale, int64_t ways) {
   const Kernels& kernels = ChosenKernels();
   const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], width = q.dimensions()[2];
   const int64_t rank = out->dimensions()[2], page_size = pages.dimensions()[1];
@@ -131,7 +131,8 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
   int64_t work = 0, kept = 0;
   for (const auto& [number, row] : rows.real) {
     const int32_t* own = page_table.typed_data() + number * page_table.dimensions()[1];
-    const int64_t used = CeilDiv(int64_t(row.position) + row.length, page_size);
+    const int64_t used =
+        CeilDiv(KeysBefore(int64_t(row.position) + row.length, page_size, ways), page_size);
     auto is_outside = [&](int32_t page) { return page < 0 || page >= pages.dimensions()[0]; };
     if (used > page_table.dimensions()[1] || std::any_of(own, own + used, is_outside)) {
       return OutOfRange();
@@ -141,7 +142,8 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
          first -= kTileQueries) {
       const int64_t place = row.start * heads + first,
                     count = std::min(kTileQueries, queries - first);
-      const int64_t context = row.position + CeilDiv(first + count, heads);
+      const int64_t context =
+          KeysBefore(row.position + CeilDiv(first + count, heads), page_size, ways);
       const Attention tile{q.typed_data() + place * width,
                            static_cast<const char*>(pages.untyped_data()),
                            own,
@@ -149,10 +151,12 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
                            log_sums->typed_data() + place,
                            count,
                            heads,
-                           row.position * heads + first,
+                           first,
+                           row.position,
                            0,
                            context,
                            page_size,
+                           ways,
                            width,
                            rank,
                            scale,
@@ -180,7 +184,7 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
     }
   }
 
-  const int64_t scratch = kAttentionKeys * (kPanel + width) + kTileQueries * (width + rank + 2);
+  const int64_t scratch = kAttentionKeys * (kPanel + width) + kTileQueries * (width + rank + 3);
   auto attend = [&](int64_t i) { kernels.attend(tasks[i], Scratch<Use::kTask>(scratch)); };
   auto merge = [&](int64_t i) {
     Merge(kernels, splits[i].whole, &tasks[splits[i].first_task], splits[i].parts);
@@ -252,7 +256,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(LingAttend, kGuarded<Attend>,
                                   .Arg<Table>()
                                   .Ret<Floats3>()
                                   .Ret<Floats2>()
-                                  .Attr<float>("scale"));
+                                  .Attr<float>("scale")
+                                  .Attr<int64_t>("ways"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(LingProjectHeads, kGuarded<ProjectHeads>,
                               ffi::Ffi::Bind()

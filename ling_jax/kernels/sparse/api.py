@@ -1,0 +1,80 @@
+"""Sparse attention's three kernels, on any backend. XLA's forms serve the cpu backend too."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.pallas import run_on
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.sparse import pallas_attend, pallas_scores, pallas_top_k, xla
+from ling_jax.kernels.sparse.schedule import GatherSchedule, ScoreSchedule, TopKSchedule
+from ling_jax.kernels.tuned import tuned_schedule
+
+
+@partial(jax.jit, static_argnums=(6, 7))  # so that layers share one trace and lowering
+def index_scores(
+    q: Array,
+    weights: Array,
+    keys: Array,
+    rows: Rows,
+    page_table: Array,
+    counts: Array,
+    backend: Backend,
+    schedule: ScoreSchedule | None = None,
+) -> Array:
+    """[tokens, keys]: each token's scores for the first `counts` keys in its row's pages.
+
+    There is a column for every key that the table could hold, and perhaps more. Those past a
+    token's count may hold anything.
+    """
+    if backend in ("xla", "cpu"):
+        return xla.index_scores(q, weights, keys, rows, page_table, counts)
+    tuned = schedule or tuned_schedule(ScoreSchedule, *ScoreSchedule.key(q, keys, rows), backend)
+    kernel = partial(pallas_scores.index_scores, schedule=tuned or ScoreSchedule())
+    return run_on(backend, kernel, q, weights, keys, rows, page_table, counts)
+
+
+@partial(jax.jit, static_argnames=("k", "backend", "schedule"))
+def top_k(
+    scores: Array, counts: Array, k: int, backend: Backend, schedule: TopKSchedule | None = None
+) -> Array:
+    """[tokens, k]: the columns of the k best among each token's first `counts` scores, in order.
+
+    It is exact. Ties go to the lower column, and NaN counts as -inf. Zeros fill what is left over.
+    """
+    if backend in ("xla", "cpu"):
+        columns = xla.top_k(scores, counts, k)
+    else:
+        tuned = schedule or tuned_schedule(TopKSchedule, *TopKSchedule.key(scores, k), backend)
+        kernel = partial(pallas_top_k.top_k, k=k, schedule=tuned or TopKSchedule())
+        columns = run_on(backend, kernel, scores, counts)
+    return jnp.where(jnp.arange(k) < counts[:, None], columns, 0)
+
+
+@partial(jax.jit, static_argnums=(4, 5, 6, 7, 8))
+def attend_gathered(
+    q: Array,
+    pages: Array,
+    starts: Array,
+    counts: Array,
+    pool: int,
+    rank: int,
+    scale: float,
+    backend: Backend,
+    schedule: GatherSchedule | None = None,
+) -> tuple[Array, Array]:
+    """Attention of q [tokens, heads, width] over latents of each token's own, and its log-sum-exp.
+
+    Those are the first `counts` in runs of `pool`, which begin at `starts` [tokens, runs] in the
+    pages laid end to end.
+    """
+    latents = pages.reshape(-1, pages.shape[2])
+    if backend in ("xla", "cpu"):
+        return xla.attend_gathered(q, latents, starts, counts, pool, rank, scale)
+    key = GatherSchedule.key(q, starts, pool, rank)
+    chosen = schedule or tuned_schedule(GatherSchedule, *key, backend) or GatherSchedule.default(q)
+    kernel = partial(pallas_attend.attend, pool=pool, rank=rank, scale=scale, schedule=chosen)
+    return run_on(backend, kernel, q, latents, starts, counts)

@@ -1,0 +1,82 @@
+"""Tile choices for sparse attention's kernels, and the shapes by which tuned ones are stored."""
+
+from dataclasses import dataclass
+
+from jax import Array
+
+from ling_jax.errors import LingError
+from ling_jax.kernels.pallas import check_positive
+from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.tuned import Key
+
+VECTOR_CORES = 40  # that an untuned schedule tries to fill
+
+
+@dataclass(frozen=True)
+class ScoreSchedule:
+    """How its kernel is tiled.
+
+    Attributes:
+        pages: Pages of keys in a grid step. It takes more if these hold fewer than 128 keys.
+    """
+
+    pages: int = 8
+
+    def __post_init__(self) -> None:
+        check_positive(self)
+
+    @staticmethod
+    def key(q: Array, keys: Array, rows: Rows) -> Key:
+        shape = dict(zip(("tokens", "heads", "width"), q.shape, strict=True))
+        shape |= {"tokens": len(q) // (rows.stride or 1), "page": keys.shape[1]}
+        return "index_scores", {**shape, "dtype": q.dtype.name}
+
+
+@dataclass(frozen=True)
+class TopKSchedule:
+    """How its kernel is tiled.
+
+    Attributes:
+        block: Scores that share a peak. Larger blocks make for fewer rounds, and longer ones.
+        rows: Rows of 128 scores in a grid step of the kernel that finds the peaks.
+    """
+
+    block: int = 8
+    rows: int = 32
+
+    def __post_init__(self) -> None:
+        check_positive(self)
+        if self.block not in (2, 4, 8, 16, 32, 64, 128):
+            raise LingError(
+                f"TopKSchedule's block is {self.block}; use a power of two from 2 to 128."
+            )
+
+    @staticmethod
+    def key(scores: Array, k: int) -> Key:
+        return "top_k", {"tokens": len(scores), "keys": scores.shape[1], "k": k}
+
+
+@dataclass(frozen=True)
+class GatherSchedule:
+    """How its kernel is tiled.
+
+    Attributes:
+        latents: Those that are gathered for one pair of matmuls.
+        splits: Parallel parts of a token's latents. XLA merges their results.
+    """
+
+    latents: int = 128
+    splits: int = 2
+
+    def __post_init__(self) -> None:
+        check_positive(self)
+
+    @staticmethod
+    def key(q: Array, starts: Array, pool: int, rank: int) -> Key:
+        shape = dict(zip(("tokens", "heads", "width"), q.shape, strict=True))
+        shape |= {"rank": rank, "budget": starts.shape[1] * pool - pool * (pool > 1), "pool": pool}
+        return "mla_gathered", {**shape, "dtype": q.dtype.name}
+
+    @classmethod
+    def default(cls, q: Array) -> "GatherSchedule":
+        return cls(splits=2 * max(1, VECTOR_CORES // 2 // len(q)))
