@@ -109,9 +109,12 @@ class PromptEncoder:
     def _too_long(self, size: str, tokens: int) -> LingError:
         remedy = f"raise max_model_len (up to {self.context_length:,})"
         if tokens > self.context_length:
-            remedy = f"stretch the model's context of {self.context_length:,} with rope_scaling and raise max_model_len"
+            remedy = (
+                f"stretch the model's context of {self.context_length:,} with rope_scaling "
+                "and raise max_model_len"
+            )
         return PromptTooLong(
             f"The prompt has {size}, but it and its reply must fit in {self.max_model_len:,} "
-            f"tokens. It needs at least {self.cache_bytes(tokens):,} bytes of cache on each device. "
-            f"Shorten it, or {remedy}."
+            f"tokens. It needs at least {self.cache_bytes(tokens):,} bytes of cache on each "
+            f"device. Shorten it, or {remedy}."
         )

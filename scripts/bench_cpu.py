@@ -17,7 +17,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -57,7 +57,7 @@ def bench(
     print(f"{THREADS} threads, {choose_instruction_set()}")
     for name in width or PEERS:
         quantize, length = None if name == "bfloat16" else name, context + 2 * PROMPT
-        options = {"max_model_len": max(length, 8192), "prefix_caching": context > 0}
+        options: Any = {"max_model_len": max(length, 8192), "prefix_caching": context > 0}
         llm = LLM(folder / "checkpoint", "cpu", quantize=quantize, **options)
         prefix = draw(llm, context)
         time_ours(llm, prefix)  # compiles, and leaves the prefix in the cache

@@ -5,6 +5,7 @@ python scripts/write_indexer_fixtures.py OUT.npz
 """
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -37,5 +38,6 @@ def run(pool: int) -> dict[str, np.ndarray]:
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1], "xb") as file:  # noqa: PTH123
-        np.savez_compressed(file, **run(1), **run(4), **run(16))
+    saved: dict[str, Any] = run(1) | run(4) | run(16)
+    with Path(sys.argv[1]).open("xb") as file:
+        np.savez_compressed(file, **saved)

@@ -74,8 +74,8 @@ def _with_stored_indexers(config: Config, tensors: Tensors, origin: str) -> Conf
     stored = {name.split(".")[2] for name in tensors if ".indexer." in name}
     if config.dsa.layers and not stored:
         raise LingError(
-            f"{origin} has a `dsa_config`, but no indexer among its weights. Sparse attention needs "
-            "one that was trained, and Ling-3.0 has none. Remove `dsa_config` from config.json."
+            f"{origin} has a `dsa_config`, but no indexer among its weights. Sparse attention "
+            "needs a trained one, and Ling-3.0 has none. Remove `dsa_config` from config.json."
         )
     layers = (n for n in config.dsa.layers if n < config.num_hidden_layers or str(n) in stored)
     return replace(config, dsa=replace(config.dsa, layers=tuple(layers)))

@@ -53,6 +53,6 @@ def check_memory(name: str, weights: int, caches: int) -> None:
         )
         raise LingError(
             f"{name} needs {weights / 2**30:,.1f} GiB of memory for its weights and "
-            f"{caches / 2**30:,.1f} GiB ({caches:,} bytes) for its caches, but {available / 2**30:,.1f} GiB is "
-            f"available. {remedy}"
+            f"{caches / 2**30:,.1f} GiB ({caches:,} bytes) for its caches, "
+            f"but {available / 2**30:,.1f} GiB is available. {remedy}"
         )

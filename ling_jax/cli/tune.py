@@ -47,10 +47,10 @@ def tune(
         raise LingError(f"There is no kernel {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
     deployment = find_deployment(model, parse_layout(layout), chip)
     deployment.layout.check(deployment.extents)
-    steps = (sequences or [], tokens or []) if sequences or tokens else ((1, 32), (512, 4096))
-    found = [
-        x for x in workloads_of(deployment, *steps, context) if x.kernel in (kernel or WORKLOADS)
-    ]
+    if not (sequences or tokens):
+        sequences, tokens = [1, 32], [512, 4096]
+    launched = workloads_of(deployment, sequences or [], tokens or [], context)
+    found = [x for x in launched if x.kernel in (kernel or WORKLOADS)]
     for number, x in enumerate(found, 1):
         print(f"[{number}/{len(found)}] ", end="", file=sys.stderr, flush=True)
         if not again and is_stored(x.kernel, x.shape, deployment.chip, store):

@@ -74,7 +74,8 @@ def copy(model: Ling, caches: Caches, indices: Array) -> tuple[None, Caches]:
     def copied(cache: LayerCache) -> Any:
         if isinstance(cache, KdaCache):
             return move(cache, slots)
-        return MlaCache(*move((cache.pages, cache.index_keys), pages), move(cache.recent, slots))
+        latents, keys = move((cache.pages, cache.index_keys), pages)
+        return MlaCache(latents, keys, move(cache.recent, slots))
 
     return None, tuple(map(copied, caches))
 

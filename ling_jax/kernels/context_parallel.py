@@ -1,7 +1,7 @@
 """Paged caches that are spread over the cp ranks. Queries go to them, and they never move.
 
 A sequence's page holds cp runs of tokens, one on each rank under the same page number. So the
-scheduler sees only larger pages, and a rank's kernels see only its own. With cp = 1, a rank has all.
+scheduler sees only larger pages, and a rank's kernels see only its own. With cp = 1, it has all.
 """
 
 import math

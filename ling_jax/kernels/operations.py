@@ -186,7 +186,7 @@ class Operations:
         matrices: tuple[Weight, Weight, Weight],
         limit: float | None,
     ) -> Array:
-        """The routed experts' weighted sum, as a term for `add_terms` over `mlp`. Padding gives 0."""
+        """The routed experts' weighted sum, as a term for `add_terms` over `mlp`. Padding is 0."""
         form = (
             experts_reference.mix_experts
             if self.differentiable

@@ -27,7 +27,7 @@ from ling_jax.planner.tracing import Batch, Trace, trace
 MAX_ATTENTION_STEPS = 8192
 SHORTEST_SAMPLE = 16  # pages
 MAX_SAMPLED_SCORES = 2**23  # for top-k
-# With more tokens than this for each sp and tp rank, other kernels are timed on that many and scaled up.
+# Past this many tokens for each sp and tp rank, other kernels are timed on so many and scaled up.
 MAX_RANK_TOKENS = 8192
 
 
@@ -66,7 +66,7 @@ def kernel_times(deployment: Deployment, program: Program, batch: Batch) -> dict
             time = rule(_Sampler(deployment, call, indices.operands(call)), batch)
         else:
             sampler = _Sampler(deployment, sample, short_indices.operands(sample))
-            is_experts = call.equation.params["name"] == mix_experts.__name__
+            is_experts = call.equation.params["name"] == _name(mix_experts)
             time = _experts_us(sampler, short) if is_experts else sampler.time_us({})
             time *= batch.length / short.length
         found.update(dict.fromkeys(tasks, time / len(tasks)))
@@ -178,11 +178,15 @@ def _extended(time: Callable[[int], float], size: int, far: int) -> float:
     return time(far) + (time(far) - time(far // 2)) * (size - far) / (far - far // 2)
 
 
+def _name(jitted: Any) -> str:
+    return str(jitted.__name__)
+
+
 _BY_CONTEXT = {
-    attend.__name__: _attention_us,
-    index_scores.__name__: _scores_us,
-    top_k.__name__: _top_k_us,
-    attend_gathered.__name__: _gathered_us,
+    _name(attend): _attention_us,
+    _name(index_scores): _scores_us,
+    _name(top_k): _top_k_us,
+    _name(attend_gathered): _gathered_us,
 }
 
 

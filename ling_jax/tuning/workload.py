@@ -15,7 +15,7 @@ class Workload:
     """`function(*arguments, **schedule)`. The model looks for its schedule by kernel and shape."""
 
     kernel: str
-    shape: dict[str, Any]
+    shape: Mapping[str, Any]
     function: Callable[..., Any]
     reference: Callable[..., Any]
     arguments: tuple[Any, ...]

@@ -19,7 +19,7 @@ QUERY_TILE = 128  # the most prompt tokens whose scores are held at once
 
 
 class Index(NamedTuple):
-    """A step's indexer. Token t scores a key as the sum over h of weights[t, h] relu(q[t, h] . key)."""
+    """A step's indexer. Token t gives a key the sum over h of weights[t, h] relu(q[t, h] . key)."""
 
     q: Array  # [tokens, heads, width]
     weights: Array  # [tokens, heads]

@@ -155,5 +155,6 @@ def _one_round(scores: Array, counts: Array, k: int, interpret: bool) -> Array:
 
 
 def _options(name: str, grid: tuple[Any, ...], interpret: bool) -> dict[str, Any]:
-    params = pltpu.CompilerParams(dimension_semantics=("parallel",) * len(grid))
+    semantics: Any = ("parallel",) * len(grid)
+    params = pltpu.CompilerParams(dimension_semantics=semantics)
     return {"name": name, "compiler_params": params, "interpret": interpret}

@@ -45,7 +45,7 @@ def index_scores(
 
 
 def top_k(scores: Array, counts: Array, k: int) -> Array:
-    """Keeps the best so far, ahead of each new block, since lax.top_k gives a tie to the earlier."""
+    """Puts the best so far ahead of each new block, since lax.top_k gives a tie to the earlier."""
     (tokens, width), size = scores.shape, max(1, min(SORTED_KEYS, scores.shape[1] - k))
 
     def read(first: Array | int, size: int) -> tuple[Array, Array]:
