@@ -13,6 +13,8 @@ from ling_jax.files import parse_json, read_json_object
 _ORIGINAL, _RESAVED = "BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"
 _MAX_LAYERS, _MAX_EXPERTS = 1024, 16384
 _MAX_POOL = 128  # so that no block crosses a page
+_DSA_LAYER_KEYS = ("layers", "dsa_layers", "indexer_layers")
+MAX_CONTEXT = 2**24  # so that float32 holds every position
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
 FP8_BLOCK = (128, 128)
 
@@ -124,7 +126,7 @@ class Config:
         stretched = (
             self.yarn.factor * self.yarn.original_max_position_embeddings if self.yarn else 0
         )
-        return max(self.max_position_embeddings, int(stretched))
+        return int(min(max(self.max_position_embeddings, stretched), MAX_CONTEXT))
 
     def swiglu_limits(self, layer: int) -> tuple[float | None, float | None]:
         """The limits of a layer's routed and shared experts. Zero, or no entry, means none."""
@@ -144,10 +146,10 @@ def with_rope_scaling(config: Config, scaling: Mapping[str, Any] | str | None) -
     if scaling is None:
         return config
     given = parse_json(scaling, "rope_scaling") if isinstance(scaling, str) else scaling
-    if not isinstance(given, Mapping):
+    if not (isinstance(given, Mapping) and {"rope_type", "type"} & set(given)):
         raise LingError(
-            f'rope_scaling is {scaling!r:.60}. Give an object, such as {{"rope_type": "yarn", '
-            '"factor": 2, "original_max_position_embeddings": 131072}.'
+            f"rope_scaling is {scaling!r:.60}. Give an object with a type, such as "
+            '{"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 131072}.'
         )
     values = {
         "rope_scaling": dict(given),
@@ -380,14 +382,14 @@ def _yarn(keys: _Keys) -> Yarn | None:
 
 
 def _dsa(keys: _Keys) -> Dsa | None:
-    if (values := keys.get("dsa_config", False)) in (False, {}):
+    if (values := keys.get("dsa_config", False)) is False:
         return None
     if not isinstance(values, dict):
         keys.refuse("dsa_config", "null or an object")
     dsa = _Keys(values, f"{keys.origin}, in dsa_config")
     is_mla = _mla_layers(keys) + (True,) * keys.integer("num_nextn_predict_layers", 0, least=0)
     allowed = [number for number, mla in enumerate(is_mla, 1) if mla]
-    name = next((key for key in values if key.endswith("layers")), "layers")
+    name = next(filter(dsa.has, _DSA_LAYER_KEYS), "layers")
     layers = dsa.get(name, allowed)
     if not isinstance(layers, list) or any(x not in allowed for x in layers):
         dsa.refuse(name, f"a list of MLA layers, counted from 1: any of {allowed}")

@@ -1,5 +1,6 @@
 """A reply, as it arrives and once it is whole."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from ling_jax.engine.sequence import FinishReason
 from ling_jax.sampling import TokenLogprobs
 
 SHORTEST_WITH_PROGRESS = 4096  # tokens in a prompt
+SECONDS_BETWEEN_LINES = 30  # of progress, where no bar can be redrawn
 
 
 @dataclass(frozen=True)
@@ -125,10 +127,14 @@ class Stream:
         generation = self._generation
         columns = "Reading the prompt", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True)) as bar:
-            task = bar.add_task("", total=generation.prompt_length)
+            task, last_line = bar.add_task("", total=generation.prompt_length), time.monotonic()
             while not (generation.finish_reason or generation.pieces):
                 self._engine.step()
                 bar.update(task, completed=generation.computed)
+                is_due = time.monotonic() - last_line >= SECONDS_BETWEEN_LINES
+                if is_due and not bar.console.is_interactive:
+                    bar.console.print(bar)
+                    last_line = time.monotonic()
 
 
 def output_of(generation: Generation) -> Output:

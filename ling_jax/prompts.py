@@ -85,7 +85,8 @@ class PromptEncoder:
     def _check_characters(self, count: int) -> None:
         """Refuses what cannot possibly fit, without the wait to tokenize it."""
         if count > self.max_model_len * self.tokenizer.longest_token:
-            raise self._too_long(f"{count:,} characters", count // self.tokenizer.longest_token)
+            fewest = -(-count // self.tokenizer.longest_token)
+            raise self._too_long(f"{count:,} characters", fewest)
 
     def _checked_ids(self, prompt: Any) -> list[int]:
         try:

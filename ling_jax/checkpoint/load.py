@@ -71,14 +71,20 @@ def _with_stored_indexers(config: Config, tensors: Tensors, origin: str) -> Conf
     """The MTP layer may go without one, and then it is dense."""
     if not config.dsa:
         return config
-    stored = {name.split(".")[2] for name in tensors if ".indexer." in name}
+    named = (name.split(".")[2] for name in tensors if ".indexer." in name)
+    stored = {int(layer) for layer in named if layer.isdecimal()}
     if config.dsa.layers and not stored:
         raise LingError(
             f"{origin} has a `dsa_config`, but no indexer among its weights. Sparse attention "
             "needs a trained one, and Ling-3.0 has none. Remove `dsa_config` from config.json."
         )
-    layers = (n for n in config.dsa.layers if n < config.num_hidden_layers or str(n) in stored)
-    return replace(config, dsa=replace(config.dsa, layers=tuple(layers)))
+    layers = tuple(n for n in config.dsa.layers if n < config.num_hidden_layers or n in stored)
+    if missing := set(layers) - stored:
+        raise LingError(
+            f"{origin} has no indexer for layer {min(missing) + 1}, counted from 1. If its "
+            f"download is whole, set `layers` in `dsa_config` to {sorted(n + 1 for n in stored)}."
+        )
+    return replace(config, dsa=replace(config.dsa, layers=layers))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from ascend_xla_backend.tuning.space import describe
 from ascend_xla_backend.tuning.store import is_stored
 from ling_jax.cli.options import LAYOUT_HELP
 from ling_jax.cli.plan import MODEL_HELP
+from ling_jax.config import MAX_CONTEXT
 from ling_jax.errors import LingError
 from ling_jax.planner.inputs import MAX_BATCHED_TOKENS, MAX_CONCURRENCY, find_deployment
 from ling_jax.tuning.shapes import workloads_of
@@ -37,7 +38,7 @@ def tune(
         typer.Option(min=2, max=MAX_BATCHED_TOKENS, help="Prefilled in one; else 512 and 4096."),
     ] = None,
     context: Annotated[
-        int, typer.Option(min=1, max=2**24, help="The longest, for sparse attention's top-k.")
+        int, typer.Option(min=1, max=MAX_CONTEXT, help="The longest, for sparse attention's top-k.")
     ] = 131072,
     store: Annotated[Path | None, typer.Option(help="A JSON file; else your own store.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Redo what is in the store.")] = False,

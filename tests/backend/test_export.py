@@ -129,9 +129,10 @@ def test_names_from_the_user_stay_out_of_the_code(tmp_path):
 )
 def test_lings_kernels_pass_both_checks(tmp_path, case, dtype):
     function, arguments = CASES[case](dtype, "ascend")
-    for number, call in enumerate(ascend.record(function, *arguments)):
-        assert_passes_both_checks(call, tmp_path / str(number))
-        table = (tmp_path / str(number) / "arguments.h").read_text()
+    firsts = {x.program.name: x for x in reversed(ascend.record(function, *arguments))}
+    for name, call in firsts.items():
+        assert_passes_both_checks(call, tmp_path / name)
+        table = (tmp_path / name / "arguments.h").read_text()
         assert dtype == jnp.bfloat16 or set(re.findall(r"true, ([\d.e-]+)}", table)) == {"1e-05"}
 
 

@@ -44,7 +44,10 @@ def test_a_steps_memory_does_not_grow_with_the_context(folder, backend):
     assert long - short < 2**20
 
 
-def test_a_prompt_past_the_models_context_runs_with_rope_scaling_and_shows_progress(folder, capsys):
+def test_a_prompt_past_the_models_context_runs_with_rope_scaling_and_shows_progress(
+    folder, capsys, monkeypatch
+):
+    monkeypatch.setattr("ling_jax.output.SECONDS_BETWEEN_LINES", 0)
     prompt, params = np.arange(5000) % 512, SamplingParams(temperature=0, max_tokens=2)
     with pytest.raises(LingError, match="context of 4,096 with rope_scaling") as refusal:
         LLM(folder).generate([prompt], params)
@@ -53,7 +56,7 @@ def test_a_prompt_past_the_models_context_runs_with_rope_scaling_and_shows_progr
     llm = LLM(folder, rope_scaling=YARN, max_model_len=5002, max_num_seqs=1)
     assert needed == sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.caches))
     assert len(llm.generate([prompt], params)[0].token_ids) == 2
-    assert re.search(r"Reading the prompt.*5000/5000", capsys.readouterr().err)
+    assert re.search(r"(?s)Reading the prompt.*512/5000.*5000/5000", capsys.readouterr().err)
 
 
 def test_the_option_is_the_configs_own_key(tmp_path):
@@ -63,6 +66,7 @@ def test_the_option_is_the_configs_own_key(tmp_path):
     edit_json(path, rope_scaling=YARN)
     assert given == read_config(path) and given.yarn == Yarn(256, 4096)
     assert read_config(path, {"rope_type": "default"}).yarn is None
+    assert read_config(path, {"rope_type": "yarn", "factor": 1e308}).context_length == 2**24
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,8 @@ def test_the_option_is_the_configs_own_key(tmp_path):
     [
         ("yarn", "invalid JSON"),
         ("4", "Give an object"),
-        ({"factor": 4}, 'of type "default" or "yarn"'),
+        ({"typ": "yarn", "facter": 4}, "an object with a type"),
+        ({"type": "linear", "factor": 4}, 'of type "default" or "yarn"'),
         ({"type": "yarn", "factor": 0.5}, "1 or more"),
     ],
 )

@@ -164,7 +164,8 @@ def test_the_checker_proves_each_kernel_safe_and_finds_no_error_without_scalars(
     assert calls
     for call in calls:
         assert ascend.check(call.program, call.operands) == []
-        expected = set() if case == "matmul" else {"unproved"}
+        is_steered = call.program.name not in ("matmul", "top_k_count", "top_k_list")
+        expected = {"unproved"} if is_steered else set()
         assert {x.severity for x in ascend.check(call.program)} == expected
 
 

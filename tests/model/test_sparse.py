@@ -141,6 +141,13 @@ def test_a_checkpoint_with_no_indexer_is_refused_with_that_reason(tmp_path):
         LLM(tmp_path / "model")
 
 
+def test_a_checkpoint_with_some_indexers_is_told_which_layers_to_name(tmp_path):
+    folder = small_checkpoint(tmp_path / "model", num_hidden_layers=4, dsa_config={"layers": [4]})
+    edit_json(folder / "config.json", dsa_config={})
+    with pytest.raises(LingError, match=r"no indexer for layer 2,.*`dsa_config` to \[4\]"):
+        LLM(folder)
+
+
 def test_indexers_load_under_their_published_names_and_the_mtp_layer_may_lack_one(tmp_path):
     def rename(tensors):
         for name in [x for x in tensors if ".indexer." in x]:
@@ -153,8 +160,9 @@ def test_indexers_load_under_their_published_names_and_the_mtp_layer_may_lack_on
 
 
 def test_layers_count_from_one_and_the_sizes_have_defaults():
-    config = small_config(num_hidden_layers=4, dsa_config={"dsa_layers": [4.0], "other": 1})
+    config = small_config(num_hidden_layers=4, dsa_config={"skip_layers": [], "layers": [4.0]})
     assert parse_config(config).dsa == Dsa((3,), 32, 128, 2048, 1)
+    assert parse_config(config | {"dsa_config": {}}).dsa.layers == (1, 3)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def _count(
 ) -> None:
     """The chosen scores up to each one within its row; those before the row; and to its end."""
     x = _first(scores_ref[...], count_ref[pl.program_id(0)])
-    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+    # Huawei's simulator gives -0 as the magnitude of -0.
+    bits = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x), jnp.int32), 0)
     keys = jnp.where(x < 0, -bits, bits)  # whole numbers, in the order of their floats
 
     def reach(key: Array) -> Array:

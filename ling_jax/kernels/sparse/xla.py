@@ -1,4 +1,4 @@
-"""Sparse attention's kernels in plain JAX. Their work follows the context, and not its limit."""
+"""Sparse attention's kernels in plain JAX. They score and sort no further than the context."""
 
 import jax
 import jax.numpy as jnp
