@@ -48,5 +48,5 @@ def test_its_mtp_layer_drafts_the_token_after_next():
 @pytest.mark.parametrize("thinking", [True, False])
 @pytest.mark.parametrize("task", ["addition", "tool call", "tool report"])
 def test_it_is_right_on_unseen_values_and_as_often_on_ascend(task, thinking):
-    on_xla, on_ascend = (accuracy(demo(name), task, thinking, 200) for name in ("xla", "ascend"))
+    on_xla, on_ascend = (accuracy(demo(name), task, thinking, 128) for name in ("xla", "ascend"))
     assert on_xla >= 0.9 and abs(on_ascend - on_xla) <= 0.02

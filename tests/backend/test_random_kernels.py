@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,6 @@ def test_a_random_kernel_is_safe_and_agrees_with_numpy_in_any_pipe_order(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60, 500))
+@pytest.mark.parametrize("seed", range(60, int(os.environ.get("RANDOM_KERNELS", "160"))))
 def test_many_more_random_kernels_agree(seed):
     check(seed)

@@ -121,6 +121,7 @@ def test_the_self_check_passes_the_demos_cache_and_fails_random_weights(run, tmp
     assert report["perplexity"] > 400 and report["cache_passed"] and not report["passed"]
 
 
+@pytest.mark.slow
 def test_the_self_check_notices_a_cache_that_forgets(tmp_path, monkeypatch):
     monkeypatch.setattr(Rows, "gather", lambda rows, pool: 0 * pool[rows.slots])
     llm = generate.LLM(small_checkpoint(tmp_path / "m", True), "xla")

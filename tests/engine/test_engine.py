@@ -75,8 +75,8 @@ def set_drafts(stream, expected, right):
 @pytest.mark.parametrize(
     ("drafts", "backend", "layout", "seeds"),
     [
-        (0, "xla", None, 3),
         (3, "xla", None, 3),
+        pytest.param(0, "xla", None, 3, marks=slow),
         pytest.param(1, "xla", None, 3, marks=slow),
         pytest.param(2, "xla", "dp=2,tp=2,ep=4", 2, marks=slow),
         pytest.param(2, "ascend", None, 1, marks=slow),

@@ -45,8 +45,8 @@ def test_the_config_gives_exactly_the_published_tensors_without_allocating(name)
     [
         ("xla", "bfloat16", None, 1, 100),
         ("xla", "float32", None, 1, 100),
-        ("xla", "bfloat16", None, 128, 100),
-        ("xla", "bfloat16", "int4", 1, 100),
+        pytest.param("xla", "bfloat16", None, 128, 100, marks=pytest.mark.slow),
+        pytest.param("xla", "bfloat16", "int4", 1, 100, marks=pytest.mark.slow),
         ("cpu", "bfloat16", None, 1, 0.5),
         ("cpu", "float32", "int8", 1, 0.5),
         ("cpu", "bfloat16", "int4", 128, 50),

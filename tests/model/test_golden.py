@@ -9,9 +9,10 @@ from tests.support import BACKENDS, DATA
 
 KERNELS = {"kda_chunked", "kda_recurrent", "mla_prefill", "mla_decode"}
 KERNELS |= {"matmul", "experts_gate_up", "experts_down"}
-# XLA takes long to compile the interpreter's loops, which it does again for each call.
+# XLA takes longest to compile these: the interpreter's loops again for each call.
+SLOW = {("flash-shaped", "pallas"), ("tiny-shaped", "pallas"), ("flash-shaped", "xla")}
 RUNS = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] * (backend == "pallas"))
+    pytest.param(name, backend, marks=[pytest.mark.slow] * ((name, backend) in SLOW))
     for name in ("flash-shaped", "tiny-shaped")
     for backend in BACKENDS
     if backend != "cpu"
