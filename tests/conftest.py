@@ -33,7 +33,7 @@ def private_folders(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
+@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"])
 def instruction_set(request):
     """Runs a test on each of the cpu backend's instruction sets."""
     from ling_jax.kernels.library import choose_instruction_set, instruction_sets

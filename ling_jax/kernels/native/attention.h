@@ -10,39 +10,48 @@ namespace {
 struct Across {  // a value for each query of a panel
   Floats part[kPanelVectors];
 };
-constexpr int kOuterRows = kLanes == 16 ? 12 : 6;
+constexpr int kOuterRows = kLanes == 16 ? 12 : 6, kPanelsTogether = kLanes == 16 ? 2 : 1;
 
-// out[m] = out[m] * keep + the sum over steps of x[m * row_stride + step * step_stride] *
-// panel[step]
+// For each of P panels: out[m] = out[m] * keep + the sum over steps of panel[step] *
+// x[m * row_stride + step * step_stride]
+template <int P>
 struct Outer {
-  const Across *panel, *keep;  // with no `keep`, it starts from zero
+  static constexpr int V = P * kPanelVectors;
+  const Across *panel[P], *keep;  // with no `keep`, it starts from zero
+  Across* out[P];
   int64_t steps, row_stride, step_stride;
 
   template <int M>
-  LING_INLINE void Rows(const float* x, Across* out) const {
-    Floats sums[M][kPanelVectors];
+  LING_INLINE void Rows(const float* x, int64_t row) const {
+    auto result = [&](int m, int v) -> Floats& {
+      return out[v / kPanelVectors][row + m].part[v % kPanelVectors];
+    };
+    Floats sums[M][V];
     LING_UNROLL for (int m = 0; m < M; ++m) {
-      LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        sums[m][v] = keep ? out[m].part[v] * keep->part[v] : Floats{};
+      LING_UNROLL for (int v = 0; v < V; ++v) {
+        sums[m][v] =
+            keep ? result(m, v) * keep[v / kPanelVectors].part[v % kPanelVectors] : Floats{};
       }
     }
+    x += row * row_stride;
     for (int64_t step = 0; step < steps; ++step, x += step_stride) {
       LING_UNROLL for (int m = 0; m < M; ++m) {
         const Floats factor = Splat(x[m * row_stride]);
-        LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[m][v] +=
-            panel[step].part[v] * factor;
+        LING_UNROLL for (int v = 0; v < V; ++v) {
+          sums[m][v] += panel[v / kPanelVectors][step].part[v % kPanelVectors] * factor;
+        }
       }
     }
     LING_UNROLL for (int m = 0; m < M; ++m) {
-      LING_UNROLL for (int v = 0; v < kPanelVectors; ++v) out[m].part[v] = sums[m][v];
+      LING_UNROLL for (int v = 0; v < V; ++v) result(m, v) = sums[m][v];
     }
   }
 
-  LING_INLINE void Run(const float* x, int64_t rows, Across* out) const {
+  LING_INLINE void Run(const float* x, int64_t rows) const {
     int64_t row = 0;
-    for (; row + kOuterRows <= rows; row += kOuterRows)
-      Rows<kOuterRows>(x + row * row_stride, out + row);
-    for (; row < rows; ++row) Rows<1>(x + row * row_stride, out + row);
+    for (; row + kOuterRows <= rows; row += kOuterRows) Rows<kOuterRows>(x, row);
+    for (; row + 4 <= rows; row += 4) Rows<4>(x, row);
+    for (; row < rows; ++row) Rows<1>(x, row);
   }
 };
 
@@ -94,10 +103,31 @@ Across Soften(const Panel& panel, int first_key, int count, Across* scores) {
   return shrink;
 }
 
-// `scratch` holds a block's scores, the panels, and then a block of keys as float32.
+// Adds a block of keys to P panels, from `number` on.
+template <int P>
+void AddBlock(const Attention& work, Across* scores, Across* kept, int64_t number,
+              const float* keys, int64_t first, int64_t count) {
+  Across shrink[P];
+  Outer<P> score{{}, nullptr, {}, work.width, work.width, 1};
+  Outer<P> weigh{{}, shrink, {}, count, 1, work.width};
+  for (int p = 0; p < P; ++p) {
+    const Panel panel(work, kept, number + p);
+    score.panel[p] = panel.q;
+    weigh.panel[p] = score.out[p] = scores + p * kAttentionKeys;
+    weigh.out[p] = panel.out;
+  }
+  score.Run(keys, count);
+  for (int p = 0; p < P; ++p) {
+    shrink[p] = Soften(Panel(work, kept, number + p), first, count, score.out[p]);
+  }
+  weigh.Run(keys, work.rank);
+}
+
+// `scratch` holds a block's scores for two panels, the panels, and then a block of keys as float32.
 void Attend(const Attention& work, float* scratch) {
   const int64_t panels = (work.queries + kPanel - 1) / kPanel;
-  Across *const scores = reinterpret_cast<Across*>(scratch), *const kept = scores + kAttentionKeys;
+  Across *const scores = reinterpret_cast<Across*>(scratch), *const kept =
+                                                                 scores + 2 * kAttentionKeys;
   float* const keys = reinterpret_cast<float*>(Panel(work, kept, panels).q);
   __builtin_memset(kept, 0, (keys - reinterpret_cast<float*>(kept)) * 4);
   for (int64_t query = 0; query < work.queries; ++query) {
@@ -112,12 +142,11 @@ void Attend(const Attention& work, float* scratch) {
   for (int64_t first = work.first_key; first < work.last_key; first += kAttentionKeys) {
     const int64_t count = Least(kAttentionKeys, work.last_key - first);
     LoadKeys(work, first, count, keys);
-    for (int64_t number = 0; number < panels; ++number) {
-      const Panel panel(work, kept, number);
-      Outer{panel.q, nullptr, work.width, work.width, 1}.Run(keys, count, scores);
-      const Across shrink = Soften(panel, first, count, scores);
-      Outer{scores, &shrink, count, 1, work.width}.Run(keys, work.rank, panel.out);
+    int64_t number = 0;
+    for (; number + kPanelsTogether <= panels; number += kPanelsTogether) {
+      AddBlock<kPanelsTogether>(work, scores, kept, number, keys, first, count);
     }
+    if (number < panels) AddBlock<1>(work, scores, kept, number, keys, first, count);
   }
   for (int64_t query = 0; query < work.queries; ++query) {
     const Panel panel(work, kept, query / kPanel);

@@ -6,7 +6,7 @@
 
 namespace ling {
 
-extern const Kernels portable, avx2, avx512, avx512_bf16;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
 
 namespace {
 
@@ -22,12 +22,12 @@ const bool kHasAvx2 =
 #endif
 
 #ifdef LING_SIMULATED
-const bool kHasAvx512 = kHasAvx2, kHasDots = kHasAvx2;
+const bool kHasAvx512 = kHasAvx2, kHasVnni = kHasAvx2, kHasBf16 = kHasAvx2;
 #elif defined(__x86_64__)
 const bool kHasAvx512 = kHasAvx2 && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-const bool kHasDots =
-    kHasAvx512 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
+const bool kHasVnni = kHasAvx512 && __builtin_cpu_supports("avx512vnni");
+const bool kHasBf16 = kHasVnni && __builtin_cpu_supports("avx512bf16");
 #endif
 
 const InstructionSet kSets[] = {
@@ -35,7 +35,8 @@ const InstructionSet kSets[] = {
 #ifdef __x86_64__
     {"avx2", &avx2, kHasAvx2},
     {"avx512", &avx512, kHasAvx512},
-    {"avx512_bf16", &avx512_bf16, kHasDots},
+    {"avx512_vnni", &avx512_vnni, kHasVnni},
+    {"avx512_bf16", &avx512_bf16, kHasBf16},
 #endif
 };
 

@@ -184,7 +184,7 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table t
     }
   }
 
-  const int64_t scratch = kAttentionKeys * (kPanel + width) + kTileQueries * (width + rank + 3);
+  const int64_t scratch = kAttentionKeys * (2 * kPanel + width) + kTileQueries * (width + rank + 3);
   auto attend = [&](int64_t i) { kernels.attend(tasks[i], Scratch<Use::kTask>(scratch)); };
   auto merge = [&](int64_t i) {
     Merge(kernels, splits[i].whole, &tasks[splits[i].first_task], splits[i].parts);

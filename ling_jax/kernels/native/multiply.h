@@ -24,7 +24,7 @@ TileFunction TileFor(int64_t rows) {
 }
 
 TileFunction TileFor(Format format, Operand operand, int64_t rows) {
-#ifdef LING_DOT_INSTRUCTIONS
+#ifdef LING_BFLOAT_DOTS
   if (operand == Operand::kBfloat16) return TileFor<Bfloat16Tiles>(rows);
 #endif
 #if LING_LANES > 4

@@ -16,7 +16,7 @@ constexpr int kInt4Offset = 8, kMxfp4Offset = 12;
 
 Operand OperandFor(Format format, bool is_narrow) {
   if (!is_narrow) return Operand::kFloat32;
-#ifdef LING_DOT_INSTRUCTIONS
+#ifdef LING_BFLOAT_DOTS
   if (format == Format::kBfloat16) return Operand::kBfloat16;
 #endif
   if (kLanes > 4 && format == Format::kInt8) return Operand::kInt16;
@@ -53,7 +53,7 @@ void PrepareShorts(const float* x, int64_t inputs, int16_t* row) {
 }
 
 LING_INLINE int32_t StartOfSum(int first_half, int second_half) {
-#ifdef LING_DOT_INSTRUCTIONS
+#ifdef LING_INTEGER_DOTS
   return first_half + second_half;
 #else
   return (first_half & 0xffff) | uint32_t(second_half) << 16;

@@ -142,7 +142,7 @@ LING_INLINE T Settled(T x) {
 
 // Each lane's sum of products, added to `sums`. Without the dot instructions, sums of bytes stay
 // as two 16-bit halves until FinishBytes.
-#ifdef LING_DOT_INSTRUCTIONS
+#ifdef LING_INTEGER_DOTS
 LING_INLINE Ints AddShorts(Ints sums, Shorts a, Shorts b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
@@ -150,9 +150,6 @@ LING_INLINE Ints AddBytes(Ints sums, Words a, Words b) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 LING_INLINE Ints FinishBytes(Ints sums) { return sums; }
-LING_INLINE Floats AddBfloats(Floats sums, Words a, Words b) {
-  return Floats(_mm512_dpbf16_ps(__m512(sums), __m512bh(a), __m512bh(b)));
-}
 #elif LING_LANES > 4
 LING_INLINE Ints AddShorts(Ints sums, Shorts a, Shorts b) {
   return Settled(sums + MultiplyShorts(a, b));
@@ -161,6 +158,12 @@ LING_INLINE Ints AddBytes(Ints sums, Words a, Words b) {
   return Ints(Settled(Shorts(sums) + MultiplyBytes(a, b)));
 }
 LING_INLINE Ints FinishBytes(Ints sums) { return MultiplyShorts(Shorts(sums), Shorts{} + 1); }
+#endif
+
+#ifdef LING_BFLOAT_DOTS
+LING_INLINE Floats AddBfloats(Floats sums, Words a, Words b) {
+  return Floats(_mm512_dpbf16_ps(__m512(sums), __m512bh(a), __m512bh(b)));
+}
 #endif
 
 }  // namespace

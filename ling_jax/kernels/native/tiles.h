@@ -94,7 +94,7 @@ struct FloatTiles {
   }
 };
 
-#ifdef LING_DOT_INSTRUCTIONS
+#ifdef LING_BFLOAT_DOTS
 struct Bfloat16Tiles {
   template <int M, int V>
   static void Run(const Tile& tile) {
