@@ -14,7 +14,8 @@ from ling_jax.engine.sequence import FinishReason
 
 logger = logging.getLogger(__name__)
 # Python runs one thread at a time, so a write for each token of a fast model would slow it.
-FLUSH_SECONDS = 0.025
+# The more jobs there are, the longer each waits between writes.
+FLUSH_SECONDS, FLUSH_SECONDS_A_JOB, LONGEST_FLUSH_SECONDS = 0.025, 0.005, 0.15
 
 
 class Update(NamedTuple):
@@ -32,7 +33,7 @@ class Job:
     def __init__(self, generations: list[Generation], is_streamed: bool) -> None:
         self.generations, self._loop = generations, asyncio.get_running_loop()
         self._started, self.finished = asyncio.Event(), asyncio.Event()
-        self._awaits_start = is_streamed
+        self._awaits_start, self._flush_seconds = is_streamed, FLUSH_SECONDS
 
     async def updates(self) -> AsyncIterator[list[Update]]:
         """The first and the last come at once, and those between at short intervals."""
@@ -53,7 +54,7 @@ class Job:
             if not unfinished:
                 return
             with suppress(TimeoutError):
-                async with asyncio.timeout(FLUSH_SECONDS):
+                async with asyncio.timeout(self._flush_seconds):
                     await self.finished.wait()
 
     def close(self) -> None:
@@ -63,8 +64,9 @@ class Job:
         self._started.set()
         self.finished.set()
 
-    def notify(self) -> bool:
+    def notify(self, flush_seconds: float) -> bool:
         """Called from the engine's thread after a step. Returns whether the job is over."""
+        self._flush_seconds = flush_seconds
         reasons = [generation.finish_reason for generation in self.generations]
         if all(reasons) or "error" in reasons:
             self._loop.call_soon_threadsafe(self.close)
@@ -112,5 +114,7 @@ class Worker:
             except Exception:
                 logger.exception("A step failed. Its requests will be tried one at a time.")
                 time.sleep(0.1)  # a fault that persists must not flood the log
+            jobs = self._jobs.copy()
+            wait = min(max(FLUSH_SECONDS, len(jobs) * FLUSH_SECONDS_A_JOB), LONGEST_FLUSH_SECONDS)
             with suppress(RuntimeError):  # the loop has closed, at a forced exit
-                self._jobs.difference_update([job for job in self._jobs.copy() if job.notify()])
+                self._jobs.difference_update([job for job in jobs if job.notify(wait)])
