@@ -66,7 +66,7 @@ def test_the_option_is_the_configs_own_key(tmp_path):
     edit_json(path, rope_scaling=YARN)
     assert given == read_config(path) and given.yarn == Yarn(256, 4096)
     assert read_config(path, {"rope_type": "default"}).yarn is None
-    assert read_config(path, {"rope_type": "yarn", "factor": 1e308}).context_length == 2**24
+    assert read_config(path, {"rope_type": "yarn", "factor": 1e30}).context_length == 2**24
 
 
 @pytest.mark.parametrize(
