@@ -155,9 +155,9 @@ def with_rope_scaling(config: Config, scaling: Mapping[str, Any] | str | None) -
         "rope_scaling": dict(given),
         "max_position_embeddings": config.max_position_embeddings,
     }
-    theta = _Keys(given, "rope_scaling").positive("rope_theta", config.rope_theta)
-    if theta <= 1:
-        _Keys(given, "rope_scaling").refuse("rope_theta", "above 1")
+    keys = _Keys(given, "rope_scaling")
+    if (theta := keys.positive("rope_theta", config.rope_theta)) <= 1:
+        keys.refuse("rope_theta", "above 1")
     return replace(config, yarn=_yarn(_Keys(values, "The options")), rope_theta=theta)
 
 

@@ -53,8 +53,8 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
 
 def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Speed:
     overlap, rollback = workload.overlap, memory.rank_bytes.rollback
-    prefill = time_passes(deployment, prefill_passes(deployment, workload), overlap)
-    step = time_passes(deployment, decode_passes(deployment, workload), overlap, rollback)
+    prefill = time_passes(deployment, _prefill(deployment, workload), overlap)
+    step = time_passes(deployment, _decode(deployment, workload), overlap, rollback)
     tokens = sum(workload.acceptance**kept for kept in range(workload.drafts + 1))
     prompts = min(deployment.layout.dp, workload.concurrency)
     return Speed(
@@ -68,7 +68,7 @@ def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Spee
     )
 
 
-def prefill_passes(deployment: Deployment, workload: Workload) -> list[Pass]:
+def _prefill(deployment: Deployment, workload: Workload) -> list[Pass]:
     """A chunk's time is linear in its position, so the middle one stands for all that are full."""
     size, pages = workload.batched_tokens, pages_for(workload.context, deployment.layout)
     full, rest = divmod(workload.prompt_tokens, size)
@@ -81,7 +81,7 @@ def prefill_passes(deployment: Deployment, workload: Workload) -> list[Pass]:
     ]
 
 
-def decode_passes(deployment: Deployment, workload: Workload) -> list[Pass]:
+def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
     rows, length = workload.sequences(deployment.layout), 1 + workload.drafts
     pages = pages_for(workload.context, deployment.layout)
     batch = Batch(rows, length, workload.context - length, pages, is_decode=True)

@@ -100,7 +100,7 @@ def top_k(scores: Array, counts: Array, k: int, schedule: TopKSchedule, interpre
     (tokens, width), block = scores.shape, schedule.block
     if width <= max(k * block, SMALLEST_ROUND):
         return _one_round(scores, counts, k, interpret)
-    rows = _in_rows(scores, LANES, 1)
+    rows = _in_rows(scores, 1)
     peaks, blocks = _find_peaks(rows, counts, schedule, interpret), rows.reshape(tokens, -1, block)
     best = top_k(peaks, pl.cdiv(counts, block), k, schedule, interpret)
     columns = (best[..., None] * block + jnp.arange(block)).reshape(tokens, -1)
@@ -110,10 +110,10 @@ def top_k(scores: Array, counts: Array, k: int, schedule: TopKSchedule, interpre
     return jnp.take_along_axis(columns, kept, axis=1, mode="clip")
 
 
-def _in_rows(scores: Array, width: int, unit: int) -> Array:
-    """[tokens, rows, width], with a multiple of `unit` rows."""
-    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % (unit * width))))
-    return padded.reshape(len(scores), -1, width)
+def _in_rows(scores: Array, unit: int) -> Array:
+    """[tokens, rows, lanes], with a multiple of `unit` rows."""
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % (unit * LANES))))
+    return padded.reshape(len(scores), -1, LANES)
 
 
 def _find_peaks(rows: Array, counts: Array, schedule: TopKSchedule, interpret: bool) -> Array:
@@ -134,7 +134,7 @@ def _find_peaks(rows: Array, counts: Array, schedule: TopKSchedule, interpret: b
 
 
 def _one_round(scores: Array, counts: Array, k: int, interpret: bool) -> Array:
-    rows = _in_rows(scores, LANES, 16)
+    rows = _in_rows(scores, 16)
     (tokens, height, _), tiles = rows.shape, pl.cdiv(k, LANES)
     kinds = (LANES, jnp.bfloat16), (1, jnp.float32), (1, jnp.float32)
     specs = [pl.BlockSpec((None, height, n), lambda token, *_: (token, 0, 0)) for n, _ in kinds]
