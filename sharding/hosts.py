@@ -1,4 +1,4 @@
-"""Several processes as one machine. Each runs the same program, on the same inputs."""
+"""Joins several processes into one JAX run, in which each makes the same calls (SPMD)."""
 
 import atexit
 import hashlib
@@ -14,24 +14,28 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sharding import jax_internals
+from sharding.coordinator_proxy import start_proxy
 from sharding.errors import ShardingError
-from sharding.lifeline import Lifeline
-from sharding.relay import start_relay
+from sharding.heartbeat import Address, HeartbeatMonitor
 from sharding.topology import MAX_DEVICES
 
 DEFAULT_TIMEOUT = 60
-_DAY = 86400
-_EXIT = "exit"
+_MAX_TIMEOUT = 86400
+_EXIT = "exit"  # what a process that is exiting gives in place of a digest of its work
 
 
 @dataclass
 class _Run:
-    options: tuple[str, int, int]
-    lifeline: Lifeline
-    failure: str | None = None
+    """The run that this process has joined."""
+
+    coordinator: str
+    num_processes: int
+    process_id: int
+    monitor: HeartbeatMonitor
+    failure: str | None = None  # set once this process has failed inside `together`
 
 
-_run: _Run | None = None  # JAX, too, joins at most one in the life of a process
+_run: _Run | None = None  # like JAX, a process joins at most one run in its life
 
 
 def join(
@@ -40,71 +44,78 @@ def join(
     """Starts `jax.distributed`. Call it before JAX computes anything.
 
     Args:
-        coordinator: `host:port`, at which process 0 listens.
-        timeout: The seconds to wait for a process that has not come, or has gone silent. After
-            joining, the loss of any process ends the others with a message and status 1.
+        coordinator: The `host:port` at which process 0 listens.
+        timeout: The seconds to wait for a process that has not joined or has stopped answering.
+            After joining, the loss of any process ends the others with a message and status 1.
     """
     global _run
-    address, options = _address(coordinator), (coordinator, num_processes, process_id)
+    address = _parse_address(coordinator)
     _check_numbers(num_processes, process_id, timeout)
-    if num_processes == 1 or (_run and _run.options == options):
+    if num_processes == 1:
+        return
+    options = coordinator, num_processes, process_id
+    if _run and options == (_run.coordinator, _run.num_processes, _run.process_id):
         return
     if jax.distributed.is_initialized() or jax_internals.has_started():
         raise ShardingError(
             "JAX has already started in this process, so it cannot join others. "
             "Join them before any other use of JAX."
         )
-    _run = _Run(options, Lifeline(address, num_processes, process_id, timeout))
+    monitor = HeartbeatMonitor(address, num_processes, process_id, timeout)
+    _run = _Run(coordinator, num_processes, process_id, monitor)
     atexit.register(_leave, _run)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
-        start_relay(address) if process_id else coordinator,
+        start_proxy(address) if process_id else coordinator,
         num_processes,
         process_id,
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
-        heartbeat_timeout_seconds=int(2 * timeout) + 10,  # the lifeline speaks first
+        heartbeat_timeout_seconds=int(2 * timeout) + 10,  # so that ours expire first
     )
-    jax_internals.bind_cpu_collectives(_run.lifeline.local_address)
+    jax_internals.bind_cpu_collectives(monitor.local_address)
 
 
 def count() -> int:
-    """The processes that `join` joined. Unlike `jax.process_count`, it does not start JAX."""
-    return _run.options[1] if _run else 1
+    """Returns the number of processes. Unlike `jax.process_count`, it does not start JAX."""
+    return _run.num_processes if _run else 1
 
 
 @contextmanager
 def together(*work: object) -> Iterator[None]:
     """Checks that every process is about to do the same `work`: arrays, or values with a repr.
 
-    Others would wait for ever for one that fails inside, so that ends the run.
+    An exception inside the block ends the whole run, at this process's next `together` or at its
+    exit. Otherwise the other processes would wait for ever in a collective.
     """
     if not _run:
         yield
         return
     if _run.failure:
-        _run.lifeline.end(_run.failure)
+        _run.monitor.abort(_run.failure)
     try:
         text = repr([x.tobytes() if isinstance(x, np.ndarray) else x for x in work])
-        _agree(_run.lifeline, hashlib.sha256(text.encode()).hexdigest()[:16])
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        _require_agreement(_run.monitor, digest)
         yield
     except BaseException as error:
         if isinstance(error, jax.errors.JaxRuntimeError):
-            time.sleep(1)  # if a peer's death broke a collective, the lifeline says so now
-        _run.failure = f"Process {_run.options[2]} failed: {str(error)[:1000] or repr(error)}"
+            time.sleep(1)  # if a peer's death broke a collective, the monitor reports it now
+        _run.failure = f"Process {_run.process_id} failed: {str(error)[:1000] or repr(error)}"
         raise
 
 
 def shared_entropy() -> list[int]:
-    """A random seed that is the same in every process."""
+    """Returns a random seed that is the same in every process."""
     words = np.frombuffer(secrets.token_bytes(16), np.uint32)
     if jax.process_count() > 1:
         words = multihost_utils.broadcast_one_to_all(words)
     return words.tolist()
 
 
-def _agree(lifeline: Lifeline, value: str) -> None:
-    values = lifeline.compare(value)
+def _require_agreement(monitor: HeartbeatMonitor, value: str) -> None:
+    """Waits for every process, and raises unless they all gave the same value."""
+    values = monitor.all_gather(value)
     if len(set(values)) == 1:
         return
     if _EXIT in values:
@@ -117,16 +128,17 @@ def _agree(lifeline: Lifeline, value: str) -> None:
 
 
 def _leave(run: _Run) -> None:
-    if run.failure:  # which whoever caught it has reported
-        run.lifeline.end(run.failure, report=False)
+    """Waits at exit for the other processes, or ends them if this one has failed."""
+    if run.failure:  # the code that caught the exception has reported it
+        run.monitor.abort(run.failure, report=False)
     try:
-        _agree(run.lifeline, _EXIT)
+        _require_agreement(run.monitor, _EXIT)
     except ShardingError as error:
-        run.lifeline.end(str(error))
-    run.lifeline.is_watching = False
+        run.monitor.abort(str(error))
+    run.monitor.stop()
 
 
-def _address(coordinator: object) -> tuple[str, int]:
+def _parse_address(coordinator: object) -> Address:
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", str(coordinator))
     if not match or not 0 < int(match[3]) < 2**16:
         raise ShardingError(
@@ -136,10 +148,10 @@ def _address(coordinator: object) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def _check_numbers(processes: object, own: object, timeout: object) -> None:
-    if not isinstance(processes, int) or not 1 <= processes <= MAX_DEVICES:
-        raise ShardingError(f"num_processes is {processes!r}. Give 1 to {MAX_DEVICES}.")
-    if not isinstance(own, int) or not 0 <= own < processes:
-        raise ShardingError(f"process_id is {own!r}. Give 0 to {processes - 1}.")
-    if not isinstance(timeout, int | float) or not 1 <= timeout <= _DAY:
-        raise ShardingError(f"The peer timeout is {timeout!r}. Give 1 to {_DAY} seconds.")
+def _check_numbers(num_processes: object, process_id: object, timeout: object) -> None:
+    if not isinstance(num_processes, int) or not 1 <= num_processes <= MAX_DEVICES:
+        raise ShardingError(f"num_processes is {num_processes!r}. Give 1 to {MAX_DEVICES}.")
+    if not isinstance(process_id, int) or not 0 <= process_id < num_processes:
+        raise ShardingError(f"process_id is {process_id!r}. Give 0 to {num_processes - 1}.")
+    if not isinstance(timeout, int | float) or not 1 <= timeout <= _MAX_TIMEOUT:
+        raise ShardingError(f"The peer timeout is {timeout!r}. Give 1 to {_MAX_TIMEOUT} seconds.")

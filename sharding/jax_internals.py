@@ -1,15 +1,19 @@
-"""Everything private that this package needs from JAX."""
+"""This module holds every use that this package makes of JAX's private interfaces."""
 
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
 
 def has_started() -> bool:
+    """Returns whether JAX has made its devices, after which it cannot join other processes."""
     return xla_bridge.backends_are_initialized()
 
 
 def bind_cpu_collectives(address: str) -> None:
-    """Left alone, gloo listens at whatever the host's name resolves to, reachable or not."""
+    """Makes Gloo, which runs collectives between CPU processes, listen at `address`.
+
+    By default it listens at whatever the host's name resolves to, which others may not reach.
+    """
 
     def make_client() -> object:
         client = distributed.global_state.client

@@ -29,6 +29,22 @@ params = [SamplingParams(temperature=t, max_tokens=24) for t in (0, 1)]  # one o
 greedy, unseeded = (output.token_ids for output in llm.generate([ids] * 2, params))
 print(json.dumps([jax.local_device_count(), error, greedy, unseeded]))
 """
+BARE_JAX = """
+import resource, sys, time, jax
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+coordinator, process, patience, mode = sys.argv[1:]
+jax.config.update("jax_enable_recoverability", mode == "recoverable")
+try:
+    jax.distributed.initialize(
+        coordinator, 2, int(process), cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator, initialization_timeout=int(patience),
+        heartbeat_timeout_seconds=4)
+    print("joined", flush=True)
+    time.sleep(60)
+except Exception as error:
+    sys.exit(f"error: {error}")
+"""
 
 
 @pytest.fixture
@@ -105,6 +121,27 @@ def test_the_loss_of_a_process_ends_the_other_with_a_message(generate, victim, b
     time.sleep(0.5)
     processes[victim].send_signal(blow)
     assert_ends_with(processes[1 - victim], message)
+
+
+def assert_aborts(process):
+    errors = process.communicate(timeout=90)[1]
+    advice = "JAX no longer aborts here, so its heartbeats may be able to replace ours."
+    assert process.returncode == -signal.SIGABRT, f"{advice}\n{errors}"
+
+
+@slow
+@pytest.mark.parametrize(("victim", "mode"), [(0, "default"), (1, "default"), (0, "recoverable")])
+def test_jax_alone_aborts_when_a_process_is_lost(start, coordinator, victim, mode):
+    """This failure, which no `except` can catch, is why sharding/heartbeat.py exists."""
+    processes = [start("-c", BARE_JAX, coordinator, n, 60, mode) for n in range(2)]
+    assert [process.stdout.readline() for process in processes] == ["joined\n"] * 2
+    processes[victim].kill()
+    assert_aborts(processes[1 - victim])
+
+
+@slow
+def test_jax_alone_aborts_when_a_process_never_joins(start, coordinator):
+    assert_aborts(start("-c", BARE_JAX, coordinator, 0, 1, "default"))
 
 
 @slow
