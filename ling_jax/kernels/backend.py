@@ -8,6 +8,7 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.library import choose_instruction_set
 
 Backend = Literal["xla", "cpu", "pallas", "ascend"]
+PALLAS_BACKENDS = ("pallas", "ascend")  # those that run the Pallas kernels
 
 
 def check_backend(name: str) -> None:
