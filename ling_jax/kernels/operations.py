@@ -150,7 +150,7 @@ class Operations:
         if index:
             parts = attend_sparsely(q, pages, index, context, rank, scale, self.backend)
         elif self.differentiable:
-            parts = attention_reference.attend(q, pages, rows, page_table, rank, scale)
+            parts = attention_reference.attend(q, pages, rows, page_table, range(rank), scale)
         else:
             own, ways = context.rows_over(pages), self.layout.cp
             parts = attend(q, pages, own, page_table, rank, scale, self.backend, None, ways)

@@ -16,11 +16,11 @@ from ling_jax.kernels.backend import Backend
 SHIPPED = Path(__file__).with_name("schedules.json")
 # Sizes that change a schedule's speed but not its legality, each with the least and the greatest
 # ratio of the stored size to the wanted one. A matmul's blocks suit only a like matrix, and leave
-# cores idle on far fewer tokens. Top-k's suit a like count of keys. KDA's and MLA's suit any count
-# of tokens and heads.
+# cores idle on far fewer tokens. Top-k's suit a like count of keys. Those of KDA and attention suit
+# any count of tokens and heads. A tolerance for a size that the kernel does not have is ignored.
 _MATMUL = {"tokens": (0, 2), **dict.fromkeys(("inputs", "outputs", "experts"), (0.5, 2))}
 _TOP_K = {"tokens": (0, math.inf), "keys": (0.5, 2)}
-_HEADS = dict.fromkeys(("tokens", "heads"), (0, math.inf))
+_HEADS = dict.fromkeys(("tokens", "heads", "kv_heads"), (0, math.inf))
 
 _Schedule = TypeVar("_Schedule")
 Key = tuple[str, Mapping[str, Any]]  # a kernel and its shape
@@ -29,7 +29,7 @@ _WANTED: ContextVar[list[Key] | None] = ContextVar("wanted", default=None)
 
 @contextmanager
 def wanted_schedules() -> Iterator[list[Key]]:
-    """Collects what is looked up by all that is traced inside."""
+    """Collects the key of every schedule that is looked up by the code traced inside."""
     keys: list[Key] = []
     token = _WANTED.set(keys)
     jax.clear_caches()  # or a kernel that was traced before would not ask again
@@ -42,7 +42,7 @@ def wanted_schedules() -> Iterator[list[Key]]:
 def tuned_schedule(
     kind: Callable[..., _Schedule], kernel: str, shape: Mapping[str, Any], backend: Backend
 ) -> _Schedule | None:
-    """For the current chip. Only the ascend backend has any."""
+    """Returns the nearest stored schedule for the current chip. Only ascend has any."""
     if backend != "ascend":
         return None
     if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:

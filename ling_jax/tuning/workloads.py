@@ -24,6 +24,9 @@ from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense import api as dense
 from ling_jax.kernels.dense import schedule as matmul_schedule
 from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.grouped_attention import schedule as gqa_schedule
+from ling_jax.kernels.grouped_attention.api import attend_grouped
+from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, to_storage
 from ling_jax.tuning import sparse
 from ling_jax.tuning.workload import Workload, against_xla, equal_rows
@@ -79,27 +82,56 @@ def _mla(
     page: int = 128,
     dtype: str = "bfloat16",
 ) -> Workload:
-    """Each sequence has `context` latents when this step has added its own."""
-    count, length = (tokens, 1) if is_decode else (1, tokens)
-    context = max(context, length)
-    rows, each = equal_rows(count, length, context - length), -(-context // page)
-    table: Any = np.arange(count * each, dtype=np.int32).reshape(count, each)
+    rows, table = _paged_rows(is_decode, tokens, context, page)
 
     def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
         stored = to_storage(pages)
         return attention.attend(q, stored, rows, table, rank, width**-0.5, backend, schedule)
 
-    arguments: Any = (
-        Shaped((tokens, heads, width), dtype),
-        Shaped((count * each, page, width), dtype),
-    )
+    q: Any = Shaped((tokens, heads, width), dtype)
+    pages: Any = Shaped((table.size, page, width), dtype)
     return Workload(
-        *attention_schedule.tuning_key(arguments[0], arguments[1], rows, rank),
+        *attention_schedule.tuning_key(q, pages, rows, rank),
         *against_xla(run, attention_schedule.AttentionSchedule),
-        arguments,
+        (q, pages),
         {"pages": (2, 4, 8)}
         | ({"splits": (2, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
     )
+
+
+def _gqa(
+    is_decode: bool,
+    tokens: int,
+    context: int = 4096,
+    heads: int = 4,
+    kv_heads: int = 1,
+    width: int = 128,
+    page: int = 128,
+    dtype: str = "bfloat16",
+) -> Workload:
+    """The defaults are one rank's share of Qwen3-8B under TP 8."""
+    rows, table = _paged_rows(is_decode, tokens, context, page)
+
+    def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
+        return attend_grouped(q, to_storage(pages), rows, table, width**-0.5, backend, schedule)
+
+    q: Any = Shaped((tokens, heads, width), dtype)
+    pages: Any = Shaped((table.size, page, kv_heads, 2 * width), dtype)
+    return Workload(
+        *gqa_schedule.tuning_key(q, pages, rows),
+        *against_xla(run, attention_schedule.AttentionSchedule),
+        (q, pages),
+        {"pages": (2, 4, 8)}
+        | ({"splits": (1, 2, 4, 8, 16)} if is_decode else {"query_rows": (64, 128, 256)}),
+    )
+
+
+def _paged_rows(is_decode: bool, tokens: int, context: int, page: int) -> tuple[Rows, Any]:
+    """Returns a step's rows and page table. Each sequence has `context` tokens after the step."""
+    count, length = (tokens, 1) if is_decode else (1, tokens)
+    context = max(context, length)
+    table = np.arange(count * -(-context // page), dtype=np.int32).reshape(count, -1)
+    return equal_rows(count, length, context - length), table
 
 
 def _weight(matrix: Array) -> Weight:
@@ -157,6 +189,8 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "kda_decode": partial(_kda, True, tokens=32),
     "mla_prefill": partial(_mla, False, tokens=4096),
     "mla_decode": partial(_mla, True, tokens=32),
+    "gqa_prefill": partial(_gqa, False, tokens=4096),
+    "gqa_decode": partial(_gqa, True, tokens=32),
     "index_scores": sparse.index_scores,
     "top_k": sparse.top_k,
     "mla_gathered": sparse.gathered,

@@ -1,4 +1,4 @@
-"""Paged latent attention on the native kernel."""
+"""Paged attention on the native kernel."""
 
 from typing import Any
 
@@ -11,11 +11,23 @@ from ling_jax.kernels.rows import Rows
 
 
 def attend(
-    q: Array, pages: Array, rows: Rows, page_table: Array, rank: int, scale: float, ways: int
+    q: Array,
+    pages: Array,
+    rows: Rows,
+    page_table: Array,
+    value_channels: range,
+    scale: float,
+    ways: int,
 ) -> tuple[Array, Array]:
-    """As `xla.attend`."""
-    shapes = (*q.shape[:2], rank), q.shape[:2]
+    """Computes what `xla.attend` does. Padding tokens give zeros."""
+    tokens, heads, _ = q.shape
+    shapes = (tokens, heads, len(value_channels)), (tokens, heads)
     arrays = q.astype(jnp.float32), pages, row_table(rows), page_table
-    attributes: Any = {"scale": np.float32(scale), "ways": np.int64(ways)}
+    attributes: Any = {
+        "value_start": np.int64(value_channels.start),
+        "scale": np.float32(scale),
+        "ways": np.int64(ways),
+        "is_narrow": q.dtype == jnp.bfloat16,
+    }
     output, log_sum_exp = call("Attend", shapes, *arrays, **attributes)
     return output, log_sum_exp

@@ -1,8 +1,9 @@
-"""Paged latent attention with an online softmax, for prefill and for decode.
+"""Paged attention with an online softmax, for prefill and for decode.
 
-All heads share each cached latent, so a tile's rows are every head of a few tokens of one
-sequence; in decode, of one token. The grid is (tile, half of its tokens, split of the context,
-step). Halves and splits take the same branches, so a pair of vector cores can share a cube.
+A *group* of query heads shares each cached key and value, so a matmul's rows are one group's heads
+for a few tokens of one sequence; in decode, for one token. The grid is (tile, part, split of the
+context, step), where a part is half of the tile's tokens for a block of key-value heads. Parts and
+splits take the same branches, so a pair of vector cores can share a cube.
 
 The splits take pages in turn, and a *round* is one page for each. A tile begins with *wide* steps,
 of several rounds that all its tokens see whole, and then takes a round at a time under a mask.
@@ -19,15 +20,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from ling_jax.kernels.attention.pages import as_slice, count_kv_heads
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.attention.softmax import NO_PEAK, merge
-from ling_jax.kernels.pallas import Ref, dot
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.pallas import Ref, dot, run_on
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
 
 
 class Tiles(NamedTuple):
-    """Arrays with an entry for each tile or, inside the kernel, their refs."""
+    """The plan of the query tiles: an array with an entry for each tile, or a ref to it."""
 
     row: Any
     first: Any  # its first token's position
@@ -36,7 +39,7 @@ class Tiles(NamedTuple):
     steps: Any
 
     def round_at(self, tile: Array, step: Array, pages: int) -> Array:
-        """The first round that a step takes."""
+        """Returns the first round that a step takes."""
         return step + jnp.minimum(step, self.wide[tile]) * (pages - 1)
 
 
@@ -49,39 +52,51 @@ def _kernel(
     table_ref: Ref,
     q_ref: Ref,
     *refs: Ref,
-    heads: int,
+    group: int,
+    head_blocks: int,
+    value_channels: range,
     scale: float,
     span: int,
     schedule: AttentionSchedule,
 ) -> None:
+    """Runs one grid step. The queries, results and scratch are [kv_heads, queries, n]."""
     *page_refs, o_ref, log_sum_ref, peak_ref, total_ref = refs
     tiles = Tiles(row_ref, first_ref, length_ref, wide_ref, steps_ref)
-    tile, half, split, step = map(pl.program_id, range(4))
-    (queries, rank), page_size, dtype = o_ref.shape, page_refs[0].shape[0], q_ref.dtype
+    tile, part, split, step = map(pl.program_id, range(4))
+    half = lax.div(part, head_blocks)
+    kv_heads, queries, width = q_ref.shape
+    page_size, dtype = page_refs[0].shape[0], q_ref.dtype
     round_start = tiles.round_at(tile, step, schedule.pages) * schedule.splits * span
     page_start = round_start + split * span
 
-    def score(page_ref: Ref) -> Array:
-        return dot(q_ref[...], from_storage(page_ref[...]), dtype, contracted=(1, 1)) * scale
+    def read(page_ref: Ref, head: int, channels: range) -> Array:
+        head_index = (head,) if page_ref.ndim == 3 else ()
+        return from_storage(page_ref[:, *head_index, as_slice(channels)])
 
-    def add(scores: Sequence[Array], values: Sequence[Array]) -> None:
-        peak = jnp.maximum(peak_ref[...], reduce(jnp.maximum, scores).max(axis=1, keepdims=True))
-        weights, shrink = [jnp.exp(x - peak) for x in scores], jnp.exp(peak_ref[...] - peak)
+    def score(page_ref: Ref, head: int) -> Array:
+        keys = read(page_ref, head, range(width))
+        return dot(q_ref[head], keys, dtype, contracted=(1, 1)) * scale
+
+    def add(head: int, scores: Sequence[Array], values: Sequence[Array]) -> None:
+        peak = jnp.maximum(peak_ref[head], reduce(jnp.maximum, scores).max(axis=1, keepdims=True))
+        weights, shrink = [jnp.exp(x - peak) for x in scores], jnp.exp(peak_ref[head] - peak)
         mixed = reduce(jnp.add, (dot(*pair, dtype) for pair in zip(weights, values, strict=True)))
-        total_ref[...] = total_ref[...] * shrink + reduce(jnp.add, weights).sum(1, keepdims=True)
-        o_ref[...] = o_ref[...] * shrink + mixed
-        peak_ref[...] = peak
+        total_ref[head] = total_ref[head] * shrink + reduce(jnp.add, weights).sum(1, keepdims=True)
+        o_ref[head] = o_ref[head] * shrink + mixed
+        peak_ref[head] = peak
 
     def add_masked(may_pass_the_end: bool) -> None:
-        token = lax.div(lax.broadcasted_iota(jnp.int32, (queries, 1), 0), heads)
+        token = lax.div(lax.broadcasted_iota(jnp.int32, (queries, 1), 0), group)
         key = lax.broadcasted_iota(jnp.int32, (1, page_size), 1)
-        first = first_ref[tile] + half * (queries // heads) - page_start
-        values = from_storage(page_refs[0][:, :rank])
-        if may_pass_the_end:
-            # The page's tail is another request's leavings, and a zero weight would not hide a NaN.
-            position = lax.broadcasted_iota(jnp.int32, (page_size, 1), 0)
-            values = jnp.where(position < length_ref[tile] - page_start, values, 0)
-        add([jnp.where(key - token <= first, score(page_refs[0]), -jnp.inf)], [values])
+        first = first_ref[tile] + half * (queries // group) - page_start
+        for head in range(kv_heads):
+            values = read(page_refs[0], head, value_channels)
+            if may_pass_the_end:
+                # The page's tail holds stale data, and a zero weight would not hide a NaN.
+                position = lax.broadcasted_iota(jnp.int32, (page_size, 1), 0)
+                values = jnp.where(position < length_ref[tile] - page_start, values, 0)
+            scores = jnp.where(key - token <= first, score(page_refs[0], head), -jnp.inf)
+            add(head, [scores], [values])
 
     @pl.when(step == 0)
     def begin() -> None:
@@ -91,7 +106,9 @@ def _kernel(
 
     @pl.when(step < wide_ref[tile])
     def add_wide() -> None:
-        add([score(ref) for ref in page_refs], [from_storage(ref[:, :rank]) for ref in page_refs])
+        for head in range(kv_heads):
+            scores = [score(ref, head) for ref in page_refs]
+            add(head, scores, [read(ref, head, value_channels) for ref in page_refs])
 
     is_masked = (wide_ref[tile] <= step) & (step < steps_ref[tile])
     is_inside = round_start + schedule.splits * span <= length_ref[tile]
@@ -108,7 +125,7 @@ def _kernel(
 def _plan_tiles(
     rows: Rows, tokens: int, size: int, span: int, schedule: AttentionSchedule
 ) -> tuple[Array, Tiles]:
-    """For tiles of `size` tokens: how many are in use, and the most that there could be."""
+    """Returns how many tiles of `size` tokens are in use, and a plan with room for the most."""
     most = min(tokens, (tokens + rows.count * (size - 1)) // size)
     count, row, index = enumerate_tiles(-(-rows.lengths // size), most)
     first, length = rows.positions[row] + index * size, (rows.positions + rows.lengths)[row]
@@ -120,7 +137,7 @@ def _plan_tiles(
 
 
 def _page_index(number: int, span: int, schedule: AttentionSchedule) -> Callable[..., Any]:
-    """For a step's page `number`. One that the step does not use stays put, and fetches nothing."""
+    """Returns the index map of a step's page `number`. An unused page is not fetched again."""
 
     def index(tile: Array, _: Array, split: Array, step: Array, *refs: Ref) -> Any:
         tiles, table = Tiles(*refs[:-1]), refs[-1]
@@ -133,58 +150,107 @@ def _page_index(number: int, span: int, schedule: AttentionSchedule) -> Callable
     return index
 
 
+def _page_spec(pages: Array, index: Callable[..., Any], head_blocks: int) -> pl.BlockSpec:
+    """Returns the block of a page that holds the key-value heads of a grid step's part."""
+    if pages.ndim == 3:
+        return pl.BlockSpec((None, *pages.shape[1:]), index)
+
+    def index_with_heads(tile: Array, part: Array, *others: Any) -> Any:
+        page, *_ = index(tile, part, *others)
+        return page, 0, lax.rem(part, head_blocks), 0
+
+    _, page_size, kv_heads, channels = pages.shape
+    return pl.BlockSpec((None, page_size, kv_heads // head_blocks, channels), index_with_heads)
+
+
 def attend(
     q: Array,
     pages: Array,
     rows: Rows,
     page_table: Array,
-    rank: int,
+    name: str,
+    backend: Backend,
+    schedule: AttentionSchedule,
+    **constants: Any,
+) -> tuple[Array, Array]:
+    """Computes what `xla.attend` does with the same `constants`, in a kernel called `name`."""
+    # The Ascend's many cores take a head each. A TPU cannot cut a block's last two axes so finely.
+    head_blocks = count_kv_heads(pages) if backend == "ascend" else 1
+    launch = partial(_launch, name=name, head_blocks=head_blocks, schedule=schedule, **constants)
+    return run_on(backend, launch, q, pages, rows, page_table)
+
+
+def _launch(
+    q: Array,
+    pages: Array,
+    rows: Rows,
+    page_table: Array,
+    *,
+    value_channels: range,
     scale: float,
     ways: int,
+    name: str,
+    head_blocks: int,
     schedule: AttentionSchedule,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """As `xla.attend`."""
-    (tokens, heads, width), (_, page_size, _) = q.shape, pages.shape
-    longest, splits, span = rows.stride or tokens, schedule.splits, ways * page_size
-    half = min(max(schedule.query_rows // heads, 1), longest)
+    """Gathers the queries into tiles, runs the kernel, and merges the splits of each token."""
+    tokens, heads, width = q.shape
+    kv_heads = count_kv_heads(pages)
+    group = heads // kv_heads
+    span = ways * pages.shape[1]
+    longest = rows.stride or tokens
+    half = min(max(schedule.query_rows // group, 1), longest)
     halves = 2 if half < longest else 1
     size = halves * half
     count, tiles = _plan_tiles(rows, tokens, size, span, schedule)
     members = (tiles.first + (rows.starts - rows.positions)[tiles.row])[:, None] + jnp.arange(size)
-    queries = q[jnp.minimum(members, tokens - 1)].reshape(-1, halves, half * heads, width)
+    axes = {"half": halves, "kv": kv_heads, "group": group}
+    by_part = "tile (half t) (kv group) n -> tile (half kv) (t group) n"
+    queries = rearrange(q[jnp.minimum(members, tokens - 1)], by_part, **axes)
+    block = kv_heads // head_blocks, half * group
 
     def result(columns: int) -> pl.BlockSpec:
-        block = None, None, None, half * heads, columns
-        return pl.BlockSpec(block, lambda tile, half, split, *_: (split, tile, half, 0, 0))
+        shape = None, None, *block, columns
+        return pl.BlockSpec(shape, lambda tile, part, split, *_: (split, tile, part, 0, 0))
 
-    query = pl.BlockSpec(
-        (None, None, *queries.shape[2:]), lambda tile, half, *_: (tile, half, 0, 0)
-    )
+    query = pl.BlockSpec((None, *block, width), lambda tile, part, *_: (tile, part, 0, 0))
     page_indices = (_page_index(number, span, schedule) for number in range(schedule.pages))
-    parts, log_sums = pl.pallas_call(
-        partial(_kernel, heads=heads, scale=scale, span=span, schedule=schedule),
+    result_widths = len(value_channels), 1
+    kernel = partial(
+        _kernel,
+        group=group,
+        head_blocks=head_blocks,
+        value_channels=value_channels,
+        scale=scale,
+        span=span,
+        schedule=schedule,
+    )
+    outputs, log_sums = pl.pallas_call(
+        kernel,
         out_shape=[
-            jax.ShapeDtypeStruct((splits, *queries.shape[:3], n), jnp.float32) for n in (rank, 1)
+            jax.ShapeDtypeStruct((schedule.splits, *queries.shape[:3], n), jnp.float32)
+            for n in result_widths
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(tiles) + 1,
-            grid=(count, halves, splits, tiles.steps.max()),
-            in_specs=[query, *(pl.BlockSpec((None, page_size, width), x) for x in page_indices)],
-            out_specs=[result(rank), result(1)],
-            scratch_shapes=[pltpu.VMEM((half * heads, 1), jnp.float32)] * 2,
+            grid=(count, halves * head_blocks, schedule.splits, tiles.steps.max()),
+            in_specs=[query, *(_page_spec(pages, index, head_blocks) for index in page_indices)],
+            out_specs=[result(n) for n in result_widths],
+            scratch_shapes=[pltpu.VMEM((*block, 1), jnp.float32)] * 2,
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel",) * 3 + ("arbitrary",)
         ),
         interpret=interpret,
-        name="mla_decode" if rows.is_decode else "mla_prefill",
+        name=name,
     )(*tiles, page_table, queries, *[pages] * schedule.pages)
 
     own_row, offset, real = rows.locate(tokens)
     row_tiles = -(-rows.lengths // size)
     place = jnp.where(real, (jnp.cumsum(row_tiles) - row_tiles)[own_row] * size + offset, 0)
-    by_token = "split tile half (t head) n -> split (tile half t) head n"
-    parts, log_sums = (rearrange(x, by_token, head=heads)[:, place] for x in (parts, log_sums))
-    output, log_sum = merge(parts, log_sums)
+    by_token = "split tile (half kv) (t group) n -> split (tile half t) (kv group) n"
+    output, log_sum = merge(
+        *(rearrange(x, by_token, **axes)[:, place] for x in (outputs, log_sums))
+    )
     return jnp.where(real[:, None, None], output, 0), jnp.where(real[:, None], log_sum[..., 0], 0)

@@ -14,7 +14,8 @@ class AttentionSchedule:
     """How the attention kernel is tiled.
 
     Attributes:
-        query_rows: The most (token, head) pairs in a grid step, which has every head of a token.
+        query_rows: The most (token, head) pairs in a matmul. A token's heads that share a key-value
+            head always stay together.
         pages: Pages in a grid step, where none of them needs a mask.
         splits: Parallel parts of the context, for when tiles are few. XLA merges their results.
     """
@@ -28,6 +29,7 @@ class AttentionSchedule:
 
 
 def tuning_key(q: Array, pages: Array, rows: Rows, rank: int) -> tuple[str, dict[str, Any]]:
+    """Returns the latent kernel's name and the shape under which its tuned schedule is stored."""
     sizes = dict(zip(("tokens", "heads", "width"), q.shape, strict=True))
     shape = {**sizes, "rank": rank, "page": pages.shape[1], "dtype": q.dtype.name}
     return (

@@ -1,4 +1,4 @@
-"""Softmaxes over parts of a context, and how they join."""
+"""Merges softmaxes that were taken over separate parts of a context."""
 
 import jax
 import jax.numpy as jnp

@@ -1,8 +1,10 @@
-"""Latent attention in tiles with an online softmax: work follows the context, memory does not."""
+"""Paged attention in tiles with an online softmax. Its memory does not grow with the context."""
 
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array, lax
 
+from ling_jax.kernels.attention.pages import as_slice, count_kv_heads
 from ling_jax.kernels.attention.softmax import NO_PEAK
 from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows, enumerate_tiles
@@ -12,15 +14,22 @@ QUERY_TILE = 64
 
 
 def attend(
-    q: Array, pages: Array, rows: Rows, page_table: Array, rank: int, scale: float, ways: int
+    q: Array,
+    pages: Array,
+    rows: Rows,
+    page_table: Array,
+    value_channels: range,
+    scale: float,
+    ways: int,
 ) -> tuple[Array, Array]:
-    """Causal attention of q [tokens, heads, width] over each row's pages.
+    """Computes causal attention of q [tokens, heads, width] over each row's pages.
 
-    A cached latent is the key of every head, and its first `rank` channels are the value.
-    Returns the output [tokens, heads, rank] and the scores' log-sum-exp [tokens, heads].
+    `pages.py` describes `pages` and `value_channels`. Returns the output [tokens, heads, channels]
+    and the scores' log-sum-exp [tokens, heads].
 
     A row's page n begins at position n x `ways` x the page size, since other ranks may hold those
-    between. Positions may be negative. A token that sees nothing gives zeros, and no weight.
+    between. Positions may be negative. A token that sees no key gives zeros, with a log-sum-exp so
+    low that it has no weight when ranks merge their results.
     """
     tokens, heads, _ = q.shape
     size = min(QUERY_TILE, rows.stride or tokens)
@@ -35,7 +44,7 @@ def attend(
         context = rows.positions[row] + jnp.minimum(rows.lengths[row], offset + size)
         queries = lax.dynamic_slice_in_dim(padded, start, size).astype(q.dtype)
         output, total = _attend_tile(
-            queries, first, context, pages, page_table[row], rank, scale, ways
+            queries, first, context, pages, page_table[row], value_channels, scale, ways
         )
         # A tile's overhang is overwritten by the next row's tiles.
         return (
@@ -43,7 +52,8 @@ def attend(
             lax.dynamic_update_slice_in_dim(results[1], total, start, 0),
         )
 
-    empty = jnp.zeros((tokens + size, heads, rank)), jnp.zeros((tokens + size, heads))
+    shape = tokens + size, heads
+    empty = jnp.zeros((*shape, len(value_channels))), jnp.zeros(shape)
     output, log_sum_exp = lax.fori_loop(0, count, run_tile, empty)
     return output[:tokens], log_sum_exp[:tokens]
 
@@ -54,30 +64,36 @@ def _attend_tile(
     context: Array,
     pages: Array,
     table: Array,
-    rank: int,
+    value_channels: range,
     scale: float,
     ways: int,
 ) -> tuple[Array, Array]:
-    """Queries at positions `first` onwards, over the first `context` latents of one row."""
-    size, heads, _ = q.shape
-    page_size, span = pages.shape[1], ways * pages.shape[1]
+    """Attends from the queries at positions `first` onwards to one row's first `context` tokens."""
+    size, _, width = q.shape
+    page_size, kv_heads = pages.shape[1], count_kv_heads(pages)
+    span = ways * page_size
+    q = rearrange(q, "t (kv group) width -> kv t group width", kv=kv_heads)
     position = first + jnp.arange(size)[:, None, None]
 
     def add_page(page: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, output = carry
         key_position = page * span + jnp.arange(page_size)
-        # The page's tail is another request's leavings, and a zero weight would not hide a NaN.
-        keys = from_storage(jnp.where(key_position[:, None] < context, pages[table[page]], 0))
-        scores = contract("thw,sw->ths", q, keys, q.dtype) * scale
+        entries = pages[table[page]].reshape(page_size, kv_heads, -1).swapaxes(0, 1)
+        # The page's tail holds stale data, and a zero weight would not hide a NaN.
+        entries = from_storage(jnp.where(key_position[:, None] < context, entries, 0))
+        keys = entries[..., :width]
+        values = entries[..., as_slice(value_channels)]
+        scores = contract("ktgw,ksw->ktgs", q, keys, q.dtype) * scale
         scores = jnp.where(key_position <= position, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * shrink + weights.sum(-1, keepdims=True)
-        output = output * shrink + contract("ths,sc->thc", weights, keys[:, :rank], q.dtype)
+        output = output * shrink + contract("ktgs,ksc->ktgc", weights, values, q.dtype)
         return new_peak, total, output
 
-    zeros = jnp.zeros((size, heads, 1))
-    start = zeros + NO_PEAK, zeros, jnp.zeros((size, heads, rank))
+    zeros = jnp.zeros((*q.shape[:3], 1))
+    start = zeros + NO_PEAK, zeros, jnp.zeros((*q.shape[:3], len(value_channels)))
     peak, total, output = lax.fori_loop(0, -(-context // span), add_page, start)
     total = jnp.maximum(total, 1)  # the peak's own weight, unless there was no key
-    return output / total, (peak + jnp.log(total))[..., 0]
+    by_token = "kv t group n -> t (kv group) n"
+    return rearrange(output / total, by_token), rearrange(peak + jnp.log(total), by_token)[..., 0]

@@ -55,21 +55,43 @@ struct DeltaRule {
 };
 inline constexpr int kDeltaTokens = 32;  // in a block
 
-// Queries are (token, head) pairs. Each sees the keys from `first_key` to its own position, and
-// none from `last_key` on. Keys count those held here, in pages that are `ways` pages apart.
+// A tile of the queries of one sequence and one key-value head. Queries are (token, head) pairs.
+// Each sees the keys from `first_key` to its own position, and none from `last_key` on. Keys are
+// numbered among those that this rank holds, in pages that are `ways` pages apart.
 struct Attention {
-  const float* q;
-  const char* pages;
+  const float* q;            // of the group's first head, for the sequence's token at `position`
+  float *out, *log_sums;     // likewise
+  int64_t group;             // the query heads that share the key-value head
+  int64_t heads, out_heads;  // how many heads apart the tokens lie in `q`, and in the results
+  int64_t position, first_query, queries;
+
+  const void* pages;  // the key-value head's first entry in the pool
   const int32_t* table;
-  float *out, *log_sums;
-  int64_t queries, heads, first_query;  // that last counts pairs from the token at `position`
-  int64_t position, first_key, last_key, page_size, ways, width, rank;
+  int64_t page_size, ways, first_key, last_key;
+  int64_t entry_stride;       // in elements, from one token's entry to the next
+  int64_t width;              // of a query, and of the key with which an entry begins
+  int64_t value_start, rank;  // where the value lies in an entry, and its width
+
   float scale;
-  bool is_bfloat16;
+  bool is_bfloat16;  // whether the pages are
+  bool is_narrow;    // whether the queries were bfloat16, so that the weights may be rounded to it
 };
 inline constexpr int kAttentionKeys = 48;  // in a block
+inline constexpr int kFewQueries = 8;      // the most in a tile that is not worth a panel
 
-// Of the keys before a position, those that are held here.
+// Returns how many heads a tile's query lies after the first, if tokens are `heads` apart.
+static inline int64_t PlaceOf(const Attention& work, int64_t query, int64_t heads) {
+  const int64_t pair = work.first_query + query;
+  return pair / work.group * heads + pair % work.group;
+}
+
+// Returns the number of channels that an entry's key and value cover.
+static inline int64_t EntryWidth(const Attention& work) {
+  const int64_t value_end = work.value_start + work.rank;
+  return value_end > work.width ? value_end : work.width;
+}
+
+// Returns how many of the keys before a position this rank holds.
 static inline int64_t KeysBefore(int64_t position, int64_t page_size, int64_t ways) {
   const int64_t span = ways * page_size, rest = position % span;
   return position <= 0 ? 0 : position / span * page_size + (rest < page_size ? rest : page_size);

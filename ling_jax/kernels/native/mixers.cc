@@ -1,50 +1,10 @@
-// KDA with its convolution, and latent attention, as XLA custom calls.
-#include <cmath>
-#include <cstring>
-
+// KDA with its convolution, and latent attention's products by head, as XLA custom calls.
 #include "kernels.h"
+#include "rows.h"
 #include "threads.h"
 
 namespace ling {
 namespace {
-
-using Floats2 = ffi::BufferR2<ffi::F32>;
-using Floats3 = ffi::BufferR3<ffi::F32>;
-using Floats4 = ffi::BufferR4<ffi::F32>;
-using Table = ffi::BufferR2<ffi::S32>;
-
-struct Row {
-  int32_t start, length, position, slot;
-};
-
-// From a table with a line for each row.
-struct Rows {
-  std::vector<std::pair<int64_t, Row>> real;  // those that have tokens, with their numbers
-  int64_t tokens = 0;
-  bool are_inside = true;
-
-  Rows(const Table& table, int64_t room) {
-    for (int64_t number = 0; number < table.dimensions()[0]; ++number) {
-      const Row row = reinterpret_cast<const Row*>(table.typed_data())[number];
-      if (row.length <= 0) continue;
-      are_inside &= row.start >= 0 && row.start <= room - row.length;
-      tokens += row.length;
-      real.emplace_back(number, row);
-    }
-  }
-
-  bool FitSlots(int64_t slots) const {
-    auto fits = [&](const auto& x) { return 0 <= x.second.slot && x.second.slot < slots; };
-    return std::all_of(real.begin(), real.end(), fits);
-  }
-
-  template <class Buffer>
-  void ClearPadding(const Buffer& out) const {
-    if (tokens < out.dimensions()[0]) std::memset(out.typed_data(), 0, out.size_bytes());
-  }
-};
-
-ffi::Error OutOfRange() { return ffi::Error::InvalidArgument("a row lies outside its arrays"); }
 
 ffi::Error Convolve(ffi::ThreadPool pool, Floats2 x, Floats2 taps, Table table,
                     Floats3 /* the pool, as it is aliased */, ffi::Result<Floats2> out,
@@ -89,107 +49,6 @@ ffi::Error Kda(ffi::ThreadPool pool, Floats3 q, Floats3 k, Floats3 v, Floats3 g,
   };
   return Team::Run(pool, 4 * rows.tokens * heads * key * value,
                    {{int64_t(rows.real.size()) * heads, run}});
-}
-
-// Parts of a context were attended to apart. Each is weighed by its share of the whole softmax.
-void Merge(const Kernels& kernels, const Attention& whole, const Attention* parts, int64_t count) {
-  for (int64_t query = 0; query < whole.queries; ++query) {
-    float peak = parts[0].log_sums[query], total = 0;
-    for (int64_t i = 1; i < count; ++i) peak = std::max(peak, parts[i].log_sums[query]);
-    for (int64_t i = 0; i < count; ++i) total += std::exp(parts[i].log_sums[query] - peak);
-    const float log_sum = whole.log_sums[query] = peak + std::log(total);
-    float* out = whole.out + query * whole.rank;
-    std::fill_n(out, whole.rank, 0.0f);
-    for (int64_t i = 0; i < count; ++i) {
-      const float share = std::exp(parts[i].log_sums[query] - log_sum);
-      kernels.add_scaled(parts[i].out + query * whole.rank, share, whole.rank, out);
-    }
-  }
-}
-
-constexpr int64_t kTileQueries = 4 * kPanel;
-// A row with only one tile is cut along its context instead, in a way that depends on it alone.
-constexpr int64_t kLeastPartKeys = 2 * kAttentionKeys, kMostParts = 64;
-
-ffi::Error Attend(ffi::ThreadPool pool, Floats3 q, ffi::AnyBuffer pages, Table table,
-                  Table page_table, ffi::Result<Floats3> out, ffi::Result<Floats2> log_sums,
-                  float scale, int64_t ways) {
-  const Kernels& kernels = ChosenKernels();
-  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], width = q.dimensions()[2];
-  const int64_t rank = out->dimensions()[2], page_size = pages.dimensions()[1];
-  const Rows rows(table, tokens);
-  if (!rows.are_inside) return OutOfRange();
-  rows.ClearPadding(*out);
-  rows.ClearPadding(*log_sums);
-
-  struct Split {
-    Attention whole;
-    int64_t first_task, parts;
-  };
-  std::vector<Attention> tasks;
-  std::vector<Split> splits;
-  int64_t work = 0, kept = 0;
-  for (const auto& [number, row] : rows.real) {
-    const int32_t* own = page_table.typed_data() + number * page_table.dimensions()[1];
-    const int64_t used =
-        CeilDiv(KeysBefore(int64_t(row.position) + row.length, page_size, ways), page_size);
-    auto is_outside = [&](int32_t page) { return page < 0 || page >= pages.dimensions()[0]; };
-    if (used > page_table.dimensions()[1] || std::any_of(own, own + used, is_outside)) {
-      return OutOfRange();
-    }
-    const int64_t queries = row.length * heads;
-    for (int64_t first = (queries - 1) / kTileQueries * kTileQueries; first >= 0;
-         first -= kTileQueries) {
-      const int64_t place = row.start * heads + first,
-                    count = std::min(kTileQueries, queries - first);
-      const int64_t context =
-          KeysBefore(row.position + CeilDiv(first + count, heads), page_size, ways);
-      const Attention tile{q.typed_data() + place * width,
-                           static_cast<const char*>(pages.untyped_data()),
-                           own,
-                           out->typed_data() + place * rank,
-                           log_sums->typed_data() + place,
-                           count,
-                           heads,
-                           first,
-                           row.position,
-                           0,
-                           context,
-                           page_size,
-                           ways,
-                           width,
-                           rank,
-                           scale,
-                           pages.element_type() != ffi::F32};
-      work += count * context * (width + rank);
-      const int64_t parts =
-          queries > kTileQueries ? 1 : std::clamp<int64_t>(context / kLeastPartKeys, 1, kMostParts);
-      if (parts > 1) splits.push_back({tile, int64_t(tasks.size()), parts});
-      const int64_t blocks = CeilDiv(context, kAttentionKeys);
-      for (int64_t part = 0; part < parts; ++part) {
-        Attention& task = tasks.emplace_back(tile);
-        task.first_key = blocks * part / parts * kAttentionKeys;
-        task.last_key = std::min(context, blocks * (part + 1) / parts * kAttentionKeys);
-      }
-      kept += parts > 1 ? parts * count * (rank + 1) : 0;
-    }
-  }
-  float* partial = Scratch<Use::kCall>(kept);
-  for (const Split& split : splits) {
-    for (int64_t part = 0; part < split.parts; ++part) {
-      Attention& task = tasks[split.first_task + part];
-      task.out = partial;
-      task.log_sums = task.out + task.queries * rank;
-      partial = task.log_sums + task.queries;
-    }
-  }
-
-  const int64_t scratch = kAttentionKeys * (2 * kPanel + width) + kTileQueries * (width + rank + 3);
-  auto attend = [&](int64_t i) { kernels.attend(tasks[i], Scratch<Use::kTask>(scratch)); };
-  auto merge = [&](int64_t i) {
-    Merge(kernels, splits[i].whole, &tasks[splits[i].first_task], splits[i].parts);
-  };
-  return Team::Run(pool, work, {{int64_t(tasks.size()), attend}, {int64_t(splits.size()), merge}});
 }
 
 // Each head's vectors times its own part of `matrices` [heads, rows, columns], from `first_row` on.
@@ -246,18 +105,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(LingKda, kGuarded<Kda>,
                                   .Arg<Floats4>()
                                   .Ret<Floats3>()
                                   .Ret<Floats4>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(LingAttend, kGuarded<Attend>,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<Floats3>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Table>()
-                                  .Arg<Table>()
-                                  .Ret<Floats3>()
-                                  .Ret<Floats2>()
-                                  .Attr<float>("scale")
-                                  .Attr<int64_t>("ways"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(LingProjectHeads, kGuarded<ProjectHeads>,
                               ffi::Ffi::Bind()

@@ -41,6 +41,11 @@ LING_INLINE Words SplatWord(const void* from) { return Load<uint32_t>(from) + Wo
 LING_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
 LING_INLINE int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 
+LING_INLINE Ints LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Load<Ints>(kNumbers);
+}
+
 // Both keep a NaN in `x`.
 LING_INLINE Floats AtMost(Floats x, Floats most) { return most < x ? most : x; }
 LING_INLINE Floats AtLeast(Floats x, Floats least) { return least > x ? least : x; }
