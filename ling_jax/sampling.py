@@ -1,4 +1,4 @@
-"""How a reply's tokens are chosen, and when it ends."""
+"""The sampling parameters of a request, and the log-probabilities that it can ask for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +10,21 @@ import numpy as np
 from ling_jax.errors import LingError
 
 MAX_LOGPROBS = 20
-_BLOCK = 512  # weights that `_draw` sums as one
+
+
+class _Unset(float):
+    """A default value that can be told apart from the same number given by the caller."""
+
+
+_NO_PENALTY = _Unset(1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """`temperature`, `top_p` and `top_k` default to the checkpoint's own, else 0.6, 0.95 and 0.
+    """The settings that decide how a reply's tokens are chosen, and when it ends.
+
+    Where `temperature`, `top_p`, `top_k` or `repetition_penalty` is not given, the model's default
+    applies. That comes from its generation_config.json and its family's chat format.
 
     Attributes:
         temperature: 0 always takes the likeliest token.
@@ -47,13 +56,13 @@ class SamplingParams:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = _NO_PENALTY
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        def settle(name: str, value: Any) -> None:
+        def store(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
         if self.temperature is not None and not _is_between(self.temperature, 0, 1e6):
@@ -62,16 +71,16 @@ class SamplingParams:
             _refuse("top_p", self.top_p, "above 0 and at most 1")
         for name, least in (("top_k", -1), ("seed", 0), ("logprobs", 0)):
             if getattr(self, name) is not None:
-                settle(name, whole_number(name, getattr(self, name), least))
-        settle("max_tokens", whole_number("max_tokens", self.max_tokens, 1))
+                store(name, whole_number(name, getattr(self, name), least))
+        store("max_tokens", whole_number("max_tokens", self.max_tokens, 1))
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, Sequence) or not all(s and isinstance(s, str) for s in stop):
             _refuse("stop", self.stop, "a string or a list of strings, none empty")
-        settle("stop", tuple(stop))
+        store("stop", tuple(stop))
         ids = self.stop_token_ids or ()
         if not isinstance(ids, Sequence):
             _refuse("stop_token_ids", ids, "a list of ids")
-        settle("stop_token_ids", tuple(whole_number("a stop id", token, 0) for token in ids))
+        store("stop_token_ids", tuple(whole_number("a stop id", token, 0) for token in ids))
         if self.ignore_eos not in (True, False):
             _refuse("ignore_eos", self.ignore_eos, "true or false")
         for name, low, high in (
@@ -85,91 +94,40 @@ class SamplingParams:
         if (self.logprobs or 0) > MAX_LOGPROBS:
             _refuse("logprobs", self.logprobs, f"at most {MAX_LOGPROBS}")
         if self.logit_bias is not None:
-            settle("logit_bias", _checked_bias(self.logit_bias))
+            store("logit_bias", _checked_bias(self.logit_bias))
         if not isinstance(self.json_schema, Mapping | None):
             _refuse("json_schema", self.json_schema, "a JSON Schema, as an object")
 
     def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
-        unset = (name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None)
+        """Returns a copy in which the settings that were not given come from `defaults`."""
+        unset = [name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None]
+        if isinstance(self.repetition_penalty, _Unset):
+            unset.append("repetition_penalty")
         return replace(self, **{name: getattr(defaults, name) for name in unset})
 
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """From the model's own logits, before temperature, penalties or a schema."""
+    """A token's log-probability under the raw logits, before temperature, penalties or a schema."""
 
     token_id: int
     logprob: float
     top: dict[int, float]  # the likeliest token ids, in order
 
 
-def sample(logits: np.ndarray, params: SamplingParams, random: np.random.Generator) -> int:
-    """One token from logits [vocab], in which forbidden tokens are at minus infinity."""
-    if not params.temperature:
-        return int(logits.argmax())
-    tokens = None
-    if params.top_k and 0 < params.top_k < logits.size:
-        tokens = np.sort(_largest(logits, params.top_k))
-        logits = logits[tokens]
-    weights = _weights(logits, params.temperature)
-    if params.min_p:
-        weights *= weights >= params.min_p
-
-    # Top-p by rejection, which sorts nothing: a draw stands unless the likelier tokens reach top_p
-    # without it, and then only they are left to draw from.
-    index, total = _draw(weights, random)
-    share = params.top_p or 1
-    while share < 1 and weights[index] <= (1 - share) * total:
-        weights *= logits > logits[index]
-        if float(weights.sum()) < share * total:
-            break
-        index, _ = _draw(weights, random)
-    return index if tokens is None else int(tokens[index])
-
-
-def token_logprobs(logits: np.ndarray, token: int, top: int) -> TokenLogprobs:
-    normaliser = float(logits.max() + np.log(_weights(logits, 1).sum()))
-    likeliest = {int(x): float(logits[x]) - normaliser for x in _largest(logits, top)}
-    return TokenLogprobs(token, float(logits[token]) - normaliser, likeliest)
-
-
-def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
-    """Probabilities, as shares of the largest."""
-    weights = logits - logits.max()
-    with np.errstate(over="ignore"):
-        weights *= 1 / max(temperature, 1e-30)
-    return np.exp(weights, out=weights)
-
-
-def _draw(weights: np.ndarray, random: np.random.Generator) -> tuple[int, float]:
-    """An index, and the weights' total. A running sum is slow, so a block is drawn first."""
-
-    def pick(values: np.ndarray) -> tuple[int, float]:
-        running = values.cumsum(dtype=np.float64)
-        return int(running.searchsorted((1 - random.random()) * running[-1])), float(running[-1])
-
-    block, total = pick(np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK)))
-    return block * _BLOCK + pick(weights[block * _BLOCK :][:_BLOCK])[0], total
-
-
-def _largest(logits: np.ndarray, count: int) -> np.ndarray:
-    """Their indices, the largest first. None is below the blocks' `count`th largest maximum."""
-    peaks = np.sort(np.maximum.reduceat(logits, np.arange(0, logits.size, _BLOCK)))
-    floor = peaks[-max(count, 1)] if count <= peaks.size else np.sort(logits)[-count:][0]
-    candidates = np.flatnonzero(logits >= floor)
-    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
-
-
 def _checked_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping) or not all(_is_between(x, -100, 100) for x in bias.values()):
         _refuse("logit_bias", bias, "a map from token ids to numbers from -100 to 100")
-    # JSON's keys are strings.
-    ids = (int(x) if isinstance(x, str) and x.isdecimal() and len(x) < 10 else x for x in bias)
-    checked = (whole_number("a token id in logit_bias", x, 0) for x in ids)
-    return dict(zip(checked, bias.values(), strict=True))
+    checked = {}
+    for key, value in bias.items():
+        is_id_as_text = isinstance(key, str) and key.isdecimal() and len(key) < 10  # as in JSON
+        token = whole_number("a token id in logit_bias", int(key) if is_id_as_text else key, 0)
+        checked[token] = value
+    return checked
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """Returns `value` as an int, or raises a `LingError` that names the setting."""
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if not is_whole or isinstance(value, bool) or value < least:
         _refuse(name, value, f"a whole number, {least} or more")

@@ -21,13 +21,14 @@ from flax import nnx
 from jax import Array
 
 from ling_jax.chat.template import ChatTemplate
-from ling_jax.chat.tokenizer import REPLY_TAGS, Tokenizer
+from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.synthetic import initialise
 from ling_jax.checkpoint.write import new_folder, write_json, write_weights
 from ling_jax.config import parse_config
 from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
 from ling_jax.model import Ling
+from ling_jax.models.ling3.chat import CHAT_FORMAT
 from ling_jax.modules.step import CacheSize, Step
 
 VOCAB_SIZE, MTP_WEIGHT = 512, 0.3
@@ -80,7 +81,7 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     stand_ins = (chr(256 + n) for n in range(256))
     alphabet = [chr(byte) if byte in printable else next(stand_ins) for byte in range(256)]
-    tags = [PAD, END, "<role>", "</role>", *sorted(REPLY_TAGS)]
+    tags = [PAD, END, "<role>", "</role>", *sorted(CHAT_FORMAT.reply_tags)]
 
     random, words = Random(0), Counter[str]()
     for _ in range(8000):
@@ -97,7 +98,12 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": len(tokens) + n, "content": tag, "special": tag not in REPLY_TAGS, **plain}
+            {
+                "id": len(tokens) + n,
+                "content": tag,
+                "special": tag not in CHAT_FORMAT.reply_tags,
+                **plain,
+            }
             for n, tag in enumerate(tags)
         ],
         "pre_tokenizer": {

@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, the chat template and the reply parser."""
+"""Turns messages into tokens, and a reply's tokens into text, reasoning and tool calls."""

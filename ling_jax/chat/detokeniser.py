@@ -6,7 +6,7 @@ from ling_jax.chat.tokenizer import Tokenizer
 
 
 def unfinished_length(text: str, markers: Sequence[str]) -> int:
-    """The length of the longest end of `text` that could grow into one of `markers`."""
+    """Returns the length of the longest end of `text` that could grow into a marker."""
     lengths = (
         length
         for marker in markers
@@ -17,39 +17,54 @@ def unfinished_length(text: str, markers: Sequence[str]) -> int:
 
 
 class Detokeniser:
-    """Holds back a character whose bytes are incomplete, and what may be the start of a stop."""
+    """An incremental decoder that ends the text at the first stop string.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        # Some decoders treat the first token specially, so the window starts with settled ones.
-        self._window: list[int] = []
-        self._settled = 0  # tokens at the start of the window
-        self._decoded = 0  # characters of the window's text that have been taken
+    It holds back a character whose bytes are incomplete, and text that may start a stop string.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), continues_text: bool = False
+    ) -> None:
+        """`continues_text` says that the tokens follow other text, so a leading space is kept."""
+        self._tokenizer = tokenizer
+        self._stops = stops
+        # SentencePiece decoders drop the space that starts a text. So new tokens are decoded in a
+        # window that begins with context: tokens whose text has been taken, or a stand-in for them.
+        self._window = tokenizer.encode("a") if continues_text else []
+        self._context_length = len(self._window)
+        self._taken = len(tokenizer.decode(self._window))  # characters of the window's text
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
+        """Takes a token, and returns the text that has become final."""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        whole = text.rstrip("\ufffd")
-        new, self._decoded = whole[self._decoded :], max(self._decoded, len(whole))
-        if whole == text and new:
-            self._window = self._window[self._settled :]
-            self._settled = len(self._window)
-            self._decoded = len(self._tokenizer.decode(self._window))
-        return self._release(new, last=False)
+        complete = text.rstrip("\ufffd")
+        new = complete[self._taken :]
+        self._taken = max(self._taken, len(complete))
+        if new and complete == text:
+            self._window = self._window[self._context_length :]
+            self._context_length = len(self._window)
+            self._taken = len(self._tokenizer.decode(self._window))
+        return self._release(new, is_last=False)
 
     def finish(self) -> str:
+        """Returns the text that was held back."""
         if self.stopped:
             return ""
-        return self._release(self._tokenizer.decode(self._window)[self._decoded :], last=True)
+        rest = self._tokenizer.decode(self._window)[self._taken :]
+        return self._release(rest, is_last=True)
 
-    def _release(self, new: str, last: bool) -> str:
+    def _release(self, new: str, is_last: bool) -> str:
         text = self._held + new
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:  # the first to be completed, which does not depend on how the text was cut
+        if found:
+            # The stop string that ends first wins, however the text was cut into tokens.
+            _, start = min(found)
             self.stopped = True
-            return text[: min(found)[1]]
-        safe = len(text) - (0 if last else unfinished_length(text, self._stops))
-        self._held = text[safe:]
-        return text[:safe]
+            return text[:start]
+        undecided = 0 if is_last else unfinished_length(text, self._stops)
+        ready = len(text) - undecided
+        self._held = text[ready:]
+        return text[:ready]

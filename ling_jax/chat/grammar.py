@@ -1,5 +1,6 @@
-"""Which tokens may come next in a reply of a set form. llguidance does the matching."""
+"""Finds the tokens that a grammar allows next. llguidance does the matching."""
 
+import json
 from collections.abc import Collection
 from functools import cached_property
 from types import SimpleNamespace
@@ -7,31 +8,44 @@ from types import SimpleNamespace
 import llguidance
 import numpy as np
 
-from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.chat.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
 from ling_jax.errors import LingError
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# llguidance recognises a SentencePiece vocabulary only by this form of its decoder.
+_SENTENCEPIECE_DECODER = {
+    "type": "Sequence",
+    "decoders": [
+        {"type": "Replace", "pattern": {"String": SENTENCEPIECE_SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+    ],
+}
 
 
 class Vocabulary:
-    """Each token's bytes. They take a second to work out for a real model, so only on demand."""
+    """A model's tokens as bytes. They take a second to work out, so that is done on demand."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
-        self._tokenizer, self.size = tokenizer, size
+        self._tokenizer = tokenizer
+        self.size = size
         self.end_ids = sorted(token for token in end_ids if token < size)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
+        """The bytes of each token, by id."""
         size = max(self.size, max(self._tokenizer.known_ids) + 1)
+        definition = self._tokenizer.definition
+        if self._tokenizer.prepends_space:
+            definition = json.dumps(json.loads(definition) | {"decoder": _SENTENCEPIECE_DECODER})
         try:
-            read = llguidance.LLTokenizer(self._tokenizer.definition, size, eos_token=0, slices=[])
+            read = llguidance.LLTokenizer(definition, size, eos_token=0, slices=[])
         except ValueError as error:
             raise LingError(f"This tokenizer's tokens cannot be read as bytes ({error}).") from None
         return [read.decode_bytes([token]) for token in range(self.size)]
 
     @cached_property
     def for_matching(self) -> llguidance.LLTokenizer:
-        """Left to itself, llguidance takes tags for control tokens. To the parser they are text."""
+        """The vocabulary in llguidance's form, with reply tags as text, as the parser sees them."""
         if not self.end_ids:
             raise LingError("This model has no end token, so a reply of a set form cannot end.")
         tokenizer = self._tokenizer
@@ -48,12 +62,14 @@ class Vocabulary:
 
 
 class _Encoder(SimpleNamespace):
+    """A tokenizer in the shape that `llguidance.TokenizerWrapper` takes."""
+
     def __call__(self, text: bytes) -> list[int]:
         return self.encode(text.decode())
 
 
 class Grammar:
-    """Follows one reply through a grammar in llguidance's dialect of Lark."""
+    """Follows one reply through a Lark grammar. The sampler uses it as a `TokenFilter`."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         self._vocabulary = vocabulary
@@ -63,7 +79,7 @@ class Grammar:
         self._check()
 
     def allowed(self) -> np.ndarray:
-        """[vocab] of bool."""
+        """Returns a boolean mask [vocab] of the tokens that may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(bool)
@@ -71,6 +87,7 @@ class Grammar:
         return allowed
 
     def consume(self, token: int) -> None:
+        """Moves past the token that was chosen."""
         if token not in self._vocabulary.end_ids:
             self._matcher.consume_token(token)
             self._check()

@@ -1,130 +1,125 @@
-"""Splits a reply into reasoning, content and tool calls, however its text is cut into pieces."""
+"""Splits a reply into reasoning, content and tool calls as its text arrives."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ling_jax.chat.detokeniser import unfinished_length
-from ling_jax.chat.schema import alternatives, lookup, type_of
-from ling_jax.chat.template import Tool, function_of
+from ling_jax.chat.format import ChatFormat, ReasoningState
+from ling_jax.chat.messages import Tool
+from ling_jax.chat.tool_calls.syntax import ToolCall
 
-TOOL_NAME = r"[^\s<]+"
-# Strings are written raw, so a value may quote any tag. Only one that another follows closes it.
-_ARGUMENT = re.compile(
-    r"\s*<arg_key>((?:(?!</?arg_).)*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
-    re.DOTALL,
-)
 Section = Literal["reasoning", "content", "call"]
-# A tool call may open while the reasoning is still open, and then closes it.
-_TRANSITIONS: dict[Section, dict[str, Section]] = {
-    "reasoning": {"</think>": "content", "<tool_call>": "call"},
-    "content": {"<tool_call>": "call"},
-    "call": {"</tool_call>": "content"},
-}
-_WITHOUT_CALLS: dict[Section, dict[str, Section]] = {
-    "reasoning": {"</think>": "content"},
-    "content": {},
-}
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of a reply's reasoning or of its content."""
+
     section: Section
     text: str
 
 
+Part = Text | ToolCall
+
+
 class ReplyParser:
-    """White space around each section is dropped. A broken tool call is given back as content."""
+    """A streaming parser whose result does not depend on how the text is cut into pieces.
+
+    White space around each section is dropped. A malformed tool call is returned as content.
+    """
 
     def __init__(
-        self, thinking: bool, tools: Sequence[Tool] | None = None, may_call: bool = True
+        self,
+        chat_format: ChatFormat,
+        state: ReasoningState,
+        tools: Sequence[Tool] = (),
+        may_call: bool = True,
     ) -> None:
-        """`thinking` says whether the prompt ended with the reasoning open."""
-        self.section: Section = "reasoning" if thinking else "content"
-        self._tools, self._transitions = tools or (), _TRANSITIONS if may_call else _WITHOUT_CALLS
-        self._held = ""
-        self._started: set[Section] = set()
+        """If `may_call` is false, the tags of a tool call are read as ordinary text."""
+        self.section: Section = "reasoning" if state is ReasoningState.OPEN else "content"
+        self._tools = tools
+        self._syntax = chat_format.tool_syntax if may_call else None
+        self._held = ""  # text that has arrived, but cannot be returned yet
+        self._started: set[Section] = set()  # the sections that have returned some text
+        self._awaited_opening: str | None = None  # the tag with which the reply may yet start
+        # For each section, the tags that end it and the section that each of them starts.
+        self._exits: dict[Section, dict[str, Section]] = {"reasoning": {}, "content": {}}
 
-    def push(self, piece: str) -> list[Text | ToolCall]:
+        reasoning = chat_format.reasoning
+        if reasoning:
+            self._exits["reasoning"][reasoning.closing] = "content"
+            if state is ReasoningState.OPTIONAL:
+                self._awaited_opening = reasoning.opening
+        if self._syntax:
+            self._exits["content"][self._syntax.opening] = "call"
+            self._exits["call"] = {self._syntax.closing: "content"}
+            if reasoning and reasoning.ended_by_call:
+                self._exits["reasoning"][self._syntax.opening] = "call"
+
+    def push(self, piece: str) -> list[Part]:
+        """Takes more text, and returns the parts that can no longer change."""
         self._held += piece
-        parts: list[Text | ToolCall] = []
-        while True:
-            tags = self._transitions[self.section]
-            found = [(at, tag) for tag in tags if (at := self._find(tag)) >= 0]
-            if not found:
-                break
-            at, tag = min(found)
-            before, self._held = self._held[:at], self._held[at + len(tag) :]
-            if self.section != "call":
-                parts += self._text(before.rstrip())
-            elif call := self._call(before):
-                parts.append(call)
-            else:
-                parts += self._text(f"<tool_call>{before}{tag}")
-            self.section = tags[tag]
+        if not self._resolve_opening():
+            return []
+        parts: list[Part] = []
+        while found := self._next_exit():
+            position, tag = found
+            parts += self._close_section(self._held[:position])
+            self._held = self._held[position + len(tag) :]
+            self.section = self._exits[self.section][tag]
         if self.section != "call":
-            safe = self._held[
-                : len(self._held) - unfinished_length(self._held, list(tags))
-            ].rstrip()
-            self._held = self._held[len(safe) :]
-            parts += self._text(safe)
+            undecided = unfinished_length(self._held, list(self._exits[self.section]))
+            ready = self._held[: len(self._held) - undecided].rstrip()
+            self._held = self._held[len(ready) :]
+            parts += self._text(ready)
         return parts
 
-    def finish(self) -> list[Text | ToolCall]:
-        opening = "<tool_call>" if self.section == "call" else ""
-        return list(self._text((opening + self._held).rstrip()))
+    def finish(self) -> list[Part]:
+        """Returns what was held back. An unfinished tool call becomes content."""
+        opening = self._syntax.opening if self._syntax and self.section == "call" else ""
+        return self._text((opening + self._held).rstrip())
+
+    def _resolve_opening(self) -> bool:
+        """Enters the reasoning if the reply opens it. Returns false while that is still unknown."""
+        if self._awaited_opening is None:
+            return True
+        start = self._held.lstrip()
+        if start.startswith(self._awaited_opening):
+            self._held = start.removeprefix(self._awaited_opening)
+            self.section = "reasoning"
+        elif self._awaited_opening.startswith(start):
+            return False
+        self._awaited_opening = None
+        return True
+
+    def _next_exit(self) -> tuple[int, str] | None:
+        """Returns the first held tag that ends the current section, with its position."""
+        found = [(self._find(tag), tag) for tag in self._exits[self.section]]
+        return min(((position, tag) for position, tag in found if position >= 0), default=None)
 
     def _find(self, tag: str) -> int:
-        """Its first place outside an argument's value, or -1."""
-        held, at = self._held, self._held.find(tag)
-        while self.section == "call" and at >= 0 and _is_in_value(held[:at]):
-            at = held.find(tag, at + 1)
-        return at
+        """Returns the tag's first position outside an argument's value, or -1."""
+        position = self._held.find(tag)
+        if self._syntax and self.section == "call":
+            while position >= 0 and self._syntax.is_inside_value(self._held[:position]):
+                position = self._held.find(tag, position + 1)
+        return position
 
-    def _text(self, text: str) -> Iterator[Text]:
+    def _close_section(self, text: str) -> list[Part]:
+        """Returns the parts that the last text of the current section makes."""
+        syntax = self._syntax
+        if syntax is None or self.section != "call":
+            return self._text(text.rstrip())
+        if call := syntax.parse(text, self._tools):
+            return [call]
+        return self._text(syntax.opening + text + syntax.closing)
+
+    def _text(self, text: str) -> list[Part]:
         section: Section = "reasoning" if self.section == "reasoning" else "content"
-        text = text if section in self._started else text.lstrip()
-        if text:
-            self._started.add(section)
-            yield Text(section, text)
-
-    def _call(self, text: str) -> ToolCall | None:
-        name, arguments = text.partition("<arg_key>")[0], {}
-        position, name = len(name), name.strip()
-        while match := _ARGUMENT.match(text, position):
-            key, position = match[1].strip(), match.end()
-            arguments[key] = _typed(match[2], self._types(name, key))
-        is_whole = re.fullmatch(TOOL_NAME, name) and not text[position:].strip()
-        return ToolCall(name, arguments) if is_whole else None
-
-    def _types(self, name: str, key: str) -> set[str]:
-        for tool in self._tools:
-            if (function := function_of(tool)).get("name") == name:
-                root = function.get("parameters")
-                schemas = (lookup(x, "properties", key) for x in alternatives(root, root))
-                return {str(x.get("type")) for each in schemas for x in alternatives(each, root)}
-        return set()
-
-
-def _is_in_value(call: str) -> bool:
-    return call.rfind("<arg_value>") > call.rfind("</arg_value>")
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """Templates write strings raw and all else as JSON, so only the schema tells "2" from 2."""
-    try:
-        value = json.loads(text)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return text
-    kind = type_of(value)
-    is_allowed = kind in types or (type(value) is int and "integer" in types)
-    return text if "string" in types and (kind == "string" or not is_allowed) else value
+        if section not in self._started:
+            text = text.lstrip()
+        if not text:
+            return []
+        self._started.add(section)
+        return [Text(section, text)]

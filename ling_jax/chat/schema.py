@@ -1,44 +1,60 @@
 """Reads what is needed of tools' JSON Schemas, which may be malformed in any way."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
-MAX_ALTERNATIVES = 1024  # opening stops here, so that no schema can stall the engine
+MAX_ALTERNATIVES = 1024  # expansion stops here, so that no schema can stall the engine
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 
+def load_strict_json(text: str) -> Any:
+    """Parses JSON. It raises `ValueError` for NaN, infinity and excessive nesting too."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)
+    except RecursionError:
+        raise ValueError("The JSON nests too deeply.") from None
+    return value
+
+
 def lookup(value: Any, *path: str) -> Any:
+    """Follows keys through nested mappings. Returns None if a step is missing."""
     for key in path:
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
 
 def listed(schema: Any, key: str) -> list[Any]:
+    """Returns the list that a schema has under `key`, or an empty list."""
     value = lookup(schema, key)
     return list(value) if isinstance(value, list | tuple) else []
 
 
 def type_of(value: Any) -> str:
+    """Returns the JSON Schema type of a value. Integers count as numbers."""
     return _TYPES.get(type(value), "number")
 
 
 def alternatives(schema: Any, root: Any) -> list[Schema]:
-    """Its branches, with references and unions opened: each has at most one type or `const`."""
+    """Expands references and unions into schemas that each have at most one type or `const`."""
     found: list[Schema] = []
-    pending, followed = [_joined(schema)], set()
+    pending = [_merge(schema)]
+    followed = set()  # references, which may form a cycle
     while pending and len(found) + len(pending) < MAX_ALTERNATIVES:
         one = pending.pop(0)
         key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in one), None)
         rest = {name: value for name, value in one.items() if name != key}
         if key == "$ref":
-            if (reference := str(one[key])) not in followed:
+            reference = str(one[key])
+            if reference not in followed:
                 followed.add(reference)
-                pending.append(_joined(rest, lookup(root, *reference.split("/")[1:])))
+                pending.append(_merge(rest, lookup(root, *reference.split("/")[1:])))
         elif key == "allOf":
-            pending.append(_joined(rest, *listed(one, key)))
+            pending.append(_merge(rest, *listed(one, key)))
         elif key:
-            pending += [_joined(rest, branch) for branch in listed(one, key)]
+            pending += [_merge(rest, branch) for branch in listed(one, key)]
         elif values := [one["const"]] if "const" in one else listed(one, "enum"):
             found += [{"type": type_of(value), "const": value} for value in values]
         else:
@@ -46,13 +62,16 @@ def alternatives(schema: Any, root: Any) -> list[Schema]:
     return found
 
 
-def _joined(*parts: Any) -> dict[str, Any]:
-    """One schema with all their keywords. Of two that have the same, the later counts."""
+def _merge(*parts: Any) -> dict[str, Any]:
+    """Returns one schema with the keywords of all. Where two conflict, the later one counts."""
     joined: dict[str, Any] = {}
     for part in (part for part in parts if isinstance(part, Mapping)):
-        properties: Any = lookup(part, "properties"), joined.get("properties")
+        earlier = joined.get("properties")
+        later = part.get("properties")
         required = listed(joined, "required") + listed(part, "required")
-        joined |= {**part, "required": required} if required else part
-        if all(isinstance(x, Mapping) for x in properties):
-            joined["properties"] = {**properties[1], **properties[0]}
+        joined.update(part)
+        if required:
+            joined["required"] = required
+        if isinstance(earlier, Mapping) and isinstance(later, Mapping):
+            joined["properties"] = {**earlier, **later}
     return joined

@@ -1,31 +1,43 @@
 """Renders a checkpoint's Jinja chat template in a sandbox, with Hugging Face's settings."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.chat.messages import Message, Tool, check_tools, normalise_messages
 from ling_jax.errors import LingError
-from ling_jax.files import parse_json
 
-Message = Mapping[str, Any]  # as in OpenAI's chat API
-Tool = Mapping[str, Any]
+# Unicode reserves these noncharacters for a program's internal use.
+_SEPARATORS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
-ROLES = ("system", "user", "assistant", "tool")
-_SEAMS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # noncharacters, reserved for such uses
+
+class _GenerationTag(Extension):
+    """Renders a `{% generation %}` block as its body. The tag only marks text for training."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
 
 
 class ChatTemplate:
+    """A compiled chat template, which turns messages and tools into the text of a prompt."""
+
     def __init__(
         self, source: str, origin: str, variables: Mapping[str, str] | None = None
     ) -> None:
-        """`variables` are the names that a template may use besides, such as `eos_token`."""
+        """`origin` names the file in errors. `variables` are extra names, such as `eos_token`."""
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
@@ -45,9 +57,9 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Any
     ) -> str:
-        """`options` are template variables, such as `enable_thinking`."""
+        """Returns the prompt's text. `options` are variables such as `enable_thinking`."""
         options.setdefault("add_generation_prompt", True)
-        checked = _normalise(messages)
+        checked = normalise_messages(messages)
         check_tools(tools)
         try:
             return self._template.render(messages=checked, tools=tools, **options)
@@ -58,91 +70,34 @@ class ChatTemplate:
 
     def render_apart(
         self,
-        tokenizer: Tokenizer,
+        reserved: Collection[str],
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         **options: Any,
     ) -> list[str]:
-        """Pieces to tokenize apart, cut so that a control token quoted in a message stays text.
+        """Renders the prompt as pieces, cut inside each reserved string that a message quotes.
 
+        When the pieces are tokenized one by one, a quoted control token stays plain text.
         Otherwise a message could end its own turn and write one for another role.
         """
-        controls = sorted({*tokenizer.control_tokens.values(), "<role>", "</role>", "<|role_end|>"})
-        given = _normalise(messages), tools
-        text = json.dumps(given, ensure_ascii=False, default=str, skipkeys=True)
-        seam = next((mark for mark in _SEAMS if mark not in text), None)
-        if seam is None:
+        checked = normalise_messages(messages)
+        text = json.dumps([checked, tools], ensure_ascii=False, default=str, skipkeys=True)
+        separator = next((mark for mark in _SEPARATORS if mark not in text), None)
+        if separator is None:
             raise LingError("The messages use every Unicode noncharacter. Remove some.")
+        ordered = sorted(reserved)
 
-        def seamed(value: Any) -> Any:
+        def marked(value: Any) -> Any:
             if isinstance(value, Mapping):
-                return {seamed(key): seamed(item) for key, item in value.items()}
+                return {marked(key): marked(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
-                return [seamed(item) for item in value]
-            for control in controls if isinstance(value, str) else ():
-                value = value.replace(control, control[:1] + seam + control[1:])
+                return [marked(item) for item in value]
+            if isinstance(value, str):
+                for string in ordered:
+                    value = value.replace(string, string[:1] + separator + string[1:])
             return value
 
-        return self.render(*seamed(given), **options).split(seam)
-
-
-def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies of the messages as templates need them: text content, and arguments as a mapping."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise LingError('Messages must be a list such as [{"role": "user", "content": "Hi"}].')
-    normal = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-            raise LingError(f"Message {number} needs a `role`: one of {', '.join(ROLES)}.")
-        content, calls = message.get("content"), message.get("tool_calls") or []
-        if content is None and message["role"] == "assistant":
-            content = ""
-        if isinstance(content, list | tuple):
-            content = "".join(_part_text(part, number) for part in content)
-        if not isinstance(content, str):
-            raise LingError(f"The `content` of message {number} must be a string, or text parts.")
-        if not isinstance(calls, Sequence):
-            raise LingError(f"The `tool_calls` of message {number} must be a list.")
-        normal.append({**message, "content": content})
-        if calls:
-            normal[-1]["tool_calls"] = [_normalise_call(call, number) for call in calls]
-    return normal
-
-
-def _part_text(part: Any, number: int) -> str:
-    is_text = isinstance(part, Mapping) and part.get("type") == "text"
-    if not is_text or not isinstance(part.get("text"), str):
-        raise LingError(
-            f"Message {number} has a part that is not text, and Ling reads only text. "
-            'Give parts such as {"type": "text", "text": "Hi"}.'
-        )
-    return part["text"]
-
-
-def _normalise_call(call: Any, number: int) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise LingError(f"A tool call in message {number} has no function `name`.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, f"the tool call's arguments in message {number}")
-    if not isinstance(arguments, Mapping):
-        raise LingError(f"The tool call's `arguments` in message {number} must be a JSON object.")
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def function_of(tool: Tool) -> Mapping[str, Any]:
-    """A tool may be given as its function alone."""
-    return tool.get("function", tool)
-
-
-def check_tools(tools: Any) -> None:
-    if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
-        raise LingError("Tools must be a list, as in OpenAI's chat API.")
-    for number, tool in enumerate(tools or (), 1):
-        function = function_of(tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise LingError(f"Tool {number} has no function `name`.")
+        return self.render(marked(checked), marked(tools), **options).split(separator)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -1,7 +1,8 @@
-"""A checkpoint's tokenizer.json."""
+"""Encodes and decodes text with a checkpoint's tokenizer.json."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,19 @@ import tokenizers
 from ling_jax.errors import LingError
 from ling_jax.files import read_text
 
-# These carry a reply's structure, so they are decoded even if the tokenizer flags them special.
-REPLY_TAGS = frozenset(
-    f"<{slash}{name}>"
-    for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
-    for slash in ("", "/")
-)
+SENTENCEPIECE_SPACE = "\u2581"
+_UNMERGEABLE = "\ufdd0"  # a noncharacter, which no SentencePiece vocabulary joins to other text
 
 
 class Tokenizer:
-    def __init__(self, definition: str, origin: str = "tokenizer.json") -> None:
+    """A Hugging Face tokenizer that hides control tokens when it decodes."""
+
+    def __init__(
+        self, definition: str, origin: str = "tokenizer.json", reply_tags: Collection[str] = ()
+    ) -> None:
+        """`definition` is the file's text. `reply_tags` are decoded even if they are special."""
         try:
-            # Fine-tuning often leaves these behind, and they would silently change prompts.
+            # Fine-tuning often leaves these settings behind, which would silently change prompts.
             plain = json.loads(definition) | {"truncation": None, "padding": None}
             self.definition = json.dumps(plain)
             loaded: Any = tokenizers.Tokenizer.from_str(self.definition)
@@ -35,28 +37,46 @@ class Tokenizer:
         self.known_ids = frozenset(self.vocabulary.values())
         self.longest_token = max(map(len, self.vocabulary), default=1)
         added = getattr(loaded, "added_tokens", None) or loaded.get_added_tokens_decoder()
-        # Tokens that steer the conversation and are never shown.
+        # These tokens structure the conversation, and are never shown.
         self.control_tokens: dict[int, str] = {
             token_id: token.content
             for token_id, token in added.items()
-            if token.special and token.content not in REPLY_TAGS
+            if token.special and token.content not in reply_tags
         }
 
     @classmethod
-    def from_file(cls, path: Path) -> "Tokenizer":
-        return cls(read_text(path), str(path))
+    def from_file(cls, path: Path, reply_tags: Collection[str] = ()) -> "Tokenizer":
+        """Reads a tokenizer.json."""
+        return cls(read_text(path), str(path), reply_tags)
 
-    def encode(self, text: str) -> list[int]:
-        """Adds neither a start nor an end token."""
+    @cached_property
+    def prepends_space(self) -> bool:
+        """Whether a space is put before the text that is encoded, as SentencePiece does."""
+        first = self.encode("a")[:1]
+        spellings = (token for token, number in self.vocabulary.items() if number in first)
+        return any(spelling.startswith(SENTENCEPIECE_SPACE) for spelling in spellings)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Returns the text's ids. `add_special_tokens` adds the post-processor's, such as BOS."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise LingError(
                 f"The text is not valid Unicode at character {error.start}. Pass it as UTF-8."
             ) from None
-        return list(self._inner.encode(text, add_special_tokens=False).ids)
+        return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Returns the ids of a text that was cut into pieces. No token spans a cut."""
+        ids = self.encode(pieces[0])
+        for piece in pieces[1:]:
+            # A placeholder takes the prepended space, which belongs only at the text's start.
+            placeholder = _UNMERGEABLE if self.prepends_space else ""
+            skipped = len(self.encode(placeholder))
+            ids += self.encode(placeholder + piece)[skipped:]
+        return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Bytes that are not valid UTF-8 become U+FFFD."""
+        """Returns the text without control tokens. Bytes that are not valid UTF-8 become U+FFFD."""
         shown = [token for token in token_ids if token not in self.control_tokens]
         return str(self._inner.decode(shown, skip_special_tokens=False))

@@ -11,7 +11,7 @@ from typing import Any, Literal, TextIO
 
 from ling_jax.chat.reply import Text
 from ling_jax.errors import LingError
-from ling_jax.output import Output, Stream
+from ling_jax.llm.outputs import Output, Stream
 from ling_jax.sampling import SamplingParams
 
 Format = Literal["text", "ids", "json"]

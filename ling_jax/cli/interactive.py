@@ -4,7 +4,7 @@ import sys
 import time
 from contextlib import suppress
 
-from ling_jax.chat.template import Message
+from ling_jax.chat.messages import Message
 from ling_jax.cli.display import Format, note, require_success, show_reply, show_speed, write
 from ling_jax.cli.jobs import Style
 from ling_jax.errors import LingError

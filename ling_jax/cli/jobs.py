@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ling_jax.chat.template import Message, Tool, check_tools
+from ling_jax.chat.messages import Message, Tool, check_tools
 from ling_jax.errors import LingError
 from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
-from ling_jax.prompts import Conversation, Prompt
+from ling_jax.llm.prompts import Conversation, Prompt
 from ling_jax.sampling import SamplingParams
 
 _PROMPT_KEYS = ("prompt", "messages", "token_ids")

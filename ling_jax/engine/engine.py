@@ -1,4 +1,4 @@
-"""The loop that joins the scheduler, the model and the sampler."""
+"""The engine's loop: it schedules a step, runs the model and samples the next tokens."""
 
 import threading
 import time
@@ -24,41 +24,52 @@ from sharding import hosts
 
 
 class Engine:
-    """Any thread may submit a sequence, cancel one, or take a step."""
+    """Runs many sequences through one model by continuous batching, on token ids alone.
+
+    Any thread may submit a sequence, cancel one or take a step.
+    """
 
     def __init__(
         self, model: Ling, size: CacheSize, limits: Limits, chip: ascend.Chip | None
     ) -> None:
         """`chip` is the one to emulate, unless an enclosing `ascend.emulate` names another."""
-        self.limits, self.runner = limits, Runner(model, size, limits)
+        self.limits = limits
+        self.runner = Runner(model, size, limits)
         # Each data-parallel replica has its own caches, and all take their steps together.
         self.schedulers = [Scheduler(size, limits) for _ in range(limits.replicas)]
         self._arrivals: deque[Sequence] = deque()
-        self._chip, self._lock = chip, threading.Lock()
+        self._chip = chip
+        self._lock = threading.Lock()
 
     @property
     def is_idle(self) -> bool:
-        return not self._arrivals and not any(x.running or x.waiting for x in self.schedulers)
+        """Whether no sequence is running or waiting."""
+        if self._arrivals:
+            return False
+        return not any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
 
     def now(self) -> float:
-        """Seconds on a clock that stands still while compiling."""
+        """Returns the seconds on a clock that stands still during compilation."""
         return time.perf_counter() - self.runner.compile_seconds
 
     def submit(self, sequence: Sequence) -> None:
+        """Queues a sequence for the next step."""
         if isinstance(sequence, Generation):
             sequence.times.append(self.now())
         self._arrivals.append(sequence)
 
     def warm_up(self) -> None:
+        """Compiles every shape of step ahead of time."""
         with self._lock, self._backend():
             self.runner.warm_up()
 
     @as_ling_errors()
     def step(self) -> None:
-        """Advances everything that is running by a token or more, or by a chunk of its prompt.
+        """Advances every running sequence by one token or more, or by a chunk of its prompt.
 
-        Decoding and prefill take a pass each, so a token's kernels do not depend on its company.
-        If this raises, the engine can go on. A sequence that fails alone twice ends in an error.
+        Decode and prefill are separate passes, so a token runs through the same kernels whatever
+        else is in the batch. If a step raises an exception, the engine can still be used. A
+        sequence that is in two failed steps ends with an error.
         """
         with self._lock, self._backend():
             batches: Batches = []
@@ -69,9 +80,11 @@ class Engine:
                 for copies in zip_longest(*(plan.copies for plan in plans), fillvalue=Copy()):
                     with hosts.together(copies):
                         self.runner.copy(list(copies))
-                if any(batches := [plan.decode for plan in plans]):
+                batches = [plan.decode for plan in plans]
+                if any(batches):
                     self._run(batches, is_decode=True)
-                if any(batches := [plan.prefill for plan in plans]):
+                batches = [plan.prefill for plan in plans]
+                if any(batches):
                     self._run(batches, is_decode=False)
             except BaseException as error:
                 if isinstance(error, Exception):
@@ -86,10 +99,11 @@ class Engine:
         return ascend.emulate(ascend.current_chip() or self._chip) if self._chip else nullcontext()
 
     def _place(self, sequence: Sequence) -> None:
-        """On a replica with room that has most of its prompt, or else on the least busy."""
+        """Picks a replica that has room and most of the prompt cached, or else the least busy."""
 
         def cost(scheduler: Scheduler) -> tuple[bool, int]:
-            found, load = scheduler.prefixes.longest(sequence.token_ids), scheduler.load
+            found = scheduler.prefixes.longest(sequence.token_ids)
+            load = scheduler.load
             has_most = found is not None and 2 * found.length > len(sequence.token_ids)
             return not (has_most and load < scheduler.most_running), load
 
@@ -97,15 +111,19 @@ class Engine:
         chosen.add(sequence)
 
     def _blame(self, present: list[Sequence], error: Exception) -> None:
-        for sequence in present or [x for each in self.schedulers for x in each.running]:
+        """Marks the sequences of a failed pass as suspects, and ends those that already were."""
+        running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
+        for sequence in present or running:
             if sequence.is_suspect and isinstance(sequence, Generation):
                 sequence.fail(f"The model's step failed with {type(error).__name__}.")
             sequence.is_suspect = True
 
     def _run(self, batches: Batches, is_decode: bool) -> None:
+        """Runs one pass over a batch for each replica, and gives the sequences their logits."""
         step = self.runner.pack(batches, is_decode)
         sequences = [work.sequence for batch in batches for work in batch]
-        scored = sorted({x.of_mtp for x in sequences if isinstance(x, Scoring)})
+        scorings = [sequence for sequence in sequences if isinstance(sequence, Scoring)]
+        scored = sorted({scoring.of_mtp for scoring in scorings})
         with hosts.together(scored, *jax.tree.leaves(step)):
             hidden, logits = self.runner.forward(step)
             for of_mtp in scored:
@@ -118,6 +136,7 @@ class Engine:
                 self._draft(hidden, step, kept)
 
     def _score(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> None:
+        """Computes every token's logits for the scoring sequences of a pass."""
         logits = self.runner.logits(hidden, step, batches, of_mtp)
         starts = np.reshape(step.rows.starts, (len(batches), -1))
         for replica, batch in enumerate(batches):
@@ -126,7 +145,7 @@ class Engine:
                     work.sequence.keep(work.start, logits[replica, start : start + work.length])
 
     def _advance(self, work: Work, logits: np.ndarray) -> Work:
-        """Gives a sequence its logits [token, vocab]. Returns the part of `work` that stands."""
+        """Gives a sequence its logits [token, vocab]. Returns `work` without rejected drafts."""
         sequence = work.sequence
         if isinstance(sequence, Generation):
             work = replace(work, length=sequence.advance(work.length, logits, self.now()))
@@ -134,6 +153,7 @@ class Engine:
         return work
 
     def _draft(self, hidden: Array, step: Step, kept: Batches) -> None:
+        """Commits the accepted tokens to the caches, and proposes the next step's drafts."""
         counts = [[self._drafts_wanted(work) for work in batch] for batch in kept]
         drafts = self.runner.propose(hidden, step, kept, counts).tolist()
         for replica, batch in enumerate(kept):
@@ -141,7 +161,9 @@ class Engine:
                 work.sequence.drafts = drafts[replica][row][: counts[replica][row]]
 
     def _drafts_wanted(self, work: Work) -> int:
-        sequence, length = work.sequence, len(work.sequence.token_ids)
+        """Returns how many drafts a sequence can use in its next step."""
+        sequence = work.sequence
+        length = len(sequence.token_ids)
         is_next = sequence.is_decoding and sequence.computed == length - 1
         if not (isinstance(sequence, Generation) and is_next and work.length):
             return 0

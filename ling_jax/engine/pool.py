@@ -1,24 +1,30 @@
-"""Numbered things, pages or state slots, that are free once nothing holds them."""
+"""Allocates cache pages and state slots by reference counting."""
 
 from collections.abc import Iterable
 
 
 class Pool:
+    """The numbers from 0 to `size` - 1, each of which is free when nothing refers to it."""
+
     def __init__(self, size: int) -> None:
-        self.size, self.free = size, list(range(size))
-        self._holders = [0] * size
+        self.size = size
+        self.free = list(range(size))
+        self._references = [0] * size
 
     def take(self) -> int:
+        """Allocates a free number, with one reference."""
         number = self.free.pop()
-        self._holders[number] = 1
+        self._references[number] = 1
         return number
 
     def share(self, numbers: Iterable[int]) -> None:
+        """Adds a reference to each number."""
         for number in numbers:
-            self._holders[number] += 1
+            self._references[number] += 1
 
     def release(self, numbers: Iterable[int]) -> None:
+        """Drops a reference to each number, and frees those that have none left."""
         for number in numbers:
-            self._holders[number] -= 1
-            if not self._holders[number]:
+            self._references[number] -= 1
+            if not self._references[number]:
                 self.free.append(number)

@@ -1,10 +1,10 @@
-"""Prefixes that have been computed, from which other sequences can go on.
+"""Keeps computed prefixes, so that later sequences can resume from them.
 
-Latents can be cut at any token, but a recurrent state cannot. So a prefix is reusable only where
-its state was saved, and an entry holds that state and the latents before it, or neither.
+A paged cache can be cut at any token, but a recurrent state cannot. So a prefix is reusable only
+where its state was saved, and an entry holds both that state and the pages before it.
 
-The MTP layer's last latent saw the token after the prefix, which may have been another. That can
-cost a draft, but it cannot change a reply.
+The draft layer's last cache entry saw the token after the prefix, which may differ in a later
+sequence. That can cost a rejected draft, but it cannot change a reply.
 """
 
 from array import array
@@ -15,42 +15,50 @@ import numpy as np
 from ling_jax.engine.pool import Pool
 
 GRID = 64  # a prompt's states are saved at multiples of this, and no shorter prefix is kept
-FIRST_SAVE, MIN_SPACING, MAX_SPACED_SAVES = 128, 512, 16
+FIRST_SAVE = 128
+MIN_SPACING = 512
+MAX_SPACED_SAVES = 16
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The slot and the pages that hold a prefix of `length` tokens."""
+
     length: int
-    slot: int  # KDA's states and convolution histories after `length` tokens
+    slot: int  # holds the recurrent states after `length` tokens
     pages: tuple[int, ...]  # the last may be partly filled, and its writer may go on with it
 
 
 class PrefixCache:
-    """Keyed by the tokens themselves, so two prefixes cannot collide. Entries are few."""
+    """A small least-recently-used cache. Its keys are the tokens, so prefixes cannot collide."""
 
     def __init__(self, slots: Pool, pages: Pool) -> None:
-        self._slots, self._pages = slots, pages
+        self._slots = slots
+        self._pages = pages
         self.entries: dict[bytes, Snapshot] = {}  # the least recently used first
 
     def __contains__(self, token_ids: list[int]) -> bool:
         return _key(token_ids) in self.entries
 
     def add(self, token_ids: list[int], snapshot: Snapshot) -> None:
+        """Stores a prefix, and takes a reference to its slot and its pages."""
         self._slots.share([snapshot.slot])
         self._pages.share(snapshot.pages)
         self.entries[_key(token_ids)] = snapshot
 
     def longest(self, token_ids: list[int]) -> Snapshot | None:
-        """It leaves a token over, since no logits are saved."""
+        """Returns the longest cached prefix that leaves a token to compute the next logits from."""
         key = _key(token_ids[:-1]) if self.entries else b""
-        return self.entries.get(max(filter(key.startswith, self.entries), key=len, default=b""))
+        prefixes = filter(key.startswith, self.entries)
+        return self.entries.get(max(prefixes, key=len, default=b""))
 
     def touch(self, token_ids: list[int]) -> None:
+        """Marks an entry as the most recently used."""
         key = _key(token_ids)
         self.entries[key] = self.entries.pop(key)
 
     def evict(self) -> bool:
-        """Drops the least recently used entry, if there is any."""
+        """Drops the least recently used entry, and returns whether there was one."""
         if not self.entries:
             return False
         snapshot = self.entries.pop(next(iter(self.entries)))
@@ -59,13 +67,14 @@ class PrefixCache:
         return True
 
     def save_points(self, prompt: list[int], chunk: int) -> list[int]:
-        """Where a later prompt may part from this one. Each costs a slot, and ends a chunk.
+        """Returns the positions at which to save a prompt's state, for prompts that branch off it.
 
-        They are near its end, where it parts from a known one, and at doubling and then even
-        distances: few enough that a long prompt does not push out everything else.
+        One is near its end, one is where it leaves a cached prompt, and the rest are at doubling
+        and then even distances. Each costs a slot and ends a chunk, so they are kept few.
         """
         last = len(prompt) - 1
-        points = {last // GRID * GRID, min(self._common_length(prompt), last) // GRID * GRID}
+        branch = min(self._common_length(prompt), last)
+        points = {last // GRID * GRID, branch // GRID * GRID}
         spacing = max(MIN_SPACING, chunk // GRID * GRID)
         spacing *= 1 + last // (spacing * MAX_SPACED_SAVES)
         point = FIRST_SAVE
@@ -75,7 +84,10 @@ class PrefixCache:
         return sorted(points - {0})
 
     def _common_length(self, token_ids: list[int]) -> int:
-        ids, opening, longest = np.array(token_ids), _key(token_ids[:GRID]), 0
+        """Returns the most leading tokens that `token_ids` shares with any entry."""
+        ids = np.array(token_ids)
+        opening = _key(token_ids[:GRID])
+        longest = 0
         for key in self.entries:
             if key.startswith(opening):
                 known = np.frombuffer(key, np.intc)[: len(ids)]

@@ -1,5 +1,6 @@
 """Decides what each step holds. It counts tokens, slots and pages, and touches no tensor."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +16,7 @@ MAX_PREFILL_ROWS = 8  # so that prefill takes few shapes
 
 @dataclass(frozen=True)
 class Work:
-    """A sequence's share of one pass through the model. `length` counts its drafts."""
+    """The tokens that one sequence feeds to one pass of the model. `length` includes its drafts."""
 
     sequence: Sequence
     start: int
@@ -23,7 +24,7 @@ class Work:
 
 
 class Copy(NamedTuple):
-    """Of a slot and a page. The defaults copy nothing."""
+    """A copy of one state slot and one cache page, made before a step. By default it is a no-op."""
 
     from_slot: int = 0
     to_slot: int = 0
@@ -33,7 +34,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One step. Its copies come first and in order, so one may read what has just been freed."""
+    """The work of one step. Its copies run first and in order, so one may read a freed slot."""
 
     copies: list[Copy] = field(default_factory=list)
     decode: list[Work] = field(default_factory=list)
@@ -41,59 +42,69 @@ class Plan:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, cached prefixes go, and then the youngest.
+    """Schedules one replica's sequences in order of arrival, with chunked prefill.
 
-    The oldest sequence is never preempted, and the pages suffice for it, so all end in time.
+    When pages run out, cached prefixes are evicted, and then the youngest sequence is preempted.
+    The oldest is never preempted and there are always enough pages for it, so every sequence ends.
     """
 
     def __init__(self, size: CacheSize, limits: Limits) -> None:
-        self._page_size, self._limits = size.page_size, limits
+        self._page_size = size.page_size
+        self._limits = limits
         self.most_running = min(limits.sequences, size.slots)
-        self.slots, self.pages = Pool(size.slots), Pool(size.pages)
+        self.slots = Pool(size.slots)
+        self.pages = Pool(size.pages)
         self.prefixes = PrefixCache(self.slots, self.pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
 
     @property
     def load(self) -> int:
-        """The sequences that are still wanted."""
-        return sum(not s.finish_reason for s in (*self.running, *self.waiting))
+        """The number of unfinished sequences."""
+        return sum(not sequence.finish_reason for sequence in (*self.running, *self.waiting))
 
     @property
     def pages_in_use(self) -> set[int]:
-        """All others are free, or can be freed by evicting."""
+        """The pages that running sequences hold. All others are free, or can be evicted."""
         return set().union(*(sequence.pages for sequence in self.running))
 
     def add(self, sequence: Sequence) -> None:
+        """Puts a sequence at the back of the queue."""
         self.waiting.append(sequence)
 
     def schedule(self) -> Plan:
-        """A token of every sequence that is decoding, and one chunk of the others' prompts."""
+        """Plans a token for every sequence that is decoding, and one chunk of the other prompts."""
         plan = Plan()
-        for sequence in [s for s in self.running if s.finish_reason]:
-            self._release(sequence)
-        if any(s.finish_reason for s in self.waiting):
-            self.waiting = deque(s for s in self.waiting if not s.finish_reason)
+        self._drop_finished()
         for sequence in self.running:
             self._save_if_due(sequence, plan)
         for sequence in self.running:  # preemption shortens it from the far end
             self._grow(sequence)
         self._fill_chunk(plan)
-        plan.decode.extend(
-            Work(s, s.computed, 1 + len(s.drafts)) for s in self.running if s.is_decoding
-        )
+        for sequence in self.running:
+            if sequence.is_decoding:
+                plan.decode.append(Work(sequence, sequence.computed, 1 + len(sequence.drafts)))
         return plan
 
     def restart(self) -> None:
-        """The caches' contents are lost. Whatever is still wanted will be fed again."""
+        """Requeues every running sequence, after the contents of the caches have been lost."""
         while self.running:
             self._preempt()
-        self.slots, self.pages = Pool(self.slots.size), Pool(self.pages.size)
+        self.slots = Pool(self.slots.size)
+        self.pages = Pool(self.pages.size)
         self.prefixes = PrefixCache(self.slots, self.pages)
 
+    def _drop_finished(self) -> None:
+        finished = [sequence for sequence in self.running if sequence.finish_reason]
+        for sequence in finished:
+            self._release(sequence)
+        if any(sequence.finish_reason for sequence in self.waiting):
+            self.waiting = deque(other for other in self.waiting if not other.finish_reason)
+
     def _fill_chunk(self, plan: Plan) -> None:
+        """Fills the prefill chunk, first from prompts that have begun and then from the queue."""
         room = self._limits.prefill_chunk
-        begun = deque(s for s in self.running if not s.is_decoding)
+        begun = deque(sequence for sequence in self.running if not sequence.is_decoding)
         while room and len(plan.prefill) < MAX_PREFILL_ROWS:
             sequence = begun.popleft() if begun else self._admit(plan)
             if sequence is None:
@@ -104,31 +115,34 @@ class Scheduler:
                 room -= end - sequence.computed
 
     def _admit(self, plan: Plan) -> Sequence | None:
-        """Starts the next that waits, from its longest cached prefix, if all its tokens fit."""
+        """Starts the first waiting sequence from its longest cached prefix, if all of it fits."""
         if not self.waiting or len(self.running) == self.most_running:
             return None
         sequence = self.waiting[0]
         if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return None  # a suspect runs alone, so that a second failure is its own
-        caches = self._caches(sequence)
-        found = self.prefixes.longest(sequence.token_ids) if caches else None
+        is_cacheable = self._uses_prefix_cache(sequence)
+        found = self.prefixes.longest(sequence.token_ids) if is_cacheable else None
         start = found.length if found else 0
         shared = list(found.pages[: start // self._page_size]) if found else []
         wanted = self._pages_wanted(sequence) - len(shared)
         if len(self.pages_in_use.union(shared)) + wanted > self.pages.size:
             return None
-        if caches and any(_will_save_more(other, sequence, start) for other in self.running):
+        if is_cacheable and any(_will_save_more(other, sequence, start) for other in self.running):
             return None
 
         self.running.append(self.waiting.popleft())
         if found:
             self.prefixes.touch(sequence.token_ids[:start])
-        if caches and not sequence.preemptions:
+        if is_cacheable and not sequence.preemptions:
             points = self.prefixes.save_points(sequence.token_ids, self._limits.prefill_chunk)
-            sequence.cached_tokens, sequence.save_points = start, [x for x in points if x > start]
+            sequence.cached_tokens = start
+            sequence.save_points = [point for point in points if point > start]
         self.pages.share(shared)
         self._make_room(self.slots)
-        sequence.slot, sequence.pages, sequence.computed = self.slots.take(), shared, start
+        sequence.slot = self.slots.take()
+        sequence.pages = shared
+        sequence.computed = start
         self._grow(sequence)
         if found:  # a page that is partly filled cannot be shared, since both would write to it
             page, filled = divmod(start, self._page_size)
@@ -137,6 +151,7 @@ class Scheduler:
         return sequence
 
     def _grow(self, sequence: Sequence) -> None:
+        """Allocates the pages that a sequence needs for this step, preempting if it must."""
         while len(sequence.pages) < self._pages_wanted(sequence):
             if self._make_room(self.pages):
                 sequence.pages.append(self.pages.take())
@@ -144,34 +159,40 @@ class Scheduler:
                 return
 
     def _pages_wanted(self, sequence: Sequence) -> int:
-        """A step writes the latents of the drafts that it checks, and of those that it makes."""
+        """Counts a sequence's pages, with room for the drafts that a step verifies and proposes."""
         tokens = len(sequence.token_ids) + 2 * self._limits.drafts
-        return -(-min(tokens, sequence.max_length) // self._page_size)
+        return math.ceil(min(tokens, sequence.max_length) / self._page_size)
 
     def _make_room(self, pool: Pool) -> bool:
+        """Evicts cached prefixes until the pool has a free entry. Returns whether it has one."""
         while not pool.free and self.prefixes.evict():
             pass
         return bool(pool.free)
 
     def _preempt(self) -> Sequence:
+        """Moves the youngest running sequence to the head of the queue, and returns it."""
         sequence = self.running[-1]
         self._release(sequence)
         sequence.prefill_length = max(sequence.prefill_length, sequence.computed)
-        sequence.computed, sequence.drafts, sequence.save_points = 0, [], []
+        sequence.computed = 0
+        sequence.drafts = []
+        sequence.save_points = []
         sequence.preemptions += 1
         self.waiting.appendleft(sequence)
         return sequence
 
     def _release(self, sequence: Sequence) -> None:
-        """Its slot passes to the prefix cache as it is, for the conversation's next turn."""
+        """Frees a sequence's cache. The prefix cache may keep it for a conversation's next turn."""
         if self._is_worth_saving(sequence):
             self._save(sequence, sequence.slot)
         self.running.remove(sequence)
         self.slots.release([sequence.slot])
         self.pages.release(sequence.pages)
-        sequence.slot, sequence.pages = -1, []
+        sequence.slot = -1
+        sequence.pages = []
 
     def _save_if_due(self, sequence: Sequence, plan: Plan) -> None:
+        """Copies a sequence's state into the prefix cache, if it has reached a save point."""
         if sequence.save_points[:1] == [sequence.computed]:
             del sequence.save_points[0]
             if self._is_worth_saving(sequence) and self._make_room(self.slots):
@@ -182,22 +203,23 @@ class Scheduler:
 
     def _save(self, sequence: Sequence, slot: int) -> None:
         length = sequence.computed
-        pages = tuple(sequence.pages[: -(-length // self._page_size)])
+        pages = tuple(sequence.pages[: math.ceil(length / self._page_size)])
         self.prefixes.add(sequence.token_ids[:length], Snapshot(length, slot, pages))
 
     def _is_worth_saving(self, sequence: Sequence) -> bool:
         return (
-            self._caches(sequence)
+            self._uses_prefix_cache(sequence)
             and sequence.finish_reason != "error"  # its state may hold a NaN
             and sequence.computed >= GRID
             and sequence.token_ids[: sequence.computed] not in self.prefixes
         )
 
-    def _caches(self, sequence: Sequence) -> bool:
+    def _uses_prefix_cache(self, sequence: Sequence) -> bool:
         return self._limits.prefix_caching and sequence.uses_prefix_cache
 
 
 def _will_save_more(running: Sequence, waiting: Sequence, cached: int) -> bool:
-    """Whether `waiting` had better wait for a prefix, than compute the same one beside it."""
-    point = next((x for x in running.save_points if cached < x < len(waiting.token_ids)), None)
+    """Returns whether `running` is about to cache a longer prefix that `waiting` could reuse."""
+    useful = (point for point in running.save_points if cached < point < len(waiting.token_ids))
+    point = next(useful, None)
     return point is not None and running.token_ids[:point] == waiting.token_ids[:point]

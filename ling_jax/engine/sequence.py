@@ -1,4 +1,4 @@
-"""One request, and how far it has come."""
+"""Defines the state that the scheduler keeps for each request."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
@@ -8,7 +8,10 @@ FinishReason = Literal["stop", "length", "error", "cancelled"]
 
 @dataclass(eq=False)
 class Sequence:
-    """Its first `prefill_length` tokens are fed in chunks, and each token after them alone."""
+    """A request's tokens, the cache that it holds, and how far it has been computed.
+
+    The first `prefill_length` tokens are fed in chunks, and the later ones one at a time.
+    """
 
     uses_prefix_cache: ClassVar[bool] = True
 
@@ -20,15 +23,16 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     save_points: list[int] = field(default_factory=list)  # where its state is yet to be saved
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens after `token_ids`
-    cached_tokens: int = 0  # of its prompt, that the prefix cache supplied
+    cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     preemptions: int = 0
     is_suspect: bool = False  # it was in a step that failed
     finish_reason: FinishReason | None = None
 
     @property
     def is_decoding(self) -> bool:
+        """Whether prefill has finished."""
         return self.computed >= self.prefill_length
 
     def cancel(self) -> None:
-        """Any thread may call this. The next step takes back what the sequence holds."""
+        """Ends the sequence, from any thread. The next step frees its slot and its pages."""
         self.finish_reason = self.finish_reason or "cancelled"

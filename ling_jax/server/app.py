@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the server's HTTP routes."""
 
 import asyncio
 import json
@@ -20,6 +20,7 @@ from ling_jax.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
+    """Returns the application, with its routes and its error handlers."""
     app = FastAPI(openapi_url=None)  # its pages would load scripts from elsewhere
     app.include_router(_api(service))
 
@@ -44,6 +45,7 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _api(service: Service) -> APIRouter:
+    """Returns the routes under /v1, which require the API key."""
     settings = service.settings
     card = {
         "id": settings.model_name,
@@ -64,7 +66,7 @@ def _api(service: Service) -> APIRouter:
         data = await guards.read_body(request, settings.max_body_bytes)
         body = await asyncio.to_thread(lambda: kind.read(guards.parse_object(data)))
         job = await service.start(body, until_closed)
-        writer = write(body, job, service.replies, settings.model_name)
+        writer = write(body, job, service.request_builder, settings.model_name)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(writer.events(), 200, headers, "text/event-stream")
@@ -94,6 +96,7 @@ def _api(service: Service) -> APIRouter:
 
 
 def _as_api_error(request: Request, error: Exception) -> ApiError:
+    """Chooses the status and the message with which an exception is reported."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, LingError):
@@ -106,5 +109,5 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
 
 
 def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a message may quote text that UTF-8 cannot hold."""
+    """Returns a JSON response in ASCII, since it may quote text that UTF-8 cannot hold."""
     return Response(json.dumps(value), status, headers, "application/json")

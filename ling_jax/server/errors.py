@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Defines errors in the shape that OpenAI's clients read."""
 
 from typing import Any
 
@@ -11,12 +11,15 @@ _HEADERS = {
 
 
 class ApiError(Exception):
+    """A refusal or a failure, with the status, headers and body of its response."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         kind = _TYPES.get(status, "invalid_request_error")
-        self.status, self.headers = status, _HEADERS.get(status, {})
+        self.status = status
+        self.headers = _HEADERS.get(status, {})
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }

@@ -1,4 +1,4 @@
-"""The checks that a request passes before anything in it is looked at."""
+"""Checks a request's key, size and JSON before its parameters are read."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from ling_jax.server.settings import BODY_SECONDS, MAX_NESTING
 
 
 def check_key(request: Request, key: str | None) -> None:
+    """Raises a 401 unless the request carries `key`, or the server has none."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
     if key is not None and not (scheme.lower() == "bearer" and is_right):
@@ -21,7 +22,7 @@ def check_key(request: Request, key: str | None) -> None:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """A body that is too large is refused by its header, or as soon as it passes the limit."""
+    """Reads the body. One that is too large is refused by its header, or on passing the limit."""
 
     def check(size: int) -> None:
         if size > limit:
@@ -43,6 +44,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
+    """Parses the body as a JSON object of limited depth, or raises a 400."""
     too_deep = ApiError(400, f"The JSON nests more than {MAX_NESTING} deep. Flatten it.")
     try:
         value = json.loads(body, parse_constant=_refuse_constant)
@@ -54,8 +56,8 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise ApiError(400, "The body must be a JSON object.")
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
-        inside = (item for x in level for item in (x.values() if isinstance(x, dict) else x))
-        level = [item for item in inside if isinstance(item, dict | list)]
+        contents = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
     if level:
         raise too_deep
     return value

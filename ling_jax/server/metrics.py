@@ -1,4 +1,4 @@
-"""What /metrics reports. A reply's tokens and times are counted when it ends."""
+"""Collects what /metrics reports. A reply's tokens and times are counted when it ends."""
 
 from collections.abc import Callable
 
@@ -12,21 +12,23 @@ _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 
 _GAUGES: dict[str, tuple[str, Callable[[Scheduler], int]]] = {
     "num_requests_running": ("Sequences that are running.", lambda x: len(x.running)),
     "num_requests_waiting": ("Sequences that wait to start or resume.", lambda x: len(x.waiting)),
-    "pages": ("Latent pages in all.", lambda x: x.pages.size),
-    "pages_in_use": ("Latent pages that running sequences hold.", lambda x: len(x.pages_in_use)),
+    "pages": ("Cache pages in all.", lambda x: x.pages.size),
+    "pages_in_use": ("Cache pages that running sequences hold.", lambda x: len(x.pages_in_use)),
     "cached_prefixes": ("Entries in the prefix cache.", lambda x: len(x.prefixes.entries)),
 }
 _TOTALS: dict[str, tuple[str, Callable[[Generation], int]]] = {
     "prompt_tokens": ("Tokens of prompts.", lambda x: x.prompt_length),
     "cached_tokens": ("Prompt tokens from the prefix cache.", lambda x: x.cached_tokens),
-    "generation_tokens": ("Tokens of replies.", lambda x: len(x.token_ids) - x.prompt_length),
-    "drafted_tokens": ("MTP drafts that were checked.", lambda x: x.drafted_tokens),
-    "accepted_tokens": ("MTP drafts that were right.", lambda x: x.accepted_tokens),
-    "preemptions": ("Times that a sequence was set aside.", lambda x: x.preemptions),
+    "generation_tokens": ("Tokens of replies.", lambda x: x.reply_length),
+    "drafted_tokens": ("Draft tokens that were verified.", lambda x: x.drafted_tokens),
+    "accepted_tokens": ("Draft tokens that were accepted.", lambda x: x.accepted_tokens),
+    "preemptions": ("Times that a sequence was preempted.", lambda x: x.preemptions),
 }
 
 
 class Metrics:
+    """The Prometheus registry of one server."""
+
     def __init__(self, engine: Engine) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -46,10 +48,11 @@ class Metrics:
         self._totals = [(counter(name, text), read) for name, (text, read) in _TOTALS.items()]
         self._finished = counter("requests", "Replies that have ended.", "finish_reason")
         self.errors = counter("errors", "Responses that were errors.", "status")
-        self._first_token = seconds("time_to_first_token", "Queueing included, compiling not.")
+        self._first_token = seconds("time_to_first_token", "Includes queueing, not compiling.")
         self._per_token = seconds("time_per_output_token", "A reply's mean, after its first.")
 
     def record(self, generation: Generation) -> None:
+        """Counts a reply that has ended."""
         self._finished.labels(generation.finish_reason).inc()
         for total, read in self._totals:
             total.inc(read(generation))

@@ -1,21 +1,21 @@
-"""The bodies of requests, and what they ask of the model."""
+"""Validates the bodies of requests, and turns them into prompts and sampling parameters."""
 
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ling_jax.prompts import Conversation, Prompt
+from ling_jax.llm.prompts import Conversation, Prompt
 from ling_jax.sampling import MAX_LOGPROBS, SamplingParams
 from ling_jax.server.errors import ApiError
 from ling_jax.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
-# These cannot change a reply.
+# These parameters cannot change a reply.
 _IGNORED = frozenset(
     "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "
     "request_id".split()
 )
-# These are not supported, but clients send them with the values that ask for nothing.
+# These parameters are not supported, but clients send them with the values that ask for nothing.
 _NEUTRAL: dict[str, Any] = {
     "add_generation_prompt": True,
     "best_of": 1,
@@ -36,7 +36,7 @@ Length = Annotated[int, Field(ge=1)]
 
 
 class _Strict(BaseModel):
-    """An unknown parameter might be one that would change the reply, so it is refused."""
+    """A model that refuses unknown parameters, since one of them might change the reply."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
@@ -62,7 +62,7 @@ class TemplateOptions(_Strict):
 
 
 class Body(_Strict):
-    """What both routes take. `SamplingParams` checks the ranges of the fields that it shares."""
+    """The parameters that both routes take. `SamplingParams` checks the ranges of its own."""
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -78,7 +78,7 @@ class Body(_Strict):
     min_p: float = 0
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    repetition_penalty: float = 1
+    repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | Stop = []
     stop_token_ids: list[int] = []
@@ -86,36 +86,40 @@ class Body(_Strict):
 
     @classmethod
     def read(cls, given: dict[str, Any]) -> Self:
-        """A null is as good as leaving the parameter out."""
+        """Validates a parsed body. A null is the same as leaving the parameter out."""
 
         def asks_nothing(key: str, value: Any) -> bool:
             is_neutral = key not in cls.model_fields and value == _NEUTRAL.get(key)
             return value is None or key in _IGNORED or is_neutral
 
+        asked = {key: value for key, value in given.items() if not asks_nothing(key, value)}
         try:
-            return cls.model_validate({k: v for k, v in given.items() if not asks_nothing(k, v)})
+            return cls.model_validate(asked)
         except ValidationError as errors:
             error = errors.errors(include_input=False, include_url=False)[0]
-        path = [f"{x!s:.60}" for x in error["loc"] if "[" not in str(x)]  # but a union's branches
+        # A part with brackets names a branch of a union, which means nothing to the client.
+        path = [f"{part!s:.60}" for part in error["loc"] if "[" not in str(part)]
         problem = "it is not supported. Leave it out" if error["type"] == "extra_forbidden" else ""
         message = f"`{'.'.join(path) or 'body'}`: {problem or error['msg']}."
         raise ApiError(400, message, param=path[0] if path else None)
 
     @property
     def prompts(self) -> list[Prompt]:
+        """The prompts that the request asks replies to."""
         raise NotImplementedError
 
     @property
     def asked_tokens(self) -> int | None:
+        """The request's own limit on a reply's tokens, if it sets one."""
         return self.max_tokens
 
     def sampling(self, most_tokens: int) -> SamplingParams:
-        """`most_tokens` is the server's limit, which serves if the request sets none."""
-        shared = {x.name for x in fields(SamplingParams)} & Body.model_fields.keys()
-        values: dict[str, Any] = {name: getattr(self, name) for name in shared} | {
-            "max_tokens": self.asked_tokens or self._default_tokens(most_tokens),
-            "seed": None if self.seed is None else self.seed % 2**64,
-        }
+        """Returns the sampling parameters. `most_tokens` applies if the request sets no limit."""
+        shared = {field.name for field in fields(SamplingParams)} & Body.model_fields.keys()
+        values = self.model_dump(include=shared, exclude_none=True)
+        values["max_tokens"] = self.asked_tokens or self._default_tokens(most_tokens)
+        if self.seed is not None:
+            values["seed"] = self.seed % 2**64
         return SamplingParams(**values, logprobs=self._top_logprobs(), json_schema=self._schema())
 
     def _default_tokens(self, most: int) -> int:
@@ -125,14 +129,19 @@ class Body(_Strict):
         raise NotImplementedError
 
     def _schema(self) -> dict[str, Any] | None:
-        kind, given = self.response_format.type, self.response_format.json_schema
+        kind = self.response_format.type
+        given = self.response_format.json_schema
         if (kind == "json_schema") != (given is not None):
             message = "`response_format` takes a `json_schema` if that is its type, and only then."
             raise ApiError(400, message, param="response_format")
-        return given.body if given else {"type": "object"} if kind == "json_object" else None
+        if given:
+            return given.body
+        return {"type": "object"} if kind == "json_object" else None
 
 
 class ChatBody(Body):
+    """The body of a request to /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
@@ -141,7 +150,7 @@ class ChatBody(Body):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
-    reasoning_effort: Literal["none"] | None = None  # Ling either thinks or does not
+    reasoning_effort: Literal["none"] | None = None  # thinking is either on or off
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -149,7 +158,7 @@ class ChatBody(Body):
             raise ApiError(400, "Only tools of the type `function` are supported.", param="tools")
         thinking = self.chat_template_kwargs.enable_thinking
         conversation = Conversation(
-            [_in_lings_terms(message) for message in self.messages],
+            [_for_template(message) for message in self.messages],
             self.tools,
             self.reasoning_effort is None if thinking is None else thinking,
             self.tool_choice,
@@ -168,6 +177,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    """The body of a request to /v1/completions."""
+
     prompt: Any  # the encoder says what is wrong with it
     logprobs: Top | None = None
     echo: bool = False
@@ -194,8 +205,8 @@ class CompletionBody(Body):
         return self.logprobs
 
 
-def _in_lings_terms(message: dict[str, Any]) -> dict[str, Any]:
-    """Newer clients say `developer` and `reasoning`."""
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """Renames the `developer` role and the `reasoning` key to the names that templates know."""
     if message.get("role") == "developer":
         return {**message, "role": "system"}
     if "reasoning" in message:

@@ -1,4 +1,4 @@
-"""Replies as OpenAI's API writes them, whole or as server-sent events."""
+"""Writes replies in the format of OpenAI's API, whole or as server-sent events."""
 
 import json
 import time
@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from ling_jax.chat.reply import Text, ToolCall
-from ling_jax.replies import Replies
+from ling_jax.chat.reply import Text
+from ling_jax.chat.tool_calls.syntax import ToolCall
+from ling_jax.llm.request_builder import RequestBuilder
 from ling_jax.server.errors import ApiError
 from ling_jax.server.protocol import Body, CompletionBody
 from ling_jax.server.worker import Job, Update
@@ -23,8 +24,10 @@ class Writer(ABC):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: Body, job: Job, replies: Replies, model_name: str) -> None:
-        self._body, self._job, self._replies = body, job, replies
+    def __init__(self, body: Body, job: Job, builder: RequestBuilder, model_name: str) -> None:
+        self._body = body
+        self._job = job
+        self._builder = builder
         self._generations = job.generations
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -33,18 +36,21 @@ class Writer(ABC):
         }
 
     def whole(self) -> Json:
+        """Returns the response to a job that has finished."""
         if failure := self._failure():
             raise failure
-        choices = [
-            self._choice(Update(n, 0, x.pieces, x.finish_reason), is_whole=True)
-            for n, x in enumerate(self._generations)
-        ]
+        choices = []
+        for index, generation in enumerate(self._generations):
+            update = Update(index, 0, self._job.decoders[index].pieces, generation.finish_reason)
+            choices.append(self._choice(update, is_whole=True))
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
-        """An event for each token that adds something. Several may be written together."""
+        """Yields an event for each token that adds something. Several may be written together."""
         wants_usage = self._body.stream_options.include_usage
-        head = self._head | {"object": self.chunk_kind} | ({"usage": None} if wants_usage else {})
+        head = self._head | {"object": self.chunk_kind}
+        if wants_usage:
+            head["usage"] = None
         async for updates in self._job.updates():
             if failure := self._failure():
                 yield _event(failure.body)
@@ -59,10 +65,11 @@ class Writer(ABC):
 
     @abstractmethod
     def _text(self, update: Update, is_whole: bool) -> Json:
-        """The fields of a choice that hold its text."""
+        """Returns the fields of a choice that hold its text."""
 
     @abstractmethod
-    def _logprobs(self, update: Update) -> Json: ...
+    def _logprobs(self, update: Update) -> Json:
+        """Returns the `logprobs` field of a choice."""
 
     def _finish_reason(self, update: Update) -> str | None:
         return update.finish_reason
@@ -91,30 +98,35 @@ class Writer(ABC):
 
     def _usage(self) -> Json:
         firsts = self._generations[:: self._body.n]  # a prompt counts once
-        read = sum(x.prompt_length for x in firsts)
-        written = sum(len(x.token_ids) - x.prompt_length for x in self._generations)
+        read = sum(generation.prompt_length for generation in firsts)
+        cached = sum(generation.cached_tokens for generation in firsts)
+        written = sum(generation.reply_length for generation in self._generations)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(x.cached_tokens for x in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def _failure(self) -> ApiError | None:
-        reason = next((x.error for x in self._generations if x.error), None)
+        reason = next(filter(None, (generation.error for generation in self._generations)), None)
         return ApiError(500, reason, code="generation_failed") if reason else None
 
     def _token_bytes(self, token: int) -> bytes:
-        if not self._replies.encoder.assets.tokenizer:
+        if not self._builder.encoder.assets.tokenizer:
             return f"token_id:{token}".encode()
-        return self._replies.vocabulary.token_bytes[token]
+        return self._builder.vocabulary.token_bytes[token]
 
 
 class ChatWriter(Writer):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """Writes the responses of /v1/chat/completions."""
 
-    def __init__(self, body: Body, job: Job, replies: Replies, model_name: str) -> None:
-        super().__init__(body, job, replies, model_name)
+    id_prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def __init__(self, body: Body, job: Job, builder: RequestBuilder, model_name: str) -> None:
+        super().__init__(body, job, builder, model_name)
         self._calls = [0] * len(job.generations)  # written so far, in each choice
 
     def _streamed(self, update: Update) -> Iterator[Json]:
@@ -124,19 +136,19 @@ class ChatWriter(Writer):
         yield from super()._streamed(update)
 
     def _text(self, update: Update, is_whole: bool) -> Json:
-        said: Json = {}
+        fields: Json = {}
         for part in (part for piece in update.pieces for part in piece.parts):
             if isinstance(part, Text):
                 key = "reasoning_content" if part.section == "reasoning" else "content"
-                said[key] = said.get(key, "") + part.text
+                fields[key] = fields.get(key, "") + part.text
             else:
                 place = {} if is_whole else {"index": self._calls[update.choice]}
-                said.setdefault("tool_calls", []).append(place | _tool_call(part))
+                fields.setdefault("tool_calls", []).append(place | _tool_call(part))
                 self._calls[update.choice] += 1
         if not is_whole:
-            return {"delta": said}
-        empty = {"content": None if "tool_calls" in said else "", "reasoning_content": None}
-        return {"message": {"role": "assistant"} | empty | said}
+            return {"delta": fields}
+        empty = {"content": None if "tool_calls" in fields else "", "reasoning_content": None}
+        return {"message": {"role": "assistant"} | empty | fields}
 
     def _finish_reason(self, update: Update) -> str | None:
         has_called = update.finish_reason == "stop" and self._calls[update.choice]
@@ -147,53 +159,55 @@ class ChatWriter(Writer):
             data = self._token_bytes(token)
             return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
-        return {
-            "content": [
-                entry(x.token_id, x.logprob) | {"top_logprobs": [entry(*y) for y in x.top.items()]}
-                for x in (piece.logprobs for piece in update.pieces)
-                if x
-            ]
-        }
+        content = []
+        for chosen in filter(None, (piece.logprobs for piece in update.pieces)):
+            top = [entry(token, logprob) for token, logprob in chosen.top.items()]
+            content.append(entry(chosen.token_id, chosen.logprob) | {"top_logprobs": top})
+        return {"content": content}
 
 
 class CompletionWriter(Writer):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    """Writes the responses of /v1/completions."""
 
-    def __init__(self, body: CompletionBody, job: Job, replies: Replies, model_name: str) -> None:
-        super().__init__(body, job, replies, model_name)
+    id_prefix = "cmpl"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
+
+    def __init__(
+        self, body: CompletionBody, job: Job, builder: RequestBuilder, model_name: str
+    ) -> None:
+        super().__init__(body, job, builder, model_name)
         prompts = body.prompts if body.echo else []
-        texts = [x if isinstance(x, str) else self._decoded(x) for x in prompts]
+        texts = [self._prompt_text(prompt) for prompt in prompts]
         self._echoes = dict(enumerate(text for text in texts for _ in range(body.n)))
         self._offsets = [0] * len(job.generations)  # characters so far, in each choice
 
     def _text(self, update: Update, is_whole: bool) -> Json:
-        return {
-            "text": self._echoes.pop(update.choice, "") + "".join(x.text for x in update.pieces)
-        }
+        echo = self._echoes.pop(update.choice, "")
+        return {"text": echo + "".join(piece.text for piece in update.pieces)}
 
     def _logprobs(self, update: Update) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for x in filter(None, (piece.logprobs for piece in update.pieces)):
-            token, top = self._token_name(x.token_id), x.top | {x.token_id: x.logprob}
-            columns["tokens"].append(token)
-            columns["token_logprobs"].append(x.logprob)
-            columns["top_logprobs"].append({self._token_name(y): top[y] for y in top})
+        for chosen in filter(None, (piece.logprobs for piece in update.pieces)):
+            top = chosen.top | {chosen.token_id: chosen.logprob}
+            columns["tokens"].append(self._token_name(chosen.token_id))
+            columns["token_logprobs"].append(chosen.logprob)
+            columns["top_logprobs"].append({self._token_name(token): top[token] for token in top})
             columns["text_offset"].append(self._offsets[update.choice])
-            self._offsets[update.choice] += len(
-                self._token_bytes(x.token_id).decode(errors="replace")
-            )
+            text = self._token_bytes(chosen.token_id).decode(errors="replace")
+            self._offsets[update.choice] += len(text)
         return columns
 
     def _token_name(self, token: int) -> str:
-        """Here tokens are keys, so those that are parts of a character must be told apart."""
+        """Returns a token's text as a key. Parts of a character are escaped, to keep them apart."""
         data = self._token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _decoded(self, token_ids: Any) -> str:
-        return self._replies.encoder.tokenizer.decode(token_ids)
+    def _prompt_text(self, prompt: Any) -> str:
+        return prompt if isinstance(prompt, str) else self._builder.encoder.tokenizer.decode(prompt)
 
 
 def _tool_call(call: ToolCall) -> Json:
@@ -202,5 +216,5 @@ def _tool_call(call: ToolCall) -> Json:
 
 
 def _event(value: Json) -> str:
-    """In ASCII, since some clients take U+2028 and its like for the end of a line."""
+    """Formats an event in ASCII, since some clients take U+2028 for the end of a line."""
     return f"data: {json.dumps(value)}\n\n"

@@ -1,4 +1,4 @@
-"""The server's socket, and its life from start to signal."""
+"""Opens the server's socket, and runs the server until a signal stops it."""
 
 import signal
 import socket
@@ -29,7 +29,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def listen(bound: socket.socket) -> str:
-    """Returns the API's base URL."""
+    """Starts listening, and returns the API's base URL."""
     host, port = bound.getsockname()[:2]
     try:
         bound.listen()
@@ -39,6 +39,7 @@ def listen(bound: socket.socket) -> str:
 
 
 def make_server(service: Service, grace_seconds: int | None = None) -> uvicorn.Server:
+    """Returns a server that gives active requests `grace_seconds` to finish at shutdown."""
     config = uvicorn.Config(
         create_app(service),
         log_config=None,
@@ -51,13 +52,17 @@ def make_server(service: Service, grace_seconds: int | None = None) -> uvicorn.S
 
 
 def stop_on_signals(server: uvicorn.Server) -> None:
-    """uvicorn raises a signal again once it has drained, and by default that would kill us."""
+    """Makes SIGINT and SIGTERM end the server cleanly.
+
+    uvicorn raises the signal again once it has drained, and the default handler would then kill
+    the process.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 
 
 def run(server: uvicorn.Server, service: Service, listening: socket.socket) -> None:
-    """Returns after a signal, once the requests in hand have finished."""
+    """Serves until a signal arrives and the active requests have finished."""
     service.worker.start()
     try:
         server.run([listening])

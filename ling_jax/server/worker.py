@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and the jobs through which the event loop follows it."""
+"""Steps the engine on a thread of its own, and passes its progress to the event loop."""
 
 import asyncio
 import logging
@@ -8,18 +8,21 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from ling_jax.chat.decoder import Piece
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation, Piece
 from ling_jax.engine.sequence import FinishReason
+from ling_jax.llm.request_builder import Request
 
 logger = logging.getLogger(__name__)
 # Python runs one thread at a time, so a write for each token of a fast model would slow it.
-# The more jobs there are, the longer each waits between writes.
-FLUSH_SECONDS, FLUSH_SECONDS_A_JOB, LONGEST_FLUSH_SECONDS = 0.025, 0.005, 0.15
+# Events are therefore flushed at an interval, which grows with the number of active jobs.
+FLUSH_SECONDS = 0.025
+FLUSH_SECONDS_PER_JOB = 0.005
+LONGEST_FLUSH_SECONDS = 0.15
 
 
 class Update(NamedTuple):
-    """What is new in one of a job's replies."""
+    """The pieces that one of a job's replies has gained since it was last read."""
 
     choice: int
     first_token: int  # the place in the reply of the first piece's token
@@ -30,20 +33,25 @@ class Update(NamedTuple):
 class Job:
     """The replies to one HTTP request. It is made and read on the event loop."""
 
-    def __init__(self, generations: list[Generation], is_streamed: bool) -> None:
-        self.generations, self._loop = generations, asyncio.get_running_loop()
-        self._started, self.finished = asyncio.Event(), asyncio.Event()
-        self._awaits_start, self._flush_seconds = is_streamed, FLUSH_SECONDS
+    def __init__(self, requests: list[Request], is_streamed: bool) -> None:
+        self.generations = [request.generation for request in requests]
+        self.decoders = [request.decoder for request in requests]
+        self.finished = asyncio.Event()
+        self._started = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._awaits_start = is_streamed
+        self._flush_seconds = FLUSH_SECONDS
 
     async def updates(self) -> AsyncIterator[list[Update]]:
-        """The first and the last come at once, and those between at short intervals."""
-        unfinished = dict.fromkeys(range(len(self.generations)), 0)  # to the pieces read
+        """Yields new pieces. The first and last come at once, and the rest at short intervals."""
+        unfinished = dict.fromkeys(range(len(self.generations)), 0)  # pieces read, by choice
         await self._started.wait()
         while True:
             updates = []
             for choice, read in list(unfinished.items()):
-                reason = self.generations[choice].finish_reason  # first, or a piece could be lost
-                pieces = self.generations[choice].pieces[read:]
+                # The reason is read before the pieces, or the last piece could be lost.
+                reason = self.generations[choice].finish_reason
+                pieces = self.decoders[choice].pieces[read:]
                 unfinished[choice] += len(pieces)
                 if reason:
                     del unfinished[choice]
@@ -65,23 +73,26 @@ class Job:
         self.finished.set()
 
     def notify(self, flush_seconds: float) -> bool:
-        """Called from the engine's thread after a step. Returns whether the job is over."""
+        """Wakes the reader from the engine's thread, and returns whether the job has ended."""
         self._flush_seconds = flush_seconds
         reasons = [generation.finish_reason for generation in self.generations]
         if all(reasons) or "error" in reasons:
             self._loop.call_soon_threadsafe(self.close)
             return True
-        if self._awaits_start and any(generation.pieces for generation in self.generations):
+        if self._awaits_start and any(decoder.pieces for decoder in self.decoders):
             self._awaits_start = False
             self._loop.call_soon_threadsafe(self._started.set)
         return False
 
 
 class Worker:
+    """The thread that steps the engine for as long as there are requests."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._jobs: set[Job] = set()
-        self._has_work, self._is_stopping = threading.Event(), False
+        self._has_work = threading.Event()
+        self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="engine")
 
     @property
@@ -92,12 +103,13 @@ class Worker:
         self._thread.start()
 
     def stop(self) -> None:
-        """Returns once the step in hand has ended."""
+        """Stops the thread, and returns once its current step has ended."""
         self._is_stopping = True
         self._has_work.set()
         self._thread.join()
 
     def submit(self, job: Job) -> None:
+        """Hands a job's generations to the engine, and wakes the thread."""
         self._jobs.add(job)
         for generation in job.generations:
             self._engine.submit(generation)
@@ -115,6 +127,7 @@ class Worker:
                 logger.exception("A step failed. Its requests will be tried one at a time.")
                 time.sleep(0.1)  # a fault that persists must not flood the log
             jobs = self._jobs.copy()
-            wait = min(max(FLUSH_SECONDS, len(jobs) * FLUSH_SECONDS_A_JOB), LONGEST_FLUSH_SECONDS)
+            interval = max(FLUSH_SECONDS, len(jobs) * FLUSH_SECONDS_PER_JOB)
+            interval = min(interval, LONGEST_FLUSH_SECONDS)
             with suppress(RuntimeError):  # the loop has closed, at a forced exit
-                self._jobs.difference_update([job for job in jobs if job.notify(wait)])
+                self._jobs.difference_update([job for job in jobs if job.notify(interval)])

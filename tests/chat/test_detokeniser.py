@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ling_jax.chat.detokeniser import Detokeniser
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.location import DEMO_FOLDER
+from ling_jax.models.ling3.chat import CHAT_FORMAT as LING
 from tests.support import read_json
 
 DEMO = Tokenizer.from_file(DEMO_FOLDER / "tokenizer.json")  # its first 256 ids are the bytes
@@ -54,7 +55,8 @@ def test_reply_tags_survive_even_if_flagged_special_and_control_tokens_do_not():
     definition = read_json(DEMO_FOLDER / "tokenizer.json")
     for token in definition["added_tokens"]:
         token["special"] = True
-    tokenizer, text = Tokenizer(json.dumps(definition)), "a</think><tool_call>b</tool_call>"
+    tokenizer = Tokenizer(json.dumps(definition), reply_tags=LING.reply_tags)
+    text = "a</think><tool_call>b</tool_call>"
     assert "".join(pieces(tokenizer, tokenizer.encode(f"{text}<|role_end|>"))) == text
 
 

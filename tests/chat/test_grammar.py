@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 from ling_jax import LingError
-from ling_jax.chat.forms import Form, write_grammar
+from ling_jax.chat import constraint
+from ling_jax.chat.constraint import OutputConstraint as Form
+from ling_jax.chat.format import ReasoningState
 from ling_jax.chat.grammar import Grammar, Vocabulary
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.location import DEMO_FOLDER
+from ling_jax.models.ling3.chat import CHAT_FORMAT as LING
 from tests.chat.test_reply import parse
 
 END, SIZE = 452, 512
@@ -37,12 +40,18 @@ def vocabulary():
     return Vocabulary(TOKENIZER, SIZE, [END])
 
 
+def write_grammar(form, thinking):
+    state = ReasoningState.OPEN if thinking else ReasoningState.CLOSED
+    return constraint.write_grammar(form, LING, state)
+
+
 def walk(form, thinking, seed):
+    return random_text(write_grammar(form, thinking), seed)
+
+
+def random_text(source, seed):
     """Tags and the end are favoured, so that it does not take long."""
-    grammar, random = (
-        Grammar(vocabulary(), write_grammar(form, thinking)),
-        np.random.default_rng(seed),
-    )
+    grammar, random = Grammar(vocabulary(), source), np.random.default_rng(seed)
     weights, tokens = np.where(np.arange(SIZE) >= END, 20.0, 1.0), []
     while END not in tokens:
         allowed = weights * grammar.allowed()
@@ -52,7 +61,11 @@ def walk(form, thinking, seed):
 
 
 def accepts(form, text, thinking=False):
-    grammar = Grammar(vocabulary(), write_grammar(form, thinking))
+    return matches(write_grammar(form, thinking), text)
+
+
+def matches(source, text):
+    grammar = Grammar(vocabulary(), source)
     for token in [*TOKENIZER.encode(text), END]:
         if not grammar.allowed()[token]:
             return False

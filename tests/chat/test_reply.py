@@ -3,8 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ling_jax import Text, ToolCall
+from ling_jax.chat.format import ReasoningState
 from ling_jax.chat.reply import ReplyParser
 from ling_jax.chat.template import ChatTemplate
+from ling_jax.models.ling3.chat import CHAT_FORMAT as LING
 from tests.support import ROOT, lings_template
 
 TYPES = {"n": {"type": "number"}, "code": {"type": "string"}, "opts": {"type": "object"}}
@@ -17,7 +19,11 @@ PARSED = ToolCall("f", {"n": 10, "code": "123", "opts": {"k": 1}})
 
 
 def parse(pieces, thinking=True, tools=TOOLS):
-    parser = ReplyParser(thinking, tools)
+    state = ReasoningState.OPEN if thinking else ReasoningState.CLOSED
+    return parse_with(ReplyParser(LING, state, tools), pieces)
+
+
+def parse_with(parser, pieces):
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
     reasoning, content = (
         "".join(x.text for x in parts if isinstance(x, Text) and x.section == section)
@@ -54,7 +60,7 @@ def test_a_tool_call_ends_open_reasoning_and_its_arguments_follow_the_schema():
 )
 def test_unions_and_references_type_an_argument_too(schema, written, value):
     parameters = {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}}
-    parser = ReplyParser(False, [{"name": "f", "parameters": parameters}])
+    parser = ReplyParser(LING, ReasoningState.CLOSED, [{"name": "f", "parameters": parameters}])
     text = f"<tool_call>f<arg_key>x</arg_key><arg_value>{written}</arg_value></tool_call>"
     assert parser.push(text) == [ToolCall("f", {"x": value})]
 

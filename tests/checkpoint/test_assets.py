@@ -3,11 +3,12 @@ import pytest
 from ling_jax import LingError
 from ling_jax.checkpoint.assets import read_assets
 from ling_jax.config import parse_config
+from ling_jax.models.ling3.chat import CHAT_FORMAT as LING
 from tests.support import edit_json, small_config, user
 
 
-def assets(folder):
-    return read_assets(folder, parse_config(small_config()))
+def assets(folder, chat_format=LING):
+    return read_assets(folder, parse_config(small_config()), chat_format)
 
 
 def test_the_template_file_outranks_the_tokenizer_config(tmp_path):

@@ -47,7 +47,7 @@ def test_a_steps_memory_does_not_grow_with_the_context(folder, backend):
 def test_a_prompt_past_the_models_context_runs_with_rope_scaling_and_shows_progress(
     folder, capsys, monkeypatch
 ):
-    monkeypatch.setattr("ling_jax.output.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("ling_jax.llm.outputs.SECONDS_BETWEEN_LINES", 0)
     prompt, params = np.arange(5000) % 512, SamplingParams(temperature=0, max_tokens=2)
     with pytest.raises(LingError, match="context of 4,096 with rope_scaling") as refusal:
         LLM(folder).generate([prompt], params)

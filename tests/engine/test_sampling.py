@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ling_jax import LingError, SamplingParams
+from ling_jax.engine.distribution import sample, token_logprobs
 from ling_jax.engine.sampler import Sampler
-from ling_jax.sampling import sample, token_logprobs
 
 LOGITS = np.append(np.log([0.15, 0.5, 0.05, 0.3]), -np.inf).astype(np.float32)
 

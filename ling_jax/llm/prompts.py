@@ -1,12 +1,13 @@
-"""The forms that a prompt can take, and their token ids."""
+"""Defines the forms that a prompt can take, and encodes them as token ids."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ling_jax.chat.template import Message, Tool
+from ling_jax.chat.messages import Message, Tool
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.assets import Assets
 from ling_jax.errors import LingError, PromptTooLong
@@ -28,11 +29,12 @@ class Conversation:
     parallel_tool_calls: bool = True
 
 
-# Raw text, token ids, or a conversation, which may be given as its messages alone.
+# A prompt is raw text, token ids or a conversation, which may be given as its messages alone.
 Prompt = str | Sequence[int] | np.ndarray | Conversation | Sequence[Message]
 
 
 def as_conversation(prompt: Any) -> Conversation | None:
+    """Returns the prompt as a `Conversation`, or None if it is raw text or token ids."""
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         return Conversation(prompt)
     return prompt if isinstance(prompt, Conversation) else None
@@ -40,6 +42,8 @@ def as_conversation(prompt: Any) -> Conversation | None:
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """Turns prompts into token ids, and refuses those that the model cannot take."""
+
     name: str
     assets: Assets
     vocab_size: int
@@ -49,24 +53,30 @@ class PromptEncoder:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The checkpoint's tokenizer. Reading this raises a `LingError` if there is none."""
         if not self.assets.tokenizer:
             raise LingError(f"{self.name} has no tokenizer.json. Add it, or work with token ids.")
         return self.assets.tokenizer
 
     def encode(self, prompt: Any, reply_room: int) -> list[int]:
-        """`reply_room` is how many tokens of the context the prompt must leave."""
+        """Returns the prompt's ids, which must leave `reply_room` tokens of the context free.
+
+        Raw text gets the special tokens that the tokenizer adds, such as BOS. A conversation gets
+        only those that its template writes.
+        """
         if conversation := as_conversation(prompt):
             prompt = self._encode_conversation(conversation)
         elif isinstance(prompt, str):
             self._check_characters(len(prompt))
-            prompt = self.tokenizer.encode(prompt)
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         ids = self._checked_ids(prompt)
         if len(ids) + reply_room > self.max_model_len:
             raise self._too_long(f"{len(ids):,} tokens", len(ids) + reply_room)
         return ids
 
     def _encode_conversation(self, conversation: Conversation) -> list[int]:
-        tokenizer, template = self.tokenizer, self.assets.template
+        tokenizer = self.tokenizer
+        template = self.assets.template
         if not template:
             raise LingError(
                 f"{self.name} has no chat template. Add chat_template.jinja, or use a raw prompt."
@@ -75,17 +85,18 @@ class PromptEncoder:
             raise LingError("enable_thinking must be true or false.")
         options = {"enable_thinking": bool(conversation.enable_thinking)}
         tools = None if conversation.tool_choice == "none" else conversation.tools
+        reserved = {*tokenizer.control_tokens.values(), *self.assets.chat_format.reserved_strings}
         try:
-            pieces = template.render_apart(tokenizer, conversation.messages, tools, **options)
+            pieces = template.render_apart(reserved, conversation.messages, tools, **options)
         except RecursionError:
             raise LingError("The messages or tools nest too deeply. Flatten them.") from None
         self._check_characters(sum(map(len, pieces)))
-        return [token for piece in pieces for token in tokenizer.encode(piece)]
+        return tokenizer.encode_pieces(pieces)
 
     def _check_characters(self, count: int) -> None:
         """Refuses what cannot possibly fit, without the wait to tokenize it."""
         if count > self.max_model_len * self.tokenizer.longest_token:
-            fewest = -(-count // self.tokenizer.longest_token)
+            fewest = math.ceil(count / self.tokenizer.longest_token)
             raise self._too_long(f"{count:,} characters", fewest)
 
     def _checked_ids(self, prompt: Any) -> list[int]:

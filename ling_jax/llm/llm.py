@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
-from ling_jax.chat.template import Message, Tool
+from ling_jax.chat.messages import Message, Tool
 from ling_jax.checkpoint.assets import read_assets
 from ling_jax.checkpoint.load import load_model
 from ling_jax.checkpoint.location import locate
@@ -24,10 +24,11 @@ from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.kernels.backend import check_backend, resolve_backend
 from ling_jax.kernels.operations import Operations
+from ling_jax.llm.outputs import Output, Stream
+from ling_jax.llm.prompts import Conversation, Prompt, PromptEncoder, as_conversation
+from ling_jax.llm.request_builder import RequestBuilder
 from ling_jax.model import Ling, extents
-from ling_jax.output import Output, Stream
-from ling_jax.prompts import Conversation, Prompt, PromptEncoder, as_conversation
-from ling_jax.replies import Replies
+from ling_jax.models.ling3.chat import CHAT_FORMAT
 from ling_jax.sampling import SamplingParams, whole_number
 from sharding import Layout, hosts, parse_layout
 from sharding.devices import make_mesh
@@ -100,7 +101,7 @@ class LLM:
             prefix_caching=bool(prefix_caching),
         )
         _check_drafts(location.name, config, limits)
-        self._assets = read_assets(location.folder, config)
+        self._assets = read_assets(location.folder, config, CHAT_FORMAT)
 
         _join(coordinator, num_processes, process_id, peer_timeout)
         with hosts.together(config, limits, str(self.layout), backend, self.dtype, width):
@@ -120,7 +121,8 @@ class LLM:
             )
             if _before_loading:  # the command line checks its prompts
                 _before_loading(self.encode)
-            self._replies = Replies(self._encoder, np.random.SeedSequence(hosts.shared_entropy()))
+            seeds = np.random.SeedSequence(hosts.shared_entropy())
+            self._request_builder = RequestBuilder(self._encoder, seeds)
             size = size_caches(described, limits)
             self._model = load_model(location, config, ops, size, width)
             _check_drafts(location.name, self._model.config, limits)  # its tensors may be missing
@@ -172,8 +174,8 @@ class LLM:
         """A reply that is computed as it is read."""
         if not isinstance(params, SamplingParams | None):
             raise LingError(f"params must be a SamplingParams, not {params!r:.60}.")
-        [generation] = self._replies.prepare(prompt, params or SamplingParams())
-        return Stream(self._engine, generation)
+        [request] = self._request_builder.build(prompt, params or SamplingParams())
+        return Stream(self._engine, request)
 
     def logits(self, token_ids: Prompt, *, decode_from: int | None = None) -> np.ndarray:
         """float32 [T, vocab]: row t predicts token t + 1.

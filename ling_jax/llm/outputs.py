@@ -1,4 +1,4 @@
-"""A reply, as it arrives and once it is whole."""
+"""A reply is a `Stream` while it is being generated, and an `Output` once it has finished."""
 
 import time
 import weakref
@@ -10,10 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from ling_jax.chat.reply import Text, ToolCall
+from ling_jax.chat.decoder import Piece, ReplyDecoder
+from ling_jax.chat.reply import Text
+from ling_jax.chat.tool_calls.syntax import ToolCall
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation, Piece
+from ling_jax.engine.requests import Generation
 from ling_jax.engine.sequence import FinishReason
+from ling_jax.llm.request_builder import Request
 from ling_jax.sampling import TokenLogprobs
 
 SHORTEST_WITH_PROGRESS = 4096  # tokens in a prompt
@@ -22,7 +25,7 @@ SECONDS_BETWEEN_LINES = 30  # of progress, where no bar can be redrawn
 
 @dataclass(frozen=True)
 class Output:
-    """One reply.
+    """A finished reply, with its text, its tokens and its timings.
 
     Attributes:
         text: All that the model wrote, tags included. Empty if the checkpoint has no tokenizer.
@@ -34,7 +37,7 @@ class Output:
         logprobs: One for each of `token_ids`, if they were asked for.
         error: What went wrong, if the reason is `error`: logits that were not finite, for one.
         cached_tokens: Of the prompt, those that the prefix cache supplied.
-        drafted_tokens, accepted_tokens: The MTP layer's guesses, and those that were right.
+        drafted_tokens, accepted_tokens: The speculative tokens that were verified, and accepted.
     """
 
     text: str
@@ -70,17 +73,19 @@ class Output:
 class Stream:
     """Yields a reply's text in pieces. Streams that are open together are batched together."""
 
-    def __init__(self, engine: Engine, generation: Generation) -> None:
-        self._engine, self._generation = engine, generation
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._engine = engine
+        self._generation = request.generation
+        self._decoder = request.decoder
         self._pieces_read = 0
         self._parts: deque[Text | ToolCall] = deque()
-        self._cancel = weakref.finalize(self, generation.cancel)
-        engine.submit(generation)
+        self._cancel = weakref.finalize(self, request.generation.cancel)
+        engine.submit(request.generation)
 
     @property
     def has_text(self) -> bool:
         """False if the checkpoint has no tokenizer, so that the reply is only token ids."""
-        return self._generation.detokeniser is not None
+        return self._decoder.has_text
 
     def __iter__(self) -> Iterator[str]:
         return self
@@ -92,7 +97,7 @@ class Stream:
         raise StopIteration
 
     def parts(self) -> Iterator[Text | ToolCall]:
-        """The same reply as pieces of reasoning and of content, and whole tool calls."""
+        """Yields the same reply as pieces of reasoning and of content, and whole tool calls."""
         while self._parts or self._next_piece():
             while self._parts:
                 yield self._parts.popleft()
@@ -106,29 +111,32 @@ class Stream:
         """The whole reply. Reading this runs it to its end."""
         while self._next_piece():
             pass
-        return output_of(self._generation)
+        return _output_of(self._generation, self._decoder)
 
     def _next_piece(self) -> Piece | None:
+        """Steps the engine until there is an unread piece. Returns None at the reply's end."""
         generation = self._generation
+        pieces = self._decoder.pieces
         is_long = generation.prompt_length >= SHORTEST_WITH_PROGRESS
-        if is_long and not (generation.finish_reason or generation.pieces):
+        if is_long and not (generation.finish_reason or pieces):
             self._prefill_with_progress()
-        while not generation.finish_reason and self._pieces_read == len(generation.pieces):
+        while not generation.finish_reason and self._pieces_read == len(pieces):
             self._engine.step()
-        if self._pieces_read == len(generation.pieces):
+        if self._pieces_read == len(pieces):
             return None
-        piece = generation.pieces[self._pieces_read]
+        piece = pieces[self._pieces_read]
         self._pieces_read += 1
         self._parts += piece.parts
         return piece
 
     def _prefill_with_progress(self) -> None:
-        """It gives no time to go, since later tokens take longer."""
+        """Runs prefill under a progress bar. It shows no estimate, as later tokens take longer."""
         generation = self._generation
         columns = "Reading the prompt", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True)) as bar:
-            task, last_line = bar.add_task("", total=generation.prompt_length), time.monotonic()
-            while not (generation.finish_reason or generation.pieces):
+            task = bar.add_task("", total=generation.prompt_length)
+            last_line = time.monotonic()
+            while not (generation.finish_reason or self._decoder.pieces):
                 self._engine.step()
                 bar.update(task, completed=generation.computed)
                 is_due = time.monotonic() - last_line >= SECONDS_BETWEEN_LINES
@@ -137,16 +145,18 @@ class Stream:
                     last_line = time.monotonic()
 
 
-def output_of(generation: Generation) -> Output:
-    """Of a generation that has finished."""
+def _output_of(generation: Generation, decoder: ReplyDecoder) -> Output:
+    """Collects the output of a generation that has finished."""
     assert generation.finish_reason
-    pieces, times, parser = generation.pieces, generation.times, generation.parser
+    pieces = decoder.pieces
+    times = generation.times
     parts = [part for piece in pieces for part in piece.parts]
 
     def section(name: str) -> str:
-        return "".join(x.text for x in parts if isinstance(x, Text) and x.section == name)
+        texts = (part for part in parts if isinstance(part, Text))
+        return "".join(part.text for part in texts if part.section == name)
 
-    is_thinking = parser is not None and parser.section == "reasoning"
+    logprobs = [piece.logprobs for piece in pieces if piece.logprobs]
     has_logprobs = generation.sampler.params.logprobs is not None
     seconds = times[-1] - times[1] if len(times) > 2 else 0
     return Output(
@@ -157,10 +167,10 @@ def output_of(generation: Generation) -> Output:
         reasoning=section("reasoning"),
         content=section("content"),
         tool_calls=[part for part in parts if isinstance(part, ToolCall)],
-        thinking_cut_short=is_thinking and generation.finish_reason == "length",
+        thinking_cut_short=decoder.is_reasoning and generation.finish_reason == "length",
         first_token_seconds=times[1] - times[0] if len(times) > 1 else None,
         tokens_per_second=(len(times) - 2) / seconds if seconds else None,
-        logprobs=[x.logprobs for x in pieces if x.logprobs] if has_logprobs else None,
+        logprobs=logprobs if has_logprobs else None,
         error=generation.error,
         cached_tokens=generation.cached_tokens,
         drafted_tokens=generation.drafted_tokens,

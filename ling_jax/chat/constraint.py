@@ -1,0 +1,101 @@
+"""Writes the grammar of a reply that must be JSON of a schema, or must make valid tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ling_jax.chat.format import ChatFormat, ReasoningState
+from ling_jax.chat.lark import Rules, literal, text_without
+from ling_jax.chat.messages import Tool, function_of
+from ling_jax.chat.schema import Schema
+from ling_jax.chat.tool_calls.syntax import ToolSyntax
+
+_GAP = r"/[ \n]{0,2}/"  # the white space allowed between the sections of a reply
+_ANY_SPACE = r"/[\s\x1c-\x1f]*/"  # all that the parser's `str.lstrip` removes
+
+
+@dataclass(frozen=True)
+class OutputConstraint:
+    """What a reply may be, after its reasoning.
+
+    Attributes:
+        schema: The JSON Schema of its content. None allows any text.
+        tools: The tools that it may call.
+        must_call: It consists of calls, and has no content.
+    """
+
+    schema: Schema | None = None
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+
+
+def write_grammar(
+    constraint: OutputConstraint, chat_format: ChatFormat, state: ReasoningState
+) -> str:
+    """Returns the grammar of a whole reply, whose reasoning is in `state` when it starts."""
+    rules = Rules()
+    syntax = chat_format.tool_syntax
+    calls = _define_calls(constraint.tools, syntax, rules) if syntax and constraint.tools else None
+    answer = _define_answer(constraint, chat_format, state, calls, rules)
+    reasoning = chat_format.reasoning
+    if reasoning is None or state is ReasoningState.CLOSED:
+        return rules.source(answer)
+
+    starts = []
+    opening = ""
+    if state is ReasoningState.OPTIONAL:
+        starts.append(answer)
+        opening = f"{_GAP} {literal(reasoning.opening)}"
+    sequels = {reasoning.closing: answer}  # each tag that ends the reasoning, and what follows it
+    barred = [reasoning.closing]
+    if syntax and reasoning.ended_by_call:
+        barred.append(syntax.opening)
+        if calls:
+            sequels[syntax.opening] = calls
+    for tag, sequel in sequels.items():
+        thought = rules.define("REASONING", f"{opening} {text_without(*barred)} {literal(tag)}")
+        starts.append(f"{thought} {sequel}")
+    return rules.source(" | ".join(starts))
+
+
+def _define_calls(tools: Sequence[Tool], syntax: ToolSyntax, rules: Rules) -> str:
+    """Defines a run of calls, from just after the first call's opening tag."""
+    names = [rules.define("call", syntax.write_rule(function_of(tool), rules)) for tool in tools]
+    call = " | ".join(names)
+    opening = rules.define("NEXT_CALL", f"{_GAP} {literal(syntax.opening)}")
+    return rules.define("calls", f"({call}) ({opening} ({call}))*")
+
+
+def _define_answer(
+    constraint: OutputConstraint,
+    chat_format: ChatFormat,
+    state: ReasoningState,
+    calls: str | None,
+    rules: Rules,
+) -> str:
+    """Defines what follows the reasoning: content, tool calls, or prose and then tool calls."""
+    syntax = chat_format.tool_syntax
+    options = []
+    before_calls = _GAP
+    if constraint.must_call:
+        assert calls, "a call can be required only where there are tools and a syntax for them"
+    elif constraint.schema is None:
+        before_calls = rules.define("PROSE", _prose(chat_format, state))
+        options.append(f"{before_calls}?")
+    elif state is ReasoningState.CLOSED:
+        options.append(rules.define_json(constraint.schema))
+    else:
+        gap = rules.define("GAP", _GAP)
+        options.append(f"{gap}? {rules.define_json(constraint.schema)}")
+    if syntax and calls:
+        opening = rules.define("FIRST_CALL", f"{before_calls} {literal(syntax.opening)}")
+        options.append(f"{opening} {calls}")
+    return rules.define("answer", " | ".join(options))
+
+
+def _prose(chat_format: ChatFormat, state: ReasoningState) -> str:
+    """Returns an expression for free text in which the parser finds no call and no reasoning."""
+    syntax = chat_format.tool_syntax
+    prose = text_without(syntax.opening) if syntax else "ANY"
+    if chat_format.reasoning and state is ReasoningState.OPTIONAL:
+        return f"{prose} & ~({_ANY_SPACE} {literal(chat_format.reasoning.opening)} ANY)"
+    return prose

@@ -1,0 +1,63 @@
+"""Follows a reply token by token, and turns it into pieces of text and parsed parts."""
+
+from typing import NamedTuple
+
+from ling_jax.chat.detokeniser import Detokeniser
+from ling_jax.chat.reply import Part, ReplyParser, Text
+from ling_jax.chat.tool_calls.syntax import ToolCall
+from ling_jax.sampling import TokenLogprobs
+
+
+class Piece(NamedTuple):
+    """What one token adds to a reply. The last piece has no token, only what was held back."""
+
+    text: str
+    parts: list[Part]
+    logprobs: TokenLogprobs | None = None
+
+
+class ReplyDecoder:
+    """Detokenises and parses one reply. The engine calls it as a `TokenListener`.
+
+    With no detokeniser the pieces have no text, and with no parser all their text is content.
+    """
+
+    def __init__(
+        self, detokeniser: Detokeniser | None, parser: ReplyParser | None, stops_after_call: bool
+    ) -> None:
+        self.pieces: list[Piece] = []
+        self._detokeniser = detokeniser
+        self._parser = parser
+        self._stops_after_call = stops_after_call
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the pieces have text, which needs a tokenizer."""
+        return self._detokeniser is not None
+
+    @property
+    def is_reasoning(self) -> bool:
+        """Whether the reply so far ends inside its reasoning."""
+        return self._parser is not None and self._parser.section == "reasoning"
+
+    def push(self, token: int, logprobs: TokenLogprobs | None) -> bool:
+        """Adds a token's piece. Returns whether a stop string or a tool call ends the reply."""
+        text = self._detokeniser.push(token) if self._detokeniser else ""
+        parts = self._parse(text)
+        self.pieces.append(Piece(text, parts, logprobs))
+        if self._detokeniser and self._detokeniser.stopped:
+            return True
+        return self._stops_after_call and any(isinstance(part, ToolCall) for part in parts)
+
+    def finish(self) -> None:
+        """Adds the last piece."""
+        text = self._detokeniser.finish() if self._detokeniser else ""
+        parts = self._parse(text)
+        if self._parser:
+            parts += self._parser.finish()
+        self.pieces.append(Piece(text, parts))
+
+    def _parse(self, text: str) -> list[Part]:
+        if not text:
+            return []
+        return self._parser.push(text) if self._parser else [Text("content", text)]

@@ -1,0 +1,76 @@
+"""Checks messages and tools, which have the shapes of OpenAI's chat API."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ling_jax.errors import LingError
+from ling_jax.files import parse_json
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+Function = Mapping[str, Any]  # a tool's name, description and parameters
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def normalise_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Returns checked copies, whose content is a string and whose arguments are mappings."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise LingError('Messages must be a list such as [{"role": "user", "content": "Hi"}].')
+    return [_normalise_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def function_of(tool: Tool) -> Function:
+    """Returns a tool's function. A tool may also be given as its function alone."""
+    return tool.get("function", tool)
+
+
+def check_tools(tools: Any) -> None:
+    """Raises a `LingError` unless `tools` is None or a list of tools that have names."""
+    if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
+        raise LingError("Tools must be a list, as in OpenAI's chat API.")
+    for number, tool in enumerate(tools or (), 1):
+        function = function_of(tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise LingError(f"Tool {number} has no function `name`.")
+
+
+def _normalise_message(message: Message, number: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise LingError(f"Message {number} needs a `role`: one of {', '.join(ROLES)}.")
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":
+        content = ""
+    if isinstance(content, list | tuple):
+        content = "".join(_part_text(part, number) for part in content)
+    if not isinstance(content, str):
+        raise LingError(f"The `content` of message {number} must be a string, or text parts.")
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, Sequence):
+        raise LingError(f"The `tool_calls` of message {number} must be a list.")
+    normalised = {**message, "content": content}
+    if calls:
+        normalised["tool_calls"] = [_normalise_call(call, number) for call in calls]
+    return normalised
+
+
+def _part_text(part: Any, number: int) -> str:
+    is_text = isinstance(part, Mapping) and part.get("type") == "text"
+    if not is_text or not isinstance(part.get("text"), str):
+        raise LingError(
+            f"Message {number} has a part that is not text, and the model reads only text. "
+            'Give parts such as {"type": "text", "text": "Hi"}.'
+        )
+    return part["text"]
+
+
+def _normalise_call(call: Any, number: int) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise LingError(f"A tool call in message {number} has no function `name`.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, f"the tool call's arguments in message {number}")
+    if not isinstance(arguments, Mapping):
+        raise LingError(f"The tool call's `arguments` in message {number} must be a JSON object.")
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -1,0 +1,61 @@
+"""Tool calls written as JSON objects, as Qwen3 writes them.
+
+A call of `add` with one argument looks like this:
+
+    <tool_call>
+    {"name": "add", "arguments": {"a": 1}}
+    </tool_call>
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ling_jax.chat.lark import Rules, literal
+from ling_jax.chat.messages import Function, Tool
+from ling_jax.chat.schema import load_strict_json
+from ling_jax.chat.tool_calls.syntax import ToolCall
+from ling_jax.errors import LingError
+
+_EVERY_STRING_CLOSED = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*+', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class JsonSyntax:
+    """The `ToolSyntax` whose body is an object with the keys `name` and `arguments`."""
+
+    opening: str = "<tool_call>"
+    closing: str = "</tool_call>"
+
+    def is_inside_value(self, body: str) -> bool:
+        return not _EVERY_STRING_CLOSED.fullmatch(body)
+
+    def parse(self, body: str, tools: Sequence[Tool]) -> ToolCall | None:
+        try:
+            call = load_strict_json(body)
+            # Under any other key, the model's arguments would be lost without a sign.
+            if not isinstance(call, dict) or call.keys() - {"name", "arguments"}:
+                return None
+            arguments = call.get("arguments", {})
+            if isinstance(arguments, str):  # models sometimes quote them, as OpenAI's API does
+                arguments = load_strict_json(arguments)
+        except ValueError:
+            return None
+        name = call.get("name")
+        if not name or not isinstance(name, str) or not isinstance(arguments, dict):
+            return None
+        return ToolCall(name, arguments)
+
+    def write_rule(self, function: Function, rules: Rules) -> str:
+        name = function["name"]
+        parameters = function.get("parameters") or {"additionalProperties": False}
+        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+            raise LingError(
+                f"Calls of {name!r:.60} cannot be enforced. Give it an object for its parameters."
+            )
+        quoted_name = json.dumps(name, ensure_ascii=False)
+        head = literal(f'\n{{"name": {quoted_name}, "arguments": ')
+        arguments = rules.define_json({**parameters, "type": "object"})
+        tail = literal(f"}}\n{self.closing}")
+        return f"{head} {arguments} {tail}"
