@@ -25,12 +25,13 @@ import typer
 from write_gguf import write_gguf
 
 from ling_jax import LLM, LingError, SamplingParams
+from ling_jax.checkpoint.location import find_config
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
 from ling_jax.checkpoint.synthetic import write_random_checkpoint
 from ling_jax.cli.app import run_command
 from ling_jax.kernels.library import choose_instruction_set
-from ling_jax.planner.inputs import read_model
+from ling_jax.models.ling3.config import LingConfig
 
 PEERS = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 PROMPT, REPLY, BATCH = 512, 64, 8
@@ -82,7 +83,7 @@ def write_weights(folder: Path, layers: int, peers: list[str], quantiser: Path) 
             raise LingError(
                 f"{folder} has {free / 1e9:.0f} GB free, of {needed / 1e9:.0f}. Choose another."
             )
-        _, config = read_model("tiny")
+        config = find_config("tiny").raw
         vocabulary = -(-config["vocab_size"] * layers // (24 * 256)) * 256
         cut = {"num_hidden_layers": layers, "vocab_size": vocabulary, "eos_token_id": None}
         if not checkpoint.exists():
@@ -116,6 +117,7 @@ def read_bandwidth() -> float:
 def bytes_for_a_token(llm: LLM) -> float:
     """Of the weights that decoding reads."""
     config = llm._model.config
+    assert isinstance(config, LingConfig)
     shares = {"experts": config.num_experts_per_tok / config.num_experts, "word_embeddings": 0}
     return sum(
         rank_bytes(x.variable.get_value()) * shares.get(x.name.split(".")[-2], 1)

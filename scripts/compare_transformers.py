@@ -6,14 +6,14 @@ python scripts/compare_transformers.py
 
 import sys
 import tempfile
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from ling_jax import LLM, LingError
+from ling_jax.checkpoint.location import find_config
 from ling_jax.cli.app import run_command
-from ling_jax.planner.inputs import read_model
 
 LIMIT = 2e-4
 
@@ -24,7 +24,7 @@ def compare(
     vocabulary: Annotated[int, typer.Option(min=16)] = 4096,
 ) -> None:
     """All other widths are tiny's own. The last few tokens are decoded one by one."""
-    _, config = read_model("tiny")
+    config = find_config("tiny").raw
     config |= {"num_hidden_layers": layers, "vocab_size": vocabulary, "kda_lower_bound": -5.0}
     config |= {"eos_token_id": 0, "pad_token_id": None}
     ids = np.random.default_rng(0).integers(vocabulary, size=tokens)
@@ -39,7 +39,7 @@ def compare(
     sys.exit(not max(errors) < LIMIT)
 
 
-def save_and_run(config: dict[str, object], ids: np.ndarray, folder: str) -> np.ndarray:
+def save_and_run(config: dict[str, Any], ids: np.ndarray, folder: str) -> np.ndarray:
     try:
         import torch
         import transformers

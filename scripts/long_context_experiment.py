@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from itertools import groupby, product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,8 @@ from ling_jax.cli.display import note
 from ling_jax.engine.limits import pages_for
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.sparse.api import attend_gathered, index_scores, top_k
-from ling_jax.modules.step import PAGE_SIZE
+from ling_jax.models.ling3.config import LingConfig
+from ling_jax.modules.cache import PAGE_SIZE
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs, find_deployment
 from ling_jax.planner.memory import fit_memory
 from ling_jax.planner.plan import model_speed
@@ -69,7 +70,7 @@ def main(
     workloads = [Workload(x, concurrency, batched_tokens=8192, drafts=0) for x in contexts]
     for base, workload in product(bases.values(), workloads):
         check_inputs(base, workload)
-        if not base.config.dsa:
+        if not (isinstance(base.config, LingConfig) and base.config.dsa):
             raise LingError(f"{model} has no `dsa_config`. Add one, as in {MODEL}.")
     if out and not find_spec("matplotlib"):
         raise LingError('The plot needs matplotlib. Run: pip install "ling-jax[plot]"')
@@ -92,10 +93,14 @@ def main(
     print(*table(rows, "<<>>"), sep="\n")
 
 
+def _ling(deployment: Deployment) -> LingConfig:
+    return cast(LingConfig, deployment.config)
+
+
 def plan_points(machine: str, base: Deployment, workloads: Sequence[Workload]) -> Iterator[Point]:
     for attention, cp in product(("dense", "sparse"), (1, base.layout.tp)):
         note(f"Planning {machine}, {attention}, cp={cp}")
-        config = base.config if attention == "sparse" else replace(base.config, dsa=None)
+        config = base.config if attention == "sparse" else replace(_ling(base), dsa=None)
         deployment = replace(base, config=config, layout=replace(base.layout, cp=cp))
         for workload in workloads:
             fit = fit_memory(deployment, workload)
@@ -112,7 +117,8 @@ def plan_points(machine: str, base: Deployment, workloads: Sequence[Workload]) -
 
 def kernel_times(deployment: Deployment, context: int) -> dict[str, tuple[float, float]]:
     """Each with its roofline: the time to read its cache once, at HBM's nominal rate."""
-    config, dsa, chip = deployment.config, deployment.config.dsa, deployment.chip
+    config, chip = _ling(deployment), deployment.chip
+    dsa = config.dsa
     assert dsa
     rank, pool, pages = config.kv_lora_rank, dsa.index_kpool, pages_for(context, deployment.layout)
     width, heads = (

@@ -1,10 +1,12 @@
-"""Trains the demo checkpoint on generated tasks, through the xla backend.
+"""Trains the demo checkpoint on generated tasks, with the public Flax interface.
 
 python scripts/train_demo.py OUT
 """
 
 import json
 import re
+import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,23 +15,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jinja2
 import numpy as np
 import optax
 import typer
 from demo_tasks import training_conversation
 from flax import nnx
 from jax import Array
+from tokenizers import Tokenizer
 
-from ling_jax.chat.template import ChatTemplate
-from ling_jax.chat.tokenizer import Tokenizer
-from ling_jax.checkpoint.synthetic import initialise
-from ling_jax.checkpoint.write import new_folder, write_json, write_weights
-from ling_jax.config import parse_config
-from ling_jax.kernels.operations import Operations
-from ling_jax.kernels.rows import Rows
-from ling_jax.model import Ling
-from ling_jax.models.ling3.chat import CHAT_FORMAT
-from ling_jax.modules.step import CacheSize, Step
+import ling_jax
+from ling_jax.models import CausalLM
 
 VOCAB_SIZE, MTP_WEIGHT = 512, 0.3
 # Rows and their length, taken in turn. A short row holds a whole tool round trip, and a long one
@@ -38,6 +34,9 @@ BATCH_SHAPES = [(8, 144), (8, 144), (8, 144), (3, 384)]
 SHORTEST_TURN = 24  # tokens
 TEMPLATE = Path(__file__).with_name("demo_template.jinja").read_text(encoding="utf-8")
 END, PAD = "<|role_end|>", "<|endoftext|>"
+_TAGGED = ("think", "tool_call", "tool_response", "arg_key", "arg_value")
+REPLY_TAGS = sorted(f"<{slash}{name}>" for name in _TAGGED for slash in ("", "/"))
+_RENDERER = jinja2.Template(TEMPLATE, trim_blocks=True, lstrip_blocks=True)
 CONFIG: dict[str, Any] = {
     "architectures": ["BailingMoeV3ForCausalLM"],
     "model_type": "bailing_hybrid",
@@ -76,17 +75,24 @@ CONFIG: dict[str, Any] = {
 }
 
 
-def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
+def conversation_text(random: Random, turns: int) -> str:
+    """Returns a generated conversation, as the model will read and write it."""
+    messages, tools, thinking = training_conversation(random, turns=turns)
+    return _RENDERER.render(
+        messages=messages, tools=tools, enable_thinking=thinking, add_generation_prompt=True
+    )
+
+
+def tokenizer_definition() -> dict[str, Any]:
     """A byte-level tokenizer: the tasks' common words whole, and all else a byte at a time."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     stand_ins = (chr(256 + n) for n in range(256))
     alphabet = [chr(byte) if byte in printable else next(stand_ins) for byte in range(256)]
-    tags = [PAD, END, "<role>", "</role>", *sorted(CHAT_FORMAT.reply_tags)]
+    tags = [PAD, END, "<role>", "</role>", *REPLY_TAGS]
 
     random, words = Random(0), Counter[str]()
     for _ in range(8000):
-        messages, tools, thinking = training_conversation(random, turns=2)
-        text = template.render(messages, tools, enable_thinking=thinking)
+        text = conversation_text(random, turns=2)
         words.update(
             re.findall(" ?[A-Za-z]{2,}", re.sub("|".join(map(re.escape, tags)), "\n", text))
         )
@@ -101,7 +107,7 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
             {
                 "id": len(tokens) + n,
                 "content": tag,
-                "special": tag not in CHAT_FORMAT.reply_tags,
+                "special": tag not in REPLY_TAGS,
                 **plain,
             }
             for n, tag in enumerate(tags)
@@ -121,40 +127,35 @@ def tokenizer_definition(template: ChatTemplate) -> dict[str, Any]:
 
 
 def make_batch(
-    random: Random, template: ChatTemplate, tokenizer: Tokenizer, batch: int, length: int
+    random: Random, tokenizer: Tokenizer, batch: int, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Token ids [batch, length + 2], and which of them the assistant wrote."""
-    ids = np.full((batch, length + 2), tokenizer.vocabulary[PAD], np.int32)
+    ids = np.full((batch, length + 2), tokenizer.token_to_id(PAD), np.int32)
     written = np.zeros(ids.shape, np.float32)
-    think, end = tokenizer.vocabulary["<think>"], tokenizer.vocabulary[END]
+    think, end = tokenizer.token_to_id("<think>"), tokenizer.token_to_id(END)
     for row in range(batch):
-        messages, tools, thinking = training_conversation(random, turns=length // SHORTEST_TURN)
-        text = template.render(messages, tools, enable_thinking=thinking)
+        text = conversation_text(random, turns=length // SHORTEST_TURN)
         speaking = False
-        for column, token in enumerate(tokenizer.encode(text)[: length + 2]):
+        for column, token in enumerate(tokenizer.encode(text).ids[: length + 2]):
             ids[row, column], written[row, column] = token, speaking
             speaking = token == think or (speaking and token != end)
     return ids, written
 
 
-def losses(model: Ling, ids: Array, written: Array) -> tuple[Array, Array]:
+def losses(model: CausalLM, ids: Array, written: Array) -> tuple[Array, Array]:
     """Cross-entropy on the assistant's tokens, of the main head and of the MTP layer."""
-    batch, length = ids.shape[0], ids.shape[1] - 2
-    index = jnp.arange(batch)
-    rows = Rows(index * length, jnp.full(batch, length), jnp.zeros_like(index), index, length)
+    length = ids.shape[1] - 2
 
     def shifted(x: Array, by: int) -> Array:
-        return x[:, by : by + length].reshape(-1)
+        return x[:, by : by + length]
 
     def loss(hidden: Array, ahead: int) -> Array:
-        each = optax.softmax_cross_entropy_with_integer_labels(
-            model.logits(hidden), shifted(ids, ahead)
-        )
+        logits = model.logits(hidden)
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, shifted(ids, ahead))
         return jnp.average(each, weights=shifted(written, ahead))
 
-    caches = model.empty_caches(CacheSize(slots=batch, pages=batch, page_size=length))
-    hidden, caches = model(Step(shifted(ids, 0), rows, index[:, None]), caches)
-    drafted, _ = model.draft(hidden, Step(shifted(ids, 1), rows, index[:, None]), caches)
+    hidden = model.hidden_states(shifted(ids, 0))
+    drafted = model.mtp_hidden_states(hidden, shifted(ids, 1))
     return loss(hidden, 1), loss(drafted, 2)
 
 
@@ -168,7 +169,7 @@ def make_optimiser() -> optax.GradientTransformation:
 
     def matrix_axes(path: Any, x: Array) -> Any:
         name = jax.tree_util.keystr(path)
-        hidden = x.ndim > 1 and not re.search("conv1d|embeddings|lm_head|'gate'", name)
+        hidden = x.ndim > 1 and not re.search("conv1d|embed_tokens|lm_head|'gate'", name)
         return optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) if hidden else None
 
     muon = optax.contrib.muon(
@@ -181,9 +182,7 @@ def make_optimiser() -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), muon)
 
 
-def train(
-    model: Ling, template: ChatTemplate, tokenizer: Tokenizer, steps: int, minutes: float, seed: int
-) -> None:
+def train(model: CausalLM, tokenizer: Tokenizer, steps: int, minutes: float, seed: int) -> None:
     graph, state = nnx.split(model)
     optimiser = make_optimiser()
 
@@ -206,7 +205,7 @@ def train(
         progress = max((step - 1) / steps, elapsed / minutes)
         if progress >= 1:
             break
-        batch = make_batch(random, template, tokenizer, *BATCH_SHAPES[step % len(BATCH_SHAPES)])
+        batch = make_batch(random, tokenizer, *BATCH_SHAPES[step % len(BATCH_SHAPES)])
         state, moments, both = update(state, moments, *batch, learning_rate(step, progress))
         recent.append(both)
         if step % 50 == 0:
@@ -217,25 +216,31 @@ def train(
     nnx.update(model, state)
 
 
+def write_assets(folder: Path) -> Tokenizer:
+    """Writes all of a checkpoint but its weights, and returns its tokenizer."""
+    definition = tokenizer_definition()
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    ids = {"eos_token_id": tokenizer.token_to_id(END), "pad_token_id": tokenizer.token_to_id(PAD)}
+    files = {
+        "config.json": CONFIG | ids,
+        "generation_config.json": {"do_sample": False, **ids},
+        "tokenizer.json": definition,
+        "tokenizer_config.json": {"eos_token": END, "pad_token": PAD, "chat_template": TEMPLATE},
+    }
+    for name, contents in files.items():
+        (folder / name).write_text(json.dumps(contents, indent=1), encoding="utf-8")
+    return tokenizer
+
+
 def main(out: Path, steps: int = 6000, minutes: float = 44.0, seed: int = 0) -> None:
     """Writes a new checkpoint, OUT, after `steps` steps or `minutes`, whichever is sooner."""
-    with new_folder(out) as folder:
-        template = ChatTemplate(TEMPLATE, "demo_template.jinja")
-        definition = tokenizer_definition(template)
-        tokenizer = Tokenizer(json.dumps(definition))
-        ids = {"eos_token_id": tokenizer.vocabulary[END], "pad_token_id": tokenizer.vocabulary[PAD]}
-        model = Ling(parse_config(CONFIG | ids), Operations(differentiable=True))
-        initialise(model, seed)
-        train(model, template, tokenizer, steps, minutes, seed)
-
-        write_weights(model, folder)
-        write_json(folder / "config.json", CONFIG | ids)
-        write_json(folder / "generation_config.json", {"do_sample": False, **ids})
-        write_json(folder / "tokenizer.json", definition)
-        write_json(
-            folder / "tokenizer_config.json",
-            {"eos_token": END, "pad_token": PAD, "chat_template": TEMPLATE},
-        )
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        sys.exit(f"error: {out} already exists. Give the name of a new or empty folder.")
+    with tempfile.TemporaryDirectory() as assets:
+        tokenizer = write_assets(Path(assets))
+        model = ling_jax.create_model(assets, rngs=nnx.Rngs(seed))
+        train(model, tokenizer, steps, minutes, seed)
+        ling_jax.save_model(model, out, dtype="bfloat16")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ling_jax.checkpoint.shards import find_tensors
-from ling_jax.config import Config, read_config
+from ling_jax.models.ling3.config import LingConfig
+from ling_jax.models.registry import read_config
 
 _NAMES = {
     "input_layernorm": "attn_norm",
@@ -33,6 +34,7 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     import gguf
 
     config = read_config(checkpoint / "config.json")
+    assert isinstance(config, LingConfig)
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "bailingmoe3", use_temp_file=True)
     writer.add_uint32("general.file_type", gguf.LlamaFileType.MOSTLY_BF16)
@@ -58,7 +60,7 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     partial.rename(path)
 
 
-def _metadata(config: Config) -> dict[str, Any]:
+def _metadata(config: LingConfig) -> dict[str, Any]:
     return {
         "block_count": config.num_hidden_layers,
         "vocab_size": config.vocab_size,
@@ -94,7 +96,7 @@ def _metadata(config: Config) -> dict[str, Any]:
     }
 
 
-def _tensors(checkpoint: Path, config: Config) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(checkpoint: Path, config: LingConfig) -> Iterator[tuple[str, np.ndarray]]:
     stored = find_tensors(checkpoint)
 
     def read(name: str) -> np.ndarray:

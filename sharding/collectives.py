@@ -1,6 +1,5 @@
-"""What a rank does with the others that share an axis. For use under shard_map."""
+"""The collectives that a rank runs with the others along some mesh axes, under shard_map."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ class Group:
 
     layout: Layout
     axes: tuple[str, ...]
-    run: int | None = None  # if given, each so many in a row along the axes are a group
+    run: int | None = None  # if given, each run of this many consecutive ranks is a group
 
     @property
     def size(self) -> int:
@@ -28,17 +27,17 @@ class Group:
 
     @property
     def _along_axes(self) -> int:
-        return math.prod(self.layout.mesh_shape[axis] for axis in self.axes)
+        return self.layout.size(self.axes)
 
     @property
     def _names(self) -> dict[str, Any]:
-        """As JAX's collectives take them."""
+        """The keywords that name this group to JAX's collectives."""
         runs = np.arange(self._along_axes).reshape(-1, self.size).tolist()
         return {"axis_name": self.axes, "axis_index_groups": runs if len(runs) > 1 else None}
 
     @property
     def members(self) -> np.ndarray:
-        """[groups, size]: the devices of this group, and of each that runs beside it."""
+        """The devices of this group, and of each that runs beside it, as [groups, size]."""
         shape = self.layout.mesh_shape
         devices = np.arange(self.layout.devices).reshape(*shape.values())
         own = [list(shape).index(axis) for axis in self.axes]
@@ -48,23 +47,25 @@ class Group:
     def neighbours(self) -> int:
         """How many members in a row share a server or, if one server has all, a card."""
         for span in reversed(self.layout.topology.spans):
-            homes = self.members // span
-            run = int((homes[0] == homes[0, 0]).sum())
+            units = self.members // span
+            run = int((units[0] == units[0, 0]).sum())
             if run < self.size and self.size % run == 0:
-                runs = homes.reshape(-1, run)
+                runs = units.reshape(-1, run)
                 if (runs == runs[:, :1]).all():
                     return run
         return 1
 
     def index(self) -> Array | int:
+        """Returns this rank's place in the group."""
         return lax.axis_index(self.axes) % self.size if self.size > 1 else 0
 
-    def share(self, x: Array) -> Array:
-        """This rank's rows of an array that all hold, with zeros where they do not go round."""
+    def local_shard(self, x: Array, axis: int = 0) -> Array:
+        """Returns this rank's part of an array that all hold, padded with zeros to divide it."""
         if self.size == 1:
             return x
-        rows = -(-len(x) // self.size)
-        return lax.dynamic_slice_in_dim(_pad(x, rows * self.size), self.index() * rows, rows)
+        length = -(-x.shape[axis] // self.size)
+        padded = _pad(x, length * self.size, axis)
+        return lax.dynamic_slice_in_dim(padded, self.index() * length, length, axis)
 
     def all_gather(self, x: Array, axis: int = 0) -> Array:
         return lax.all_gather(x, axis=axis, tiled=True, **self._names) if self.size > 1 else x
@@ -80,13 +81,15 @@ class Group:
         return lax.all_to_all(x, split_axis=0, concat_axis=0, tiled=True, **self._names)
 
     def all_reduce(self, x: Array) -> Array:
+        """Sums over the ranks, in one collective or hierarchically, as the layout says."""
         if self.size == 1:
             return x
         if self.layout.all_reduce == "flat" or self.neighbours == 1 or self.run:
             return lax.psum(x, **self._names)
         # Each neighbour takes one piece over the slow links, where all would take the whole.
         ranks = np.arange(self.size).reshape(-1, self.neighbours)
-        inside, across = ranks.tolist(), ranks.T.tolist()
+        inside = ranks.tolist()
+        across = ranks.T.tolist()
         flat = _pad(x.reshape(-1), -(-x.size // self.neighbours) * self.neighbours)
         piece = lax.psum_scatter(flat, self.axes, axis_index_groups=inside, tiled=True)
         piece = lax.psum(piece, self.axes, axis_index_groups=across)
@@ -94,5 +97,7 @@ class Group:
         return flat[: x.size].reshape(x.shape)
 
 
-def _pad(x: Array, rows: int) -> Array:
-    return jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)) if rows > len(x) else x
+def _pad(x: Array, length: int, axis: int = 0) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, length - x.shape[axis])
+    return jnp.pad(x, widths) if length > x.shape[axis] else x

@@ -32,7 +32,7 @@ class Collective:
 
 
 def read_collective(equation: Any, layout: Layout) -> Collective | None:
-    """The collective that an equation of a rank's jaxpr is, if it is one."""
+    """Returns the collective that an equation of a rank's jaxpr runs, if it runs one."""
     if not (kind := _KINDS.get(equation.primitive.name)):
         return None
     params = equation.params
@@ -45,9 +45,10 @@ def read_collective(equation: Any, layout: Layout) -> Collective | None:
 
 
 def collective_us(collective: Collective, topology: Topology) -> float:
-    """Each rank sends every other its piece directly, on all its links at once.
+    """Returns a collective's modelled time in microseconds.
 
-    An all-reduce does so twice: to reduce, and to gather.
+    Each rank sends every other its piece directly, on all its links at once. An all-reduce
+    does so twice: to reduce, and to gather.
     """
     piece = collective.size / collective.ranks
     rounds = 2 if collective.kind == "all-reduce" else 1

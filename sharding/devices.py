@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,14 +11,12 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from sharding import hosts
-from sharding.axes import MESH_AXES
 from sharding.errors import ShardingError
 from sharding.layout import Layout
 
 MAX_HOST_DEVICES = 128  # each is a thread, and all must meet in every collective
-_AUTO = (AxisType.Auto,) * len(MESH_AXES)
 # XLA's CPU runtime aborts if a rank waits 40 s for another, and an emulated one may take longer.
-_PATIENCE = {
+_COLLECTIVE_TIMEOUTS = {
     "xla_cpu_collective_call_warn_stuck_seconds": 3600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 86400,
     "xla_cpu_collective_timeout_seconds": 86400,
@@ -27,7 +24,7 @@ _PATIENCE = {
 
 
 def make_mesh(layout: Layout) -> Mesh:
-    """Takes the same number of devices from each process, in order."""
+    """Returns the layout's mesh, with the same number of devices from each process, in order."""
     each = -(-layout.devices // hosts.count())
     if 1 < each <= MAX_HOST_DEVICES:
         _ask_for_host_devices(each)
@@ -44,34 +41,41 @@ def make_mesh(layout: Layout) -> Mesh:
             f"The layout {layout} needs {each} devices in a process, and JAX has {found}. "
             + _how_to_get(each)
         )
-    return Mesh(np.reshape(owned, list(layout.mesh_shape.values())), MESH_AXES, _AUTO)
+    return _mesh(owned, layout)
 
 
 def single_device_mesh() -> Mesh:
-    return Mesh(np.reshape(jax.local_devices()[:1], (1,) * len(MESH_AXES)), MESH_AXES, _AUTO)
+    return _mesh(jax.local_devices()[:1], Layout())
 
 
 def abstract_mesh(layout: Layout) -> AbstractMesh:
-    """Enough to trace a program, with no devices."""
-    return AbstractMesh(tuple(layout.mesh_shape.values()), MESH_AXES, _AUTO)
+    """Returns a mesh with no devices, which is enough to trace a program."""
+    shape = layout.mesh_shape
+    return AbstractMesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape))
 
 
-def jit_on(mesh: Mesh | AbstractMesh, function: Callable[..., Any], **options: Any) -> Any:
+def compiler_options(mesh: Mesh | AbstractMesh | None) -> dict[str, int] | None:
+    """Returns the XLA options for a program that runs on this mesh."""
     is_shared_cpu = isinstance(mesh, Mesh) and mesh.size > 1 and jax.default_backend() == "cpu"
-    return jax.jit(function, compiler_options=_PATIENCE if is_shared_cpu else None, **options)
+    return _COLLECTIVE_TIMEOUTS if is_shared_cpu else None
 
 
 def to_host(x: jax.Array) -> np.ndarray:
-    """The whole array. If other processes hold parts of it, all must call this."""
+    """Returns the whole array. If other processes hold parts of it, all must call this."""
     if x.is_fully_addressable or x.is_fully_replicated:
         return np.asarray(x)
     return multihost_utils.process_allgather(x, tiled=True)
 
 
+def _mesh(devices: list[Any], layout: Layout) -> Mesh:
+    abstract = abstract_mesh(layout)
+    return Mesh(np.reshape(devices, abstract.axis_sizes), abstract.axis_names, abstract.axis_types)
+
+
 def _ask_for_host_devices(count: int) -> None:
     flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     if count > max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 1):
-        with suppress(RuntimeError):  # JAX has started, and its devices are settled
+        with suppress(RuntimeError):  # JAX has started, and its devices are fixed
             jax.config.update("jax_num_cpu_devices", count)
 
 

@@ -1,4 +1,4 @@
-"""Takes tokens to the ranks that hold their experts, and the results back.
+"""Dispatches tokens to the ranks that hold their experts, and combines the results.
 
 Buffers are sized for the worst routing, so no token is ever dropped.
 """
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from sharding.axes import EP
 from sharding.collectives import Group
 from sharding.layout import Layout
 
@@ -31,21 +30,29 @@ class LocalExperts:
     mix: Callable[[Array, Array, Array], Array]
 
 
+def expert_ranks(layout: Layout, *degrees: str) -> Group:
+    """Returns the ranks that hold different experts, or only those along some degrees."""
+    along = layout.degree_axes(*(degrees or ("dp", "sp", "tp")))
+    return Group(layout, tuple(axis for axis in layout.mesh_axes("experts") if axis in along))
+
+
 def mix_across_ranks(
     layout: Layout, x: Array, real: Array, route: Router, experts: LocalExperts, wire: DTypeLike
 ) -> Array:
-    """This rank's term of the experts' weighted sum for x [tokens, embed], which tp ranks share.
+    """Returns this rank's partial sum of the experts' weighted outputs for x [tokens, embed].
 
-    The terms of those ranks add up to the whole. Activations travel as `wire`.
+    The tp ranks all hold the same x, and those that split the experts' matrices have the other
+    terms of the sum. Activations travel in the type `wire`.
     """
-    if layout.ep == 1:
+    ranks = expert_ranks(layout)
+    if ranks.size == 1:
         return experts.mix(x, *route(x, real))
-    sharers = Group(layout, ("tp_ep",))
-    own = sharers.share(x)
-    chosen, weights = route(own, sharers.share(real))
+    sharers = expert_ranks(layout, "tp")
+    own = sharers.local_shard(x)
+    chosen, weights = route(own, sharers.local_shard(real))
     if layout.exchange == "all_gather":
         return _by_all_gather(layout, x.astype(wire), chosen, weights, experts)
-    mixed = _by_all_to_all(Group(layout, EP), own.astype(wire), chosen, weights, experts)
+    mixed = _by_all_to_all(ranks, own.astype(wire), chosen, weights, experts)
     term = jnp.zeros((sharers.size, *mixed.shape), mixed.dtype).at[sharers.index()].set(mixed)
     return term.reshape(-1, x.shape[1])[: len(x)]
 
@@ -54,7 +61,8 @@ def _by_all_gather(
     layout: Layout, x: Array, chosen: Array, weights: Array, experts: LocalExperts
 ) -> Array:
     """Every rank sees every token, and takes the choices that fall on its own experts."""
-    ranks, replicas = Group(layout, EP), Group(layout, ("dp_ep", "sp_ep"))
+    ranks = expert_ranks(layout)
+    replicas = expert_ranks(layout, "dp", "sp")
     routes = ranks.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
     routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
     ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
@@ -73,15 +81,15 @@ def _by_all_to_all(
 ) -> Array:
     """Each (token, choice) goes to its expert's rank alone, and comes back."""
     tokens, k = chosen.shape
-    room = tokens * min(k, experts.count)  # if every token chooses all that it can of one rank
+    capacity = tokens * min(k, experts.count)  # if every token chooses all that it can of one rank
     owner, local = jnp.divmod(chosen.reshape(-1), experts.count)
     is_owner = owner[:, None] == jnp.arange(ranks.size)
-    place = owner * room + jnp.where(is_owner, jnp.cumsum(is_owner, axis=0) - 1, 0).sum(1)
-    empty = jnp.zeros(ranks.size * room, chosen.dtype)
+    place = owner * capacity + jnp.where(is_owner, jnp.cumsum(is_owner, axis=0) - 1, 0).sum(1)
+    empty = jnp.zeros(ranks.size * capacity, chosen.dtype)
     sources = empty.at[place].set(jnp.arange(chosen.size) // k, mode="drop")
     ids = (empty + experts.count).at[place].set(local, mode="drop")
 
-    with _padded(Fraction(chosen.size, ranks.size * room)):
+    with _padded(Fraction(chosen.size, ranks.size * capacity)):
         # A row's expert rides behind it as bits, which saves a collective.
         bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
         rows = ranks.all_to_all(jnp.column_stack([bits[sources], ids.astype(bits.dtype)]))
@@ -99,6 +107,6 @@ def _padded(share: Fraction) -> AbstractContextManager[None]:
 
 
 def balanced_share(scope: str) -> Fraction:
-    """How full its buffers are, for an operation that was traced in this named scope."""
+    """Returns how full the buffers are, for an operation that was traced in this named scope."""
     match = re.search(r"fills_(\d+)_of_(\d+)", scope)
     return Fraction(int(match[1]), int(match[2])) if match else Fraction(1)

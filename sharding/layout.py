@@ -2,35 +2,43 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, get_args
 
-from sharding.axes import MESH_AXES, RULES
 from sharding.errors import ShardingError
+from sharding.mesh_axes import MeshAxes, axes_of_degree, mesh_shape
+from sharding.rules import DEGREES, Rules
 from sharding.topology import MAX_DEVICES, Exchange, Topology, TopologyLike, find_topology
 
 AllReduce = Literal["flat", "hierarchical"]
+Partitioner = Literal["manual", "auto"]
 
-_DEGREES = ("dp", "sp", "tp", "ep", "cp")
 # The vendor's recipe, on either machine: TP 8, with whole experts on each rank.
 _OFFICIAL = ("a2", "a3")
+_CHOICES = ("exchange", "all_reduce", "partitioner")
 
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """It takes dp x sp x tp devices.
+    """How a model is spread over dp x sp x tp devices.
 
     Attributes:
-        dp: Splits requests, with their caches.
-        sp: Splits the tokens of a prefill step.
-        tp: Splits heads, dense MLPs and the vocabulary.
-        ep: Splits the experts among the same devices, so it divides their number.
-        cp: Spreads the latent cache over a replica's devices, so it divides sp x tp.
-        exchange: How tokens reach their experts. By default as the topology's software does it.
+        dp: Data parallelism, which splits requests, with their caches.
+        sp: Sequence parallelism, which splits the tokens of a prefill step.
+        tp: Tensor parallelism, which splits heads, dense MLPs and the vocabulary.
+        ep: Expert parallelism. It reuses the same devices, so it divides their number.
+        cp: Context parallelism, which spreads the paged caches over a replica's devices. It
+            divides sp x tp.
+        exchange: How tokens are dispatched to their experts. By default it is the method that
+            the topology's software uses.
         all_reduce: `hierarchical` sums inside a card or a server first.
         topology: By default as many A2 servers as it takes.
+        rules: The degree that splits each logical axis, or None to replicate it. Rows that are
+            given replace those of the default table.
+        partitioner: `manual` runs a step under `shard_map` with explicit collectives. `auto`
+            leaves the collectives to XLA, and needs the xla backend.
     """
 
     dp: int
@@ -41,6 +49,8 @@ class Layout:
     exchange: Exchange
     all_reduce: AllReduce
     topology: Topology
+    rules: Rules
+    partitioner: Partitioner
 
     def __init__(
         self,
@@ -53,8 +63,10 @@ class Layout:
         exchange: Exchange | None = None,
         all_reduce: AllReduce = "flat",
         topology: TopologyLike | None = None,
+        rules: Mapping[str, str | None] | None = None,
+        partitioner: Partitioner = "manual",
     ) -> None:
-        for name, degree in zip(_DEGREES, (dp, sp, tp, ep, cp), strict=True):
+        for name, degree in zip(DEGREES, (dp, sp, tp, ep, cp), strict=True):
             object.__setattr__(self, name, _checked_degree(name, degree))
         if self.devices > MAX_DEVICES:
             raise ShardingError(
@@ -64,12 +76,14 @@ class Layout:
         for name, choice, kind in (
             ("exchange", exchange or wired.exchange, Exchange),
             ("all_reduce", all_reduce, AllReduce),
+            ("partitioner", partitioner, Partitioner),
         ):
             if choice not in get_args(kind):
                 options = " or ".join(get_args(kind))
                 raise ShardingError(f"A layout's {name} is {choice!r:.60}. Choose {options}.")
             object.__setattr__(self, name, choice)
         object.__setattr__(self, "topology", wired)
+        object.__setattr__(self, "rules", Rules(rules))
         if self.devices > wired.devices:
             raise self._refusal(
                 f"it takes {self.devices} devices, and the topology {wired.name} has "
@@ -86,52 +100,78 @@ class Layout:
 
     @property
     def mesh_shape(self) -> dict[str, int]:
-        """ep takes all that it can from tp, whose ranks are neighbours, and then from sp."""
-        tp_ep = math.gcd(self.ep, self.tp)
-        sp_ep = math.gcd(self.ep // tp_ep, self.sp)
-        dp_ep = self.ep // tp_ep // sp_ep
-        sizes = self.dp // dp_ep, dp_ep, self.sp // sp_ep, sp_ep, tp_ep, self.tp // tp_ep
-        return dict(zip(MESH_AXES, sizes, strict=True))
+        """The size of each axis of the device mesh, from the outermost."""
+        return mesh_shape(self.dp, self.sp, self.tp, self.ep)
+
+    def degree_axes(self, *degrees: str) -> MeshAxes:
+        """Returns the mesh axes along which any of these degrees runs, in the mesh's order."""
+        shape = self.mesh_shape
+        wanted = {axis for degree in degrees for axis in axes_of_degree(shape, degree, self.cp)}
+        return tuple(axis for axis in shape if axis in wanted)
+
+    def mesh_axes(self, axis: str | None) -> MeshAxes:
+        """Returns the mesh axes that the rules give a logical axis."""
+        if axis in ("tokens", "slots"):
+            return self.degree_axes("dp")
+        if axis == "pages":
+            return self.degree_axes("dp", "sp", "tp")
+        degree = None if axis is None else self.rules[axis]
+        taken = self.mesh_axes("experts") if axis == "expert_mlp" else ()
+        return tuple(x for x in self.degree_axes(degree) if x not in taken) if degree else ()
+
+    def size(self, mesh_axes: Iterable[str]) -> int:
+        """Returns the number of ranks along some mesh axes."""
+        shape = self.mesh_shape
+        return math.prod(shape[name] for name in mesh_axes)
 
     def ways(self, axis: str | None) -> int:
-        """The pieces into which a logical axis is cut."""
-        return math.prod(self.mesh_shape[name] for name in RULES[axis])
+        """Returns the number of pieces into which the rules cut a logical axis."""
+        return self.size(self.mesh_axes(axis))
 
     def check(self, extents: Sequence["Extent"]) -> None:
-        """Refuses a layout that would cut what must stay whole."""
+        """Refuses a layout that cuts what must stay whole, or whose rules cannot be computed."""
+        if reason := _unsupported_rule(self):
+            raise ShardingError(f"The layout {self} cannot be used: {reason}.")
         if reasons := _misfits(self, extents):
             raise self._refusal("; ".join(reasons), extents)
 
     def __str__(self) -> str:
-        """As `parse_layout` reads it, with defaults left out."""
-        parts = [f"{name}={getattr(self, name)}" for name in _DEGREES if getattr(self, name) > 1]
+        """The layout as `parse_layout` reads it, with defaults left out."""
+        parts = [f"{name}={getattr(self, name)}" for name in DEGREES if getattr(self, name) > 1]
         parts = parts or ["tp=1"]
         if parts == ["tp=8", "ep=8"] and self.topology.name in _OFFICIAL:
             parts = [self.topology.name]
         elif self.topology != find_topology("a2").holding(self.devices):
             parts.append(f"topology={self.topology.name}")
-        parts += [f"exchange={self.exchange}"] * (self.exchange != self.topology.exchange)
-        parts += [f"all_reduce={self.all_reduce}"] * (self.all_reduce != "flat")
+        for name, default in zip(_CHOICES, (self.topology.exchange, "flat", "manual"), strict=True):
+            if getattr(self, name) != default:
+                parts.append(f"{name}={getattr(self, name)}")
+        parts.extend(map(self.rules.setting, self.rules.overridden))
         return ",".join(parts)
 
     def _refusal(self, reason: str, extents: Sequence["Extent"] = ()) -> ShardingError:
         nearest = "; ".join(map(str, _nearest(self, extents)))
-        return ShardingError(
-            f"The layout {self} cannot be used: {reason}. The nearest that can: {nearest}."
-        )
+        advice = f"The nearest that can: {nearest}" if nearest else "Change its degrees or rules"
+        return ShardingError(f"The layout {self} cannot be used: {reason}. {advice}.")
 
 
 @dataclass(frozen=True)
 class Extent:
-    """A logical axis holds `count` things that cannot be cut, such as "attention heads"."""
+    """A logical axis holds `count` things that cannot be cut, such as "attention heads".
+
+    Attributes:
+        may_replicate: If the ranks do not divide the count, split the axis as far as they do and
+            replicate it over the rest. Otherwise such a layout is refused.
+    """
 
     axis: str
     count: int
     things: str
+    may_replicate: bool = False
 
 
 def parse_layout(layout: str | Layout | None, topology: TopologyLike | None = None) -> Layout:
-    """Reads `a2`, `a3`, `dp=2,tp=4,ep=8` or `a3,all_reduce=hierarchical`. None is one device.
+    """Reads `a2`, `a3`, `dp=2,tp=4,ep=8` or `a3,rules.mlp=none`. None is one device.
 
     `topology` replaces the layout's own.
     """
@@ -152,32 +192,36 @@ def parse_layout(layout: str | Layout | None, topology: TopologyLike | None = No
         given[key] = value
     if topology:
         given["topology"] = topology
-    return Layout(**official | given)
+    rule_keys = [key for key in given if key.startswith("rules.")]
+    rules = {key.removeprefix("rules."): given.pop(key) for key in rule_keys}
+    return Layout(**official | given, rules=rules)
 
 
 def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) -> Iterator[Layout]:
-    """Those of every dp, tp and ep on that many devices, and otherwise as near `like` as fits."""
+    """Yields every dp, tp and ep on that many devices, with all else as near `like` as fits."""
     sp = math.gcd(like.sp, devices)
     for tp in _divisors(devices // sp):
         for ep in _divisors(devices):
             cp = math.gcd(like.cp, sp * tp)
             layout = replace(like, dp=devices // sp // tp, sp=sp, tp=tp, ep=ep, cp=cp)
-            if not _misfits(layout, extents):
+            if not (_unsupported_rule(layout) or _misfits(layout, extents)):
                 yield layout
 
 
 def _setting(part: str) -> tuple[str, Any]:
     key, _, value = (text.strip() for text in part.partition("="))
     key = key.lower().replace("-", "_")
-    if key in _DEGREES and value:
+    if key in DEGREES and value:
         return key, int(value) if re.fullmatch(r"[0-9]{1,9}", value) else value
-    if key in ("exchange", "all_reduce") and value:
+    if key in _CHOICES and value:
         return key, value.lower().replace("-", "_")
+    if key.startswith("rules.") and value:
+        return key, None if value.lower() in ("none", "null") else value.lower()
     if key == "topology" and value:
         return key, value
     raise ShardingError(
         f"A layout cannot hold {part!r:.60}. Give a2, a3, or settings such as dp=2,tp=4,ep=8. "
-        f"The keys are {', '.join(_DEGREES)}, exchange, all_reduce and topology."
+        f"The keys are {', '.join((*DEGREES, *_CHOICES))}, topology and rules.AXIS."
     )
 
 
@@ -187,16 +231,41 @@ def _checked_degree(name: str, degree: object) -> int:
     return int(degree)
 
 
+def _unsupported_rule(layout: Layout) -> str | None:
+    """Says why the manual partitioner cannot compute a rule, if there is such a rule.
+
+    It never moves a weight. So ranks that split one must hold the same tokens, as tp ranks do,
+    unless the tokens travel to the weight, as they do to experts.
+    """
+    if layout.partitioner == "auto":
+        return None
+    for axis in layout.rules:
+        split_by, setting = set(layout.mesh_axes(axis)), layout.rules.setting(axis)
+        if split_by and axis in ("embed", "latent"):
+            return (
+                f"{setting} splits an axis that the manual partitioner keeps whole. Set it to "
+                "none, or add partitioner=auto"
+            )
+        if axis != "experts" and not split_by <= set(layout.degree_axes("tp")):
+            return (
+                f"{setting} splits weights among ranks that hold different tokens, and the "
+                "manual partitioner never moves a weight. Set it to tp or none, or add "
+                "partitioner=auto"
+            )
+    return None
+
+
 def _misfits(layout: Layout, extents: Iterable[Extent]) -> list[str]:
     return [
-        f"{x.count:,} {x.things} do not divide among {layout.ways(x.axis)} ranks"
-        for x in extents
-        if x.count % layout.ways(x.axis)
+        f"{extent.count:,} {extent.things} do not divide among {layout.ways(extent.axis)} ranks "
+        f"({layout.rules.setting(extent.axis)})"
+        for extent in extents
+        if not extent.may_replicate and extent.count % layout.ways(extent.axis)
     ]
 
 
 def _nearest(layout: Layout, extents: Sequence[Extent]) -> list[Layout]:
-    """On the same devices, as far as the topology has them; then on a number close to that."""
+    """Returns up to three valid layouts, on the same number of devices or one close to it."""
     devices = min(layout.devices, layout.topology.devices)
     counts = {devices, 2 ** int(math.log2(devices))}
     for wanted in (layout.ep, layout.dp * layout.cp):
@@ -204,7 +273,7 @@ def _nearest(layout: Layout, extents: Sequence[Extent]) -> list[Layout]:
             counts.add(max(wanted, devices))
 
     def distance(other: Layout) -> float:
-        names = ("devices", *_DEGREES)
+        names = ("devices", *DEGREES)
         return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in names)
 
     candidates = (x for count in sorted(counts) for x in valid_layouts(layout, count, extents))

@@ -4,7 +4,7 @@ from eval_demo import accuracy
 
 from ling_jax import SamplingParams, ToolCall
 from ling_jax.checkpoint.location import DEMO_FOLDER
-from ling_jax.config import read_config
+from ling_jax.models.registry import read_config
 from tests.support import demo, user
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from ling_jax.chat.format import ChatFormat, SamplingDefaults
 from ling_jax.chat.template import ChatTemplate
 from ling_jax.chat.tokenizer import Tokenizer
-from ling_jax.config import Config, token_id_list
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object, read_text
+from ling_jax.models.config import ModelConfig
+from ling_jax.models.keys import ConfigKeys
 from ling_jax.sampling import SamplingParams
 
 
@@ -25,7 +26,7 @@ class Assets:
     chat_format: ChatFormat
 
 
-def read_assets(folder: Path, config: Config, chat_format: ChatFormat) -> Assets:
+def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> Assets:
     """Reads the small files in `folder`. Any of them may be missing."""
     tokenizer = None
     if (folder / "tokenizer.json").exists():
@@ -38,7 +39,7 @@ def read_assets(folder: Path, config: Config, chat_format: ChatFormat) -> Assets
 
     # Every source adds to the stop ids, and none replaces another.
     stop_ids = set(config.eos_token_ids)
-    stop_ids.update(token_id_list(generation.get("eos_token_id"), str(generation_path)))
+    stop_ids.update(ConfigKeys(generation, str(generation_path)).token_ids("eos_token_id"))
     if tokenizer:
         ends = (named.get("eos_token", ""), *chat_format.end_tokens)
         stop_ids.update(tokenizer.vocabulary[end] for end in ends if end in tokenizer.vocabulary)

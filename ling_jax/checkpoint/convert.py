@@ -22,11 +22,12 @@ from ling_jax.checkpoint.shards import INDEX_FILE
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import common_packing, read_parameter, stored_dtype, stored_tensors
 from ling_jax.checkpoint.write import new_folder, write_json, write_weights
-from ling_jax.config import OWN_QUANTISATION, read_config
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object
-from ling_jax.kernels.operations import Operations
-from ling_jax.model import Ling, extents
+from ling_jax.models.abstract import abstract_model, extents
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.config import OWN_QUANTISATION
+from ling_jax.models.registry import read_config
 from sharding import Layout
 from sharding.devices import make_mesh
 
@@ -51,16 +52,16 @@ def convert_checkpoint(
         raise LingError("Hugging Face files are the same under every layout. Leave it out.")
     config = read_config(location.folder / "config.json")
     layout.check(extents(config))
-    ops = Operations(layout=layout, mesh=make_mesh(layout))
+    described = abstract_model(config, layout=layout, mesh=make_mesh(layout))
 
     with new_folder(out) as folder:
-        model, tensors = open_checkpoint(location, config, ops, width)
+        model, tensors = open_checkpoint(location, described, width)
         size = sum(_size(parameter, tensors) for parameter in parameters(model))
         _check_room(out, size, shutil.disk_usage(folder).free)
         with progress("Converting", model) as advance:
             _write(model, tensors, form, folder, advance)
         # Last, so that what a killed run leaves behind has no config, and cannot be loaded.
-        for file in filter(_travels, location.folder.iterdir()):
+        for file in filter(_is_copied, location.folder.iterdir()):
             shutil.copyfile(file, folder / file.name)
         if width:
             raw = read_json_object(folder / "config.json")
@@ -71,7 +72,11 @@ def convert_checkpoint(
 
 
 def _write(
-    model: Ling, tensors: Tensors, form: Form, folder: Path, advance: Callable[[Parameter], None]
+    model: CausalLM,
+    tensors: Tensors,
+    form: Form,
+    folder: Path,
+    advance: Callable[[Parameter], None],
 ) -> None:
     def read(parameter: Parameter) -> dict[str, Any]:
         advance(parameter)
@@ -110,8 +115,8 @@ def _size(parameter: Parameter, tensors: Tensors) -> int:
     return math.prod(parameter.shape) * stored_dtype(parameter, tensors).itemsize
 
 
-def _travels(file: Path) -> bool:
-    """The config, the tokenizer, the licence and their like."""
+def _is_copied(file: Path) -> bool:
+    """Says whether a file is copied as it is: the config, the tokenizer, the licence and so on."""
     is_weights = file.suffix in _WEIGHT_SUFFIXES or file.name in (INDEX_FILE, MANIFEST_FILE)
     return file.is_file() and not is_weights
 

@@ -14,82 +14,81 @@ from ling_jax.checkpoint.location import Location
 from ling_jax.checkpoint.memory import check_memory, local_bytes
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import fold_companions
-from ling_jax.checkpoint.quantise import Width, quantise_tensors
+from ling_jax.checkpoint.quantise import quantise_tensors
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
-from ling_jax.config import Config
-from ling_jax.errors import LingError
-from ling_jax.kernels.operations import Operations
-from ling_jax.model import Ling
-from ling_jax.modules.step import CacheSize
+from ling_jax.models.abstract import with_config
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.config import ModelConfig
+from ling_jax.models.registry import family_of
+from ling_jax.modules.cache import CacheSize
+from ling_jax.modules.parameters import Width
 
 logger = logging.getLogger(__name__)
 SMALLEST_WITH_PROGRESS = 2**25  # values; fewer than this load at once
 
 
-def load_model(
+def load_checkpoint(
     location: Location,
-    config: Config,
-    ops: Operations,
+    described: CausalLM,
     cache: CacheSize,
     width: Width | None = None,
-) -> Ling:
-    def check_fit(model: Ling, shrinking: int = 1) -> None:
-        weights = local_bytes([parameter.variable.get_value() for parameter in parameters(model)])
-        check_memory(location.name, weights // shrinking, local_bytes(model.cache_shapes(cache)))
+    trainable: bool = False,
+) -> CausalLM:
+    """Returns a model that runs as the abstract one does, with the checkpoint's weights.
 
+    Args:
+        cache: The caches that must fit in memory beside it.
+        width: Quantises the float matrices as they are read.
+        trainable: Holds float matrices in the model's own type, as `jax.grad` needs them.
+    """
     # Before any download, only the least that it could need is known.
-    in_bfloat16 = Ling(config, ops)
-    describe_weights(in_bfloat16)
-    check_fit(in_bfloat16, 4 if config.quantisation or width else 1)
-    model, tensors = open_checkpoint(location, config, ops, width)
-    check_fit(model)
+    least = with_config(described, described.config)
+    describe_weights(least)
+    check_fit(location.name, least, cache, 4 if least.config.quantisation or width else 1)
+
+    model, tensors = open_checkpoint(location, described, width, trainable)
+    check_fit(location.name, model, cache)
     with progress("Loading weights", model) as advance:
         load_weights(model, tensors, advance)
     return model
 
 
+def check_fit(name: str, model: CausalLM, cache: CacheSize, compression: int = 1) -> None:
+    """Refuses an abstract model that would not fit in memory at 1 / `compression` of its size."""
+    weights = local_bytes([parameter.variable.get_value() for parameter in parameters(model)])
+    check_memory(name, weights // compression, local_bytes(model.cache_shapes(cache)))
+
+
 def open_checkpoint(
-    location: Location, config: Config, ops: Operations, width: Width | None = None
-) -> tuple[Ling, Tensors]:
-    """The model, with its weights described but not read, and the tensors that will fill it."""
+    location: Location, described: CausalLM, width: Width | None = None, trainable: bool = False
+) -> tuple[CausalLM, Tensors]:
+    """Returns the model with its weights described but not read, and the tensors to fill it."""
     location.fetch_weights()
     reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
-    tensors = fold_companions(reader.find_tensors(location.folder), config.fp8_block)
-    tensors = quantise_tensors(tensors, width) if width else tensors
-    mtp = f"model.layers.{config.num_hidden_layers}."
-    if config.num_nextn_predict_layers and not any(name.startswith(mtp) for name in tensors):
-        logger.warning("%s has no tensors for its MTP layer, so it loads without.", location.name)
-        config = replace(config, num_nextn_predict_layers=0)
-    model = Ling(_with_stored_indexers(config, tensors, location.name), ops)
+    tensors = fold_companions(reader.find_tensors(location.folder), described.config.fp8_block)
+    model = with_config(described, _fit_config(described, tensors, location.name))
     check_tensors(model, tensors, location.name)
-    describe_weights(model, tensors)
+    if width:
+        tensors = quantise_tensors(model, tensors, width)
+    describe_weights(model, tensors, trainable)
     return model, tensors
 
 
-def _with_stored_indexers(config: Config, tensors: Tensors, origin: str) -> Config:
-    """The MTP layer may go without one, and then it is dense."""
-    if not config.dsa:
-        return config
-    named = (name.split(".")[2] for name in tensors if ".indexer." in name)
-    stored = {int(layer) for layer in named if layer.isdecimal()}
-    if config.dsa.layers and not stored:
-        raise LingError(
-            f"{origin} has a `dsa_config`, but no indexer among its weights. Sparse attention "
-            "needs a trained one, and Ling-3.0 has none. Remove `dsa_config` from config.json."
-        )
-    layers = tuple(n for n in config.dsa.layers if n < config.num_hidden_layers or n in stored)
-    if missing := set(layers) - stored:
-        raise LingError(
-            f"{origin} has no indexer for layer {min(missing) + 1}, counted from 1. If its "
-            f"download is whole, set `layers` in `dsa_config` to {sorted(n + 1 for n in stored)}."
-        )
-    return replace(config, dsa=replace(config.dsa, layers=layers))
+def _fit_config(model: CausalLM, tensors: Tensors, origin: str) -> ModelConfig:
+    """Returns the model's config without the optional parts that the checkpoint lacks."""
+    config = model.config
+    naming = family_of(config).tensors
+    mtp = naming.name(("mtp",), model) + "."
+    if model.mtp and not any(name.startswith(mtp) for name in tensors):
+        logger.warning("%s has no tensors for its MTP layer, so it loads without.", origin)
+        config = replace(config, num_nextn_predict_layers=0)
+    return naming.fit_config(config, tensors, origin)
 
 
 @contextmanager
-def progress(label: str, model: Ling) -> Iterator[Callable[[Parameter], None]]:
-    """A bar on standard error, and the function that tells it of each finished parameter."""
+def progress(label: str, model: CausalLM) -> Iterator[Callable[[Parameter], None]]:
+    """Shows a bar on standard error, and yields the function that advances it by a parameter."""
     total = sum(math.prod(parameter.shape) for parameter in parameters(model))
     columns = label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     quiet = total < SMALLEST_WITH_PROGRESS

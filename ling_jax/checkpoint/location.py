@@ -4,20 +4,23 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ling_jax.checkpoint.shards import INDEX_FILE, shard_names
 from ling_jax.errors import LingError
+from ling_jax.files import read_json_object
+from ling_jax.models.registry import presets
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-# All that is fetched besides weights. A repository's Python files never are.
-_SMALL_FILES = [
-    "config.json",
+ASSET_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "chat_template.jinja",
-    INDEX_FILE,
-]
+)
+# All that is fetched besides weights. A repository's Python files never are.
+_SMALL_FILES = ["config.json", *ASSET_FILES, INDEX_FILE]
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,28 @@ class Location:
             _download(self.name, shard_names(self.folder), revision=self.folder.name)
 
 
+class FoundConfig(NamedTuple):
+    name: str  # of the model, as a launch command would give it
+    raw: dict[str, Any]
+    folder: Path | None  # that holds the model's other files
+
+
+def find_config(model: str) -> FoundConfig:
+    """Reads the config of a preset, a config.json, a checkpoint's folder or a hub id."""
+    if preset := presets().get(model):
+        return FoundConfig(preset.hub_id, read_json_object(preset.config_path), None)
+    if model.lower().endswith(".json"):
+        path = Path(model).expanduser()
+        return FoundConfig(str(Path(model).parent), read_json_object(path), path.parent)
+    try:
+        folder = locate(model).folder
+        return FoundConfig(model, read_json_object(folder / "config.json"), folder)
+    except LingError as error:
+        raise LingError(f"{error} There are also the presets {' and '.join(presets())}.") from None
+
+
 def locate(model: str | os.PathLike[str] | None) -> Location:
-    """Of a hub repository, this fetches all but the weights."""
+    """Finds a checkpoint. Of a hub repository, it fetches all but the weights."""
     if model is None:
         return Location("the demo model", DEMO_FOLDER)
     name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111

@@ -19,7 +19,7 @@ _CGROUP_FILES = (
 
 
 def available_bytes() -> int:
-    """On the default device."""
+    """Returns the free memory of the default device."""
     statistics = jax.local_devices()[0].memory_stats() or {}
     if statistics.get("bytes_limit") and jax.default_backend() != "cpu":
         return int(statistics["bytes_limit"] - statistics.get("bytes_in_use", 0))
@@ -32,14 +32,14 @@ def available_bytes() -> int:
 
 
 def rank_bytes(arrays: Any) -> int:
-    """What each device holds of a tree of arrays, or of their shapes."""
+    """Returns the bytes that each device holds of a tree of arrays, or of their shapes."""
     leaves = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def local_bytes(arrays: Any) -> int:
-    """What they take of `available_bytes`. A process's CPU devices all share its memory."""
-    devices = len(jax.tree.leaves(arrays)[0].sharding.addressable_devices)
+    """Returns what arrays take of `available_bytes`. A process's CPU devices share its memory."""
+    devices = max((len(x.sharding.addressable_devices) for x in jax.tree.leaves(arrays)), default=1)
     return rank_bytes(arrays) * (devices if jax.default_backend() == "cpu" else 1)
 
 

@@ -1,4 +1,4 @@
-"""Which checkpoint tensors make up each of the model's parameters."""
+"""Pairs each of a model's parameters with the checkpoint tensors that make it up."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 from flax import nnx
 
 from ling_jax.kernels.weight import Format, Weight
-from ling_jax.model import Ling
-
-_PUBLISHED_AS_FLOAT32 = ("A_log", "dt_bias", "expert_bias")
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.family import AttributePath, TensorNames
+from ling_jax.models.registry import family_of
+from ling_jax.modules.parameters import Matrix, Usage, axes_of
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """One of a model's parameters, with the names that its family gives it."""
+
     variable: nnx.Variable[Any]
+    path: AttributePath
     name: str
-    tensor_names: tuple[str, ...]  # as published: its name, or one for each expert of a stack
-    tensor_shape: tuple[int, ...]
+    naming: TensorNames
 
     @property
     def array(self) -> Any:
@@ -26,17 +29,37 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of its values, however they are packed."""
+        """The shape of its values, however they are packed."""
         return tuple(self.variable.get_value().shape)
 
     @property
     def axes(self) -> tuple[str | None, ...]:
-        value = self.variable.get_value()
-        return value.axes if isinstance(value, Weight) else tuple(self.variable.axes)
+        return axes_of(self.variable)
+
+    @property
+    def usage(self) -> Usage | None:
+        """How it is read, if it is a matrix that kernels open."""
+        return self.variable.usage if isinstance(self.variable, Matrix) else None
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it stacks matrices that are published one by one, as the experts' are."""
+        return self.usage is not None and len(self.shape) == 3
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """The published tensors: one of its own name, or one for each expert of a stack."""
+        if not self.is_stack:
+            return (self.name,)
+        return tuple(self.naming.expert_name(self.name, n) for n in range(self.shape[0]))
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.is_stack else self.shape
 
     @property
     def published_dtype(self) -> str:
-        return "F32" if self.name.endswith(_PUBLISHED_AS_FLOAT32) else "BF16"
+        return "F32" if self.name.endswith(self.naming.float32) else "BF16"
 
     def fill(self, array: Any) -> None:
         """Gives it its float data or a whole Weight, or the shapes that those would have."""
@@ -47,18 +70,11 @@ class Parameter:
         self.variable.set_value(array)
 
 
-def parameters(model: Ling) -> list[Parameter]:
+def parameters(model: CausalLM) -> list[Parameter]:
+    naming = family_of(model.config).tensors
     found = []
-    for path, variable in nnx.iter_graph(model):
-        if not isinstance(variable, nnx.Param):
-            continue
-        shape = variable.get_value().shape
-        parts = [*([] if path[0] == "lm_head" else ["model"]), *map(str, path)]
-        name = ".".join(parts)
-        if parts[-2] == "experts":
-            stack = ".".join(parts[:-1])
-            names = tuple(f"{stack}.{expert}.{parts[-1]}.weight" for expert in range(shape[0]))
-            found.append(Parameter(variable, name, names, shape[1:]))
-        else:
-            found.append(Parameter(variable, name, (name,), shape))
+    for parts, variable in nnx.iter_graph(model):
+        if isinstance(variable, nnx.Param):
+            path = tuple(map(str, parts))
+            found.append(Parameter(variable, path, naming.name(path, model), naming))
     return found

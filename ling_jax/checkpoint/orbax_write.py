@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from ling_jax.checkpoint.orbax_read import ARRAYS_FOLDER, FORMAT, MANIFEST_FILE
 from ling_jax.checkpoint.write import write_json
 from ling_jax.errors import LingError
-from ling_jax.model import Ling
+from ling_jax.models.causal_lm import CausalLM
 
 CHUNK_BYTES = 2**20  # small, so that a rank of any layout reads little more than its slice
 
@@ -36,7 +36,9 @@ class _OneAtATime(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
         return [(0, 0)] * len(values)
 
 
-def write_orbax(model: Ling, folder: Path, arrays: Mapping[str, Callable[[], jax.Array]]) -> None:
+def write_orbax(
+    model: CausalLM, folder: Path, arrays: Mapping[str, Callable[[], jax.Array]]
+) -> None:
     tree = {name: _Unread(read) for name, read in arrays.items()}
     options = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
     with _quiet():
@@ -52,7 +54,7 @@ def write_orbax(model: Ling, folder: Path, arrays: Mapping[str, Callable[[], jax
             raise
         except ValueError as error:  # as which TensorStore reports a full disk
             raise OSError(str(error).partition(" [")[0]) from None
-    manifest = {"format": FORMAT, "layout": str(model.ops.layout), "tensors": list(tree)}
+    manifest = {"format": FORMAT, "layout": str(model.partitioning.layout), "tensors": list(tree)}
     write_json(folder / MANIFEST_FILE, manifest)
 
 

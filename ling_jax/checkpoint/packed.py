@@ -58,7 +58,7 @@ class PackedTensor(StoredTensor):
         block = 1, self.block[1]
         data, scales = self.read_packed(rows, block)
         weight = Weight(jnp.asarray(data), jnp.asarray(scales), self.format, block=block)
-        target[...] = np.asarray(weight.widened())[..., index[-1]]
+        target[...] = np.asarray(weight.dequantised())[..., index[-1]]
 
     def published_parts(self) -> dict[str, np.ndarray]:
         """By what each adds to the name. A stack's have a first dimension for its experts."""

@@ -1,46 +1,39 @@
-"""Random weights: a starting point for training, and stand-ins for checkpoints of any size."""
+"""Writes checkpoints with random weights, as stand-ins for real ones of any size."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.names import Parameter
 from ling_jax.checkpoint.write import as_published, new_folder, write_json, write_weights
-from ling_jax.config import parse_config
-from ling_jax.kernels.operations import Operations
-from ling_jax.model import Ling
-
-
-def random_values(parameter: Parameter, generator: np.random.Generator) -> np.ndarray:
-    name, shape = parameter.tensor_names[0], parameter.array.shape
-    if name.endswith("norm.weight"):
-        return np.ones(shape, np.float32)
-    if name.endswith(("A_log", "expert_bias")):
-        return np.zeros(shape, np.float32)
-    values = generator.random(shape, np.float32)
-    if name.endswith("dt_bias"):
-        return values * -6 - 1  # memories from about one token long to a few hundred
-    values -= 0.5
-    values *= 3.0 if "word_embeddings" in name else 2 * shape[-1] ** -0.5
-    return values
-
-
-def initialise(model: Ling, seed: int) -> None:
-    """Fills a model with random float32 weights."""
-    generator = np.random.default_rng(seed)
-    for parameter in parameters(model):
-        parameter.fill(jnp.asarray(random_values(parameter, generator)))
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.registry import parse_config
+from ling_jax.modules.parameters import fan_in_uniform
 
 
 def write_random_checkpoint(
     config: Mapping[str, Any], path: Path, seed: int = 0, shard_bytes: int = 2**29
 ) -> None:
-    model, generator = Ling(parse_config(config), Operations()), np.random.default_rng(seed)
+    """Draws each parameter as its module would, with about one shard in memory at a time."""
+    model = abstract_model(parse_config(config))
+    generator = np.random.default_rng(seed)
+
+    def draw(parameter: Parameter) -> Mapping[str, np.ndarray]:
+        return as_published(parameter, _random_values(parameter, generator))
+
     with new_folder(path) as folder:
         write_json(folder / "config.json", config)
-        write_weights(
-            model, folder, lambda p: as_published(p, random_values(p, generator)), shard_bytes
-        )
+        write_weights(model, folder, draw, shard_bytes)
+
+
+def _random_values(parameter: Parameter, generator: np.random.Generator) -> np.ndarray:
+    default = fan_in_uniform(max(parameter.shape, default=1))  # for one of Flax's own modules
+    initialiser = parameter.variable.get_metadata().get("initialiser", default)
+    if initialiser.low == initialiser.high:
+        return np.full(parameter.shape, initialiser.low, np.float32)
+    values = generator.random(parameter.shape, np.float32)
+    values *= initialiser.high - initialiser.low
+    values += initialiser.low
+    return values

@@ -14,20 +14,18 @@ from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
-from ling_jax.kernels.library import suits_panels
+from ling_jax.kernels.dense.api import wants_panels
 from ling_jax.kernels.weight import Weight, interleave, storage_dtype, values_in_element
-from ling_jax.model import Ling
-from ling_jax.modules.basic import IndexedMatrix, Matrix
-from sharding.axes import named_sharding
+from ling_jax.models.causal_lm import CausalLM
 
 logger = logging.getLogger(__name__)
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer so aligned without copying it
 
 
-def check_tensors(model: Ling, tensors: Tensors, origin: str) -> None:
+def check_tensors(model: CausalLM, tensors: Tensors, origin: str) -> None:
     """Refuses missing and misshapen tensors, and warns of unused ones."""
     expected = {name: x for p in parameters(model) for name, x in _pieces(p, tensors).items()}
-    missing = [name for name in expected if _stored_name(tensors, name) not in tensors]
+    missing = [name for name in expected if name not in tensors]
     if missing:
         raise LingError(
             f"{origin} lacks tensor {_some(missing)}. Finish downloading the checkpoint, and "
@@ -35,46 +33,45 @@ def check_tensors(model: Ling, tensors: Tensors, origin: str) -> None:
         )
     unused = dict(tensors)
     for name, shape in expected.items():
-        unused.pop(_stored_name(tensors, name)).check(shape)
+        unused.pop(name).check(shape)
     if unused:
         logger.warning("%s: the model does not use tensor %s.", origin, _some(list(unused)))
 
 
-def describe_weights(model: Ling, tensors: Tensors | None = None) -> None:
+def describe_weights(
+    model: CausalLM, tensors: Tensors | None = None, trainable: bool = False
+) -> None:
     """Gives each parameter the format, the types and the sharding that it will have in memory.
 
-    Without `tensors`, that is if they are stored in bfloat16.
+    Without `tensors`, the checkpoint is taken to be in bfloat16. If `trainable`, float matrices
+    are held in the model's own type, and not in the narrowest that is exact.
     """
     for parameter in parameters(model):
-        placement = named_sharding(model.ops.mesh, parameter.axes)
+        shape, usage = parameter.shape, parameter.usage
+        placement = model.partitioning.sharding(parameter.axes, shape)
         shaped = partial(jax.ShapeDtypeStruct, sharding=placement)
-        shape, share = parameter.shape, placement.shard_shape(parameter.shape)
-        dtype, is_indexed = _memory_dtype(model, parameter, tensors), _is_indexed(parameter)
-        parameter.fill(shaped(shape, storage_dtype(dtype) if is_indexed else dtype))
-        if not _is_multiplied(parameter):
+        if usage is None:
+            parameter.fill(shaped(shape, np.float32))
             continue
+        dtype = model.dtype if trainable else _matrix_dtype(model, parameter, tensors)
+        is_held_as_bits = usage.indexed and not trainable
+        parameter.fill(shaped(shape, storage_dtype(dtype) if is_held_as_bits else dtype))
+        if not usage.multiplied:
+            continue
+
         weight = parameter.variable.get_value()
+        local_shape = placement.shard_shape(shape)
         packed = tensors and common_packing(parameter, tensors)
-        if packed and share[-1] % values_in_element(packed.format) == 0:
-            weight = _describe_packed(weight, packed, share, shaped)
-        if model.ops.backend == "cpu" and suits_panels(share, weight.format, weight.block):
+        if packed and local_shape[-1] % values_in_element(packed.format) == 0:
+            weight = _describe_packed(weight, packed, local_shape, shaped)
+        if wants_panels(weight, local_shape, model.backend):
             data = shaped(weight.data.shape, storage_dtype(weight.data.dtype))
             weight = replace(weight, data=data, in_panels=True)
         parameter.fill(weight)
 
 
-def _is_indexed(parameter: Parameter) -> bool:
-    return isinstance(parameter.variable, IndexedMatrix)
-
-
-def _is_multiplied(parameter: Parameter) -> bool:
-    """Whether only the matmuls read it, a whole matrix at a time. Nothing else stays packed."""
-    is_stack = len(parameter.shape) == 3
-    return isinstance(parameter.variable, Matrix) and (is_stack or not _is_indexed(parameter))
-
-
 def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | None:
-    """One of its tensors, if all are quantised alike. A stack that is mixed has to be widened."""
+    """Returns one of its tensors, if all are quantised alike. A mixed stack is dequantised."""
     stored = stored_tensors(parameter, tensors)
     packed = [x for x in stored if isinstance(x, PackedTensor)]
     is_alike = len({(x.format, x.block, x.scale_dtype) for x in packed}) == 1
@@ -82,13 +79,13 @@ def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | Non
 
 
 def _describe_packed(
-    weight: Weight, packed: PackedTensor, share: tuple[int, ...], shaped: Callable[..., Any]
+    weight: Weight, packed: PackedTensor, local_shape: tuple[int, ...], shaped: Callable[..., Any]
 ) -> Weight:
     """Where ranks cut through blocks, each piece gets a copy of its block's scale."""
     *stack, outputs, inputs = weight.shape
     rows, columns = (
         side if own == size else math.gcd(side, own)
-        for side, own, size in zip(packed.block, share[-2:], (outputs, inputs), strict=True)
+        for side, own, size in zip(packed.block, local_shape[-2:], (outputs, inputs), strict=True)
     )
     data = shaped((*stack, outputs, inputs // values_in_element(packed.format)), np.uint8)
     grid = *stack, -(-outputs // rows), -(-inputs // columns)
@@ -96,7 +93,7 @@ def _describe_packed(
     return Weight(data, scales, packed.format, weight.axes, (rows, columns))
 
 
-def load_weights(model: Ling, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
+def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
     """Fills in a model whose weights are described. `advance` is told of each parameter."""
     for parameter in parameters(model):
         described, stored = parameter.variable.get_value(), stored_tensors(parameter, tensors)
@@ -105,7 +102,7 @@ def load_weights(model: Ling, tensors: Tensors, advance: Callable[[Parameter], N
 
 
 def read_parameter(parameter: Parameter, tensors: Tensors, dtype: np.dtype) -> jax.Array:
-    """As plain values of `dtype`, whatever it would be in a model."""
+    """Reads a parameter as plain values of `dtype`, however a model would hold it."""
     plain = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.array.sharding)
     read = partial(_read, plain, stored_tensors(parameter, tensors))
     return _on_devices(plain, parameter.shape, read)
@@ -129,7 +126,7 @@ def _on_devices(
 
 
 def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.ndarray]:
-    """One device's slice of each of its arrays."""
+    """Reads one device's slice of each of a parameter's arrays."""
     weight = described if isinstance(described, Weight) else Weight(described)
     arrays = [
         _aligned_empty(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(weight)
@@ -151,35 +148,35 @@ def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.n
 
 
 def stored_dtype(parameter: Parameter, tensors: Tensors) -> np.dtype:
-    """The type that holds its stored values exactly."""
+    """Returns the type that holds a parameter's stored values exactly."""
     names = {tensor.dtype for tensor in stored_tensors(parameter, tensors)}
     return DTYPES[names.pop() if len(names) == 1 else "F64" if "F64" in names else "F32"]
 
 
 def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]]:
-    """Names and shapes. Orbax keeps a stack of experts whole, and the published files do not."""
+    """Returns the shape of each tensor that makes up a parameter, by its name in the checkpoint.
+
+    Orbax keeps a stack of experts whole, and the published files do not.
+    """
     if parameter.name in tensors:
         return {parameter.name: parameter.shape}
-    return dict.fromkeys(parameter.tensor_names, parameter.tensor_shape)
+
+    def stored_name(name: str) -> str:
+        if name in tensors:
+            return name
+        alternative = parameter.naming.alternative(name)
+        return alternative if alternative in tensors else name
+
+    return dict.fromkeys(map(stored_name, parameter.tensor_names), parameter.tensor_shape)
 
 
 def stored_tensors(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]:
-    return [tensors[_stored_name(tensors, name)] for name in _pieces(parameter, tensors)]
+    return [tensors[name] for name in _pieces(parameter, tensors)]
 
 
-def _stored_name(tensors: Tensors, name: str) -> str:
-    if name in tensors:
-        return name
-    # transformers saves KDA's output projection under MLA's name for it.
-    renamed = name.replace("attention.o_proj", "attention.dense")
-    return renamed.replace("attention.indexer", "self_attn.indexer")
-
-
-def _memory_dtype(model: Ling, parameter: Parameter, tensors: Tensors | None) -> np.dtype:
+def _matrix_dtype(model: CausalLM, parameter: Parameter, tensors: Tensors | None) -> np.dtype:
     """Matrices stay bfloat16 unless that would lose precision that the model computes with."""
-    if not isinstance(parameter.variable, Matrix):
-        return DTYPES["F32"]
-    if tensors is None or model.ops.dtype == DTYPES["BF16"]:
+    if tensors is None or model.dtype == DTYPES["BF16"]:
         return DTYPES["BF16"]
     return DTYPES["BF16" if stored_dtype(parameter, tensors) == DTYPES["BF16"] else "F32"]
 

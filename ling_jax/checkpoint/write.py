@@ -17,7 +17,7 @@ from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.shards import INDEX_FILE, SINGLE_FILE
 from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.errors import LingError
-from ling_jax.model import Ling
+from ling_jax.models.causal_lm import CausalLM
 
 Parts = Mapping[str, np.ndarray]  # a parameter's arrays, by what each adds to its name
 
@@ -62,9 +62,9 @@ def as_published(parameter: Parameter, values: Any) -> Parts:
 
 
 def write_weights(
-    model: Ling,
+    model: CausalLM,
     folder: Path,
-    values: Callable[[Parameter], Parts] = lambda p: as_published(p, p.array),
+    values: Callable[[Parameter], Parts],
     shard_bytes: int = 2**32,
 ) -> None:
     """Writes each parameter's `values`, holding about one shard in memory at a time."""
@@ -81,7 +81,7 @@ def write_weights(
         if sum(tensor.nbytes for tensor in pending.values()) >= shard_bytes:
             flush()
         for suffix, part in values(parameter).items():
-            tensors = part if parameter.tensor_shape != parameter.shape else [part]
+            tensors = part if parameter.is_stack else [part]
             pending.update(zip((x + suffix for x in parameter.tensor_names), tensors, strict=True))
     flush()
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -61,6 +61,8 @@ def plan(
     deployment = find_deployment(
         preset or model or "flash", _layout(layout, topology), chip, weights, rope_scaling
     )
+    if layout is None and not deployment.has_experts:
+        deployment = replace(deployment, layout=replace(deployment.layout, ep=1))
     workload = workload_for(
         deployment.config,
         context=context,

@@ -12,9 +12,14 @@ from ascend_xla_backend.tuning.space import describe
 from ascend_xla_backend.tuning.store import is_stored
 from ling_jax.cli.options import LAYOUT_HELP
 from ling_jax.cli.plan import MODEL_HELP
-from ling_jax.config import MAX_CONTEXT
 from ling_jax.errors import LingError
-from ling_jax.planner.inputs import MAX_BATCHED_TOKENS, MAX_CONCURRENCY, find_deployment
+from ling_jax.models.config import MAX_CONTEXT
+from ling_jax.planner.inputs import (
+    MAX_BATCHED_TOKENS,
+    MAX_CONCURRENCY,
+    check_layout,
+    find_deployment,
+)
 from ling_jax.tuning.shapes import workloads_of
 from ling_jax.tuning.workloads import WORKLOADS
 from sharding import parse_layout
@@ -47,7 +52,7 @@ def tune(
     if unknown := set(kernel or ()) - set(WORKLOADS):
         raise LingError(f"There is no kernel {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
     deployment = find_deployment(model, parse_layout(layout), chip)
-    deployment.layout.check(deployment.extents)
+    check_layout(deployment)
     if not (sequences or tokens):
         sequences, tokens = [1, 32], [512, 4096]
     launched = workloads_of(deployment, sequences or [], tokens or [], context)

@@ -18,8 +18,9 @@ from ling_jax.engine.runner import Batches, Runner
 from ling_jax.engine.scheduler import Copy, Scheduler, Work
 from ling_jax.engine.sequence import Sequence
 from ling_jax.errors import as_ling_errors
-from ling_jax.model import Ling
-from ling_jax.modules.step import CacheSize, Step
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.cache import CacheSize
+from ling_jax.modules.step import Step
 from sharding import hosts
 
 
@@ -30,7 +31,7 @@ class Engine:
     """
 
     def __init__(
-        self, model: Ling, size: CacheSize, limits: Limits, chip: ascend.Chip | None
+        self, model: CausalLM, size: CacheSize, limits: Limits, chip: ascend.Chip | None
     ) -> None:
         """`chip` is the one to emulate, unless an enclosing `ascend.emulate` names another."""
         self.limits = limits

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.errors import LingError
-from ling_jax.model import Ling
-from ling_jax.modules.step import PAGE_SIZE, CacheSize
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.cache import PAGE_SIZE, CacheSize
 from sharding import Layout
 
 MAX_DRAFTS, MAX_SAVED_STATES = 3, 128
@@ -24,12 +24,12 @@ class Limits:
 
     @property
     def sequences(self) -> int:
-        """The most that run on a replica."""
+        """The most sequences that run on one replica."""
         return -(-self.max_num_seqs // self.replicas)
 
 
 def page_size(layout: Layout) -> int:
-    """The tokens in one of a sequence's pages, which lies across the cp ranks."""
+    """Returns the tokens in one of a sequence's pages, which lies across the cp ranks."""
     return PAGE_SIZE * layout.cp
 
 
@@ -37,19 +37,19 @@ def pages_for(tokens: int, layout: Layout) -> int:
     return -(-tokens // page_size(layout))
 
 
-def sequence_bytes(model: Ling, drafts: int, tokens: int) -> int:
-    """The caches that one sequence takes on each device."""
-    layout = model.ops.layout
+def sequence_bytes(model: CausalLM, drafts: int, tokens: int) -> int:
+    """Returns the bytes of cache that one sequence takes on each device."""
+    layout = model.partitioning.layout
     size = CacheSize(1, pages_for(tokens, layout), page_size(layout), drafts)
     return rank_bytes(model.cache_shapes(size))
 
 
-def size_caches(model: Ling, limits: Limits) -> CacheSize:
-    """A replica's slots and pages: always enough for one sequence of full length.
+def size_caches(model: CausalLM, limits: Limits) -> CacheSize:
+    """Returns a replica's slots and pages, always enough for one sequence of full length.
 
     Of what a budget leaves after that, slots take up to half, and pages the rest.
     """
-    layout = model.ops.layout
+    layout = model.partitioning.layout
 
     def size(slots: int, pages: int) -> CacheSize:
         return CacheSize(slots, pages, page_size(layout), limits.drafts)

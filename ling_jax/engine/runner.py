@@ -2,7 +2,8 @@
 
 import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,9 +13,10 @@ from ling_jax.engine import programs
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Copy, Work
 from ling_jax.kernels.rows import Rows
-from ling_jax.model import Caches, Ling
-from ling_jax.modules.step import CacheSize, Step
-from sharding.devices import jit_on, to_host
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.cache import Caches, CacheSize, empty_caches
+from ling_jax.modules.step import Step
+from sharding.devices import to_host
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
@@ -22,7 +24,7 @@ Batches = list[list[Work]]  # one for each data-parallel replica
 
 
 class Shape(NamedTuple):
-    """Of a replica's step. A stride above 1 has room for drafts."""
+    """The padded shape of a replica's step. A stride above 1 has room for drafts."""
 
     rows: int
     tokens: int
@@ -38,13 +40,19 @@ def _buckets(smallest: int, largest: int) -> list[int]:
 
 
 class Runner:
-    """Arrays hold the replicas' parts end to end, and all pad theirs to the same shape."""
+    """Packs the scheduler's work into arrays, runs the model on them, and owns the caches.
 
-    def __init__(self, model: Ling, size: CacheSize, limits: Limits) -> None:
-        self._model, self._size, self._replicas = model, size, limits.replicas
+    Arrays hold the replicas' parts end to end, and all pad theirs to the same shape.
+    """
+
+    def __init__(self, model: CausalLM, size: CacheSize, limits: Limits) -> None:
+        self._model = model
+        self._size = size
+        self._replicas = limits.replicas
         self._table_width = -(-limits.max_model_len // size.page_size)
         self._weights = programs.weights_of(model)
-        self._programs: dict[programs.Program, Any] = {}
+        self._programs: dict[programs.StepFunction, Any] = {}
+        self._copy = partial(programs.copy, drafts=size.drafts)
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
 
@@ -59,7 +67,8 @@ class Runner:
 
     def reset(self) -> None:
         self.caches: Caches = ()  # freed first
-        self.caches = self._model.empty_caches(self._size)
+        specs = self._model.cache_spec(self._size.drafts)
+        self.caches = empty_caches(specs, self._size, self._model.partitioning)
 
     def warm_up(self) -> None:
         """Compiles every shape that generating can take, by running it on padding."""
@@ -72,18 +81,18 @@ class Runner:
         self.copy([Copy()] * self._replicas)
 
     def pack(self, batches: Batches, is_decode: bool = False) -> Step:
-        """The smallest step that holds `batches`."""
+        """Returns the smallest step that holds `batches`."""
         rows = max(map(len, batches))
         tokens = max(sum(work.length for work in batch) for batch in batches)
         shapes = self._decode_shapes if is_decode else self._prefill_shapes
         return self._pack(batches, next(x for x in shapes if x.rows >= rows and x.tokens >= tokens))
 
     def forward(self, step: Step) -> tuple[Array, np.ndarray]:
-        """Every token's hidden state, and logits [replica, row, token, vocab].
+        """Returns every token's hidden state, and logits [replica, row, token, vocab].
 
-        Those are after each row's last token or, in a tentative step, after every one.
+        Those are after each row's last token or, in a speculative step, after every one.
         """
-        program = programs.verify if step.is_tentative else programs.forward
+        program = programs.verify if step.is_speculative else programs.forward
         hidden, logits = self._call(program, step)
         rows = step.rows.count // self._replicas
         return hidden, to_host(logits).reshape(self._replicas, rows, -1, logits.shape[1])
@@ -91,7 +100,7 @@ class Runner:
     def propose(
         self, hidden: Array, step: Step, kept: Batches, counts: list[list[int]]
     ) -> np.ndarray:
-        """Settles the `kept` part of a step that has just run, and drafts on from there.
+        """Commits the `kept` part of a step that has just run, and drafts on from there.
 
         Of the drafts [replica, row, draft], each row's first `counts` are real.
         """
@@ -102,15 +111,15 @@ class Runner:
         return to_host(drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
-        """[replica, token, vocab] for a step that has just run: its own, or the MTP layer's."""
+        """Returns a finished step's logits [replica, token, vocab], or the MTP layer's."""
         if of_mtp:
             hidden, _ = self._call(programs.draft, hidden, _shifted(step, batches))
         logits = to_host(self._call(programs.logits, hidden))
         return logits.reshape(self._replicas, -1, logits.shape[1])
 
     def copy(self, copies: list[Copy]) -> None:
-        """One in each replica."""
-        self._call(programs.copy, np.array(copies, np.int32))
+        """Makes one copy in each replica."""
+        self._call(self._copy, np.array(copies, np.int32))
 
     def _pack(self, batches: Batches, shape: Shape) -> Step:
         """Padding rows have no tokens, and slots that their batch does not use."""
@@ -125,44 +134,49 @@ class Runner:
             slots[replica] = [*used, *set(range(count)).difference(used)][:count]
         widths = np.full_like(lengths, stride) if stride else lengths
         starts = widths.cumsum(1, np.int32) - widths
-        rows: Any = starts.ravel(), lengths.ravel(), positions.ravel(), slots.ravel(), stride
-        page_table: Any = table.reshape(-1, self._table_width)
+        rows = Rows(_flat(starts), _flat(lengths), _flat(positions), _flat(slots), stride)
+        page_table = _flat(table).reshape(-1, self._table_width)
         token_ids = _token_ids(batches, starts, tokens, shift=0)
-        return Step(token_ids, Rows(*rows), page_table, is_tentative=(stride or 1) > 1)
+        return Step(token_ids, rows, page_table, is_speculative=(stride or 1) > 1)
 
-    def _call(self, program: programs.Program, *arguments: Any) -> Any:
+    def _call(self, program: programs.StepFunction, *arguments: Any) -> Any:
         """Compiles apart from running, so that reported speeds can leave that time out."""
         if program not in self._programs:
-            on_ranks = programs.on_each_rank(self._model, program, self._size.drafts)
-            self._programs[program] = jit_on(self._model.ops.mesh, on_ranks, donate_argnums=1)
+            drafts = self._size.drafts
+            self._programs[program] = programs.jit_on_each_rank(self._model, program, drafts)
         function = self._programs[program]
         leaves, structure = jax.tree.flatten(arguments)
         key = program, structure, *(x.shape for x in leaves)
         if key not in self._compiled:
             started = time.perf_counter()
-            function.lower(self._weights, self.caches, *arguments).compile()
+            function.lower(self._weights, self.caches, arguments).compile()
             self.compile_seconds += time.perf_counter() - started
             self._compiled.add(key)
-        results, self.caches = function(self._weights, self.caches, *arguments)
+        results, self.caches = function(self._weights, self.caches, arguments)
         return results
 
 
-def _padded(values: list[list[int]], size: int) -> Any:
+def _flat(x: np.ndarray) -> Array:
+    """Flattens a host array for a step, which takes it in place of a JAX array."""
+    return cast(Array, x.ravel())
+
+
+def _padded(values: list[list[int]], size: int) -> Array:
     each = size // len(values)
-    return np.array([x + [0] * (each - len(x)) for x in values], np.int32).ravel()
+    return _flat(np.array([x + [0] * (each - len(x)) for x in values], np.int32))
 
 
 def _shifted(step: Step, batches: Batches) -> Step:
-    """The step as the MTP layer takes it, with each token's successor in its place."""
+    """Returns the step as the MTP layer takes it, with each token's successor in its place."""
     starts, tokens = np.reshape(step.rows.starts, (len(batches), -1)), len(step.token_ids)
     return replace(step, token_ids=_token_ids(batches, starts, tokens // len(batches), shift=1))
 
 
-def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Any:
+def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Array:
     flat = np.zeros((len(batches), size), np.int32)
     for replica, batch in enumerate(batches):
         for work, start in zip(batch, starts[replica].tolist(), strict=False):
             sequence, first = work.sequence, work.start + shift
             ids = (sequence.token_ids[first : first + work.length] + sequence.drafts)[: work.length]
             flat[replica, start : start + len(ids)] = ids
-    return flat.ravel()
+    return _flat(flat)

@@ -9,7 +9,7 @@ from ling_jax.engine.limits import Limits
 from ling_jax.engine.pool import Pool
 from ling_jax.engine.prefix_cache import GRID, PrefixCache, Snapshot
 from ling_jax.engine.sequence import Sequence
-from ling_jax.modules.step import CacheSize
+from ling_jax.modules.cache import CacheSize
 
 MAX_PREFILL_ROWS = 8  # so that prefill takes few shapes
 

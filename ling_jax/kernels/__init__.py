@@ -1,4 +1,4 @@
-"""Ling's operations, each with its reference, XLA and Pallas forms."""
+"""The operations that modules call, each with a reference and an implementation per backend."""
 
 from ling_jax.kernels.delta_rule.api import kda
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule

@@ -15,7 +15,6 @@ from jax.typing import DTypeLike
 
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import to_storage
-from sharding.axes import SP, TP
 from sharding.collectives import Group
 from sharding.layout import Layout
 
@@ -30,43 +29,54 @@ class Places(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """A step's sequences, as one rank sees their caches."""
+    """A step's sequences, as one rank sees their caches.
+
+    Attributes:
+        tokens: The number of this rank's tokens.
+        sharing: How many consecutive tp ranks would cache the same entries. By default all do.
+    """
 
     layout: Layout
     rows: Rows
     page_table: Array
-    tokens: int  # this rank's
+    tokens: int
+    sharing: int | None = None
 
     @property
     def _by_head(self) -> Group:
-        """cp takes all that it can from tp. These ranks have other heads of the same tokens."""
-        return Group(self.layout, TP, math.gcd(self.layout.cp, self.layout.tp))
+        """The cp ranks along tp, which have other heads of the same tokens. cp takes tp first."""
+        size = math.gcd(self.layout.cp, self.sharing or self.layout.tp)
+        return Group(self.layout, self.layout.degree_axes("tp"), size)
 
     @property
     def _by_token(self) -> Group:
-        """The rest is from sp. These have other tokens in prefill, and the same in decode."""
-        return Group(self.layout, SP, self.layout.cp // self._by_head.size)
+        """The cp ranks along sp, which have other tokens in prefill and the same in decode."""
+        return replace(self._sp_ranks, run=self.layout.cp // self._by_head.size)
+
+    @property
+    def _sp_ranks(self) -> Group:
+        return Group(self.layout, self.layout.degree_axes("sp"))
 
     @property
     def rank(self) -> Array | int:
         return self._by_token.index() * self._by_head.size + self._by_head.index()
 
     def count_held(self, entries: Array, page_size: int) -> Array:
-        """Of a sequence's first `entries`, those that are on this rank."""
+        """Counts how many of a sequence's first `entries` are on this rank."""
         pages, rest = jnp.divmod(entries, self.layout.cp * page_size)
         return pages * page_size + jnp.clip(rest - self.rank * page_size, 0, page_size)
 
     def position_of(self, held: Array, page_size: int) -> Array:
-        """In its sequence, of an entry that is numbered among this rank's."""
+        """Returns the position in its sequence of an entry that is numbered among this rank's."""
         page, within = jnp.divmod(held, page_size)
         return (page * self.layout.cp + self.rank) * page_size + within
 
     def gather_step(self, x: Array) -> Array:
-        """x [tokens, ...] for the whole step."""
-        return Group(self.layout, SP).all_gather(x) if self.rows.whole else x
+        """Gathers x [tokens, ...] for the whole step from the sp ranks."""
+        return self._sp_ranks.all_gather(x) if self.rows.whole else x
 
     def append(self, pages: Array, entries: Array) -> Array:
-        """Writes an entry [tokens, width] for each token, after those that its row already has."""
+        """Writes an entry [tokens, ...] for each token, after those that its row already has."""
         entries, rows = self.gather_step(entries), self.rows.whole or self.rows
         row, offset, real = rows.locate(len(entries))
         return self.write(pages, entries, Places(row, rows.positions[row] + offset, real))
@@ -80,32 +90,32 @@ class Context:
 
     @property
     def query_rows(self) -> Rows:
-        """Those of `gather_tokens`."""
+        """The ragged batch of the tokens that `gather_tokens` returns."""
         if not (whole := self.rows.whole):
             return self.rows
         size = self._by_token.size
-        group = Group(self.layout, SP).index() // size
+        group = self._sp_ranks.index() // size
         return whole.piece(group * size * self.tokens, size * self.tokens)
 
     def rows_over(self, pages: Array) -> Rows:
-        """`query_rows`, with positions counted from the start of this rank's first page."""
+        """Returns `query_rows`, with positions counted from the start of this rank's first page."""
         rows = self.query_rows
         return replace(rows, positions=rows.positions - self.rank * pages.shape[1])
 
     def gather_tokens(self, x: Array) -> Array:
-        """x [tokens, ...] for every token that attends to this rank's entries."""
+        """Gathers x [tokens, ...] for every token that attends to this rank's entries."""
         return self._by_token.all_gather(x) if self.rows.whole else x
 
     def gather_queries(self, q: Array) -> Array:
-        """The same for q [tokens, heads, width], with every head that does."""
+        """Gathers q [tokens, heads, width] for every token and head that attends to them."""
         return self.gather_tokens(self._by_head.all_gather(q, axis=1))
 
     def gather_ranks(self, x: Array) -> Array:
-        """[cp, ...]: each rank's x."""
+        """Stacks every cp rank's x, as [cp, ...]."""
         return self._by_token.all_gather(self._by_head.all_gather(x[None]))
 
     def merge(self, part: Array, log_sum: Array, wire: DTypeLike) -> Array:
-        """The output for this rank's own tokens and heads, from each one's part for all queries."""
+        """Merges every rank's part for all queries into the output for this rank's queries."""
         if self.layout.cp == 1:
             return part
         share = jnp.exp(log_sum - jax.nn.logsumexp(self.gather_ranks(log_sum), axis=0))

@@ -1,19 +1,36 @@
-"""KDA's short causal convolution, with its history carried between steps."""
+"""A short causal convolution followed by SiLU, with its history carried between steps."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.dispatch import Implementations
+from ling_jax.kernels.library import call, row_table
 from ling_jax.kernels.rows import Rows
 
 
-def causal_convolution(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
-    """Convolves each row of x [tokens, channels] with taps [width, channels].
+def convolve(
+    x: Array, taps: Array, pool: Array, rows: Rows, backend: Backend
+) -> tuple[Array, Array]:
+    """Convolves each row of x [tokens, channels] with taps [width, channels], and applies SiLU.
 
     The last tap meets the current token. `pool` [slots, width - 1, channels] holds the inputs
     that came before, and is returned ending at each row's last real token.
     """
-    tokens, reach = x.shape[0], taps.shape[0] - 1
-    _, offset, _ = rows.locate(tokens)
+    return _CONVOLVE.on(backend)(x, taps, pool, rows)
+
+
+def _convolve_natively(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
+    shapes = x.shape, pool.shape
+    y, pool = call("Convolve", shapes, x, taps, row_table(rows), pool, in_place={3: 1})
+    return y, pool
+
+
+def _convolve_with_xla(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
+    tokens = len(x)
+    reach = len(taps) - 1
+    offset = rows.locate(tokens).offset
     history = rows.gather(pool)
 
     y = x * taps[reach]
@@ -27,18 +44,21 @@ def causal_convolution(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[
     target = jnp.where(first < rows.lengths[:, None], rows.starts[:, None] + first, tokens)
     y = y.at[target].add(carried, mode="drop")
     history = extend_history(history, last_tokens(x, rows, reach), rows.lengths)
-    return y, pool.at[rows.slots].set(history)
+    return jax.nn.silu(y), pool.at[rows.slots].set(history)
 
 
 def last_tokens(x: Array, rows: Rows, reach: int) -> Array:
-    """[rows, reach, channels]. Before a shorter row's first token come values of no meaning."""
+    """Returns each row's end, [rows, reach, channels]. A shorter row is padded with any values."""
     places = (rows.starts + rows.lengths)[:, None] - reach + jnp.arange(reach)
     return x[jnp.clip(places, 0, len(x) - 1)]
 
 
 def extend_history(history: Array, last: Array, lengths: Array) -> Array:
-    """Each row's history after `lengths` more tokens, of which these are the `last_tokens`."""
+    """Returns each row's history after `lengths` more tokens, given their `last_tokens`."""
     reach = history.shape[1]
     places = (lengths[:, None] + jnp.arange(reach))[..., None]
     older = jnp.take_along_axis(history, jnp.minimum(places, reach - 1), axis=1)
     return jnp.where(places >= reach, last, older)
+
+
+_CONVOLVE = Implementations(xla=_convolve_with_xla, cpu=_convolve_natively, pallas=None)

@@ -20,18 +20,19 @@ class Implementations(Generic[Result]):
         xla: Plain JAX, for any device.
         cpu: The native kernel, or `xla` again where the operation has none.
         pallas: The Pallas kernel, which serves the `pallas` and `ascend` backends. It also takes
-            the keywords `backend` and `schedule`.
+            the keywords `backend` and `schedule`. None marks glue, which has no kernel: XLA
+            runs it between the kernels on those backends.
     """
 
     xla: Callable[..., Result]
     cpu: Callable[..., Result]
-    pallas: Callable[..., Result]
+    pallas: Callable[..., Result] | None
 
     def on(self, backend: Backend, schedule: object = None) -> Callable[..., Result]:
         """Returns the implementation for a backend. A schedule tiles the Pallas kernel."""
-        if backend in PALLAS_BACKENDS:
+        if backend in PALLAS_BACKENDS and self.pallas:
             return partial(self.pallas, backend=backend, schedule=schedule)
-        return {"xla": self.xla, "cpu": self.cpu}[backend]
+        return self.cpu if backend == "cpu" else self.xla
 
 
 def differentiated_as(

@@ -1,4 +1,4 @@
-"""What Ling's Pallas kernels share."""
+"""Helpers that all the Pallas kernels share."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,8 +1,8 @@
-"""KDA's two recurrences, where the sp ranks each have a piece of a step's tokens.
+"""Sequence parallelism: each sp rank has a piece of a prefill step's tokens.
 
-No rank waits for the work of the one before. Each sums up what its piece does to whatever comes
-in, all exchange those summaries at once, and each works out what does come in. All end with the
-same pools.
+Most layers treat tokens apart, and need only the split. In KDA's two recurrences no rank waits for
+the one before. Each summarises what its piece does to the incoming state, all exchange those
+summaries at once, and each works out its own incoming state. All end with the same pools.
 """
 
 from collections.abc import Callable
@@ -16,15 +16,36 @@ from ling_jax.kernels.delta_rule.xla import Inputs
 from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows
 from sharding.collectives import Group
+from sharding.layout import Layout
 
 Kernel = Callable[..., tuple[Array, Array]]  # the operation on one rank
 
 
+def split_rows(layout: Layout, rows: Rows, tokens: int) -> Rows:
+    """Returns this rank's piece of a step. A batch with a stride, such as a decode, stays whole."""
+    if layout.sp == 1 or rows.stride is not None:
+        return rows
+    size = -(-tokens // layout.sp)
+    return replace(rows.piece(_ranks(layout).index() * size, size), whole=rows)
+
+
+def split_tokens(layout: Layout, x: Array, rows: Rows) -> Array:
+    """Returns this rank's piece of x [tokens, ...], where `rows` are from `split_rows`."""
+    return _ranks(layout).local_shard(x) if rows.whole else x
+
+
+def join_tokens(layout: Layout, x: Array, rows: Rows, tokens: int) -> Array:
+    """Undoes `split_tokens`."""
+    return _ranks(layout).all_gather(x)[:tokens] if rows.whole else x
+
+
 def convolve(
-    ranks: Group, kernel: Kernel, x: Array, taps: Array, pool: Array, rows: Rows
+    layout: Layout, kernel: Kernel, x: Array, taps: Array, pool: Array, rows: Rows
 ) -> tuple[Array, Array]:
-    """A piece's summary is each row's last few tokens."""
-    assert rows.whole
+    """Runs a causal convolution across the pieces. A summary is each row's last few tokens."""
+    if not rows.whole:
+        return kernel(x, taps, pool, rows)
+    ranks = _ranks(layout)
     lasts = ranks.all_gather(last_tokens(x, rows, pool.shape[1])[None])
     histories = [rows.whole.gather(pool)]
     for rank, last in enumerate(lasts):
@@ -35,15 +56,19 @@ def convolve(
 
 
 def kda(
-    ranks: Group, kernel: Kernel, inputs: Inputs, pool: Array, rows: Rows
+    layout: Layout, kernel: Kernel, inputs: Inputs, pool: Array, rows: Rows
 ) -> tuple[Array, Array]:
-    """A piece takes a state S to A S + B, and its outputs are O + P S.
+    """Runs the delta rule across the pieces.
 
-    Value channels are independent. So the ordinary kernel finds A and P in `key` more of them,
-    whose values are zero and whose state starts as the identity.
+    A piece takes a state S to A S + B, and its outputs are O + P S. Value channels are
+    independent, so the ordinary kernel finds A and P in `key` more of them, whose values
+    are zero and whose state starts as the identity.
     """
-    assert rows.whole
-    (q, k, v, g, beta), (_, _, key, value) = inputs, pool.shape
+    if not rows.whole:
+        return kernel(inputs, pool, rows)
+    ranks = _ranks(layout)
+    q, k, v, g, beta = inputs
+    key, value = pool.shape[2:]
     states = [rows.whole.gather(pool)]
     begins_here = (rows.positions == rows.whole.positions) & (rows.lengths > 0)
     start = jnp.where(
@@ -58,15 +83,19 @@ def kda(
         states.append(contract("rhij,rhjv->rhiv", a, states[-1], jnp.float32) + b)
 
     # Only the row of this piece's first token can have begun in another.
-    (row, _, real), (o, p) = rows.locate(len(v)), jnp.split(output, [value], axis=-1)
+    row, _, real = rows.locate(len(v))
+    o, p = jnp.split(output.astype(jnp.float32), [value], axis=-1)
     carried = contract("thk,hkv->thv", p, jnp.stack(states)[ranks.index(), row[0]], jnp.float32)
     has_carried = real & ~begins_here[row]
-    return jnp.where(has_carried[:, None, None], o + carried, o), pool.at[rows.slots].set(
-        states[-1]
-    )
+    output = jnp.where(has_carried[:, None, None], o + carried, o)
+    return output, pool.at[rows.slots].set(states[-1])
+
+
+def _ranks(layout: Layout) -> Group:
+    return Group(layout, layout.degree_axes("sp"))
 
 
 def _over_scratch(rows: Rows) -> Rows:
-    """For a pool with an entry for each row, from which even a new sequence goes on."""
+    """Points the rows at a pool with an entry for each, from which even a new one continues."""
     numbers = jnp.arange(rows.count, dtype=jnp.int32)
     return replace(rows, positions=jnp.ones_like(numbers), slots=numbers, whole=None)

@@ -46,24 +46,38 @@ class Weight:
         return self.scales is None and not self.in_panels
 
     def pick(self, experts: Array) -> "Weight":
-        """One or more matrices of a stack."""
+        """Returns one or more matrices of a stack."""
         picked: Weight = jax.tree.map(lambda x: x[experts], self)
         return picked
 
     def rows(self, first: Array | int, count: int) -> "Weight":
-        """Of one matrix. `first` must begin a block and a panel."""
+        """Returns a run of rows of one matrix. `first` must begin a block and a panel."""
         data, height = lax.dynamic_slice_in_dim(self.data, first, count), self.block[0]
         if self.scales is None:
             return replace(self, data=data)
         scales = lax.dynamic_slice_in_dim(self.scales, first // height, -(-count // height))
         return replace(self, data=data, scales=scales)
 
+    def take_rows(self, indices: Array) -> Array:
+        """Returns the values of some rows of one matrix, without touching the others."""
+        data = _take_rows(self.data, indices, self._word if self.in_panels else None)
+        scales, height = self.scales, self.block[0]
+        if scales is not None:
+            word = 1 if self.in_panels and height == 1 else None
+            scales = _take_rows(scales, indices // height, word)
+        return Weight(data, scales, self.format, block=(1, self.block[1])).dequantised()
+
+    @property
+    def _word(self) -> int:
+        """The elements of `data` in 32 bits."""
+        return 4 // self.data.dtype.itemsize
+
     @jax.jit
-    def widened(self) -> Array:
-        """Its values, exactly: float32 if it is quantised."""
+    def dequantised(self) -> Array:
+        """Returns its exact values in the published order: float32 if it is quantised."""
         data, scales = self.data, self.scales
         if self.in_panels:
-            data = _from_panels(data, 4 // data.dtype.itemsize)
+            data = _from_panels(data, self._word)
         if scales is None:
             return from_storage(data)
         if self.in_panels and self.block[0] == 1:
@@ -107,8 +121,15 @@ def _from_panels(x: Array, word: int) -> Array:
     return x.reshape(-1, x.shape[-1] // word, PANEL, word).swapaxes(1, 2).reshape(x.shape)
 
 
+def _take_rows(x: Array, indices: Array, panel_word: int | None) -> Array:
+    if panel_word is None:
+        return x[indices]
+    panels = x.reshape(-1, x.shape[1] // panel_word, PANEL, panel_word)
+    return panels[indices // PANEL, :, indices % PANEL].reshape(len(indices), x.shape[1])
+
+
 def storage_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """The type in which to hold an array that will be sliced or updated.
+    """Returns the type in which to hold an array that will be sliced or updated.
 
     XLA's CPU compiler widens a whole bfloat16 array to take one slice of it, so those are
     held as their bits.

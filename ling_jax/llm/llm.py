@@ -2,49 +2,33 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
 from ling_jax.chat.messages import Message, Tool
-from ling_jax.checkpoint.assets import read_assets
-from ling_jax.checkpoint.load import load_model
-from ling_jax.checkpoint.location import locate
 from ling_jax.checkpoint.quantise import resolve_width
-from ling_jax.config import Config, read_config
-from ling_jax.engine.compile_cache import use_compile_cache
-from ling_jax.engine.engine import Engine
-from ling_jax.engine.limits import MAX_DRAFTS, Limits, sequence_bytes, size_caches
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
-from ling_jax.kernels.backend import check_backend, resolve_backend
-from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.backend import check_backend, dtype_name
+from ling_jax.llm import loading, options
 from ling_jax.llm.outputs import Output, Stream
-from ling_jax.llm.prompts import Conversation, Prompt, PromptEncoder, as_conversation
+from ling_jax.llm.prompts import Conversation, Prompt, as_conversation
 from ling_jax.llm.request_builder import RequestBuilder
-from ling_jax.model import Ling, extents
-from ling_jax.models.ling3.chat import CHAT_FORMAT
+from ling_jax.models.abstract import extents
 from ling_jax.sampling import SamplingParams, whole_number
 from sharding import Layout, hosts, parse_layout
-from sharding.devices import make_mesh
-
-DTYPES = ("bfloat16", "float32")
-DEFAULT_MAX_MODEL_LEN = 32768
-MAX_NUM_SEQS, MAX_PREFILL_CHUNK = 4096, 65536
 
 
 class LLM:
-    """A Ling-3.0 checkpoint, ready to generate.
+    """A checkpoint of any registered family, ready to generate.
 
     Args:
         model: A checkpoint's folder or hub id. None is the bundled demo model.
         backend: `cpu`, `xla`, `pallas`, `ascend` or `auto`.
-        dtype: Of matmul operands and the latent cache: `bfloat16` or `float32`.
+        dtype: The type of matmul operands and paged caches: `bfloat16` or `float32`.
         layout: `a2`, `a3`, a string such as `dp=2,tp=4,ep=8`, or a `sharding.Layout`. None is one
             device. On a CPU its devices are made here, if JAX has not computed anything yet.
         quantize: `int8` or `int4`, to quantise the checkpoint's float matrices as they load.
@@ -58,7 +42,7 @@ class LLM:
         prefill_chunk: The most prompt tokens in one step, for each data-parallel replica.
         drafts: The tokens, 0 to 3, that the MTP layer guesses for each step to check.
         prefix_caching: Keep computed prefixes, for later prompts that begin with them.
-        cache_bytes: The memory on each device for latent pages and state slots. By default there
+        cache_bytes: The memory on each device for cache pages and state slots. By default there
             are pages for 32,768 tokens or one full context, and up to 1 GiB of saved states.
         coordinator, num_processes, process_id: Spread the layout over several processes, which all
             make the same calls. `coordinator` is the `host:port` at which process 0 listens.
@@ -89,44 +73,38 @@ class LLM:
         _before_loading: Callable[[Callable[[Prompt], list[int]]], object] | None = None,
     ) -> None:
         check_backend(backend)
-        self.dtype = _dtype_name(dtype)
-        self.layout, width = parse_layout(layout), resolve_width(quantize)
-        emulated = _chip(backend, chip, self.layout)
-        location = locate(model)
-        config = read_config(location.folder / "config.json", rope_scaling)
+        self.dtype = dtype_name(dtype)
+        self.layout = parse_layout(layout)
+        width = resolve_width(quantize)
+        emulated = options.emulated_chip(backend, chip, self.layout)
+        checkpoint = loading.read_checkpoint(model, rope_scaling)
+        config = checkpoint.config
         self.layout.check(extents(config))
-        limits = replace(
-            _limits(config, max_model_len, max_num_seqs, prefill_chunk, drafts, cache_bytes),
-            replicas=self.layout.dp,
-            prefix_caching=bool(prefix_caching),
+        limits = options.engine_limits(
+            config,
+            self.layout,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            prefill_chunk=prefill_chunk,
+            drafts=drafts,
+            prefix_caching=prefix_caching,
+            cache_bytes=cache_bytes,
         )
-        _check_drafts(location.name, config, limits)
-        self._assets = read_assets(location.folder, config, CHAT_FORMAT)
+        options.check_drafts(checkpoint.location.name, config, limits)
+        self._assets = checkpoint.assets
 
-        _join(coordinator, num_processes, process_id, peer_timeout)
+        options.join_processes(coordinator, num_processes, process_id, peer_timeout)
         with hosts.together(config, limits, str(self.layout), backend, self.dtype, width):
-            mesh = make_mesh(self.layout)
-            self.backend = resolve_backend(backend)
-            ops = Operations(self.backend, jnp.dtype(self.dtype), self.layout, mesh)
-            ops.check_gate(config.kda_lower_bound)
-            use_compile_cache()
-            described = Ling(config, ops)
-            self._encoder = PromptEncoder(
-                location.name,
-                self._assets,
-                config.vocab_size,
-                limits.max_model_len,
-                config.context_length,
-                partial(sequence_bytes, described, limits.drafts),
-            )
+            described = loading.describe_on_devices(config, backend, self.dtype, self.layout)
+            self.backend = described.backend
+            self._encoder = loading.prompt_encoder(checkpoint, described, limits)
             if _before_loading:  # the command line checks its prompts
                 _before_loading(self.encode)
             seeds = np.random.SeedSequence(hosts.shared_entropy())
             self._request_builder = RequestBuilder(self._encoder, seeds)
-            size = size_caches(described, limits)
-            self._model = load_model(location, config, ops, size, width)
-            _check_drafts(location.name, self._model.config, limits)  # its tensors may be missing
-            self._engine = Engine(self._model, size, limits, emulated)
+            self._model, self._engine = loading.start_engine(
+                checkpoint, described, limits, width, emulated
+            )
 
     @property
     def compile_seconds(self) -> float:
@@ -212,55 +190,3 @@ def _is_one_prompt(prompts: Any) -> bool:
         return True
     is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
     return getattr(prompts, "ndim", None) == 1 or (is_list and isinstance(prompts[0], Integral))
-
-
-def _join(coordinator: str | None, count: int | None, own: int | None, timeout: float) -> None:
-    if coordinator is not None and count is not None and own is not None:
-        hosts.join(coordinator, count, own, timeout)
-    elif (coordinator, count, own) != (None, None, None):
-        raise LingError("coordinator, num_processes and process_id go together. Give all three.")
-
-
-def _dtype_name(dtype: Any) -> str:
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
-    if name not in DTYPES:
-        raise LingError(f"dtype is {name!r}. Choose {' or '.join(DTYPES)}.")
-    return name
-
-
-def _chip(backend: str, chip: str | ascend.Chip | None, layout: Layout) -> ascend.Chip | None:
-    if backend != "ascend":
-        if chip is not None:
-            raise LingError(f"A chip is for the ascend backend, not {backend}. Choose that too.")
-        return None
-    try:
-        with ascend.emulate(chip or ascend.current_chip() or layout.topology.chip):
-            return ascend.current_chip()
-    except ascend.AscendError as error:
-        raise LingError(str(error)) from None
-
-
-def _check_drafts(name: str, config: Config, limits: Limits) -> None:
-    if limits.drafts and not config.num_nextn_predict_layers:
-        raise LingError(f"{name} has no MTP layer, so it cannot draft. Leave drafts at 0.")
-
-
-def _limits(
-    config: Config, length: int | None, sequences: int, chunk: int, drafts: int, memory: int | None
-) -> Limits:
-    def checked(name: str, value: int, most: int, why: str = "", least: int = 1) -> int:
-        if whole_number(name, value, least) > most:
-            raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
-        return int(value)
-
-    context = config.context_length
-    length = min(context, DEFAULT_MAX_MODEL_LEN) if length is None else length
-    return Limits(
-        checked(
-            "max_model_len", length, context, ", the model's context. rope_scaling stretches that"
-        ),
-        checked("max_num_seqs", sequences, MAX_NUM_SEQS),
-        checked("prefill_chunk", chunk, MAX_PREFILL_CHUNK),
-        drafts=checked("drafts", drafts, MAX_DRAFTS, least=0),
-        cache_bytes=None if memory is None else whole_number("cache_bytes", memory, 1),
-    )

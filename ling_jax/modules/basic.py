@@ -1,96 +1,138 @@
-"""Parameters, projections and norms. Modules are built as shapes, and filled in by a loader."""
-
-from typing import Any
+"""Projections, embeddings and norms."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from ling_jax.kernels.operations import Operations
-from ling_jax.kernels.weight import Weight
-from sharding.axes import named_sharding
+from ling_jax.kernels.dense.api import project, project_all
+from ling_jax.modules.base import Module
+from ling_jax.modules.parameters import (
+    ONES,
+    PROJECTION,
+    SLICED,
+    ZEROS,
+    Uniform,
+    Usage,
+    float32_parameter,
+    matrix,
+)
+from sharding.layout import Extent
+from sharding.partitioning import PartialSum
 
-Axis = tuple[str | None, int]  # a logical name and a size
-
-
-class Matrix(nnx.Param[Weight]):
-    """A parameter that holds a `Weight`, in whichever format the checkpoint suits."""
-
-
-class IndexedMatrix(Matrix):
-    """A matrix that is read in slices: by token, by expert or by head."""
-
-
-def matrix(*axes: Axis, kind: type[Matrix] = Matrix) -> Matrix:
-    names, shape = zip(*axes, strict=True)
-    return kind(Weight(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names))
+# The logits are more sensitive to rounding than any other product.
+_TIED = Usage(indexed=True, narrowest="int8")
 
 
-def float32_parameter(*axes: Axis) -> nnx.Param[Any]:
-    """A small parameter that is never rounded."""
-    names, shape = zip(*axes, strict=True)
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names)
+class Linear(Module):
+    """A projection from [..., in_features] to float32 [..., out_features].
 
+    Args:
+        axes: The logical names of the input and the output. If a layout splits the output, each
+            rank computes its own columns. If it splits the input, the ranks' sums are all-reduced.
+        usage: How the matrix is read, if not only by this module.
+    """
 
-def cache_array(ops: Operations, dtype: DTypeLike, *axes: Axis) -> Any:
-    names, shape = zip(*axes, strict=True)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=named_sharding(ops.mesh, names))
-
-
-class Linear(nnx.Module):
     def __init__(
         self,
-        ops: Operations,
-        inputs: Axis,
-        outputs: Axis,
-        bias: bool = False,
-        kind: type[Matrix] = Matrix,
+        in_features: int,
+        out_features: int,
+        *,
+        axes: tuple[str | None, str | None] = (None, None),
+        use_bias: bool = False,
+        usage: Usage = PROJECTION,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.ops = ops
-        self.weight = matrix(outputs, inputs, kind=kind)
-        self.bias = float32_parameter(outputs) if bias else None
+        self.in_axis, self.out_axis = axes
+        inputs = self.in_axis, in_features
+        outputs = self.out_axis, out_features
+        self.weight = matrix(outputs, inputs, usage=usage, rngs=rngs)
+        self.bias = float32_parameter(outputs, initialiser=ZEROS, rngs=rngs) if use_bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = self.ops.add_terms(self.term(x), self.weight.get_value().axes[1])
-        return y if self.bias is None else y + self.bias[...]
+        tokens = x.reshape(-1, x.shape[-1])
+        y = self.partitioning.all_reduce(self.partial_sum(tokens), wire=self.dtype)
+        return self.finish(y).reshape(*x.shape[:-1], -1)
 
-    def term(self, x: Array) -> Array:
-        """The product over this rank's inputs alone, without the bias."""
-        return self.ops.project(x, self.weight.get_value())
+    def partial_sum(self, x: Array) -> PartialSum:
+        """Multiplies x [tokens, in] over this rank's inputs alone, without the bias."""
+        product = project(x, self.weight.get_value(), self.dtype, self.backend)
+        return self.partitioning.partial_sum(product, self.in_axis)
+
+    def finish(self, product: Array) -> Array:
+        """Adds the bias to a complete product [tokens, out]."""
+        y = product if self.bias is None else product + self.bias[...]
+        return self.partitioning.constrain(y, self.out_axis)
 
 
 def project_together(x: Array, *layers: Linear) -> list[Array]:
-    """For layers that all read the whole of x. A backend may then make one pass of them."""
-    products = layers[0].ops.project_all(x, [layer.weight.get_value() for layer in layers])
-    pairs = zip(products, layers, strict=True)
-    return [y if layer.bias is None else y + layer.bias[...] for y, layer in pairs]
+    """Applies several layers to the same x [tokens, in], which a backend may read only once."""
+    first = layers[0]
+    weights = [layer.weight.get_value() for layer in layers]
+    products = project_all(x, weights, first.dtype, first.backend)
+    results = []
+    for layer, product in zip(layers, products, strict=True):
+        partial_sum = layer.partitioning.partial_sum(product, layer.in_axis)
+        results.append(layer.finish(layer.partitioning.all_reduce(partial_sum, wire=layer.dtype)))
+    return results
 
 
-class Embedding(nnx.Module):
-    def __init__(self, ops: Operations, vocab_size: int, hidden_size: int) -> None:
-        self.ops = ops
-        self.weight = matrix(("vocab", vocab_size), ("embed", hidden_size), kind=IndexedMatrix)
+class Embedding(Module):
+    """A table from token ids [...] to float32 [..., hidden_size].
 
+    Args:
+        is_tied: The table is also the output head, so `attend` will be called.
+    """
+
+    def __init__(
+        self, vocab_size: int, hidden_size: int, *, is_tied: bool = False, rngs: nnx.Rngs
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.weight = matrix(
+            ("vocab", vocab_size),
+            ("embed", hidden_size),
+            usage=_TIED if is_tied else SLICED,
+            initialiser=Uniform(-1.5, 1.5),
+            rngs=rngs,
+        )
+
+    @jax.named_scope("embedding")
     def __call__(self, token_ids: Array) -> Array:
-        return self.ops.embed(token_ids, self.weight.get_value())
+        table = self.weight.get_value()
+        owner, row = jnp.divmod(token_ids.reshape(-1), table.shape[0])
+        is_own = owner == self.partitioning.group("vocab").index()
+        own = jnp.where(is_own[:, None], table.take_rows(row).astype(jnp.float32), 0)
+        partial_sum = self.partitioning.partial_sum(own, "vocab")
+        embedded = self.partitioning.all_reduce(partial_sum, wire=self.dtype)
+        return embedded.reshape(*token_ids.shape, -1)
+
+    def attend(self, x: Array) -> Array:
+        """Maps x [tokens, hidden_size] to the logits of this rank's part of the vocabulary."""
+        return project(x, self.weight.get_value(), self.dtype, self.backend)
+
+    def extents(self) -> list[Extent]:
+        return [Extent("vocab", self.vocab_size, "tokens of the vocabulary")]
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, axis: Axis, epsilon: float) -> None:
-        self.weight = float32_parameter(axis)
+class RMSNorm(Module):
+    """Root-mean-square normalisation over the last axis (Zhang and Sennrich, arXiv:1910.07467)."""
+
+    def __init__(self, features: int, *, epsilon: float = 1e-6, rngs: nnx.Rngs) -> None:
         self.epsilon = epsilon
+        self.weight = float32_parameter((None, features), initialiser=ONES, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
+        x = x.astype(jnp.float32)
         mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
         return x * lax.rsqrt(mean_square + self.epsilon) * self.weight[...]
 
 
 class LayerNorm(RMSNorm):
-    def __init__(self, axis: Axis, epsilon: float) -> None:
-        super().__init__(axis, epsilon)
-        self.bias = float32_parameter(axis)
+    """Layer normalisation over the last axis, with a bias."""
+
+    def __init__(self, features: int, *, epsilon: float = 1e-6, rngs: nnx.Rngs) -> None:
+        super().__init__(features, epsilon=epsilon, rngs=rngs)
+        self.bias = float32_parameter((None, features), initialiser=ZEROS, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return super().__call__(x - x.mean(axis=-1, keepdims=True)) + self.bias[...]

@@ -1,64 +1,97 @@
-"""Sparse attention's indexer, by whose scores each token chooses the latents that it will read."""
+"""The indexer of DeepSeek Sparse Attention (DeepSeek-V3.2, arXiv:2512.02556).
 
-from dataclasses import replace
+Each token scores every earlier one cheaply, and attention then reads only the best.
+"""
+
+from collections.abc import Mapping
+from functools import partial
 
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
 from jax import Array
 
-from ling_jax.config import Config
-from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.context_parallel import Context
+from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
 from ling_jax.kernels.sparse.attention import Index
-from ling_jax.kernels.weight import storage_dtype
-from ling_jax.modules.basic import LayerNorm, Linear, cache_array, float32_parameter, matrix
-from ling_jax.modules.step import CacheSize, MlaCache, Step
+from ling_jax.kernels.sparse.keys import pool_keys
+from ling_jax.modules.base import Module
+from ling_jax.modules.basic import LayerNorm, Linear
+from ling_jax.modules.cache import CacheSpec, per_page, per_sequence
+from ling_jax.modules.parameters import UNQUANTISED, fan_in_uniform, float32_parameter, matrix
+from ling_jax.modules.step import Step
 
 
-class Indexer(nnx.Module):
-    """All of a token's heads read the same latents, so every tp rank has the whole of it."""
+class Indexer(Module):
+    """The part of a sparse `MLA` layer that chooses which latents each token reads.
 
-    def __init__(self, config: Config, ops: Operations) -> None:
-        assert config.dsa
-        self.dsa, self.ops = config.dsa, ops
-        heads, width, pool = self.dsa.index_n_heads, self.dsa.index_head_dim, self.dsa.index_kpool
-        embed, key = ("embed", config.hidden_size), (None, width)
-        q_latent = ("latent", config.q_lora_rank or config.hidden_size)
-        self.wq_b = Linear(ops, q_latent, (None, heads * width))
-        self.wk, self.k_norm = Linear(ops, embed, key), LayerNorm(key, config.rms_norm_eps)
-        self.weights_proj = Linear(ops, embed, (None, heads))
+    All of a token's heads read the same latents, so every tp rank has the whole indexer.
+
+    Args:
+        query_size: The width of MLA's query latent, or `hidden_size` where it has none.
+        top_k: The most tokens that a query attends to.
+        pool: The tokens in a block that shares one key.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        query_size: int,
+        *,
+        num_heads: int = 32,
+        head_dim: int = 128,
+        top_k: int = 2048,
+        pool: int = 1,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_heads = num_heads
+        self.head_dim = head_dim
+        self.top_k = top_k
+        self.pool = pool
+        linear = partial(Linear, usage=UNQUANTISED, rngs=rngs)
+        self.wq_b = linear(query_size, num_heads * head_dim, axes=("latent", None))
+        self.wk = linear(hidden_size, head_dim, axes=("embed", None))
+        self.k_norm = LayerNorm(head_dim, epsilon=epsilon, rngs=rngs)
+        self.weights_proj = linear(hidden_size, num_heads, axes=("embed", None))
         if pool > 1:
-            self.index_kpool_compress_gate = matrix(key, embed)
-            self.index_kpool_compress_ape = float32_parameter((None, pool), key)
-
-    def __call__(
-        self, x: Array, q_latent: Array, step: Step, cache: MlaCache
-    ) -> tuple[Index, MlaCache]:
-        """`q_latent` is MLA's normalised query latent, or x where it has none."""
-        ops, heads, width = self.ops, self.dsa.index_n_heads, self.dsa.index_head_dim
-        keys, pages, recent = self.k_norm(self.wk(x)), cache.index_keys, cache.recent
-        assert pages is not None
-        if recent is None:
-            pages = ops.append_keys(keys, pages, step.rows, step.page_table)
-        else:
-            gates = ops.project(x, self.index_kpool_compress_gate.get_value())
-            bias = self.index_kpool_compress_ape[...]
-            pages, recent = ops.append_pooled_keys(
-                keys, gates, bias, pages, recent, step.rows, step.page_table
+            key = None, head_dim
+            self.index_kpool_compress_gate = matrix(
+                key, ("embed", hidden_size), usage=UNQUANTISED, rngs=rngs
             )
-        q = rearrange(self.wq_b(q_latent), "t (head d) -> t head d", head=heads).astype(ops.dtype)
-        index = Index(q, self.weights_proj(x) * (heads * width) ** -0.5, pages, self.dsa.index_topk)
-        return index, replace(cache, index_keys=pages, recent=recent)
+            self.index_kpool_compress_ape = float32_parameter(
+                (None, pool), key, initialiser=fan_in_uniform(head_dim), rngs=rngs
+            )
 
-    def cache_shapes(self, size: CacheSize) -> tuple[Array, Array | None]:
-        """The ring outlasts a block by a step's drafts, so rejected ones need no undoing."""
-        ops, width, pool = self.ops, self.dsa.index_head_dim, self.dsa.index_kpool
-        pages = (
-            ("pages", size.pages),
-            (None, size.page_size // ops.layout.cp // pool),
-            (None, width),
-        )
-        ring = ("slots", size.slots), (None, pool + MAX_DECODE_TOKENS), (None, 2 * width)
-        recent = cache_array(ops, jnp.float32, *ring) if pool > 1 else None
-        return cache_array(ops, storage_dtype(ops.dtype), *pages), recent
+    def forward(
+        self, x: Array, q_latent: Array, step: Step, pages: Array, recent: Array | None
+    ) -> tuple[Index, Array | None]:
+        """Returns the step's index, whose keys are the updated `pages`, and the updated ring."""
+        context = Context(self.partitioning.ranks, step.rows, step.page_table, len(x))
+        keys = self.k_norm(self.wk(x))
+        if recent is None:
+            pages = context.append(pages, keys.astype(self.dtype))
+        else:
+            gate = self.index_kpool_compress_gate.get_value()
+            gates = project(x, gate, self.dtype, self.backend)
+            entries = context.gather_step(jnp.concatenate([keys, gates], axis=-1))
+            bias = self.index_kpool_compress_ape[...]
+            pooled, places, recent = pool_keys(entries, bias, recent, step.rows.whole or step.rows)
+            pages = context.write(pages, pooled.astype(self.dtype), places)
+        q = rearrange(self.wq_b(q_latent), "t (head d) -> t head d", head=self.num_heads)
+        weights = self.weights_proj(x) * (self.num_heads * self.head_dim) ** -0.5
+        return Index(q.astype(self.dtype), weights, pages, self.top_k), recent
+
+    def cache_spec(self) -> tuple[CacheSpec, CacheSpec | None]:
+        """Declares the keys and, if they are pooled, a ring of the last tokens' keys and gates.
+
+        The ring outlasts a block by a step's drafts, so rejected ones need no undoing.
+        """
+        key = None, self.head_dim
+        pages = per_page(key, dtype=self.dtype, content="index", tokens_per_entry=self.pool)
+        ring = (None, self.pool + MAX_DECODE_TOKENS), (None, 2 * self.head_dim)
+        return pages, per_sequence(*ring, content="index") if self.pool > 1 else None
+
+    def work_hints(self) -> Mapping[str, int]:
+        return {"gathered_tokens": self.top_k, "gathered_run": self.pool}

@@ -1,6 +1,11 @@
-"""The KDA layer: linear attention with a delta rule and a learned decay for each key channel."""
+"""Kimi Delta Attention (KDA; Kimi Linear, arXiv:2510.26692).
 
-from dataclasses import replace
+It is linear attention with a delta rule, and a learned decay for each key channel.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,115 +13,215 @@ from einops import rearrange
 from flax import nnx
 from jax import Array, lax
 
-from ling_jax.config import Config
-from ling_jax.kernels.operations import Operations
+from ling_jax.kernels import sequence_parallel
+from ling_jax.kernels.convolution import convolve
+from ling_jax.kernels.delta_rule.api import check_gate, kda_rows
 from ling_jax.kernels.rows import Rows
-from ling_jax.modules.basic import Linear, RMSNorm, cache_array, float32_parameter, project_together
-from ling_jax.modules.step import CacheSize, KdaCache, Step
+from ling_jax.modules.base import Module, StatefulModule
+from ling_jax.modules.basic import Linear, RMSNorm, project_together
+from ling_jax.modules.cache import CacheSpec, Leaf, per_sequence
+from ling_jax.modules.parameters import (
+    UNQUANTISED,
+    ZEROS,
+    Uniform,
+    fan_in_uniform,
+    float32_parameter,
+)
+from ling_jax.modules.step import Step
+from sharding.layout import Extent
+
+_DECAY_BIAS = Uniform(-7, -1)  # memories from a few hundred tokens long down to about one
+
+
+class Projections(NamedTuple):
+    """The inputs of the recurrence, before any convolution. Each is [tokens, channels]."""
+
+    q: Array
+    k: Array
+    v: Array
+    forget: Array
+    beta: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KdaCache(Generic[Leaf]):
+    """What KDA keeps for each sequence.
+
+    Attributes:
+        states: [slots, heads, key, value].
+        histories: The last q, k and v before their convolutions, [slots, width - 1, channels].
+        replay: The last speculative step's projections, [slots, 1 + drafts, channels].
+    """
+
+    states: Leaf
+    histories: tuple[Leaf, ...]
+    replay: tuple[Leaf, ...] = ()
 
 
 def l2_normalise(x: Array) -> Array:
-    """The epsilon is fixed, and is added to the sum of squares, not to their mean."""
+    """Scales the last axis to length 1. The epsilon is added to the sum of squares."""
     return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
 def log_decay(a: Array, a_log: Array, lower_bound: float | None) -> Array:
-    """The gate, from its pre-activation [tokens, heads, key] and `A_log` [heads]."""
+    """Computes the gate from its pre-activation [tokens, heads, key] and `A_log` [heads]."""
     rate = jnp.exp(a_log)[:, None]
     if lower_bound is None:
         return -rate * jax.nn.softplus(a)
     return lower_bound * jax.nn.sigmoid(rate * a)
 
 
-class ShortConvolution(nnx.Module):
-    def __init__(self, ops: Operations, channels: int, width: int) -> None:
-        self.ops = ops
-        self.weight = float32_parameter(("heads", channels), (None, 1), (None, width))
+class ShortConvolution(Module):
+    """A causal depthwise convolution over the last `width` tokens, followed by SiLU."""
 
-    def __call__(self, x: Array, history: Array, rows: Rows) -> tuple[Array, Array]:
+    def __init__(
+        self, channels: int, width: int, *, axis: str | None = None, rngs: nnx.Rngs
+    ) -> None:
+        axes = (axis, channels), (None, 1), (None, width)
+        self.weight = float32_parameter(*axes, initialiser=fan_in_uniform(width), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        """Convolves x [batch, time, channels] along time."""
+        batch, time, channels = x.shape
+        history = jnp.zeros((batch, self.weight.shape[-1] - 1, channels))
+        tokens = jnp.asarray(x, jnp.float32).reshape(-1, channels)
+        y, _ = self.forward(tokens, Rows.dense(batch, time), history)
+        return y.reshape(x.shape)
+
+    def forward(self, x: Array, rows: Rows, history: Array) -> tuple[Array, Array]:
+        """Convolves x [tokens, channels], and updates `history` [slots, width - 1, channels]."""
         taps = rearrange(self.weight[...], "channel 1 tap -> tap channel")
-        return self.ops.convolve(x, taps, history, rows)
+        kernel = partial(convolve, backend=self.backend)
+        return sequence_parallel.convolve(self.partitioning.ranks, kernel, x, taps, history, rows)
 
 
-class KDA(nnx.Module):
-    def __init__(self, config: Config, ops: Operations) -> None:
-        self.config, self.ops = config, ops
-        heads, width = config.num_attention_heads, config.head_dim
-        embed, channels = ("embed", config.hidden_size), ("heads", heads * width)
-        self.q_proj, self.k_proj, self.v_proj = (Linear(ops, embed, channels) for _ in "qkv")
-        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            ShortConvolution(ops, heads * width, config.short_conv_kernel_size) for _ in "qkv"
-        )
-        if config.no_kda_lora:
-            self.f_proj, self.g_proj = (Linear(ops, embed, channels) for _ in "fg")
+class KDA(StatefulModule[KdaCache[Array]]):
+    """A Kimi Delta Attention layer.
+
+    Args:
+        head_dim: The width of a head's keys, and of its values.
+        conv_size: The tokens that the short convolutions span.
+        lower_bound: The least log decay, which a sigmoid approaches. None is the unbounded
+            softplus gate.
+        low_rank_gates: The decay and output gates go through a bottleneck of `head_dim`.
+    """
+
+    scope = "kda"
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        head_dim: int,
+        *,
+        conv_size: int = 4,
+        lower_bound: float | None = -5.0,
+        low_rank_gates: bool = False,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_heads = num_heads
+        self.head_dim = head_dim
+        self.conv_size = conv_size
+        self.lower_bound = lower_bound
+        self.low_rank_gates = low_rank_gates
+        channels = num_heads * head_dim
+        to_heads = partial(Linear, hidden_size, axes=("embed", "heads"), rngs=rngs)
+        convolution = partial(ShortConvolution, channels, conv_size, axis="heads", rngs=rngs)
+
+        self.q_proj = to_heads(channels)
+        self.k_proj = to_heads(channels)
+        self.v_proj = to_heads(channels)
+        self.q_conv1d = convolution()
+        self.k_conv1d = convolution()
+        self.v_conv1d = convolution()
+        if low_rank_gates:
+            down = partial(Linear, hidden_size, head_dim, axes=("embed", "latent"), rngs=rngs)
+            up = partial(Linear, head_dim, channels, axes=("latent", "heads"), rngs=rngs)
+            self.f_a_proj = down()
+            self.f_b_proj = up()
+            self.g_a_proj = down()
+            self.g_b_proj = up()
         else:
-            self.f_a_proj, self.g_a_proj = (Linear(ops, embed, ("latent", width)) for _ in "fg")
-            self.f_b_proj, self.g_b_proj = (Linear(ops, ("latent", width), channels) for _ in "fg")
-        self.b_proj = Linear(ops, embed, ("heads", heads))
-        self.A_log = float32_parameter(("heads", heads))
-        self.dt_bias = float32_parameter(channels)
-        self.o_norm = RMSNorm((None, width), config.rms_norm_eps)
-        self.o_proj = Linear(ops, channels, embed)
+            self.f_proj = to_heads(channels)
+            self.g_proj = to_heads(channels)
+        self.b_proj = to_heads(num_heads, usage=UNQUANTISED)
+        self.A_log = float32_parameter(("heads", num_heads), initialiser=ZEROS, rngs=rngs)
+        self.dt_bias = float32_parameter(("heads", channels), initialiser=_DECAY_BIAS, rngs=rngs)
+        self.o_norm = RMSNorm(head_dim, epsilon=epsilon, rngs=rngs)
+        self.o_proj = Linear(channels, hidden_size, axes=("heads", "embed"), rngs=rngs)
 
-    def __call__(self, x: Array, step: Step, cache: KdaCache) -> tuple[Array, KdaCache]:
-        """x and the result are [tokens, embed]."""
-        is_direct = self.config.no_kda_lora
-        gates = (self.f_proj, self.g_proj) if is_direct else (self.f_a_proj, self.g_a_proj)
-        q, k, v, forget, gate = project_together(x, self.q_proj, self.k_proj, self.v_proj, *gates)
-        if not is_direct:
-            forget, gate = self.f_b_proj(forget), self.g_b_proj(gate)
-        projections = q, k, v, forget, self.b_proj(x)
-        mix = self._try if step.is_tentative else self._mix
-        o, cache = mix(projections, step.rows, cache)
+    def forward(
+        self, x: Array, step: Step, cache: KdaCache[Array]
+    ) -> tuple[Array, KdaCache[Array]]:
+        qkv = self.q_proj, self.k_proj, self.v_proj
+        if self.low_rank_gates:
+            q, k, v, forget, gate = project_together(x, *qkv, self.f_a_proj, self.g_a_proj)
+            forget = self.f_b_proj(forget)
+            gate = self.g_b_proj(gate)
+        else:
+            q, k, v, forget, gate = project_together(x, *qkv, self.f_proj, self.g_proj)
+        projections = Projections(q, k, v, forget, self.b_proj(x))
+        recur = self._recur_speculatively if step.is_speculative else self._recur
+        o, cache = recur(projections, step.rows, cache)
         y = self.o_norm(o) * jax.nn.sigmoid(self._by_head(gate))
         return self.o_proj(rearrange(y, "t head d -> t (head d)")), cache
 
-    def commit(self, rows: Rows, cache: KdaCache) -> KdaCache:
-        """Advances the cache over the first `rows.lengths` tokens of the last tentative step."""
-        kept = tuple(rearrange(x[rows.slots], "row t c -> (row t) c") for x in cache.journal)
-        return self._mix(kept, rows, cache)[1]
+    def commit(self, rows: Rows, cache: KdaCache[Array]) -> KdaCache[Array]:
+        """Replays the accepted tokens of the last speculative step onto the real states."""
+        replayed = (rearrange(x[rows.slots], "row t c -> (row t) c") for x in cache.replay)
+        _, cache = self._recur(Projections(*replayed), rows, cache)
+        return cache
 
-    def _mix(
-        self, projections: tuple[Array, ...], rows: Rows, cache: KdaCache
-    ) -> tuple[Array, KdaCache]:
-        """All that is recurrent: the convolutions and the delta rule."""
-        q, k, v, forget, b = projections
-        q, q_history = self.q_conv1d(q, cache.histories[0], rows)
-        k, k_history = self.k_conv1d(k, cache.histories[1], rows)
-        v, v_history = self.v_conv1d(v, cache.histories[2], rows)
-        q, k, v, a = map(self._by_head, (q, k, v, forget + self.dt_bias[...]))
+    def cache_spec(self, drafts: int) -> KdaCache[CacheSpec]:
+        heads = "heads", self.num_heads
+        channels = "heads", self.num_heads * self.head_dim
+        states = per_sequence(heads, (None, self.head_dim), (None, self.head_dim))
+        history = per_sequence((None, self.conv_size - 1), channels, content="history")
+        widths = (channels, channels, channels, channels, heads) if drafts else ()
+        replay = tuple(per_sequence((None, 1 + drafts), x, content="replay") for x in widths)
+        return KdaCache(states, (history,) * 3, replay)
 
-        bound = self.config.kda_lower_bound
-        g, beta = log_decay(a, self.A_log[...], bound), jax.nn.sigmoid(b)
-        inputs = l2_normalise(q), l2_normalise(k), v, g, beta
-        o, states = self.ops.kda(inputs, cache.states, rows, bound)
+    def extents(self) -> list[Extent]:
+        return [Extent("heads", self.num_heads, "attention heads")]
+
+    def check(self) -> None:
+        check_gate(self.lower_bound, self.backend)
+
+    def _recur(
+        self, projections: Projections, rows: Rows, cache: KdaCache[Array]
+    ) -> tuple[Array, KdaCache[Array]]:
+        """Runs all that is recurrent: the convolutions and the delta rule."""
+        q, q_history = self.q_conv1d.forward(projections.q, rows, cache.histories[0])
+        k, k_history = self.k_conv1d.forward(projections.k, rows, cache.histories[1])
+        v, v_history = self.v_conv1d.forward(projections.v, rows, cache.histories[2])
+        q, k, v, a = map(self._by_head, (q, k, v, projections.forget + self.dt_bias[...]))
+        g = log_decay(a, self.A_log[...], self.lower_bound)
+        inputs = l2_normalise(q), l2_normalise(k), v, g, jax.nn.sigmoid(projections.beta)
+
+        kernel = partial(
+            kda_rows, lower_bound=self.lower_bound, backend=self.backend, dtype=self.dtype
+        )
+        ranks = self.partitioning.ranks
+        o, states = sequence_parallel.kda(ranks, kernel, inputs, cache.states, rows)
         return o, replace(cache, states=states, histories=(q_history, k_history, v_history))
 
-    def _try(
-        self, projections: tuple[Array, ...], rows: Rows, cache: KdaCache
-    ) -> tuple[Array, KdaCache]:
-        """Mixes on a scratch copy of the rows' states, and writes down what `commit` will need.
+    def _recur_speculatively(
+        self, projections: Projections, rows: Rows, cache: KdaCache[Array]
+    ) -> tuple[Array, KdaCache[Array]]:
+        """Recurs on a scratch copy of the rows' states, and records what `commit` will replay.
 
-        A state cannot be cut back, and a token's projections are far smaller than a state is.
+        A state cannot be rolled back, and a token's projections are far smaller than a state is.
         """
-        scratch = jax.tree.map(lambda pool: pool[rows.slots], replace(cache, journal=()))
-        own = replace(rows, slots=jnp.arange(rows.count, dtype=jnp.int32))
-        journal = tuple(
+        scratch = jax.tree.map(lambda pool: pool[rows.slots], replace(cache, replay=()))
+        scratch_rows = replace(rows, slots=jnp.arange(rows.count, dtype=jnp.int32))
+        o, _ = self._recur(projections, scratch_rows, scratch)
+        replay = tuple(
             pool.at[rows.slots].set(rearrange(x, "(row t) c -> row t c", row=rows.count))
-            for pool, x in zip(cache.journal, projections, strict=True)
+            for pool, x in zip(cache.replay, projections, strict=True)
         )
-        return self._mix(projections, own, scratch)[0], replace(cache, journal=journal)
+        return o, replace(cache, replay=replay)
 
     def _by_head(self, x: Array) -> Array:
-        return rearrange(x, "t (head d) -> t head d", d=self.config.head_dim)
-
-    def cache_shapes(self, size: CacheSize) -> KdaCache:
-        heads, width = self.config.num_attention_heads, self.config.head_dim
-        slots, reach = ("slots", size.slots), (None, self.config.short_conv_kernel_size - 1)
-        states = slots, ("heads", heads), (None, width), (None, width)
-        history = cache_array(self.ops, jnp.float32, slots, reach, ("heads", heads * width))
-        journal = tuple(
-            cache_array(self.ops, jnp.float32, slots, (None, 1 + size.drafts), ("heads", channels))
-            for channels in ([heads * width] * 4 + [heads] if size.drafts else [])
-        )
-        return KdaCache(cache_array(self.ops, jnp.float32, *states), (history,) * 3, journal)
+        return rearrange(x, "t (head d) -> t head d", d=self.head_dim)

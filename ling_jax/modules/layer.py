@@ -1,36 +1,48 @@
-"""One layer of the stack: a token mixer, then a feed-forward, each behind a norm."""
-
-from typing import Any
+"""One layer of a decoder stack."""
 
 import jax
 from flax import nnx
 from jax import Array
 
-from ling_jax.config import Config
-from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.rows import Rows
+from ling_jax.modules.base import Cache, FeedForward, StatefulModule
 from ling_jax.modules.basic import RMSNorm
-from ling_jax.modules.kda import KDA
-from ling_jax.modules.mla import MLA
-from ling_jax.modules.moe import MLP, MoE
-from ling_jax.modules.step import LayerCache, Step
+from ling_jax.modules.cache import CacheSpecs
+from ling_jax.modules.step import Step
 
 
-class Layer(nnx.Module):
-    def __init__(self, config: Config, ops: Operations, index: int, mla: bool, dense: bool) -> None:
-        embed = ("embed", config.hidden_size)
-        self.input_layernorm = RMSNorm(embed, config.rms_norm_eps)
-        self.attention: Any = MLA(config, ops, index) if mla else KDA(config, ops)
-        self.post_attention_layernorm = RMSNorm(embed, config.rms_norm_eps)
-        self.mlp = (
-            MLP(config, ops, config.intermediate_size, None) if dense else MoE(config, ops, index)
-        )
+class DecoderLayer(StatefulModule[Cache]):
+    """A token mixer and then a feed-forward, each behind an RMS norm and added to the residual.
 
-    def __call__(self, h: Array, step: Step, cache: LayerCache) -> tuple[Array, LayerCache]:
-        # Profiles and plans divide their time by these names.
-        with jax.named_scope("mla" if isinstance(self.attention, MLA) else "kda"):
-            mixed, cache = self.attention(self.input_layernorm(h), step, cache)
-            h = h + mixed
-        with jax.named_scope("moe"):
-            x = self.post_attention_layernorm(h)
-            h = h + (self.mlp(x, step.rows) if isinstance(self.mlp, MoE) else self.mlp(x))
-        return h, cache
+    Args:
+        mixer: Such as `KDA`, `MLA` or `GQA`.
+        mlp: Such as `MLP` or `MoE`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        mixer: StatefulModule[Cache],
+        mlp: FeedForward,
+        *,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.input_layernorm = RMSNorm(hidden_size, epsilon=epsilon, rngs=rngs)
+        self.mixer = mixer
+        self.post_attention_layernorm = RMSNorm(hidden_size, epsilon=epsilon, rngs=rngs)
+        self.mlp = mlp
+
+    def forward(self, x: Array, step: Step, cache: Cache) -> tuple[Array, Cache]:
+        with jax.named_scope(self.mixer.scope):
+            mixed, cache = self.mixer.forward(self.input_layernorm(x), step, cache)
+            x = x + mixed
+        with jax.named_scope(self.mlp.scope):
+            x = x + self.mlp.forward(self.post_attention_layernorm(x), step.rows)
+        return x, cache
+
+    def cache_spec(self, drafts: int) -> CacheSpecs:
+        return self.mixer.cache_spec(drafts)
+
+    def commit(self, rows: Rows, cache: Cache) -> Cache:
+        return self.mixer.commit(rows, cache)

@@ -1,4 +1,9 @@
-"""Feed-forward layers: the dense MLP, and the mixture of experts with its grouped router."""
+"""The mixture of experts (MoE): a router, the routed experts, and an optional shared one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -6,91 +11,176 @@ from einops import rearrange
 from flax import nnx
 from jax import Array, lax
 
-from ling_jax.config import Config
-from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.operations import Operations
+from ling_jax.errors import LingError
+from ling_jax.kernels.dense.api import project_exactly
+from ling_jax.kernels.experts import reference
+from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
-from ling_jax.modules.basic import (
-    IndexedMatrix,
-    Linear,
-    float32_parameter,
-    matrix,
-    project_together,
-)
+from ling_jax.modules.base import FeedForward, Module
+from ling_jax.modules.mlp import MLP
+from ling_jax.modules.parameters import ZEROS, Usage, fan_in_uniform, float32_parameter, matrix
 from sharding import exchange
+from sharding.collectives import Group
+from sharding.layout import Extent
+from sharding.partitioning import PartialSum
 
 
-class MLP(nnx.Module):
-    def __init__(self, config: Config, ops: Operations, width: int, limit: float | None) -> None:
-        embed, hidden = ("embed", config.hidden_size), ("mlp", width)
-        self.gate_proj, self.up_proj = Linear(ops, embed, hidden), Linear(ops, embed, hidden)
-        self.down_proj = Linear(ops, hidden, embed)
-        self.limit = limit
+@dataclass(frozen=True)
+class Routing:
+    """How a router turns its logits into experts and weights.
 
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(self.hidden(x))
+    Attributes:
+        score: A softmax over all the experts, or a sigmoid of each.
+        use_bias: A bias on each score steers the choice and stays out of the weights. It balances
+            the load with no auxiliary loss (DeepSeek-V3, arXiv:2412.19437).
+        groups, top_groups: The experts form equal groups, each scored by its best two, and only
+            those of the best groups can be chosen.
+        normalise: Divide the chosen experts' scores by their sum.
+        scale: A factor on the weights.
+    """
 
-    def hidden(self, x: Array) -> Array:
-        gate, up = project_together(x, self.gate_proj, self.up_proj)
-        return swiglu(gate, up, self.limit)
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    use_bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    normalise: bool = True
+    scale: float = 1.0
 
 
-class Router(nnx.Module):
-    def __init__(self, config: Config, ops: Operations) -> None:
-        self.config, self.ops = config, ops
-        self.weight = float32_parameter((None, config.num_experts), ("embed", config.hidden_size))
-        self.expert_bias = float32_parameter((None, config.num_experts))
+_SOFTMAX = Routing()
+
+
+class Router(Module):
+    """Chooses each token's experts, in float32 whatever the model's type."""
+
+    def __init__(
+        self, hidden_size: int, num_experts: int, top_k: int, routing: Routing, *, rngs: nnx.Rngs
+    ) -> None:
+        self.top_k = top_k
+        self.routing = routing
+        experts = None, num_experts
+        self.weight = float32_parameter(
+            experts, ("embed", hidden_size), initialiser=fan_in_uniform(hidden_size), rngs=rngs
+        )
+        if routing.use_bias:
+            self.expert_bias = float32_parameter(experts, initialiser=ZEROS, rngs=rngs)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
-        """Each token's experts and their weights, both [tokens, k]. All in float32."""
-        config = self.config
-        scores = jax.nn.sigmoid(self.ops.project_exactly(x, self.weight[...]))
-        # The bias steers the choice, and stays out of the weights.
-        biased = lax.stop_gradient(scores + self.expert_bias[...])
-        groups = rearrange(biased, "t (group e) -> t group e", group=config.n_group)
-        _, best_groups = lax.top_k(lax.top_k(groups, 2)[0].sum(-1), config.topk_group)
-        kept = (best_groups[..., None] == jnp.arange(config.n_group)).any(axis=1)
-        candidates = jnp.where(kept[..., None], groups, -jnp.inf).reshape(biased.shape)
-        _, chosen = lax.top_k(candidates, config.num_experts_per_tok)
+        """Maps x [tokens, hidden] to each token's experts and their weights, both [tokens, k]."""
+        routing = self.routing
+        logits = project_exactly(x, self.weight[...], self.backend)
+        scores = jax.nn.softmax(logits) if routing.score == "softmax" else jax.nn.sigmoid(logits)
+        merits = lax.stop_gradient(scores + self.expert_bias[...] if routing.use_bias else scores)
+        if routing.top_groups < routing.groups:
+            merits = self._within_best_groups(merits)
+        _, chosen = lax.top_k(merits, self.top_k)
 
         weights = jnp.take_along_axis(scores, chosen, axis=-1)
-        if config.num_experts_per_tok > 1:
+        if routing.normalise:
             weights /= weights.sum(-1, keepdims=True) + 1e-20
-        return chosen, weights * config.routed_scaling_factor
+        return chosen, weights * routing.scale
+
+    def _within_best_groups(self, merits: Array) -> Array:
+        groups = rearrange(merits, "t (group e) -> t group e", group=self.routing.groups)
+        best_two, _ = lax.top_k(groups, 2)
+        _, best_groups = lax.top_k(best_two.sum(-1), self.routing.top_groups)
+        is_kept = (best_groups[..., None] == jnp.arange(self.routing.groups)).any(axis=1)
+        return jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(merits.shape)
 
 
-class Experts(nnx.Module):
-    """Every routed expert's matrices, stacked."""
+class Experts(Module):
+    """Every routed expert's SwiGLU matrices, stacked."""
 
-    def __init__(self, config: Config, ops: Operations, limit: float | None) -> None:
-        self.ops, self.limit = ops, limit
-        experts, embed = ("experts", config.num_experts), ("embed", config.hidden_size)
-        hidden = ("expert_mlp", config.moe_intermediate_size)
-        self.gate_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
-        self.up_proj = matrix(experts, hidden, embed, kind=IndexedMatrix)
-        self.down_proj = matrix(experts, embed, hidden, kind=IndexedMatrix)
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        limit: float | None,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.limit = limit
+        embed = "embed", hidden_size
+        hidden = "expert_mlp", intermediate_size
+        stack = partial(matrix, ("experts", num_experts), usage=Usage(indexed=True), rngs=rngs)
+        self.gate_proj = stack(hidden, embed)
+        self.up_proj = stack(hidden, embed)
+        self.down_proj = stack(embed, hidden)
 
-    def __call__(self, x: Array, rows: Rows, route: exchange.Router) -> Array:
+    def partial_sum(self, x: Array, rows: Rows, route: exchange.Router) -> PartialSum:
+        """Dispatches x [tokens, hidden] to its experts, and combines their weighted outputs."""
         matrices = self.gate_proj.get_value(), self.up_proj.get_value(), self.down_proj.get_value()
-        return self.ops.mix_experts(x, rows, route, matrices, self.limit)
+        # XLA can partition a product with every expert, but not a loop over the chosen ones.
+        routed = partial(mix_experts, backend=self.backend)
+        form = reference.mix_experts if self.partitioning.is_auto else routed
+        mix = partial(form, matrices=matrices, limit=self.limit, dtype=self.dtype)
+        experts = exchange.LocalExperts(matrices[0].shape[0], mix)
+
+        # Where the sp ranks hold the same tokens, each takes a share, so that all get one result.
+        layout = self.partitioning.ranks
+        sharers = Group(layout, ()) if rows.whole else exchange.expert_ranks(layout, "sp")
+        own = sharers.local_shard(x)
+        is_real = sharers.local_shard(rows.locate(len(x)).is_real)
+        term = exchange.mix_across_ranks(layout, own, is_real, route, experts, self.dtype)
+        term = sharers.all_gather(term)[: len(x)]
+        return self.partitioning.partial_sum(term, "experts", "expert_mlp")
 
 
-class MoE(nnx.Module):
-    def __init__(self, config: Config, ops: Operations, layer: int) -> None:
-        routed_limit, shared_limit = config.swiglu_limits(layer)
-        self.ops, self.num_experts = ops, config.num_experts
-        self.gate = Router(config, ops)
-        self.experts = Experts(config, ops, routed_limit)
-        width = config.shared_expert_size
-        self.shared_experts = MLP(config, ops, width, shared_limit) if width else None
+class MoE(FeedForward):
+    """A mixture-of-experts layer over [..., hidden_size]. No token is ever dropped.
 
-    def __call__(self, x: Array, rows: Rows) -> Array:
-        """x and the result are [tokens, embed]. Padding goes to no expert."""
-        term = self.experts(x, rows, self._route)
-        if shared := self.shared_experts:  # one sum across the ranks serves both
-            term += shared.down_proj.term(shared.hidden(x))
-        return self.ops.add_terms(term, "mlp")
+    Args:
+        intermediate_size: The hidden dimension of each routed expert.
+        top_k: The experts that each token uses.
+        shared_size: The hidden dimension of an expert that every token uses, or 0 for none.
+        limit, shared_limit: The SwiGLU limits of the routed and the shared experts, as in `MLP`.
+    """
 
-    def _route(self, x: Array, real: Array) -> tuple[Array, Array]:
+    scope = "moe"
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        routing: Routing = _SOFTMAX,
+        shared_size: int = 0,
+        limit: float | None = None,
+        shared_limit: float | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        candidates = num_experts // routing.groups * routing.top_groups
+        if not 1 <= top_k <= candidates:
+            raise LingError(
+                f"top_k is {top_k}, but a token has {candidates} experts to choose from."
+            )
+        self.intermediate_size = intermediate_size
+        self.num_experts = num_experts
+        self.gate = Router(hidden_size, num_experts, top_k, routing, rngs=rngs)
+        self.experts = Experts(hidden_size, intermediate_size, num_experts, limit, rngs=rngs)
+        self.shared_experts = (
+            MLP(hidden_size, shared_size, limit=shared_limit, rngs=rngs) if shared_size else None
+        )
+
+    def forward(self, x: Array, rows: Rows) -> Array:
+        sums = [self.experts.partial_sum(x, rows, self._route)]
+        if shared := self.shared_experts:
+            sums.append(shared.down_proj.partial_sum(shared.activations(x)))
+        return self.partitioning.all_reduce(*sums, wire=self.dtype)
+
+    def extents(self) -> list[Extent]:
+        return [
+            Extent("experts", self.num_experts, "experts"),
+            Extent("expert_mlp", self.intermediate_size, "channels of an expert"),
+        ]
+
+    def work_hints(self) -> Mapping[str, int]:
+        return {"experts_per_token": self.gate.top_k}
+
+    def _route(self, x: Array, is_real: Array) -> tuple[Array, Array]:
+        """Sends padding to no expert."""
         chosen, weights = self.gate(x)
-        return jnp.where(real[:, None], chosen, self.num_experts), weights
+        return jnp.where(is_real[:, None], chosen, self.num_experts), weights

@@ -1,58 +1,113 @@
-"""Rotary position embedding over adjacent pairs of channels, with YaRN."""
+"""Rotary position embedding (RoPE; Su et al., arXiv:2104.09864), and its long-context scalings."""
 
 import math
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax import Array
 
-from ling_jax.config import Config, Yarn
+
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN (Peng et al., arXiv:2309.00071), which slows only the pairs of long wavelength."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        """Ramps up between the pairs that turn `beta_fast` and `beta_slow` times in the context."""
+        width = 2 * len(frequencies)
+
+        def pair_that_turns(turns: float) -> float:
+            wavelengths = self.original_max_position_embeddings / (2 * math.pi * turns)
+            return width * math.log(wavelengths) / (2 * math.log(theta))
+
+        low = max(math.floor(pair_that_turns(self.beta_fast)), 0)
+        high = min(math.ceil(pair_that_turns(self.beta_slow)), width - 1)
+        return np.clip((np.arange(len(frequencies)) - low) / max(high - low, 1e-3), 0, 1)
+
+    @property
+    def amplitude(self) -> float:
+        """The factor on the rotated channels of both queries and keys."""
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._temperature(self.mscale) / self._temperature(self.mscale_all_dim)
+        return self._temperature(1.0)
+
+    @property
+    def score_factor(self) -> float:
+        """The factor that latent attention puts on its whole scores besides."""
+        return self._temperature(self.mscale_all_dim) ** 2 if self.mscale_all_dim else 1.0
+
+    def _temperature(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(self.factor)
 
 
-def rotate(x: Array, positions: Array, config: Config) -> Array:
-    """Turns x [tokens, heads, rotary] by each token's position."""
-    angle = positions.astype(jnp.float32)[:, None, None] * _frequencies(config)
-    cos, sin = (f(angle) * _amplitude(config.yarn) for f in (jnp.cos, jnp.sin))
-    even, odd = rearrange(x, "t head (pair member) -> member t head pair", member=2)
-    turned = jnp.stack([even * cos - odd * sin, odd * cos + even * sin])
-    return rearrange(turned, "member t head pair -> t head (pair member)")
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's scaling, whose ramp is linear in the turns made over the original context."""
+
+    factor: float
+    original_max_position_embeddings: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
+        ramp = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+        return np.clip(ramp, 0, 1)
 
 
-def score_scale(config: Config) -> float:
-    scale = 1 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
-    if config.yarn and config.yarn.mscale_all_dim:
-        scale *= _mscale(config.yarn, config.yarn.mscale_all_dim) ** 2
-    return scale
+@dataclass(frozen=True)
+class LinearScaling:
+    """Position interpolation (Chen et al., arXiv:2306.15595), which slows every pair alike."""
+
+    factor: float
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return np.ones_like(frequencies)
 
 
-def _frequencies(config: Config) -> np.ndarray:
-    width, theta, yarn = config.qk_rope_head_dim, config.rope_theta, config.yarn
-    pair = np.arange(width // 2)
-    frequencies = theta ** (-2 * pair / width)
-    if yarn:
-        # The pairs that turn `beta_fast` and `beta_slow` times over the original context.
-        fast, slow = (
-            width
-            * math.log(yarn.original_max_position_embeddings / (2 * math.pi * turns))
-            / (2 * math.log(theta))
-            for turns in (yarn.beta_fast, yarn.beta_slow)
-        )
-        low, high = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
-        ramp = np.clip((pair - low) / max(high - low, 1e-3), 0, 1)
-        frequencies = frequencies * (1 - ramp + ramp / yarn.factor)
-    return np.asarray(frequencies, np.float32)
+Scaling = Yarn | Llama3Scaling | LinearScaling
 
 
-def _amplitude(yarn: Yarn | None) -> float:
-    if yarn is None:
-        return 1.0
-    if yarn.attention_factor:
-        return yarn.attention_factor
-    if yarn.mscale and yarn.mscale_all_dim:
-        return _mscale(yarn, yarn.mscale) / _mscale(yarn, yarn.mscale_all_dim)
-    return _mscale(yarn, 1.0)
+@dataclass(frozen=True)
+class Rope:
+    """Rotates pairs of channels by angles in proportion to a token's position.
 
+    Attributes:
+        theta: The base of the frequencies. Pair j of `width` channels has theta^(-2j / width).
+        scaling: Divides some or all of the frequencies by its factor.
+        interleaved: Pairs are adjacent channels. Otherwise channel j pairs with j + width / 2.
+    """
 
-def _mscale(yarn: Yarn, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(yarn.factor)
+    theta: float = 10000.0
+    scaling: Scaling | None = None
+    interleaved: bool = False
+
+    def __call__(self, x: Array, positions: Array) -> Array:
+        """Rotates x [tokens, heads, width] by `positions` [tokens]."""
+        angle = positions.astype(jnp.float32)[:, None, None] * self.frequencies(x.shape[-1])
+        amplitude = self.scaling.amplitude if isinstance(self.scaling, Yarn) else 1.0
+        cos = jnp.cos(angle) * amplitude
+        sin = jnp.sin(angle) * amplitude
+        channels = "(pair member)" if self.interleaved else "(member pair)"
+        first, second = rearrange(x, f"t head {channels} -> member t head pair", member=2)
+        rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin])
+        return rearrange(rotated, f"member t head pair -> t head {channels}")
+
+    def frequencies(self, width: int) -> np.ndarray:
+        """Returns the angle by which each pair turns from one position to the next."""
+        frequencies = self.theta ** (-2 * np.arange(width // 2) / width)
+        if self.scaling:
+            share = self.scaling.slowed_share(frequencies, self.theta)
+            frequencies = frequencies * (1 - share + share / self.scaling.factor)
+        return np.asarray(frequencies, np.float32)

@@ -1,58 +1,46 @@
-"""What one forward pass is given: tokens, where each row stands, and the caches."""
+"""The inputs of one forward pass: its tokens, and where each sequence's caches are."""
 
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.rows import Rows
-
-PAGE_SIZE = 128  # the tokens in a rank's page
+from ling_jax.modules.cache import PAGE_SIZE, CacheSize
+from sharding.partitioning import Partitioning
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Step:
-    token_ids: Array  # [tokens], every row's tokens end to end, then padding
+    """A ragged batch of tokens.
+
+    Attributes:
+        token_ids: [tokens], every row's tokens end to end, then padding.
+        rows: Where each sequence's tokens are, how many it had before, and its state's slot.
+        page_table: [rows, pages], each row's pages in order.
+        is_speculative: Its rows end in drafts, so recurrent states must stay as they were until
+            `commit` is told how many were accepted.
+    """
+
+    token_ids: Array
     rows: Rows
-    page_table: Array  # [rows, pages] each row's latent pages, in order
-    # Its rows end in drafts. So recurrent states stay as they were, until `Ling.commit`.
-    is_tentative: bool = field(default=False, metadata={"static": True})
+    page_table: Array
+    is_speculative: bool = field(default=False, metadata={"static": True})
 
     @property
     def positions(self) -> Array:
-        """[tokens] each token's place in its own sequence."""
+        """Each token's place in its own sequence, as [tokens]."""
         row, offset, _ = self.rows.locate(self.token_ids.shape[0])
         return self.rows.positions[row] + offset
 
 
-@dataclass(frozen=True)
-class CacheSize:
-    """Of one data-parallel replica, whose steps number slots and pages from 0."""
-
-    slots: int
-    pages: int
-    page_size: int = PAGE_SIZE  # in tokens, of which each cp rank holds an equal run
-    drafts: int = 0  # the most in a row of a tentative step
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class KdaCache:
-    states: Array  # [slots, heads, key, value] float32
-    # q, k and v before their convolutions: [slots, width - 1, heads d]
-    histories: tuple[Array, ...]
-    # The last tentative step's projections, [slots, 1 + drafts, ...]. Empty without drafts.
-    journal: tuple[Array, ...] = ()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class MlaCache:
-    pages: Array  # [pages, page size, latent + rotary]
-    index_keys: Array | None = None  # a sparse layer's: [pages, page size / pool, width]
-    # If those are pooled, the last few tokens' keys and gates, in a ring: [slots, tokens, 2 width]
-    recent: Array | None = None
-
-
-LayerCache = KdaCache | MlaCache
+def dense_step(token_ids: Array, partitioning: Partitioning) -> tuple[Step, CacheSize]:
+    """Returns the step of [batch, time] new sequences, and the size of the caches that it needs."""
+    batch, time = token_ids.shape
+    page_size = PAGE_SIZE * partitioning.layout.cp
+    pages = batch * -(-time // page_size)
+    rows = Rows.dense(batch, time)
+    page_table = jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1)
+    return Step(token_ids.reshape(-1), rows, page_table), CacheSize(batch, pages, page_size)

@@ -5,10 +5,13 @@ import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+import jax
+
 from ling_jax.engine.limits import MAX_DRAFTS
-from ling_jax.modules.step import PAGE_SIZE
-from ling_jax.planner.inputs import PRESETS, Deployment, Workload
-from sharding import Layout, parse_layout
+from ling_jax.modules.cache import PAGE_SIZE
+from ling_jax.planner.inputs import Deployment, Workload
+from ling_jax.planner.tracing import deployed_model
+from sharding import parse_layout
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     words += _rope_scaling(deployment, "--rope-scaling", lambda x: x)
     drafts = min(workload.drafts, MAX_DRAFTS)
     words += _flags(drafts=drafts) if drafts else []
-    status = "It emulates the cards on a CPU, and has not been run on real weights."
+    status = "It emulates the cards on a CPU"
+    status += ", and has not been run on real weights." if deployment.preset else "."
     if drafts < workload.drafts:
         status += f" It drafts at most {MAX_DRAFTS} tokens."
     if deployment.chip.name == deployment.chip.base:
@@ -40,7 +44,7 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
     layout = deployment.layout
     words = ["vllm", "serve", _checkpoint(deployment), "--trust-remote-code"]
     words += _flags(tensor_parallel_size=layout.tp, data_parallel_size=layout.dp)
-    words += ["--enable-expert-parallel"] * (layout.ep > 1)
+    words += ["--enable-expert-parallel"] if layout.ep > 1 and deployment.has_experts else []
     words += _flags(prefill_context_parallel_size=layout.sp) if layout.sp > 1 else []
     words += _flags(decode_context_parallel_size=layout.cp) if layout.cp > 1 else []
     words += _rope_scaling(deployment, "--hf-overrides", lambda x: {"rope_scaling": x})
@@ -50,9 +54,11 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
         max_num_batched_tokens=workload.batched_tokens,
         block_size=PAGE_SIZE,
         gpu_memory_utilization=workload.memory_share,
-        mamba_ssm_cache_dtype="float32",
-        compilation_config=json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"}),
     )
+    caches = jax.tree.leaves(deployed_model(deployment).cache_spec())
+    if any(spec.content == "state" for spec in caches):
+        words += _flags(mamba_ssm_cache_dtype="float32")
+    words += _flags(compilation_config=json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"}))
     if workload.drafts:
         speculation = {"method": "mtp", "num_speculative_tokens": workload.drafts}
         words += _flags(speculative_config=json.dumps(speculation))
@@ -63,7 +69,9 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
         else "The official recipe's settings. It needs cann-recipes-infer's patches to 0.20.2."
     )
     return Command(
-        f"HCCL_BUFFSIZE=400 {shlex.join(words)}", not changes, " ".join([status, *_caveats(layout)])
+        f"HCCL_BUFFSIZE=400 {shlex.join(words)}",
+        not changes,
+        " ".join([status, *_caveats(deployment)]),
     )
 
 
@@ -80,13 +88,13 @@ def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], ob
 
 
 def _checkpoint(deployment: Deployment) -> str:
-    is_other_release = deployment.model in PRESETS.values() and deployment.weights != "bfloat16"
+    is_other_release = deployment.preset is not None and deployment.weights != "bfloat16"
     return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
 
 
 def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list[str]:
     same = {
-        "model": deployment.model == PRESETS["flash"],
+        "model": deployment.preset is not None and deployment.preset.has_vendor_recipe,
         "layout": deployment.layout in map(parse_layout, ("a2", "a3")),
         "chip": deployment.chip.hbm_gib == 64,
         "RoPE scaling": deployment.config.yarn is None,
@@ -97,9 +105,11 @@ def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list
     return [name for name, is_same in same.items() if not is_same]
 
 
-def _caveats(layout: Layout) -> list[str]:
+def _caveats(deployment: Deployment) -> list[str]:
+    layout = deployment.layout
     caveats = []
-    if layout.ep != layout.devices and (layout.ep > 1 or layout.dp > 1):
+    spreads_experts = deployment.has_experts and (layout.ep > 1 or layout.dp > 1)
+    if spreads_experts and layout.ep != layout.devices:
         caveats.append(
             f"vLLM spreads the experts over all {layout.devices} ranks, so it has no exact match "
             f"for ep={layout.ep}."
@@ -108,6 +118,8 @@ def _caveats(layout: Layout) -> list[str]:
         caveats.append("Its context parallelism is not known to work for this architecture.")
     if layout.exchange != layout.topology.exchange or layout.all_reduce != "flat":
         caveats.append("It chooses its own exchange and all-reduce.")
+    if layout.rules.overridden:
+        caveats.append("It has no option for sharding rules.")
     if layout.devices > layout.topology.devices // layout.topology.servers:
         caveats.append("Add vLLM's own options for several servers.")
     return caveats

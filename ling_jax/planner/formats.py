@@ -1,11 +1,12 @@
 """What the official checkpoint formats take in memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import Parameter
-from ling_jax.config import Config
+from ling_jax.models.causal_lm import CausalLM
 from sharding.layout import Extent
 
 
@@ -20,26 +21,30 @@ class Packing:
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """None leaves matrices in bfloat16."""
+    """How a release packs the matrices that its family quantises. None leaves them in bfloat16."""
 
+    name: str
     experts: Packing | None = None
     projections: Packing | None = None
 
 
 _BLOCK_FP8 = Packing(8, (128, 128), 4)
+_INT4 = Packing(4, (1, 32), 2)
+_MXFP4 = Packing(4, (1, 32), 1)
 FORMATS = {
-    "bfloat16": WeightFormat(),
-    "fp8": WeightFormat(_BLOCK_FP8, _BLOCK_FP8),
-    "int4": WeightFormat(Packing(4, (1, 32), 2)),
-    "fp4": WeightFormat(Packing(4, (1, 32), 1), _BLOCK_FP8),
+    weight_format.name: weight_format
+    for weight_format in (
+        WeightFormat("bfloat16"),
+        WeightFormat("fp8", _BLOCK_FP8, _BLOCK_FP8),
+        WeightFormat("int4", _INT4, _INT4),
+        WeightFormat("fp4", _MXFP4, _BLOCK_FP8),
+    )
 }
-# The projections that the releases quantise. MLA's gate is not one, though it has KDA's name.
-_PROJECTIONS = {f"{x}_proj" for x in "q k v f g o gate up down eh".split()} | {"dense"}
 
 
-def packed_bytes(parameter: Parameter, config: Config, weight_format: WeightFormat) -> int:
-    """On one rank. A block that ranks share has its scale on each."""
-    if not (packing := _packing(parameter, config, weight_format)):
+def packed_bytes(parameter: Parameter, model: CausalLM, weight_format: WeightFormat) -> int:
+    """Returns a parameter's bytes on one rank. A block that ranks share has its scale on each."""
+    if not (packing := _packing(parameter, model, weight_format)):
         return rank_bytes(parameter.array)
     shape = parameter.array.sharding.shard_shape(parameter.shape)
     blocks = (-(-size // side) for size, side in zip(shape[-2:], packing.block, strict=True))
@@ -47,20 +52,19 @@ def packed_bytes(parameter: Parameter, config: Config, weight_format: WeightForm
     return math.prod(shape) * packing.bits // 8 + scales * packing.scale_bytes
 
 
-def block_extents(config: Config, weight_format: WeightFormat) -> list[Extent]:
-    """A layout may not cut the routed experts' blocks."""
+def block_extents(extents: Sequence[Extent], weight_format: WeightFormat) -> list[Extent]:
+    """Returns the routed experts' quantised blocks, which a layout may not cut."""
     if not weight_format.experts:
         return []
     side = max(weight_format.experts.block)
-    blocks = -(-config.moe_intermediate_size // side)
-    return [Extent("expert_mlp", blocks, f"quantised blocks of {side} in an expert's width")]
+    things = f"quantised blocks of {side} in an expert's width"
+    return [Extent(x.axis, -(-x.count // side), things) for x in extents if x.axis == "expert_mlp"]
 
 
-def _packing(parameter: Parameter, config: Config, weight_format: WeightFormat) -> Packing | None:
-    if parameter.axes[0] == "experts":
-        return weight_format.experts
-    *path, module, leaf = parameter.name.split(".")
-    if module not in _PROJECTIONS or leaf != "weight":
+def _packing(parameter: Parameter, model: CausalLM, weight_format: WeightFormat) -> Packing | None:
+    """Releases leave the embedding and the output head alone."""
+    if not parameter.usage or "vocab" in parameter.axes:
         return None
-    is_mla_gate = module == "g_proj" and (*config.mla_layers, True)[int(path[2])]
-    return None if is_mla_gate else weight_format.projections
+    if not parameter.naming.is_quantised(parameter.path, model, weight_format.name):
+        return None
+    return weight_format.experts if parameter.is_stack else weight_format.projections

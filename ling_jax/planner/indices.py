@@ -8,7 +8,6 @@ import numpy as np
 from ling_jax.planner.graph import Call, Origin, Value
 from ling_jax.planner.tracing import Batch, Trace
 from sharding import Layout
-from sharding.axes import SP
 
 
 class Indices:
@@ -40,7 +39,7 @@ class Indices:
         if equation.primitive.name == "axis_index":
             axis = equation.params["axis_name"]
             axes = axis if isinstance(axis, tuple) else (axis,)
-            return np.prod([self._layout.mesh_shape[x] for x in axes if x in SP], dtype=int) - 1
+            return self._layout.size(set(axes) & set(self._layout.degree_axes("sp"))) - 1
         operands = [
             self._as(x, y.aval) for x, y in zip(origin.inputs, equation.invars, strict=True)
         ]

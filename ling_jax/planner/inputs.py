@@ -1,42 +1,54 @@
 """What a plan is for: a model on some hardware, and the work that it is given."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import find_chip
-from ling_jax.checkpoint.location import locate
-from ling_jax.config import Config, parse_config, with_rope_scaling
+from ling_jax.checkpoint.location import find_config
 from ling_jax.errors import LingError
-from ling_jax.files import read_json_object
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
-from ling_jax.model import extents
+from ling_jax.models.abstract import extents
+from ling_jax.models.config import ModelConfig, with_rope_scaling
+from ling_jax.models.family import Preset
+from ling_jax.models.registry import parse_config, presets
 from ling_jax.planner.formats import FORMATS, block_extents
 from ling_jax.sampling import whole_number
 from sharding import Layout
 from sharding.layout import Extent
 
-PRESETS = {"flash": "inclusionAI/Ling-3.0-flash", "tiny": "inclusionAI/Ling-3.0-tiny"}
-MAX_BATCHED_TOKENS, MAX_CONCURRENCY, MAX_DRAFTS = 65536, 4096, MAX_DECODE_TOKENS - 1
+MAX_BATCHED_TOKENS = 65536
+MAX_CONCURRENCY = 4096
+MAX_DRAFTS = MAX_DECODE_TOKENS - 1
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """A model, the format of its weights, and the hardware that it is laid out on."""
+
     model: str  # as a launch command would name it
-    config: Config
+    config: ModelConfig
     weights: str
     layout: Layout
     chip: ascend.Chip
 
     @property
     def extents(self) -> list[Extent]:
-        return extents(self.config) + block_extents(self.config, FORMATS[self.weights])
+        own = extents(self.config)
+        return [*own, *block_extents(own, FORMATS[self.weights])]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(extent.axis == "experts" for extent in self.extents)
+
+    @property
+    def preset(self) -> Preset | None:
+        return next((x for x in presets().values() if x.hub_id == self.model), None)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The defaults are those of the vendor's recipe for flash.
+    """The work that a deployment is given. The defaults are those of the vendor's recipe.
 
     Attributes:
         context: The tokens that each sequence holds. Decoding is timed at this length.
@@ -63,7 +75,7 @@ class Workload:
         return self.context if self.prompt is None else self.prompt
 
     def sequences(self, layout: Layout) -> int:
-        """On the fullest replica."""
+        """Returns the number of sequences on the fullest replica."""
         return -(-self.concurrency // layout.dp)
 
 
@@ -74,32 +86,18 @@ def find_deployment(
     weights: str | None = None,
     rope_scaling: str | None = None,
 ) -> Deployment:
-    """`model` is as for `read_model`. By default the chip is the layout's."""
-    name, raw = read_model(model)
+    """`model` is as for `find_config`. By default the chip is the layout's."""
+    name, raw, _ = find_config(model)
     quantisation = raw.pop("quantization_config", None)
     weights = {"bf16": "bfloat16", "mxfp4": "fp4"}.get(weights or "", weights)
     weights = weights or _declared_format(quantisation)
     if weights not in FORMATS:
         raise LingError(f"The weight format is {weights!r:.60}. Choose {', '.join(FORMATS)}.")
-    config = with_rope_scaling(parse_config(raw, model), rope_scaling)
+    config = parse_config(with_rope_scaling(raw, rope_scaling), model)
     return Deployment(name, config, weights, layout, find_chip(chip or layout.topology.chip))
 
 
-def read_model(model: str) -> tuple[str, dict[str, Any]]:
-    """The name and the config of a preset, a config.json, a checkpoint's folder or a hub id."""
-    if model in PRESETS:
-        return PRESETS[model], read_json_object(
-            Path(__file__).with_name("presets") / f"{model}.json"
-        )
-    if model.lower().endswith(".json"):
-        return str(Path(model).parent), read_json_object(Path(model).expanduser())
-    try:
-        return model, read_json_object(locate(model).folder / "config.json")
-    except LingError as error:
-        raise LingError(f"{error} A plan can also be for {' or '.join(PRESETS)}.") from None
-
-
-def workload_for(config: Config, **given: Any) -> Workload:
+def workload_for(config: ModelConfig, **given: Any) -> Workload:
     """Options that are None are as in the recipe, as far as the model allows."""
     recipe = Workload()
     allowed = replace(
@@ -110,9 +108,19 @@ def workload_for(config: Config, **given: Any) -> Workload:
     return replace(allowed, **{key: value for key, value in given.items() if value is not None})
 
 
+def check_layout(deployment: Deployment) -> None:
+    """Refuses a layout that does not suit the model, or that cannot run on Ascend."""
+    if deployment.layout.partitioner == "auto":
+        raise LingError(
+            "partitioner=auto runs only on the xla backend, so it has no Ascend plan. Leave it "
+            "out, or compare the partitioners with scripts/sharding_experiments.py --collectives."
+        )
+    deployment.layout.check(deployment.extents)
+
+
 def check_inputs(deployment: Deployment, workload: Workload) -> None:
     config = deployment.config
-    deployment.layout.check(deployment.extents)
+    check_layout(deployment)
     for name, value, least, most, why in (
         (
             "context",

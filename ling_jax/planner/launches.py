@@ -12,16 +12,19 @@ import numpy as np
 
 import ascend_xla_backend as ascend
 from ling_jax.engine.limits import page_size
-from ling_jax.engine.programs import Program
+from ling_jax.engine.programs import StepFunction
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.grouped_attention.api import attend_grouped
 from ling_jax.kernels.sparse.api import attend_gathered, index_scores, top_k
+from ling_jax.modules.base import modules_in
 from ling_jax.planner.graph import Call
 from ling_jax.planner.indices import Indices
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tasks import Task
-from ling_jax.planner.tracing import Batch, Trace, trace
+from ling_jax.planner.tracing import Batch, Trace, deployed_model, trace
+from sharding.exchange import expert_ranks
 
 # Attention over more (query tile, page) pairs than this is timed at two shorter contexts.
 MAX_ATTENTION_STEPS = 8192
@@ -54,7 +57,7 @@ class _Launches:
         return ascend.compile(call, *shapes, target=self.chip)
 
 
-def kernel_times(deployment: Deployment, program: Program, batch: Batch) -> dict[Task, float]:
+def kernel_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
     """In microseconds, for one turn of any loop. The kernels of one call share its time equally."""
     layout = deployment.layout
     short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * layout.tp * layout.sp))
@@ -103,6 +106,11 @@ class _Sampler:
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.call.equation.invars[number].aval.shape)
 
+    def hint(self, name: str) -> int:
+        """Returns the amount of some data-dependent work, from the module that declares it."""
+        hints = (module.work_hints() for module in modules_in(deployed_model(self.deployment)))
+        return next(each[name] for each in hints if name in each)
+
     def time_us(self, changes: Mapping[int, Any]) -> float:
         operands, equation = list(self.operands), self.call.equation
         for number, value in changes.items():
@@ -113,10 +121,12 @@ class _Sampler:
 
 def _experts_us(call: _Sampler, batch: Batch) -> float:
     """The rank gets its even share of the choices, and they fall on its experts at random."""
-    config, layout = call.deployment.config, call.deployment.layout
-    pieces = layout.mesh_shape["sp_ep"] if batch.is_decode else layout.sp
-    count = -(-batch.tokens * config.num_experts_per_tok // (layout.mesh_shape["tp_ep"] * pieces))
-    return call.time_us({1: _choices(config.num_experts // layout.ep, count, call.shape(1))})
+    layout = call.deployment.layout
+    pieces = expert_ranks(layout, "sp").size if batch.is_decode else layout.sp
+    choices = batch.tokens * call.hint("experts_per_token")
+    count = -(-choices // (expert_ranks(layout, "tp").size * pieces))
+    own_experts = call.shape(3)[0]
+    return call.time_us({1: _choices(own_experts, count, call.shape(1))})
 
 
 @lru_cache(maxsize=4)
@@ -162,13 +172,14 @@ def _top_k_us(call: _Sampler, batch: Batch) -> float:
 
 def _gathered_us(call: _Sampler, batch: Batch) -> float:
     """The chosen latents lie at random, and the cp ranks have equal shares."""
-    dsa, (pages, page, _), counts = call.deployment.config.dsa, call.shape(1), call.operands[-1]
-    assert dsa
+    pages, page, _ = call.shape(1)
+    run = call.hint("gathered_run")
+    counts = call.operands[-1]
     if counts is None:
         context = batch.position + (batch.length + 1) // 2
-        counts = -(-min(context, dsa.index_topk) // call.deployment.layout.cp)
-    blocks = np.random.default_rng(0).integers(pages * page // dsa.index_kpool, size=call.shape(2))
-    return call.time_us({2: blocks * dsa.index_kpool, -1: counts})
+        counts = -(-min(context, call.hint("gathered_tokens")) // call.deployment.layout.cp)
+    blocks = np.random.default_rng(0).integers(pages * page // run, size=call.shape(2))
+    return call.time_us({2: blocks * run, -1: counts})
 
 
 def _extended(time: Callable[[int], float], size: int, far: int) -> float:
@@ -184,6 +195,7 @@ def _name(jitted: Any) -> str:
 
 _BY_CONTEXT = {
     _name(attend): _attention_us,
+    _name(attend_grouped): _attention_us,
     _name(index_scores): _scores_us,
     _name(top_k): _top_k_us,
     _name(attend_gathered): _gathered_us,

@@ -1,22 +1,33 @@
 """What one rank holds, from the shapes and shardings of the model's own arrays."""
 
+from collections import Counter
 from dataclasses import dataclass
+
+import jax
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
 from ling_jax.engine import programs
 from ling_jax.engine.limits import page_size, pages_for
-from ling_jax.modules.step import CacheSize, KdaCache, MlaCache
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.cache import CacheSize, CacheSpecs, Content
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Deployment, Workload
 from ling_jax.planner.launches import kernel_workspace
 from ling_jax.planner.tasks import peak_activations
-from ling_jax.planner.tracing import Batch, abstract_model, trace
+from ling_jax.planner.tracing import Batch, deployed_model, trace
+
+# One rank's bytes for one slot or one page, by what the arrays hold and how they are held.
+UnitBytes = Counter[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes, on one rank. MTP's parts are 0 without drafts."""
+    """The bytes on one rank. MTP's parts are 0 without drafts.
+
+    The names are the keys of a plan's JSON. `kda_state` is any recurrent state, and
+    `latent_cache` any attention's keys and values.
+    """
 
     weights: int
     kda_state: int
@@ -36,6 +47,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Fit:
+    """Whether a workload fits in a rank's memory, and what each sequence and token adds."""
+
     rank_bytes: Memory
     total_bytes: int
     budget_bytes: int
@@ -48,55 +61,68 @@ class Fit:
 
 
 def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
-    model, config, drafts = abstract_model(deployment), deployment.config, workload.drafts
+    model = deployed_model(deployment)
+    layout, drafts = deployment.layout, workload.drafts
     weights = {False: 0, True: 0}  # by whether they are the MTP layer's
     for parameter in parameters(model):
-        is_mtp = parameter.name.startswith(f"model.layers.{config.num_hidden_layers}.")
-        weights[is_mtp] += packed_bytes(parameter, config, FORMATS[deployment.weights])
+        is_mtp = parameter.path[0] == "mtp"
+        weights[is_mtp] += packed_bytes(parameter, model, FORMATS[deployment.weights])
 
-    layout, page = deployment.layout, page_size(deployment.layout)
-    unit = model.cache_shapes(CacheSize(slots=1, pages=1, page_size=page))
-    main, mtp = unit[: config.num_hidden_layers], unit[config.num_hidden_layers :]
-    state = rank_bytes([x.states for x in main if isinstance(x, KdaCache)])
-    history = rank_bytes([x.histories for x in main if isinstance(x, KdaCache)])
-    latent, mtp_latent = (
-        rank_bytes([x.pages for x in part if isinstance(x, MlaCache)]) for part in (main, mtp)
-    )
-    paged = [x for x in (unit if drafts else main) if isinstance(x, MlaCache)]
-    keys, recent = rank_bytes([x.index_keys for x in paged]), rank_bytes([x.recent for x in paged])
+    specs = model.cache_spec()
+    stack = _unit_bytes(model, specs[: len(model.layers)])
+    mtp = _unit_bytes(model, specs[len(model.layers) :])
+    loaded = stack + mtp if drafts else stack
 
     # The largest step sets the workspace. A batch of decodes adds only its logits to that.
     tokens = workload.batched_tokens
     pages = pages_for(max(workload.context, tokens), layout)
     largest = trace(deployment, programs.forward, Batch(1, tokens, 0, pages, is_decode=False))
-    peak, logits = peak_activations(largest.tasks, largest.results), largest.results[1].size
-    workspace, context = kernel_workspace(deployment, largest), pages_for(workload.context, layout)
+    peak = peak_activations(largest.tasks, largest.results)
+    logits = largest.results[1].size
+    workspace = kernel_workspace(deployment, largest)
+    context = pages_for(workload.context, layout)
+
+    def per_sequence(unit: UnitBytes, content: Content) -> int:
+        return unit[content, "per_sequence"] + context * unit[content, "per_page"]
+
+    state = per_sequence(loaded, "state")
+    history = per_sequence(loaded, "history")
 
     def memory(sequences: int) -> Memory:
         return Memory(
             weights=weights[False],
             kda_state=sequences * state,
             convolution_history=sequences * history,
-            latent_cache=sequences * context * latent,
-            index_cache=sequences * (context * keys + recent),
+            latent_cache=sequences * per_sequence(stack, "keys"),
+            index_cache=sequences * per_sequence(loaded, "index"),
             mtp_weights=weights[True] if drafts else 0,
-            mtp_latent_cache=sequences * context * mtp_latent if drafts else 0,
+            mtp_latent_cache=sequences * per_sequence(mtp, "keys") if drafts else 0,
             rollback=sequences * drafts * (state + history),
             activations=peak + sequences * (1 + drafts) * logits,
             kernel_workspace=workspace,
         )
 
     budget = int(deployment.chip.hbm_gib * 2**30 * workload.memory_share)
-    asked, fixed = memory(workload.sequences(deployment.layout)), memory(0).total
+    asked = memory(workload.sequences(layout))
+    fixed = memory(0).total
     most = max(0, budget - fixed) // (memory(1).total - fixed)
+    keys = "keys", "per_page"
     return Fit(
-        asked,
-        asked.total,
-        budget,
-        asked.total <= budget,
-        min(most, tokens // (1 + drafts)) * deployment.layout.dp,
-        state,
-        history,
-        -(-latent // page),
-        -(-(latent + mtp_latent) // page),
+        rank_bytes=asked,
+        total_bytes=asked.total,
+        budget_bytes=budget,
+        fits=asked.total <= budget,
+        max_concurrency=min(most, tokens // (1 + drafts)) * layout.dp,
+        kda_state_bytes_per_sequence=state,
+        convolution_bytes_per_sequence=history,
+        latent_bytes_per_token=-(-stack[keys] // page_size(layout)),
+        latent_bytes_per_token_with_mtp=-(-(stack[keys] + mtp[keys]) // page_size(layout)),
     )
+
+
+def _unit_bytes(model: CausalLM, specs: CacheSpecs) -> UnitBytes:
+    size = CacheSize(slots=1, pages=1, page_size=page_size(model.partitioning.layout))
+    totals = UnitBytes()
+    for spec in jax.tree.leaves(specs):
+        totals[spec.content, spec.held] += rank_bytes(spec.whole(size, model.partitioning))
+    return totals

@@ -12,8 +12,8 @@ from ling_jax.planner.sweep import Point
 MOST_NAMED = 8
 _MEMORY_PARTS = {
     "weights": ("weights",),
-    "KDA state and history": ("kda_state", "convolution_history"),
-    "latent cache": ("latent_cache", "index_cache"),
+    "recurrent state and history": ("kda_state", "convolution_history"),
+    "paged cache": ("latent_cache", "index_cache"),
     "MTP and rollback": ("mtp_weights", "mtp_latent_cache", "rollback"),
     "workspace (estimate)": ("activations", "kernel_workspace"),
 }

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from ling_jax.engine import programs
 from ling_jax.engine.limits import pages_for
 from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
-from ling_jax.planner.inputs import PRESETS, Deployment, Workload, check_inputs
+from ling_jax.planner.inputs import Deployment, Workload, check_inputs
 from ling_jax.planner.memory import Fit, fit_memory
 from ling_jax.planner.timing import Pass, Timing, time_passes
-from ling_jax.planner.tracing import Batch
-from sharding.axes import TP
+from ling_jax.planner.tracing import Batch, deployed_model
 from sharding.collectives import Group
 
 
@@ -47,7 +46,7 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
         model_speed(deployment, workload, memory),
         ling_jax_command(deployment, workload),
         vllm_command(deployment, workload),
-        _notes(deployment, workload),
+        _notes(deployment, workload, memory),
     )
 
 
@@ -93,7 +92,7 @@ def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
     return passes + [further] * (workload.drafts > 1)
 
 
-def _notes(deployment: Deployment, workload: Workload) -> list[str]:
+def _notes(deployment: Deployment, workload: Workload, memory: Fit) -> list[str]:
     layout = deployment.layout
     notes = [
         "Exact: the bytes of weights and caches, and each collective's count and padded bytes. "
@@ -113,14 +112,33 @@ def _notes(deployment: Deployment, workload: Workload) -> list[str]:
     if deployment.weights != "bfloat16":
         notes[-1] += (
             f" So {deployment.weights} weights are counted as packed, by the published format, and "
-            "must be widened for each matmul. Times are those of bfloat16."
+            "must be dequantised for each matmul. Times are those of bfloat16."
         )
-    if deployment.config.dsa:
+    if memory.rank_bytes.index_cache:
         notes.append("Assumed: the latents that a token chooses lie at random, over all cp ranks.")
-    if deployment.config.yarn and deployment.model in PRESETS.values():
-        notes.append("The makers use YaRN only to reach 262,144 tokens. No 1M setting is official.")
+    if deployment.config.yarn and (preset := deployment.preset) and preset.yarn_note:
+        notes.append(preset.yarn_note)
+    notes += _replicated_axes(deployment)
     if workload.drafts:
         notes.append(f"Assumed: a draft is accepted {workload.acceptance:.0%} of the time.")
-    if layout.all_reduce == "hierarchical" and Group(layout, TP).neighbours == 1:
+    if (
+        layout.all_reduce == "hierarchical"
+        and Group(layout, layout.degree_axes("tp")).neighbours == 1
+    ):
         notes.append("The tp ranks span no cards or servers evenly, so their all-reduce is flat.")
+    return notes
+
+
+def _replicated_axes(deployment: Deployment) -> list[str]:
+    """Returns a note for each axis that the model splits less far than the rules ask."""
+    partitioning = deployed_model(deployment).partitioning
+    notes = []
+    for extent in partitioning.extents:
+        asked = deployment.layout.ways(extent.axis)
+        pieces = partitioning.group(extent.axis).size
+        if pieces < asked:
+            notes.append(
+                f"The {extent.count} {extent.things} are not split {asked} ways: each is held by "
+                f"{asked // pieces} ranks."
+            )
     return notes

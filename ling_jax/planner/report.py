@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from ling_jax.planner.plan import Plan
-from ling_jax.planner.timing import PARTS, Timing
+from ling_jax.planner.timing import Timing
 
 JSON_FORMAT = 1
-PART_NAMES = {"kda": "KDA", "mla": "MLA", "moe": "MoE"}
+_LOWER_CASE_PARTS = ("glue", "communication", "embedding", "head", "other")
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
@@ -19,7 +19,12 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "model": deployment.model,
         "weights": deployment.weights,
         "chip": deployment.chip.name,
-        "layout": {"name": str(layout), "devices": layout.devices} | asdict(layout),
+        "layout": {
+            "name": str(layout),
+            "devices": layout.devices,
+            **asdict(layout),
+            "rules": dict(layout.rules),
+        },
         "workload": asdict(plan.workload) | {"prompt": plan.workload.prompt_tokens},
         "memory": asdict(plan.memory),
         "modelled": asdict(plan.speed),
@@ -48,6 +53,11 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
+def _part_name(part: str) -> str:
+    """The scope of a mixer or a feed-forward is its abbreviation."""
+    return part if part in _LOWER_CASE_PARTS else "MoE" if part == "moe" else part.upper()
+
+
 def _heading(plan: Plan) -> Iterator[str]:
     deployment, layout, workload = plan.deployment, plan.deployment.layout, plan.workload
     exchange = f", {layout.exchange.replace('_', '-')} exchange" if layout.ep > 1 else ""
@@ -71,20 +81,20 @@ def _memory(plan: Plan) -> Iterator[str]:
     state, history = fit.kda_state_bytes_per_sequence, fit.convolution_bytes_per_sequence
     latent, with_mtp = fit.latent_bytes_per_token, fit.latent_bytes_per_token_with_mtp
     cp = plan.deployment.layout.cp
-    where = f"spread over {cp} ranks" if cp > 1 else "on every tp rank"
+    where = f"spread over {cp} ranks" if cp > 1 else "on each rank"
     rows = [
         ("Weights", held.weights, "exact"),
-        ("KDA state", held.kda_state, f"exact; {format_bytes(state)} a sequence"),
+        ("Recurrent state", held.kda_state, f"exact; {format_bytes(state)} a sequence"),
         ("Convolution history", held.convolution_history, f"exact; {format_bytes(history)} each"),
-        ("Latent cache", held.latent_cache, f"exact; {latent:,} B a token, {where}"),
+        ("Attention cache", held.latent_cache, f"exact; {latent:,} B a token, {where}"),
+        ("Index keys", held.index_cache, "exact"),
     ]
-    if held.index_cache:
-        rows.append(("Index keys", held.index_cache, "exact"))
+    rows = [(name, size, basis) for name, size, basis in rows if size]
     if workload.drafts:
         weights = format_bytes(held.weights + held.mtp_weights)
         rows += [
             ("MTP weights", held.mtp_weights, f"exact; {weights} of weights in all"),
-            ("MTP latent cache", held.mtp_latent_cache, f"exact; {with_mtp:,} B a token in all"),
+            ("MTP attention cache", held.mtp_latent_cache, f"exact; {with_mtp:,} B a token in all"),
             ("MTP rollback", held.rollback, "a state and a history for each draft"),
         ]
     share = f"{workload.memory_share:g} of {plan.deployment.chip.hbm_gib} GiB"
@@ -106,12 +116,16 @@ def _memory(plan: Plan) -> Iterator[str]:
 def _times(plan: Plan) -> Iterator[str]:
     speed, workload = plan.speed, plan.workload
 
+    parts = [
+        name for name, time in speed.decode_step.parts_ms.items() if time or name == "communication"
+    ]
+
     def row(name: str, timing: Timing, divisor: float = 1) -> list[str]:
-        times = timing.total_ms, *timing.parts_ms.values(), timing.hidden_ms
+        times = timing.total_ms, *(timing.parts_ms[part] for part in parts), timing.hidden_ms
         return [f"  {name}", *(f"{x / divisor:,.2f}" for x in times)]
 
     rows = [
-        ["Modelled times, in ms", "total", *(PART_NAMES.get(x, x) for x in PARTS), "overlapped"],
+        ["Modelled times, in ms", "total", *map(_part_name, parts), "overlapped"],
         row(f"First token, after {workload.prompt_tokens:,}", speed.prefill),
         row("Time per token", speed.decode_step, speed.tokens_per_step),
     ]
@@ -132,7 +146,7 @@ def _collectives(plan: Plan) -> Iterator[str]:
         rows += (
             [
                 f"  {phase} {use.kind}",
-                PART_NAMES.get(use.place, use.place),
+                _part_name(use.place),
                 f"{use.ranks:,}",
                 f"{use.count:,}",
                 format_bytes(use.padded_bytes),

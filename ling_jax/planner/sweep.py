@@ -7,7 +7,6 @@ from ling_jax.planner.inputs import Deployment, Workload, check_inputs
 from ling_jax.planner.memory import Fit, fit_memory
 from ling_jax.planner.plan import Speed, model_speed
 from sharding import Layout
-from sharding.axes import TP
 from sharding.collectives import Group
 from sharding.layout import valid_layouts
 
@@ -48,11 +47,14 @@ def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
     """
     layouts = []
     for layout in valid_layouts(deployment.layout, devices, deployment.extents):
+        if layout.ep > 1 and not deployment.has_experts:
+            continue
         layouts.append(layout)
         if layout.ep > 1:
             other = "all_gather" if layout.exchange == "all_to_all" else "all_to_all"
             layouts.append(replace(layout, exchange=other))  # type: ignore[arg-type]
-        if layout.ep == devices and Group(layout, TP).neighbours > 1:
+        is_widest = layout.ep == devices or not deployment.has_experts
+        if is_widest and Group(layout, layout.degree_axes("tp")).neighbours > 1:
             layouts.append(replace(layout, all_reduce="hierarchical"))
     return layouts
 

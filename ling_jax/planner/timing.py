@@ -2,21 +2,23 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import ascend_xla_backend as ascend
-from ling_jax.engine.programs import Program
+from ling_jax.engine.programs import StepFunction
+from ling_jax.modules.base import Module, modules_in
 from ling_jax.planner.graph import Value
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.launches import kernel_times
 from ling_jax.planner.tasks import Task
-from ling_jax.planner.tracing import Batch, trace
+from ling_jax.planner.tracing import Batch, deployed_model, trace
 from sharding.cost import Collective, Kind, collective_us
 
-PARTS = ("kda", "mla", "moe", "glue", "communication")
-_PLACES = ("embedding", "kda", "mla", "moe", "head")  # the model's named scopes
+# Format 1 of a plan's JSON always has these parts. A model's other scopes come after them.
+_FORMAT_1_SCOPES = ("kda", "mla", "moe")
+_OUTSIDE_LAYERS = ("embedding", "head")  # named scopes whose kernels count as glue
 _CUBE_PRODUCTS = {2: 4096, 4: 1024}  # in a cycle of one core, by the bytes of an operand
 _GROUP_BYTES = 2**18  # assumed: glue is launched on one core group for each so many that it moves
 
@@ -25,14 +27,14 @@ _GROUP_BYTES = 2**18  # assumed: glue is launched on one core group for each so 
 class Pass:
     """`count` runs of a program."""
 
-    program: Program
+    program: StepFunction
     batch: Batch
     count: int = 1
 
 
 @dataclass(frozen=True)
 class CollectiveUse:
-    """Bytes are of one rank's larger buffer, in one collective."""
+    """Equal collectives in one part of a model. Bytes are of one rank's larger buffer, in one."""
 
     place: str
     kind: Kind
@@ -54,26 +56,32 @@ class Timing:
 def time_passes(
     deployment: Deployment, passes: Iterable[Pass], overlap: bool, copied_bytes: int = 0
 ) -> Timing:
-    """Of one after another. `copied_bytes` more are written to memory besides."""
-    parts = dict.fromkeys(PARTS, 0.0) | {"glue": copied_bytes / _hbm_rate(deployment.chip)}
-    hidden, uses = 0.0, Counter[tuple[str, Kind, int, int, int, float]]()
+    """Times passes that run one after another, and write `copied_bytes` to memory besides."""
+    scopes = _layer_scopes(deployment)
+    parts = dict.fromkeys((*_FORMAT_1_SCOPES, *scopes, "glue", "communication"), 0.0)
+    unused = set(scopes).difference(_FORMAT_1_SCOPES)
+    parts["glue"] = copied_bytes / _hbm_rate(deployment.chip)
+    hidden = 0.0
+    uses = Counter[CollectiveUse]()
     for run in passes:
         times = _task_times(deployment, run.program, run.batch)
         for task, time in times.items():
-            parts[_part(task)] += run.count * time
+            place = _place(task, (*scopes, *_OUTSIDE_LAYERS))
+            unused.discard(place)
+            parts[_part(task, place, scopes)] += run.count * time
             if collective := task.collective:
-                sizes, each = (collective.size, _balanced(task).size), time / task.node.turns
-                uses[_place(task), collective.kind, collective.ranks, *sizes, each] += (
-                    run.count * task.node.turns
-                )
+                sizes = collective.size, _balanced(task).size
+                each = time / task.node.turns
+                use = CollectiveUse(place, collective.kind, collective.ranks, *sizes, each, count=0)
+                uses[use] += run.count * task.node.turns
         if overlap:
             hidden += run.count * max(0, sum(times.values()) - overlapped_us(times))
     parts["communication"] -= hidden
     return Timing(
         sum(parts.values()) / 1000,
-        {part: time / 1000 for part, time in parts.items()},
+        {part: time / 1000 for part, time in parts.items() if part not in unused},
         hidden / 1000,
-        [CollectiveUse(*use, count) for use, count in uses.items()],
+        [replace(use, count=count) for use, count in uses.items()],
     )
 
 
@@ -103,7 +111,7 @@ def overlapped_us(times: Mapping[Task, float]) -> float:
     return max(free_at.values())
 
 
-def _task_times(deployment: Deployment, program: Program, batch: Batch) -> dict[Task, float]:
+def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
     kernels = kernel_times(deployment, program, batch)
     link_us = lru_cache(lambda collective: collective_us(collective, deployment.layout.topology))
 
@@ -138,11 +146,17 @@ def _hbm_rate(chip: ascend.Chip) -> float:
     return chip.speeds.hbm_gb_per_s * chip.speeds.hbm_efficiency * 1000
 
 
-def _place(task: Task) -> str:
-    return next((name for name in task.node.scope.split("/") if name in _PLACES), "other")
+def _layer_scopes(deployment: Deployment) -> list[str]:
+    """Returns the names under which the model's modules ask for their time to be reported."""
+    scopes = {module.scope for module in modules_in(deployed_model(deployment))}
+    return sorted(scopes - {Module.scope})
 
 
-def _part(task: Task) -> str:
+def _place(task: Task, scopes: Sequence[str]) -> str:
+    return next((name for name in task.node.scope.split("/") if name in scopes), "other")
+
+
+def _part(task: Task, place: str, layer_scopes: Sequence[str]) -> str:
     if task.collective:
         return "communication"
-    return _place(task) if task.is_kernel and _place(task) in PARTS else "glue"
+    return place if task.is_kernel and place in layer_scopes else "glue"

@@ -12,13 +12,15 @@ import ascend_xla_backend as ascend
 from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.engine import programs
 from ling_jax.engine.limits import page_size
-from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
-from ling_jax.model import Ling
-from ling_jax.modules.step import CacheSize, Step
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.cache import CacheSize
+from ling_jax.modules.step import Step
 from ling_jax.planner.graph import Role, Value, flatten, size_of
 from ling_jax.planner.inputs import Deployment
 from ling_jax.planner.tasks import Task, find_tasks
+from sharding import Layout
 from sharding.devices import abstract_mesh
 
 
@@ -58,41 +60,44 @@ class Trace:
 
 
 @lru_cache(maxsize=2)
-def abstract_model(deployment: Deployment) -> Ling:
+def deployed_model(deployment: Deployment) -> CausalLM:
+    """Returns the model as it would run on the cards, with its weights described in bfloat16."""
     layout = deployment.layout
-    ops = Operations("ascend", jnp.dtype("bfloat16"), layout, abstract_mesh(layout))
-    model = Ling(deployment.config, ops)
+    model = abstract_model(deployment.config, "ascend", "bfloat16", layout, abstract_mesh(layout))
     describe_weights(model)
     return model
 
 
-def trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Trace:
+def for_every_replica(x: Any, layout: Layout) -> jax.ShapeDtypeStruct:
+    """Returns the shape of every replica's x, laid end to end."""
+    return jax.ShapeDtypeStruct((layout.dp * x.shape[0], *x.shape[1:]), x.dtype)
+
+
+def trace(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
     return _trace(deployment, program, replace(batch, position=0))  # which is data, not a shape
 
 
 @lru_cache(maxsize=8)
-def _trace(deployment: Deployment, program: programs.Program, batch: Batch) -> Trace:
-    model, replicas = abstract_model(deployment), deployment.layout.dp
-    size = CacheSize(batch.rows, batch.rows * batch.pages, page_size(deployment.layout))
+def _trace(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
+    model = deployed_model(deployment)
+    layout = deployment.layout
+    size = CacheSize(batch.rows, batch.rows * batch.pages, page_size(layout))
     held = programs.weights_of(model), model.cache_shapes(size)
     hidden = jax.ShapeDtypeStruct((batch.tokens, deployment.config.hidden_size), jnp.float32)
     given = [hidden] * (program is programs.draft)
-    arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((replicas * x.shape[0], *x.shape[1:]), x.dtype),
-        [*given, batch.step()],
-    )
+    arguments = jax.tree.map(lambda x: for_every_replica(x, layout), [*given, batch.step()])
     with ascend.emulate(deployment.chip):
-        jaxpr = jax.make_jaxpr(programs.on_each_rank(model, program))(*held, *arguments).jaxpr
+        jaxpr = jax.make_jaxpr(programs.on_each_rank(model, program))(*held, arguments).jaxpr
 
     # The token ids come first in a Step. Activations follow from them, and not from the rest.
     step_leaves = len(jax.tree.leaves(arguments[-1]))
     roles: list[Role] = ["held"] * len(jax.tree.leaves(held))
     roles += ["activation"] * (len(given) + 1)
     roles += ["index"] * (step_leaves - 1)
-    if deployment.layout.devices > 1:
+    if layout.devices > 1:
         [partitioned] = jaxpr.eqns
         jaxpr = partitioned.params["jaxpr"]
         roles[:0] = ["index"] * (len(jaxpr.invars) - len(roles))  # constants go first
     inputs = [Value(size_of(x.aval), role) for x, role in zip(jaxpr.invars, roles, strict=True)]
     nodes, results = flatten(jaxpr, inputs)
-    return Trace(find_tasks(nodes, results, deployment.layout), inputs[-step_leaves:], results)
+    return Trace(find_tasks(nodes, results, layout), inputs[-step_leaves:], results)

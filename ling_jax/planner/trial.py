@@ -11,6 +11,7 @@ import numpy as np
 
 from ling_jax.checkpoint.synthetic import write_random_checkpoint
 from ling_jax.llm import LLM
+from ling_jax.models.registry import family_of, parse_config
 from ling_jax.sampling import SamplingParams
 from sharding import Layout
 from sharding.devices import make_mesh
@@ -38,30 +39,18 @@ def make_devices(layouts: Sequence[Layout]) -> None:
 def try_layouts(config: Mapping[str, Any], layouts: Sequence[Layout]) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        write_random_checkpoint(_shrink(config, math.lcm(*(x.tp for x in layouts))), folder)
+        write_random_checkpoint(small_config(config, math.lcm(*(x.tp for x in layouts))), folder)
         logits, tokens = _run(folder, None)
         for layout in layouts:
             found_logits, found_tokens = _run(folder, layout)
             yield Trial(layout, float(np.abs(found_logits - logits).max()), found_tokens == tokens)
 
 
-def _shrink(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-    """The same heads, experts and routing, in two narrow layers: KDA and dense, MLA and MoE."""
-    widths = ("hidden_size", "kv_lora_rank", "head_dim", "linear_head_dim", "v_head_dim")
-    split = ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size")
-    return {
-        **config,
-        **dict.fromkeys((*widths, "qk_nope_head_dim", "qk_rope_head_dim"), 16),
-        **dict.fromkeys(split, 4 * ranks),
-        "vocab_size": 64 * ranks,
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
-        "first_k_dense_replace": 1,
-        "num_nextn_predict_layers": 0,
-        "dsa_config": config.get("dsa_config") and {"index_head_dim": 16, "index_topk": 16},
-        "quantization_config": None,
-        "eos_token_id": None,
-    }
+def small_config(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """Returns the config of a small model that so many ranks split as they would this one."""
+    plain = {**config, "quantization_config": None, "eos_token_id": None}
+    small = family_of(parse_config(plain)).shrink(plain, ranks)
+    return {**small, "vocab_size": 64 * ranks}
 
 
 def _run(folder: Path, layout: Layout | None) -> tuple[np.ndarray, list[list[int]]]:

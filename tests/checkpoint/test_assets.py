@@ -2,8 +2,8 @@ import pytest
 
 from ling_jax import LingError
 from ling_jax.checkpoint.assets import read_assets
-from ling_jax.config import parse_config
 from ling_jax.models.ling3.chat import CHAT_FORMAT as LING
+from ling_jax.models.registry import parse_config
 from tests.support import edit_json, small_config, user
 
 

@@ -9,17 +9,17 @@ from safetensors.numpy import load_file, save_file
 
 from ling_jax import LLM, LingError
 from ling_jax.checkpoint.convert import convert_checkpoint
-from ling_jax.checkpoint.load import load_model
+from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.location import locate
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
 from ling_jax.checkpoint.packed import fold_companions
 from ling_jax.checkpoint.shards import find_tensors
-from ling_jax.config import read_config
 from ling_jax.kernels.library import quantise
-from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.weight import Weight
-from ling_jax.modules.step import CacheSize
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.registry import read_config
+from ling_jax.modules.cache import CacheSize
 from sharding import Layout, parse_layout
 from sharding.devices import make_mesh
 from tests.quantised import CONFIGS, published, release_and_twin
@@ -46,14 +46,14 @@ def releases(source, tmp_path_factory):
 def weights(folder, backend="xla", layout=None, width=None):
     """By name, loaded but with nothing compiled."""
     layout, config = parse_layout(layout), read_config(folder / "config.json")
-    ops = Operations(backend, jnp.dtype("float32"), layout, make_mesh(layout))
-    model = load_model(locate(folder), config, ops, CacheSize(1, 1), width)
+    described = abstract_model(config, backend, jnp.float32, layout, make_mesh(layout))
+    model = load_checkpoint(locate(folder), described, CacheSize(1, 1), width)
     return {x.name: x.variable.get_value() for x in parameters(model)}
 
 
 def values(folder, **options):
     held = weights(folder, **options).items()
-    return {name: np.float32(x.widened() if isinstance(x, Weight) else x) for name, x in held}
+    return {name: np.float32(x.dequantised() if isinstance(x, Weight) else x) for name, x in held}
 
 
 @pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
@@ -158,7 +158,7 @@ def test_quantising_errs_by_half_a_step_and_keeps_zeros(width, steps, instructio
     x = np.float32(x * (np.arange(96) >= 32))
     data, scales = quantise(x, width)
     restored = np.asarray(
-        Weight(jnp.asarray(data), jnp.asarray(scales), width, block=(1, 32)).widened()
+        Weight(jnp.asarray(data), jnp.asarray(scales), width, block=(1, 32)).dequantised()
     )
     step = abs(x).reshape(40, 3, 32).max(2).repeat(32, 1) / steps
     assert (abs(restored - x) <= 1.04 * step).all()  # a whole one, at the end of int4's short side

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from ling_jax import LLM, LingError, SamplingParams
-from ling_jax.config import Yarn, read_config
 from ling_jax.engine import programs
 from ling_jax.engine.scheduler import Work
 from ling_jax.engine.sequence import Sequence
+from ling_jax.models.registry import read_config
+from ling_jax.modules.rope import Yarn
 from tests.support import DATA, edit_json, small_checkpoint
 
 YARN = {"type": "yarn", "factor": 256, "original_max_position_embeddings": 4096}
@@ -26,7 +27,7 @@ def working_bytes(llm):
     runner = llm._engine.runner
     step = runner.pack([[Work(Sequence([1] * 128, 128, 129, slot=0, pages=[0]), 0, 128)]])
     forward = jax.jit(programs.on_each_rank(llm._model, programs.forward), donate_argnums=1)
-    analysis = forward.lower(runner._weights, runner.caches, step).compile().memory_analysis()
+    analysis = forward.lower(runner._weights, runner.caches, (step,)).compile().memory_analysis()
     return (
         analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     )

@@ -8,7 +8,7 @@ import pytest
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.scheduler import Scheduler
 from ling_jax.engine.sequence import Sequence
-from ling_jax.modules.step import CacheSize
+from ling_jax.modules.cache import CacheSize
 
 PAGE = 48  # so that saved states fall inside pages
 

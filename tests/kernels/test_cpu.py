@@ -55,7 +55,7 @@ def test_a_product_is_right_and_each_row_is_as_it_would_be_alone(format, dtype):
 def test_every_code_is_decoded_exactly_and_panels_can_be_undone(format):
     weight, values = in_panels(format, 144, 160)
     np.testing.assert_array_equal(project(np.eye(160, dtype="f"), weight, F32, "cpu").T, values)
-    np.testing.assert_array_equal(np.float32(weight.widened()), values)
+    np.testing.assert_array_equal(np.float32(weight.dequantised()), values)
 
 
 def test_float32_scales_for_wider_groups():

@@ -13,7 +13,6 @@ from mutate_sync import survey
 
 import ascend_xla_backend as ascend
 from ling_jax import kernels
-from ling_jax.config import read_config
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.pallas import Tiles, _page_index
 from ling_jax.kernels.attention.schedule import AttentionSchedule
@@ -21,6 +20,7 @@ from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, from_storage, storage_dtype
+from ling_jax.models.registry import read_config
 from tests.support import BACKENDS, DATA, relative_error
 
 DTYPES = [jnp.float32, jnp.bfloat16]

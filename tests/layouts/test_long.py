@@ -13,15 +13,16 @@ from jax.sharding import PartitionSpec
 from kernel_cases import normal
 
 from ling_jax import LLM, SamplingParams
+from ling_jax.kernels import sequence_parallel
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.attention.softmax import merge
 from ling_jax.kernels.context_parallel import Context
-from ling_jax.kernels.operations import Operations
+from ling_jax.kernels.convolution import convolve
+from ling_jax.kernels.delta_rule.api import kda_rows
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse.attention import Index, choose_latents
 from sharding import Layout
-from sharding.axes import MESH_AXES
 from sharding.devices import make_mesh
 from tests.layouts.test_partitioning import compiled_collectives
 from tests.support import BACKENDS, small_checkpoint
@@ -45,7 +46,7 @@ def on_ranks(layout, function):
     def stacked(*arguments):
         return jax.tree.map(lambda x: x[None], function(*arguments))
 
-    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(MESH_AXES)}
+    specs = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(tuple(layout.mesh_shape))}
     return jax.jit(jax.shard_map(stacked, mesh=make_mesh(layout), check_vma=False, **specs))
 
 
@@ -82,10 +83,13 @@ def test_attention_over_each_ranks_pages_merges_into_the_whole(backend):
 def test_kda_and_its_convolution_in_pieces_give_what_they_give_whole(backend):
     """Pieces of 2 tokens are shorter than the convolution's reach."""
 
-    def mix(ops, rows, x, histories, states):
-        own = ops.split_rows(rows, len(x))
-        piece = ops.split_tokens(x, own)
-        y, histories = ops.convolve(piece, normal(0, 4, 64), histories, own)
+    def mix(backend, layout, rows, x, histories, states):
+        own = sequence_parallel.split_rows(layout, rows, len(x))
+        piece = sequence_parallel.split_tokens(layout, x, own)
+        kernel = partial(convolve, backend=backend)
+        y, histories = sequence_parallel.convolve(
+            layout, kernel, piece, normal(0, 4, 64), histories, own
+        )
         q, k, v, g = jnp.unstack(y.reshape(-1, 4, 2, 8), axis=1)
         inputs = (
             q,
@@ -94,12 +98,13 @@ def test_kda_and_its_convolution_in_pieces_give_what_they_give_whole(backend):
             -jax.nn.sigmoid(g - 2),
             jax.nn.sigmoid(g[..., 0]),
         )
-        output, states = ops.kda(inputs, states, own, -5.0)
-        return ops.join_tokens(output, own, len(x)), histories, states
+        kernel = partial(kda_rows, lower_bound=-5.0, backend=backend, dtype=jnp.float32)
+        output, states = sequence_parallel.kda(layout, kernel, inputs, states, own)
+        return sequence_parallel.join_tokens(layout, output, own, len(x)), histories, states
 
     layout = Layout(sp=8)
-    in_pieces = on_ranks(layout, partial(mix, Operations(backend, layout=layout)))
-    whole = jax.jit(partial(mix, Operations()))
+    in_pieces = on_ranks(layout, partial(mix, backend, layout))
+    whole = jax.jit(partial(mix, "xla", Layout()))
 
     @settings(max_examples=20)
     @given(sequences(9, 5))

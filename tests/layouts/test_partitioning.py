@@ -72,7 +72,7 @@ def compiled_collectives(llm):
     work = Work(Sequence([1, 2], 1, 2, slot=0, pages=[0]), 1, 1)
     step = runner.pack([[work]] * llm.layout.dp, is_decode=True)
     forward = jax.jit(programs.on_each_rank(llm._model, programs.forward))
-    text = forward.lower(runner._weights, runner.caches, step).compile().as_text()
+    text = forward.lower(runner._weights, runner.caches, (step,)).compile().as_text()
     kinds = (
         "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
     )

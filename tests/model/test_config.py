@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ling_jax import LingError
-from ling_jax.config import parse_config, read_config
+from ling_jax.models.registry import parse_config, read_config
 from tests.support import DATA, read_json
 
 FLASH = read_json(DATA / "config.flash.json")

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -13,11 +12,11 @@ from ling_jax.checkpoint.quantise import quantise_tensors
 from ling_jax.checkpoint.shards import FlatTensor
 from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.checkpoint.weights import describe_weights
-from ling_jax.config import parse_config, read_config
-from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
-from ling_jax.model import Ling
-from ling_jax.modules.step import CacheSize, Step
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.registry import parse_config, read_config
+from ling_jax.modules.cache import CacheSize
+from ling_jax.modules.step import Step
 from tests.support import DATA, read_json
 
 
@@ -30,7 +29,7 @@ def test_the_config_gives_exactly_the_published_tensors_without_allocating(name)
         for layer in entry.get("layers", [0])
         for expert in range(listing["num_experts"] if "{e}" in entry["name"] else 1)
     }
-    found = parameters(Ling(read_config(DATA / f"config.{name}.json"), Operations()))
+    found = parameters(abstract_model(read_config(DATA / f"config.{name}.json")))
     tensors = {name: (p.tensor_shape, p.published_dtype) for p in found for name in p.tensor_names}
     assert tensors == expected
     assert len(tensors) == listing["tensor_count"]
@@ -55,18 +54,18 @@ def test_the_config_gives_exactly_the_published_tensors_without_allocating(name)
 def test_a_step_copies_neither_the_weights_nor_the_caches(backend, dtype, width, tokens, limit_mib):
     """Four of tiny's layers hold 2.9 GB of weights and, here, 0.5 GB of caches or more."""
     config = parse_config(read_json(DATA / "config.tiny.json") | {"num_hidden_layers": 4})
-    model = Ling(config, Operations(backend, jnp.dtype(dtype)))
+    model = abstract_model(config, backend, dtype)
     tensors = {
         x.name: FlatTensor(x.name, DATA, "BF16", x.shape, 0, 2 * math.prod(x.shape))
         for x in parameters(model)
     }
-    describe_weights(model, quantise_tensors(tensors, width) if width else tensors)
+    describe_weights(model, quantise_tensors(model, tensors, width) if width else tensors)
     graph, state = nnx.split(model)
 
     def forward(state, step, caches):
         model = nnx.merge(graph, state)
-        hidden, caches = model(step, caches)
-        return model.logits(hidden[-1:]), caches
+        hidden, caches = model.forward(step, caches)
+        return model.head(hidden[-1:]), caches
 
     one = np.zeros(1, np.int32)
     rows = Rows(one, one, one, one, stride=1 if tokens == 1 else None)

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 from ling_jax import LLM, LingError
-from ling_jax.config import parse_config
 from ling_jax.kernels.experts import reference, xla
-from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.weight import Weight
-from ling_jax.model import Ling
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.registry import parse_config
 from ling_jax.modules.kda import log_decay
-from ling_jax.modules.rope import rotate, score_scale
 from tests.support import small_checkpoint, small_config
 
 
@@ -28,7 +26,7 @@ def test_a_swiglu_limit_caps_the_activated_gate_and_holds_up_on_both_sides(form)
 
 def test_limits_reach_their_own_layers_and_zero_means_none():
     limits = {"expert_swiglu_limit_list": [0, 0, 4], "share_expert_swiglu_limit_list": [0, 7, 0]}
-    model = Ling(parse_config(small_config(num_hidden_layers=4, **limits)), Operations())
+    model = abstract_model(parse_config(small_config(num_hidden_layers=4, **limits)))
     found = [(x.mlp.experts.limit, x.mlp.shared_experts.limit) for x in list(model.layers)[1:]]
     assert found == [(None, 7), (4, None), (None, None)]
 
@@ -70,6 +68,14 @@ def test_an_unbounded_gate_is_refused_where_no_kernel_is_exact_for_it(tmp_path):
     folder = small_checkpoint(tmp_path / "m", kda_lower_bound=None, kda_safe_gate=False)
     with pytest.raises(LingError, match=r"`kda_lower_bound` is None.*Use the xla backend"):
         LLM(folder, "ascend")
+
+
+def rotate(x, positions, config):
+    return abstract_model(config).layers[1].mixer.rope(x, positions)
+
+
+def score_scale(config):
+    return abstract_model(config).layers[1].mixer.scale
 
 
 def test_yarn_stretches_the_slow_pairs_and_scales_only_the_rotated_channels():

@@ -10,15 +10,17 @@ import pytest
 from flax import nnx
 
 from ling_jax import LLM, LingError, SamplingParams
-from ling_jax.config import Dsa, parse_config
 from ling_jax.kernels.context_parallel import Context
-from ling_jax.kernels.operations import Operations
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse.api import index_scores
 from ling_jax.kernels.sparse.attention import choose_latents
 from ling_jax.kernels.weight import Weight
+from ling_jax.models.ling3.config import Dsa
+from ling_jax.models.registry import parse_config
+from ling_jax.modules.base import configure
+from ling_jax.modules.cache import CacheSize, cache_shapes
 from ling_jax.modules.indexer import Indexer
-from ling_jax.modules.step import CacheSize, MlaCache, Step
+from ling_jax.modules.step import Step
 from tests.engine.test_engine import set_drafts
 from tests.support import DATA, edit_json, edit_tensors, small_checkpoint, small_config
 
@@ -45,25 +47,24 @@ def test_the_indexers_scores_and_choices_are_those_of_transformers(pool, backend
         for key, x in np.load(DATA / "indexer.npz").items()
         if key.startswith(f"{pool}.")
     }
-    sizes = dsa(pool, 32, index_n_heads=16)
-    config = parse_config(small_config(hidden_size=24, q_lora_rank=16, dsa_config=sizes))
-    indexer = Indexer(config, Operations(backend))
+    indexer = Indexer(24, 16, num_heads=16, head_dim=16, top_k=32, pool=pool, rngs=nnx.Rngs(0))
+    configure(indexer, backend)
     for path, variable in nnx.iter_graph(indexer):
         if isinstance(variable, nnx.Param):
             value, old = jnp.asarray(saved[".".join(path)]), variable.get_value()
             variable.set_value(Weight(value, axes=old.axes) if isinstance(old, Weight) else value)
-    shapes = indexer.cache_shapes(CacheSize(slots=1, pages=2))
-    cache = MlaCache(None, *jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan), shapes))
+    shapes = cache_shapes(indexer.cache_spec(), CacheSize(slots=1, pages=2), indexer.partitioning)
+    cache = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan), shapes)
 
     @jax.jit
     def feed(x, q_latent, first, cache):
         zero, table = jnp.zeros(1, jnp.int32), jnp.array([[0, 1]])
         rows = Rows(zero, zero + len(x), zero + first, zero)
-        index, cache = indexer(x, q_latent, Step(zero, rows, table), cache)
+        index, recent = indexer.forward(x, q_latent, Step(zero, rows, table), *cache)
         counts = (first + 1 + jnp.arange(len(x))) // pool
         scores = index_scores(index.q, index.weights, index.keys, rows, table, counts, backend)
-        context = Context(indexer.ops.layout, rows, table, len(x))
-        return (scores, *choose_latents(index, rows, context, 128, backend)), cache
+        context = Context(indexer.partitioning.layout, rows, table, len(x))
+        return (scores, *choose_latents(index, rows, context, 128, backend)), (index.keys, recent)
 
     for first in range(0, 150, 25):  # so that blocks span steps
         results, cache = feed(saved["x"][first:][:25], saved["q_latent"][first:][:25], first, cache)

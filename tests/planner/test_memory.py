@@ -6,12 +6,12 @@ import pytest
 
 from ling_jax import LLM, LingError
 from ling_jax.checkpoint.names import parameters
-from ling_jax.config import read_config
 from ling_jax.engine.programs import weights_of
+from ling_jax.models.registry import read_config
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.memory import fit_memory
-from ling_jax.planner.tracing import abstract_model
+from ling_jax.planner.tracing import deployed_model
 from sharding import Layout, ShardingError, parse_layout
 from tests.support import DATA, edit_json, read_json, small_checkpoint
 
@@ -71,8 +71,8 @@ def test_a_preset_is_the_published_config(name):
 )
 def test_a_format_takes_what_its_release_does(weights, published):
     deployment = find_deployment("flash", Layout())
-    held = parameters(abstract_model(deployment))
-    total = sum(packed_bytes(x, deployment.config, FORMATS[weights]) for x in held)
+    model = deployed_model(deployment)
+    total = sum(packed_bytes(x, model, FORMATS[weights]) for x in parameters(model))
     routers_widened = 41 * 512 * 2560 * 2
     assert total - routers_widened == pytest.approx(published, rel=1e-3)
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from ling_jax.config import Dsa
 from ling_jax.engine import programs
+from ling_jax.models.ling3.config import Dsa
 from ling_jax.planner import launches
 from ling_jax.planner.graph import Value, flatten
 from ling_jax.planner.inputs import find_deployment

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from sharding import parse_layout
-from sharding.axes import TP, partition_spec
 from sharding.collectives import Group
 from sharding.devices import make_mesh
 from sharding.exchange import LocalExperts, mix_across_ranks
+from sharding.partitioning import Partitioning
 
 EXPERTS, K, TOKENS = 32, 3, 13  # for each replica, and so few that they do not go round
 
@@ -30,8 +30,9 @@ def test_no_token_is_dropped_however_skewed_the_routing(degrees, exchange):
             return x * (gain * weights).sum(1, keepdims=True)
 
         term = mix_across_ranks(layout, x, real, route, LocalExperts(len(gains), mix), x.dtype)
-        return Group(layout, TP).all_reduce(term)
+        return Group(layout, layout.degree_axes("tp")).all_reduce(term)
 
+    partition_spec = Partitioning(layout).spec
     tokens, stack = partition_spec(["tokens"]), partition_spec(["experts", "expert_mlp"])
     specs = {"in_specs": (tokens, tokens, stack), "out_specs": tokens, "check_vma": False}
     run = jax.jit(jax.shard_map(on_rank, mesh=make_mesh(layout), **specs))

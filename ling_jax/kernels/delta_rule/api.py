@@ -9,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ling_jax.errors import LingError
-from ling_jax.kernels.backend import Backend, resolve_backend
+from ling_jax.kernels.backend import PALLAS_BACKENDS, Backend, resolve_backend
 from ling_jax.kernels.delta_rule import cpu, pallas_chunked, pallas_recurrent, pallas_staged, xla
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule, tuning_key
+from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.tuned import tuned_schedule
@@ -88,7 +89,7 @@ def _kda_batch(
     return output.reshape(inputs[2].shape), state
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))  # so that a model's layers share one trace and lowering
+@partial(jax.jit, static_argnames=("lower_bound", "backend", "schedule", "dtype"))
 def kda_rows(
     inputs: xla.Inputs,
     pool: Array,
@@ -96,17 +97,50 @@ def kda_rows(
     lower_bound: float | None,
     backend: Backend,
     schedule: KdaSchedule | None = None,
+    dtype: jnp.dtype | None = None,
 ) -> tuple[Array, Array]:
-    """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...]."""
-    if backend in ("xla", "cpu"):
-        if schedule is not None:
-            raise LingError(
-                "A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it."
-            )
-        if backend == "cpu":
-            return cpu.kda_rows(inputs, pool, rows)
-        return xla.kda_rows(inputs, pool, rows, lower_bound)
+    """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...].
 
+    `dtype` is the type of the matmuls' operands. By default it is that of q, k and v.
+    """
+    if schedule is not None and backend not in PALLAS_BACKENDS:
+        raise LingError("A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it.")
+    return _KDA.on(backend, schedule)(inputs, pool, rows, lower_bound, dtype)
+
+
+def check_gate(lower_bound: float | None, backend: Backend) -> None:
+    """Refuses a gate whose range this backend's prefill kernel cannot compute exactly."""
+    if backend in PALLAS_BACKENDS:
+        default_schedule(None, lower_bound)
+
+
+def _as_operands(inputs: xla.Inputs, dtype: jnp.dtype | None) -> xla.Inputs:
+    q, k, v, g, beta = inputs
+    return inputs if dtype is None else (q.astype(dtype), k.astype(dtype), v.astype(dtype), g, beta)
+
+
+def _kda_with_xla(
+    inputs: xla.Inputs, pool: Array, rows: Rows, lower_bound: float | None, dtype: jnp.dtype | None
+) -> tuple[Array, Array]:
+    return xla.kda_rows(_as_operands(inputs, dtype), pool, rows, lower_bound)
+
+
+def _kda_natively(inputs: xla.Inputs, pool: Array, rows: Rows, *_: object) -> tuple[Array, Array]:
+    """The native kernel takes any gate, and has no matmul to narrow its inputs for."""
+    return cpu.kda_rows(inputs, pool, rows)
+
+
+def _kda_with_pallas(
+    inputs: xla.Inputs,
+    pool: Array,
+    rows: Rows,
+    lower_bound: float | None,
+    dtype: jnp.dtype | None,
+    *,
+    backend: Backend,
+    schedule: KdaSchedule | None,
+) -> tuple[Array, Array]:
+    inputs = _as_operands(inputs, dtype)
     if schedule is None:
         tuned = tuned_schedule(KdaSchedule, *tuning_key(inputs[0], pool, rows), backend)
         fallback = default_schedule(rows.stride, lower_bound)
@@ -122,6 +156,9 @@ def kda_rows(
             f"value_split={schedule.value_split} does not divide the value width, {pool.shape[3]}."
         )
     return run_on(backend, partial(_FORMS[schedule.form], schedule=schedule), inputs, pool, rows)
+
+
+_KDA = Implementations(xla=_kda_with_xla, cpu=_kda_natively, pallas=_kda_with_pallas)
 
 
 def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None) -> None:

@@ -13,11 +13,3 @@ def kda_rows(inputs: Inputs, pool: Array, rows: Rows) -> tuple[Array, Array]:
     v, arrays = inputs[2], [*(x.astype(jnp.float32) for x in inputs), row_table(rows), pool]
     output, pool = call("Kda", (v.shape, pool.shape), *arrays, in_place={len(arrays) - 1: 1})
     return output.astype(v.dtype), pool
-
-
-def convolve(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
-    """As `causal_convolution`, and then SiLU."""
-    y, pool = call(
-        "Convolve", (x.shape, pool.shape), x, taps, row_table(rows), pool, in_place={3: 1}
-    )
-    return y, pool

@@ -1,1 +1,1 @@
-"""Products with a dense matrix, and table look-ups."""
+"""Products with a dense matrix."""

@@ -12,11 +12,13 @@ from jax import Array, lax
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense import cpu, pallas, xla
 from ling_jax.kernels.dense.schedule import MatmulSchedule, tuning_key
+from ling_jax.kernels.dispatch import Implementations
+from ling_jax.kernels.library import suits_panels
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.tuned import tuned_schedule
 from ling_jax.kernels.weight import PANEL, Weight, from_storage
 
-MAX_WIDENED_ROWS = 1024
+MAX_DEQUANTISED_ROWS = 1024
 MAX_NATIVE_HEAD_TOKENS = 32  # beyond which XLA's matmul repays its copy of a plain matrix
 
 
@@ -28,28 +30,16 @@ def project(
     backend: Backend,
     schedule: MatmulSchedule | None = None,
 ) -> Array:
-    """[tokens, in] to float32 [tokens, out], with operands of `dtype`."""
-
-    def multiply(matrix: Array) -> Array:
-        if backend in ("xla", "cpu"):
-            return xla.project(x, from_storage(matrix), dtype)
-        key = tuning_key(len(x), matrix, jnp.dtype(dtype))
-        chosen = schedule or tuned_schedule(MatmulSchedule, *key, backend) or MatmulSchedule()
-        return run_on(backend, partial(pallas.project, schedule=chosen), x.astype(dtype), matrix)
-
-    if backend == "cpu" and weight.in_panels:
-        return cpu.project(x, [weight], dtype)[0]
-    if weight.is_plain:
-        return multiply(weight.data)
-    return _tile_by_tile(weight, lambda tile: multiply(tile.widened().astype(dtype)))
+    """Maps [tokens, in] to float32 [tokens, out], with operands of `dtype`."""
+    return _PROJECT.on(backend, schedule)(x, weight, dtype)
 
 
 def project_all(
     x: Array, weights: Sequence[Weight], dtype: jnp.dtype, backend: Backend
 ) -> list[Array]:
-    """`project` for each of several matrices."""
+    """Applies `project` with each of several matrices. Those in panels share a native call."""
     results: dict[int, Array] = {}
-    native = [n for n, weight in enumerate(weights) if backend == "cpu" and weight.in_panels]
+    native = [n for n, weight in enumerate(weights) if weight.in_panels and reads_panels(backend)]
     for format in dict.fromkeys(weights[n].format for n in native):
         alike = [n for n in native if weights[n].format == format]
         results.update(zip(alike, cpu.project(x, [weights[n] for n in alike], dtype), strict=True))
@@ -60,33 +50,104 @@ def project_all(
 
 
 def project_exactly(x: Array, matrix: Array, backend: Backend) -> Array:
-    """In float32, by a small plain matrix."""
-    if backend == "cpu" and len(x) <= MAX_NATIVE_HEAD_TOKENS:  # XLA would first copy the matrix
-        return cpu.project_heads(x[:, None], matrix[None], range(len(matrix)), False)[:, 0]
-    return xla.contract("ti,oi->to", x, matrix, jnp.float32)
-
-
-def _tile_by_tile(weight: Weight, multiply: Callable[[Weight], Array]) -> Array:
-    """In a loop, or XLA would widen every layer's matrices at the start of a step."""
-    outputs, unit = weight.shape[0], math.lcm(PANEL, weight.block[0])
-    size = max(unit, min(MAX_WIDENED_ROWS, outputs // 2) // unit * unit)
-    whole, rest = divmod(outputs, size)
-    parts = [multiply(weight.rows(whole * size, rest))] if rest else []
-    if whole:
-        tiles = lax.map(lambda tile: multiply(weight.rows(tile * size, size)), jnp.arange(whole))
-        parts.insert(0, rearrange(tiles, "tile t out -> t (tile out)"))
-    return jnp.concatenate(parts, axis=1)
+    """Multiplies x [tokens, in] by a small plain matrix [out, in], in float32."""
+    return _PROJECT_EXACTLY.on(backend)(x, matrix)
 
 
 def project_heads(
     x: Array, weight: Weight, rows: range, dtype: jnp.dtype, backend: Backend, *, sums_rows: bool
 ) -> Array:
-    """Each head of x [tokens, heads, n] times some `rows` of its own part of a plain matrix.
+    """Multiplies each head of x [tokens, heads, n] by some `rows` of its part of a plain matrix.
 
     The sum runs down those rows, or else along them.
     """
     matrices = rearrange(weight.data, "(head row) column -> head row column", head=x.shape[1])
-    if backend == "cpu" and len(x) <= MAX_NATIVE_HEAD_TOKENS:
-        return cpu.project_heads(x, matrices, rows, sums_rows)
+    return _PROJECT_HEADS.on(backend)(x, matrices, rows, dtype, sums_rows)
+
+
+def reads_panels(backend: Backend) -> bool:
+    return backend == "cpu"
+
+
+def wants_panels(weight: Weight, local_shape: Sequence[int], backend: Backend) -> bool:
+    """Says whether a loader should put each rank's slice of a matrix in panels."""
+    return reads_panels(backend) and suits_panels(local_shape, weight.format, weight.block)
+
+
+def _project_with_xla(x: Array, weight: Weight, dtype: jnp.dtype) -> Array:
+    return _dequantising(weight, dtype, lambda matrix: xla.project(x, from_storage(matrix), dtype))
+
+
+def _project_natively(x: Array, weight: Weight, dtype: jnp.dtype) -> Array:
+    if weight.in_panels:
+        return cpu.project(x, [weight], dtype)[0]
+    return _project_with_xla(x, weight, dtype)
+
+
+def _project_with_pallas(
+    x: Array, weight: Weight, dtype: jnp.dtype, *, backend: Backend, schedule: MatmulSchedule | None
+) -> Array:
+    def multiply(matrix: Array) -> Array:
+        key = tuning_key(len(x), matrix, jnp.dtype(dtype))
+        chosen = schedule or tuned_schedule(MatmulSchedule, *key, backend) or MatmulSchedule()
+        return run_on(backend, partial(pallas.project, schedule=chosen), x.astype(dtype), matrix)
+
+    return _dequantising(weight, dtype, multiply)
+
+
+def _dequantising(weight: Weight, dtype: jnp.dtype, multiply: Callable[[Array], Array]) -> Array:
+    """Calls `multiply` on a plain matrix, or on a packed one a dequantised tile at a time.
+
+    The tiles are a loop, or XLA would dequantise every layer's matrices at the start of a step.
+    """
+    if weight.is_plain:
+        return multiply(weight.data)
+
+    def multiply_rows(first: Array | int, count: int) -> Array:
+        return multiply(weight.rows(first, count).dequantised().astype(dtype))
+
+    outputs = weight.shape[0]
+    unit = math.lcm(PANEL, weight.block[0])
+    size = max(unit, min(MAX_DEQUANTISED_ROWS, outputs // 2) // unit * unit)
+    whole, rest = divmod(outputs, size)
+    parts = [multiply_rows(whole * size, rest)] if rest else []
+    if whole:
+        tiles = lax.map(lambda tile: multiply_rows(tile * size, size), jnp.arange(whole))
+        parts.insert(0, rearrange(tiles, "tile t out -> t (tile out)"))
+    return jnp.concatenate(parts, axis=1)
+
+
+def _project_exactly_with_xla(x: Array, matrix: Array) -> Array:
+    return xla.contract("ti,oi->to", x, matrix, jnp.float32)
+
+
+def _project_exactly_natively(x: Array, matrix: Array) -> Array:
+    if len(x) > MAX_NATIVE_HEAD_TOKENS:
+        return _project_exactly_with_xla(x, matrix)
+    return cpu.project_heads(x[:, None], matrix[None], range(len(matrix)), False)[:, 0]
+
+
+def _project_heads_with_xla(
+    x: Array, matrices: Array, rows: range, dtype: jnp.dtype, sums_rows: bool
+) -> Array:
     part = from_storage(matrices[:, rows.start : rows.stop])
     return xla.contract("thr,hrc->thc" if sums_rows else "thc,hrc->thr", x, part, dtype)
+
+
+def _project_heads_natively(
+    x: Array, matrices: Array, rows: range, dtype: jnp.dtype, sums_rows: bool
+) -> Array:
+    if len(x) > MAX_NATIVE_HEAD_TOKENS:
+        return _project_heads_with_xla(x, matrices, rows, dtype, sums_rows)
+    return cpu.project_heads(x, matrices, rows, sums_rows)
+
+
+_PROJECT = Implementations(
+    xla=_project_with_xla, cpu=_project_natively, pallas=_project_with_pallas
+)
+_PROJECT_EXACTLY = Implementations(
+    xla=_project_exactly_with_xla, cpu=_project_exactly_natively, pallas=None
+)
+_PROJECT_HEADS = Implementations(
+    xla=_project_heads_with_xla, cpu=_project_heads_natively, pallas=None
+)

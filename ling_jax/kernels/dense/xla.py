@@ -1,12 +1,10 @@
-"""Dense products and table look-ups in plain JAX."""
+"""Dense products in plain JAX."""
 
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
-
-from ling_jax.kernels.weight import Weight, from_storage
 
 
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
@@ -50,7 +48,3 @@ def _project_in_thirds(x: Array, matrix: Array) -> Array:
 def _round_to_bfloat16(x: Array) -> Array:
     """As float32. XLA would drop a conversion there and back."""
     return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
-
-
-def lookup(token_ids: Array, table: Weight) -> Array:
-    return from_storage(table.data[token_ids]).astype(jnp.float32)

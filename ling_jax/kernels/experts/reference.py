@@ -26,7 +26,7 @@ def mix_experts(
     dtype: DTypeLike,
 ) -> Array:
     """As `xla.mix_experts`."""
-    gate, up, down = (matrix.widened() for matrix in matrices)
+    gate, up, down = (matrix.dequantised() for matrix in matrices)
     share = (jax.nn.one_hot(chosen, gate.shape[0]) * weights[..., None]).sum(1)
     hidden = swiglu(
         contract("td,emd->tem", x, gate, dtype), contract("td,emd->tem", x, up, dtype), limit

@@ -33,7 +33,7 @@ def mix_experts(
 
     def run_tile(tile: Array, outputs: Array) -> Array:
         expert, rows = routing.tile_expert[tile], x[routing.tile_tokens[tile]]
-        gate, up, down = (matrix.pick(expert).widened() for matrix in matrices)
+        gate, up, down = (matrix.pick(expert).dequantised() for matrix in matrices)
         hidden = swiglu(project(rows, gate, dtype), project(rows, up, dtype), limit)
         return outputs.at[tile].set(project(hidden, down, dtype))
 

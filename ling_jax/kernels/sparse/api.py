@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse import pallas_attend, pallas_scores, pallas_top_k, xla
@@ -25,32 +26,23 @@ def index_scores(
     backend: Backend,
     schedule: ScoreSchedule | None = None,
 ) -> Array:
-    """[tokens, keys]: each token's scores for the first `counts` keys in its row's pages.
+    """Scores the first `counts` keys in the pages of each token's row, as [tokens, keys].
 
     There is a column for every key that the table could hold, and perhaps more. Those past a
     token's count may hold anything.
     """
-    if backend in ("xla", "cpu"):
-        return xla.index_scores(q, weights, keys, rows, page_table, counts)
-    tuned = schedule or tuned_schedule(ScoreSchedule, *ScoreSchedule.key(q, keys, rows), backend)
-    kernel = partial(pallas_scores.index_scores, schedule=tuned or ScoreSchedule())
-    return run_on(backend, kernel, q, weights, keys, rows, page_table, counts)
+    return _INDEX_SCORES.on(backend, schedule)(q, weights, keys, rows, page_table, counts)
 
 
 @partial(jax.jit, static_argnames=("k", "backend", "schedule"))
 def top_k(
     scores: Array, counts: Array, k: int, backend: Backend, schedule: TopKSchedule | None = None
 ) -> Array:
-    """[tokens, k]: the columns of the k best among each token's first `counts` scores, in order.
+    """Returns the columns [tokens, k] of the best of each token's first `counts` scores, in order.
 
     It is exact. Ties go to the lower column, and NaN counts as -inf. Zeros fill what is left over.
     """
-    if backend in ("xla", "cpu"):
-        columns = xla.top_k(scores, counts, k)
-    else:
-        tuned = schedule or tuned_schedule(TopKSchedule, *TopKSchedule.key(scores, k), backend)
-        kernel = partial(pallas_top_k.top_k, k=k, schedule=tuned or TopKSchedule())
-        columns = run_on(backend, kernel, scores, counts)
+    columns = _TOP_K.on(backend, schedule)(scores, counts, k)
     return jnp.where(jnp.arange(k) < counts[:, None], columns, 0)
 
 
@@ -72,9 +64,56 @@ def attend_gathered(
     pages laid end to end.
     """
     latents = pages.reshape(-1, pages.shape[2])
-    if backend in ("xla", "cpu"):
-        return xla.attend_gathered(q, latents, starts, counts, pool, rank, scale)
+    run = _ATTEND_GATHERED.on(backend, schedule)
+    return run(q, latents, starts, counts, pool, rank, scale)
+
+
+def _index_scores_with_pallas(
+    q: Array,
+    weights: Array,
+    keys: Array,
+    rows: Rows,
+    page_table: Array,
+    counts: Array,
+    *,
+    backend: Backend,
+    schedule: ScoreSchedule | None,
+) -> Array:
+    tuned = schedule or tuned_schedule(ScoreSchedule, *ScoreSchedule.key(q, keys, rows), backend)
+    kernel = partial(pallas_scores.index_scores, schedule=tuned or ScoreSchedule())
+    return run_on(backend, kernel, q, weights, keys, rows, page_table, counts)
+
+
+def _top_k_with_pallas(
+    scores: Array, counts: Array, k: int, *, backend: Backend, schedule: TopKSchedule | None
+) -> Array:
+    tuned = schedule or tuned_schedule(TopKSchedule, *TopKSchedule.key(scores, k), backend)
+    kernel = partial(pallas_top_k.top_k, k=k, schedule=tuned or TopKSchedule())
+    return run_on(backend, kernel, scores, counts)
+
+
+def _attend_gathered_with_pallas(
+    q: Array,
+    latents: Array,
+    starts: Array,
+    counts: Array,
+    pool: int,
+    rank: int,
+    scale: float,
+    *,
+    backend: Backend,
+    schedule: GatherSchedule | None,
+) -> tuple[Array, Array]:
     key = GatherSchedule.key(q, starts, pool, rank)
     chosen = schedule or tuned_schedule(GatherSchedule, *key, backend) or GatherSchedule.default(q)
     kernel = partial(pallas_attend.attend, pool=pool, rank=rank, scale=scale, schedule=chosen)
     return run_on(backend, kernel, q, latents, starts, counts)
+
+
+_INDEX_SCORES = Implementations(
+    xla=xla.index_scores, cpu=xla.index_scores, pallas=_index_scores_with_pallas
+)
+_TOP_K = Implementations(xla=xla.top_k, cpu=xla.top_k, pallas=_top_k_with_pallas)
+_ATTEND_GATHERED = Implementations(
+    xla=xla.attend_gathered, cpu=xla.attend_gathered, pallas=_attend_gathered_with_pallas
+)

@@ -1,0 +1,75 @@
+"""The stages in which an `LLM` opens a checkpoint. The cheap ones, which can refuse, come first."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ascend_xla_backend as ascend
+from ling_jax.checkpoint.assets import Assets, read_assets
+from ling_jax.checkpoint.load import load_checkpoint
+from ling_jax.checkpoint.location import Location, locate
+from ling_jax.engine.compile_cache import use_compile_cache
+from ling_jax.engine.engine import Engine
+from ling_jax.engine.limits import Limits, sequence_bytes, size_caches
+from ling_jax.kernels.backend import resolve_backend
+from ling_jax.llm.options import check_drafts
+from ling_jax.llm.prompts import PromptEncoder
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.config import ModelConfig
+from ling_jax.models.registry import family_of, read_config
+from ling_jax.modules.parameters import Width
+from sharding import Layout
+from sharding.devices import make_mesh
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose small files have been read, and whose weights have not."""
+
+    location: Location
+    config: ModelConfig
+    assets: Assets
+
+
+def read_checkpoint(
+    model: str | os.PathLike[str] | None, rope_scaling: Mapping[str, Any] | str | None
+) -> Checkpoint:
+    location = locate(model)
+    config = read_config(location.folder / "config.json", rope_scaling)
+    assets = read_assets(location.folder, config, family_of(config).chat_format)
+    return Checkpoint(location, config, assets)
+
+
+def describe_on_devices(config: ModelConfig, backend: str, dtype: str, layout: Layout) -> CausalLM:
+    """Makes the layout's devices, and returns the abstract model that will run on them."""
+    mesh = make_mesh(layout)
+    return abstract_model(config, resolve_backend(backend, layout.partitioner), dtype, layout, mesh)
+
+
+def prompt_encoder(checkpoint: Checkpoint, described: CausalLM, limits: Limits) -> PromptEncoder:
+    return PromptEncoder(
+        checkpoint.location.name,
+        checkpoint.assets,
+        checkpoint.config.vocab_size,
+        limits.max_model_len,
+        checkpoint.config.context_length,
+        partial(sequence_bytes, described, limits.drafts),
+    )
+
+
+def start_engine(
+    checkpoint: Checkpoint,
+    described: CausalLM,
+    limits: Limits,
+    width: Width | None,
+    chip: ascend.Chip | None,
+) -> tuple[CausalLM, Engine]:
+    """Loads the weights and allocates the caches."""
+    use_compile_cache()
+    size = size_caches(described, limits)
+    model = load_checkpoint(checkpoint.location, described, size, width)
+    check_drafts(checkpoint.location.name, model.config, limits)  # its tensors may be missing
+    return model, Engine(model, size, limits, chip)

@@ -1,0 +1,74 @@
+"""Checks the options of an `LLM` that concern its engine, its chip and its processes."""
+
+import ascend_xla_backend as ascend
+from ling_jax.engine.limits import MAX_DRAFTS, Limits
+from ling_jax.errors import LingError
+from ling_jax.models.config import ModelConfig
+from ling_jax.sampling import whole_number
+from sharding import Layout, hosts
+
+DEFAULT_MAX_MODEL_LEN = 32768
+MAX_NUM_SEQS = 4096
+MAX_PREFILL_CHUNK = 65536
+
+
+def engine_limits(
+    config: ModelConfig,
+    layout: Layout,
+    *,
+    max_model_len: int | None,
+    max_num_seqs: int,
+    prefill_chunk: int,
+    drafts: int,
+    prefix_caching: bool,
+    cache_bytes: int | None,
+) -> Limits:
+    context = config.context_length
+    if max_model_len is None:
+        max_model_len = min(context, DEFAULT_MAX_MODEL_LEN)
+    why = ", the model's context. rope_scaling stretches that"
+    return Limits(
+        max_model_len=_within("max_model_len", max_model_len, context, why),
+        max_num_seqs=_within("max_num_seqs", max_num_seqs, MAX_NUM_SEQS),
+        prefill_chunk=_within("prefill_chunk", prefill_chunk, MAX_PREFILL_CHUNK),
+        replicas=layout.dp,
+        drafts=_within("drafts", drafts, MAX_DRAFTS, least=0),
+        prefix_caching=bool(prefix_caching),
+        cache_bytes=None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1),
+    )
+
+
+def check_drafts(name: str, config: ModelConfig, limits: Limits) -> None:
+    if limits.drafts and not config.num_nextn_predict_layers:
+        raise LingError(f"{name} has no MTP layer, so it cannot draft. Leave drafts at 0.")
+
+
+def emulated_chip(
+    backend: str, chip: str | ascend.Chip | None, layout: Layout
+) -> ascend.Chip | None:
+    """Returns the chip that the ascend backend emulates, or None for any other backend."""
+    if backend != "ascend":
+        if chip is not None:
+            raise LingError(f"A chip is for the ascend backend, not {backend}. Choose that too.")
+        return None
+    try:
+        with ascend.emulate(chip or ascend.current_chip() or layout.topology.chip):
+            return ascend.current_chip()
+    except ascend.AscendError as error:
+        raise LingError(str(error)) from None
+
+
+def join_processes(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, timeout: float
+) -> None:
+    """Waits for the other processes of a layout, if it has any."""
+    if coordinator is not None and num_processes is not None and process_id is not None:
+        hosts.join(coordinator, num_processes, process_id, timeout)
+    elif (coordinator, num_processes, process_id) != (None, None, None):
+        raise LingError("coordinator, num_processes and process_id go together. Give all three.")
+
+
+def _within(name: str, value: int, most: int, why: str = "", least: int = 1) -> int:
+    if whole_number(name, value, least) > most:
+        raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
+    return int(value)

@@ -1,0 +1,130 @@
+"""The base classes of modules: what all have, the feed-forwards, and the token mixers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
+
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jax import Array
+
+from ling_jax.errors import LingError
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.rows import Rows
+from ling_jax.modules.cache import CacheSpecs, empty_local_caches
+from ling_jax.modules.step import Step, dense_step
+from sharding.layout import Extent
+from sharding.partitioning import Partitioning
+
+Cache = TypeVar("Cache")
+
+
+class Module(nnx.Module):
+    """A Flax module whose operations can run on any backend, and under any layout.
+
+    A new module runs in float32 on the xla backend and one device. `configure` changes that for a
+    whole model. A module passes these attributes on to its operations, and never tests them.
+
+    Attributes:
+        backend: Chooses the implementation of each operation.
+        dtype: The type of matmul operands, paged caches and partial sums. Results are float32.
+        partitioning: Says how the logical axes are split, and runs the collectives.
+        scope: The name under which profiles and plans report the module's time.
+    """
+
+    backend: Backend = "xla"
+    dtype: jnp.dtype = jnp.dtype("float32")
+    partitioning: Partitioning = Partitioning()
+    scope: str = "other"
+
+    def extents(self) -> list[Extent]:
+        """Lists the things that a layout must not cut through, such as this module's heads."""
+        return []
+
+    def check(self) -> None:
+        """Refuses a backend or a layout on which this module cannot be computed exactly."""
+
+    def work_hints(self) -> Mapping[str, int]:
+        """Tells the planner the amounts of data-dependent work that no shape reveals."""
+        return {}
+
+
+class FeedForward(Module):
+    """A module that treats each token alone. A subclass implements `forward`."""
+
+    def __call__(self, x: Array) -> Array:
+        """Maps x [..., hidden] to float32 of the same shape."""
+        tokens = jnp.asarray(x, jnp.float32).reshape(-1, x.shape[-1])
+        return self.forward(tokens, Rows.dense(1, len(tokens))).reshape(x.shape)
+
+    def forward(self, x: Array, rows: Rows) -> Array:
+        """Maps a ragged batch x [tokens, hidden] to its output. `rows` tells which are padding."""
+        raise NotImplementedError(f"{type(self).__name__} must implement forward.")
+
+
+class StatefulModule(Module, Generic[Cache]):
+    """A module that mixes tokens, and so keeps a cache of what it has seen.
+
+    A subclass implements `cache_spec` and `forward`. That one method serves prefill, decode and
+    calls on a plain array.
+    """
+
+    def __call__(self, x: Array) -> Array:
+        """Maps x [batch, time, hidden] to float32 of the same shape. Each row starts afresh."""
+        if x.ndim != 3:
+            raise LingError(f"{type(self).__name__} takes [batch, time, hidden], not {x.shape}.")
+        if self.partitioning.ranks.devices > 1:
+            raise LingError(
+                f"This {type(self).__name__} is one rank's part of a sharded model, so it cannot "
+                "be called alone. Call the model, or load it with no layout."
+            )
+        step, size = dense_step(jnp.zeros(x.shape[:2], jnp.int32), self.partitioning)
+        cache = empty_local_caches(self.cache_spec(drafts=0), size, self.partitioning)
+        tokens = rearrange(jnp.asarray(x, jnp.float32), "batch time d -> (batch time) d")
+        y, _ = self.forward(tokens, step, cache)
+        return rearrange(y, "(batch time) d -> batch time d", batch=len(x))
+
+    def cache_spec(self, drafts: int) -> CacheSpecs:
+        """Declares the cache, as a pytree with `per_sequence` or `per_page` for each array.
+
+        `drafts` is the most that a row of a speculative step can hold.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement cache_spec.")
+
+    def forward(self, x: Array, step: Step, cache: Cache) -> tuple[Array, Cache]:
+        """Maps a ragged batch x [tokens, hidden] to its output, and returns the updated cache."""
+        raise NotImplementedError(f"{type(self).__name__} must implement forward.")
+
+    def commit(self, rows: Rows, cache: Cache) -> Cache:
+        """Keeps the first `rows.lengths` tokens of the last speculative step, and drops the rest.
+
+        Pages need nothing: entries past a row's end are never read, and will be overwritten.
+        """
+        return cache
+
+
+def modules_in(model: nnx.Module) -> Iterator[Module]:
+    """Yields the model and its submodules, leaving out Flax's own."""
+    return (node for _, node in nnx.iter_graph(model) if isinstance(node, Module))
+
+
+def extents_of(model: nnx.Module) -> tuple[Extent, ...]:
+    """Collects what a layout must not cut through, anywhere in a model."""
+    found = {extent for module in modules_in(model) for extent in module.extents()}
+    return tuple(sorted(found, key=lambda extent: (extent.axis, extent.things, extent.count)))
+
+
+def configure(
+    model: nnx.Module,
+    backend: Backend = Module.backend,
+    dtype: jnp.dtype = Module.dtype,
+    partitioning: Partitioning = Module.partitioning,
+) -> None:
+    """Sets how every module of a model runs, and refuses what any of them cannot do."""
+    modules = list(modules_in(model))
+    for module in modules:
+        module.backend = backend
+        module.dtype = jnp.dtype(dtype)
+        module.partitioning = partitioning
+    for module in modules:
+        module.check()

@@ -1,0 +1,94 @@
+"""Parameters that carry their logical axes and their initialiser."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from ling_jax.kernels.weight import Weight
+from sharding.partitioning import Partitioning
+
+Axis = tuple[str | None, int]  # a logical name, or None for an axis that is never split, and a size
+Width = Literal["int8", "int4"]
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """An initialiser that draws from [low, high), or gives a constant if the two are equal.
+
+    It is data, so that a random checkpoint can be written without building the whole model.
+    """
+
+    low: float
+    high: float
+
+    def __call__(self, key: Array, shape: tuple[int, ...]) -> Array:
+        if self.low == self.high:
+            return jnp.full(shape, self.low, jnp.float32)
+        return jax.random.uniform(key, shape, jnp.float32, self.low, self.high)
+
+
+ZEROS = Uniform(0, 0)
+ONES = Uniform(1, 1)
+
+
+def fan_in_uniform(inputs: int) -> Uniform:
+    return Uniform(-(inputs**-0.5), inputs**-0.5)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a module reads a matrix, which decides how a loader may hold it.
+
+    Attributes:
+        multiplied: The matmul kernels read it, so it may stay quantised and be put in panels.
+        indexed: It is read in slices: by token, by expert or by head.
+        narrowest: The narrowest width to which `quantize` takes it. None leaves it as it is.
+    """
+
+    multiplied: bool = True
+    indexed: bool = False
+    narrowest: Width | None = "int4"
+
+
+PROJECTION = Usage()
+UNQUANTISED = Usage(narrowest=None)  # for a small matrix on which much depends
+SLICED = Usage(multiplied=False, indexed=True, narrowest=None)
+
+
+class Matrix(nnx.Param[Weight]):
+    """A parameter that holds a `Weight`, in whichever format suits the checkpoint."""
+
+
+def matrix(
+    *axes: Axis, rngs: nnx.Rngs, usage: Usage = PROJECTION, initialiser: Uniform | None = None
+) -> Matrix:
+    """Creates a matrix [out, in], or a stack of them."""
+    names, shape = zip(*axes, strict=True)
+    initialiser = initialiser or fan_in_uniform(shape[-1])
+    weight = Weight(initialiser(rngs.params(), shape), axes=names)
+    return Matrix(weight, usage=usage, initialiser=initialiser)
+
+
+def float32_parameter(*axes: Axis, rngs: nnx.Rngs, initialiser: Uniform) -> nnx.Param[Array]:
+    """Creates a small parameter, which is never rounded."""
+    names, shape = zip(*axes, strict=True)
+    return nnx.Param(initialiser(rngs.params(), shape), axes=names, initialiser=initialiser)
+
+
+def axes_of(variable: nnx.Variable[Any]) -> tuple[str | None, ...]:
+    """Returns a parameter's logical axes. One that names none, as Flax's own do, is replicated."""
+    value = variable.get_value()
+    if isinstance(value, Weight):
+        return value.axes
+    return tuple(variable.get_metadata().get("axes", [None] * value.ndim))
+
+
+def weight_specs(state: nnx.State[Any, Any], partitioning: Partitioning) -> list[PartitionSpec]:
+    """Returns the partition spec of each leaf of a model's state, in order."""
+    variables = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return [partitioning.spec(axes_of(x)) for x in variables for _ in jax.tree.leaves(x)]
