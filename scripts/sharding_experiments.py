@@ -1,6 +1,7 @@
 """Plans a workload under every layout, ranks the layouts under a latency limit, and plots them.
 
 python scripts/sharding_experiments.py --topology a3 --max-token-ms 50 --out sweep --verify
+python scripts/sharding_experiments.py --layout tp=4 --rules mlp=none --collectives
 """
 
 import json
@@ -15,12 +16,13 @@ from typing import Annotated, Any
 import typer
 
 from ling_jax import LingError
+from ling_jax.checkpoint.location import find_config
 from ling_jax.checkpoint.write import new_folder, write_json
 from ling_jax.cli import plan as options
 from ling_jax.cli.app import run_command
 from ling_jax.cli.display import note
-from ling_jax.planner import pictures, sweep, trial
-from ling_jax.planner.inputs import Workload, check_inputs, find_deployment, read_model
+from ling_jax.planner import partitioners, pictures, sweep, trial
+from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.report import JSON_FORMAT, format_bytes, table
 from sharding import Layout, parse_layout
 
@@ -52,17 +54,31 @@ def main(
     memory_share: options.ShareOption = Workload.memory_share,
     overlap: options.OverlapOption = False,
     as_json: options.JsonOption = False,
+    rules: Annotated[
+        list[str] | None, _option("Repeatable: a rule for every layout, such as mlp=none.")
+    ] = None,
+    collectives: Annotated[
+        bool, _option("Print both partitioners' collectives, in place of the ranking.")
+    ] = False,
 ) -> None:
     """Rank layouts by modelled throughput under a latency limit."""
     limits = max_token_ms, max_first_token_ms
     if not all(limit > 0 for limit in limits):
         raise LingError("A latency limit must be above 0.")
-    base = find_deployment(model, Layout(topology=topology), chip, weights)
+    settings = _rule_settings(rules or ())
+    one_device = parse_layout(",".join(["tp=1", *settings]), topology)
+    base = find_deployment(model, one_device, chip, weights)
     most = base.layout.topology.devices
     if devices is not None and not 1 <= devices <= most:
         raise LingError(f"--devices is {devices}, but {topology} has {most}. Give 1 to {most}.")
-    layouts = list(dict.fromkeys(parse_layout(text, topology) for text in layout or ()))
+    texts = (",".join([text.strip(" ,"), *settings]) for text in layout or ())
+    layouts = list(dict.fromkeys(parse_layout(text, topology) for text in texts))
     layouts = layouts or sweep.all_layouts(base, devices or most)
+    if collectives:
+        if out or verify:
+            raise LingError("--collectives ranks and runs nothing. Leave out --out and --verify.")
+        _print_collectives(model, layouts, as_json)
+        return
     # The vendor's benchmark has 4,096 tokens in and 1,536 out.
     prompt = -(-context * 8 // 11) if prompt is None else prompt
     shared = batched_tokens, drafts, prompt, acceptance, memory_share, overlap
@@ -83,7 +99,7 @@ def main(
             points += sweep.plan_points(deployment, workloads)
         ranked = sweep.rank(points, *limits)
         trials: Trials = {}
-        for result in trial.try_layouts(read_model(model)[1], layouts) if verify else ():
+        for result in trial.try_layouts(find_config(model).raw, layouts) if verify else ():
             note(f"Ran {len(trials) + 1} of {len(layouts)}: {result.layout}")
             trials[result.layout] = result
         data = {
@@ -100,6 +116,26 @@ def main(
     print(json.dumps(data, indent=1) if as_json else "\n".join(lines))
     if failed := [str(x.layout) for x in trials.values() if not x.passed]:
         raise LingError(f"These layouts disagree with one device: {'; '.join(failed)}.")
+
+
+def _rule_settings(options: Sequence[str]) -> list[str]:
+    """Turns `mlp=none,vocab=none` and its like into the settings of a layout string."""
+    rules = (rule.strip() for option in options for rule in option.split(","))
+    return [f"rules.{rule.removeprefix('rules.')}" for rule in rules if rule]
+
+
+def _print_collectives(model: str, layouts: Sequence[Layout], as_json: bool) -> None:
+    trial.make_devices(layouts)
+    config = find_config(model).raw
+    data = {}
+    for layout in layouts:
+        compiled = partitioners.compare_partitioners(config, layout)
+        data[str(layout)] = {name: asdict(each) for name, each in compiled.items()}
+        if not as_json:
+            title = f"{layout}, on two narrow layers of {model}:"
+            print(title, *partitioners.side_by_side(compiled), "", sep="\n", flush=True)
+    if as_json:
+        print(json.dumps({"format": JSON_FORMAT, "layouts": data}, indent=1))
 
 
 def _data(point: sweep.Point, limits: Limits, trials: Trials) -> dict[str, Any]:
