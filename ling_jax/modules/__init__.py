@@ -3,6 +3,7 @@
 from ling_jax.modules.base import FeedForward, Module, StatefulModule
 from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm
 from ling_jax.modules.cache import per_page, per_sequence
+from ling_jax.modules.gqa import GQA
 from ling_jax.modules.indexer import Indexer
 from ling_jax.modules.kda import KDA, ShortConvolution
 from ling_jax.modules.layer import DecoderLayer
@@ -14,6 +15,7 @@ from ling_jax.modules.rope import Rope
 from ling_jax.modules.step import Step
 
 __all__ = [
+    "GQA",
     "KDA",
     "MLA",
     "MLP",
