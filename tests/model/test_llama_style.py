@@ -11,7 +11,7 @@ from ling_jax.models.registry import parse_config
 from tests.support import BACKENDS, DATA, read_json
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24)
-CHECKPOINTS = ["llama"]
+CHECKPOINTS = ["llama", "llama3", "qwen3", "qwen3_moe"]
 
 
 def cases(settings, quick):
@@ -60,6 +60,11 @@ def test_a_layout_gives_the_same(name, layout):
         ("llama", "cpu", "tp=3"),  # 9 and 3 heads divide
         ("llama", "xla", "sp=2,tp=2,cp=2"),
         ("llama", "ascend", "tp=2"),
+        ("qwen3", "cpu", "tp=8"),  # 4 ranks share each key-value head
+        ("qwen3", "xla", "tp=4,cp=2"),  # and here 2 spread its cache between them
+        ("qwen3", "xla", "tp=2,rules.kv_heads=none"),
+        ("qwen3_moe", "ascend", "dp=2,tp=2,ep=4"),
+        ("qwen3_moe", "xla", "dp=2,tp=2,ep=4,partitioner=auto"),
     ],
 )
 def test_heads_are_split_as_far_as_they_divide(name, backend, layout):
@@ -83,6 +88,9 @@ def test_a_cached_prefix_gives_the_same_reply_with_no_recurrent_state():
         ("llama", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ("llama", {"head_dim": 7}, "`head_dim` is 7"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "`rope_scaling`"),
+        ("qwen3", {"use_sliding_window": True}, "sliding windows"),
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "`num_experts_per_tok` is 9"),
+        ("qwen3_moe", {"mlp_only_layers": "0"}, "`mlp_only_layers`"),
         ("llama", {"architectures": ["MistralForCausalLM"]}, "runs only .*LlamaForCausalLM"),
     ],
 )
