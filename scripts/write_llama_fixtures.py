@@ -17,11 +17,6 @@ from ling_jax.checkpoint.write import new_folder
 
 REPLY = 24  # tokens
 _SMALL: dict[str, Any] = {"vocab_size": 128, "hidden_size": 48, "intermediate_size": 64}
-    "vocab_size": 128,
-    "hidden_size": 48,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-}
 _SMALL |= {"num_hidden_layers": 2, "max_position_embeddings": 512}
 CONFIGS: dict[str, dict[str, Any]] = {
     # Under tp=2, one group of three queries straddles the ranks.
