@@ -120,8 +120,7 @@ def bytes_for_a_token(llm: LLM) -> float:
     assert isinstance(config, LingConfig)
     shares = {"experts": config.num_experts_per_tok / config.num_experts, "word_embeddings": 0}
     return sum(
-        rank_bytes(x.variable.get_value()) * shares.get(x.name.split(".")[-2], 1)
-        for x in parameters(llm._model)
+        rank_bytes(x.value) * shares.get(x.name.split(".")[-2], 1) for x in parameters(llm._model)
     )
 
 

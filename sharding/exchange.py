@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,15 +92,27 @@ def _by_all_to_all(
     ids = (empty + experts.count).at[place].set(local, mode="drop")
 
     with _padded(Fraction(chosen.size, ranks.size * capacity)):
-        # A row's expert rides behind it as bits, which saves a collective.
-        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-        rows = ranks.all_to_all(jnp.column_stack([bits[sources], ids.astype(bits.dtype)]))
-        arrived = lax.bitcast_convert_type(rows[:, :-1], x.dtype)
-        ones = jnp.ones((len(rows), 1), weights.dtype)
-        results = experts.mix(arrived, rows[:, -1:].astype(chosen.dtype), ones)
+        arrived, arrived_ids = _dispatch(ranks, x[sources], ids)
+        ones = jnp.ones((len(arrived), 1), weights.dtype)
+        results = experts.mix(arrived, arrived_ids[:, None], ones)
         results = ranks.all_to_all(results.astype(x.dtype))
     returned = results.at[place.reshape(tokens, k)].get(mode="fill", fill_value=0)
     return (returned * weights[..., None]).sum(1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _dispatch(ranks: Group, x: Array, ids: Array) -> tuple[Array, Array]:
+    """Exchanges rows and their experts' ids. An id rides behind its row, to save a collective."""
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    rows = ranks.all_to_all(jnp.column_stack([bits, ids.astype(bits.dtype)]))
+    return lax.bitcast_convert_type(rows[:, :-1], x.dtype), rows[:, -1].astype(ids.dtype)
+
+
+@_dispatch.defjvp
+def _dispatch_jvp(ranks: Group, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """JAX would take the derivative through the bits to be zero."""
+    x_tangent, ids_tangent = tangents
+    return _dispatch(ranks, *primals), (ranks.all_to_all(x_tangent), ids_tangent)
 
 
 def _padded(share: Fraction) -> AbstractContextManager[None]:

@@ -27,6 +27,7 @@ from ling_jax.models.config import ModelConfig
 from ling_jax.models.registry import family_of, parse_config, read_config
 from ling_jax.modules.base import configure
 from ling_jax.modules.cache import CacheSize
+from ling_jax.modules.parameters import counting_rngs
 from sharding import Layout, parse_layout
 from sharding.devices import make_mesh
 
@@ -87,7 +88,7 @@ def create_model(
         values = sum(math.prod(parameter.shape) for parameter in parameters(described))
         check_memory(origin, weights=4 * values, caches=0)
 
-    model = family_of(described.config).build(described.config, rngs=rngs)
+    model = family_of(described.config).build(described.config, rngs=counting_rngs(rngs))
     configure(model, "xla", described.dtype, partitioning)
     model.assets_folder = folder and folder.resolve()
     if partitioning.layout.devices > 1:
@@ -108,7 +109,7 @@ def save_model(model: CausalLM, folder: PathLike, *, dtype: Any = None) -> None:
     if not isinstance(model, CausalLM):
         raise LingError(f"save_model takes a model, not a {type(model).__name__}.")
     is_rounded = dtype is not None and dtype_name(dtype) == "bfloat16"
-    is_exact_bfloat16 = dtype is None and model.embed_tokens.weight.get_value().format == "bfloat16"
+    is_exact_bfloat16 = dtype is None and model.embed_tokens.weight.as_weight().format == "bfloat16"
 
     def tensors(parameter: Parameter) -> Parts:
         values = _host_values(parameter)
@@ -140,7 +141,7 @@ def _abstract_on_devices(
 
 def _host_values(parameter: Parameter) -> np.ndarray:
     """Returns a parameter's values in the published order, gathered from its devices."""
-    value = parameter.variable.get_value()
+    value = parameter.value
     if isinstance(parameter.array, jax.ShapeDtypeStruct):
         raise LingError(f"{parameter.name} is only a shape, so there is nothing to save.")
     if not isinstance(value, Weight):

@@ -56,7 +56,7 @@ def load_checkpoint(
 
 def check_fit(name: str, model: CausalLM, cache: CacheSize, compression: int = 1) -> None:
     """Refuses an abstract model that would not fit in memory at 1 / `compression` of its size."""
-    weights = local_bytes([parameter.variable.get_value() for parameter in parameters(model)])
+    weights = local_bytes([parameter.value for parameter in parameters(model)])
     check_memory(name, weights // compression, local_bytes(model.cache_shapes(cache)))
 
 

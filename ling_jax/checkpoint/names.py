@@ -1,11 +1,11 @@
 """Pairs each of a model's parameters with the checkpoint tensors that make it up."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from flax import nnx
 
-from ling_jax.kernels.weight import Format, Weight
+from ling_jax.kernels.weight import Weight
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.family import AttributePath, TensorNames
 from ling_jax.models.registry import family_of
@@ -20,6 +20,12 @@ class Parameter:
     path: AttributePath
     name: str
     naming: TensorNames
+
+    @property
+    def value(self) -> Any:
+        """A Weight if it is a matrix, or else an array."""
+        variable = self.variable
+        return variable.as_weight() if isinstance(variable, Matrix) else variable.get_value()
 
     @property
     def array(self) -> Any:
@@ -61,13 +67,13 @@ class Parameter:
     def published_dtype(self) -> str:
         return "F32" if self.name.endswith(self.naming.float32) else "BF16"
 
-    def fill(self, array: Any) -> None:
+    def fill(self, value: Any) -> None:
         """Gives it its float data or a whole Weight, or the shapes that those would have."""
-        value = self.variable.get_value()
-        if isinstance(value, Weight) and not isinstance(array, Weight):
-            held: Format = "float32" if array.dtype == "float32" else "bfloat16"
-            array = replace(value, data=array, format=held)
-        self.variable.set_value(array)
+        if self.usage and not isinstance(value, Weight) and value.dtype == "uint16":
+            value = Weight(value, format="bfloat16", axes=self.axes)
+        elif isinstance(value, Weight) and value.is_plain and value.data.dtype != "uint16":
+            value = value.data
+        self.variable.set_value(value)
 
 
 def parameters(model: CausalLM) -> list[Parameter]:

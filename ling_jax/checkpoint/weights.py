@@ -59,7 +59,7 @@ def describe_weights(
         if not usage.multiplied:
             continue
 
-        weight = parameter.variable.get_value()
+        weight = parameter.value
         local_shape = placement.shard_shape(shape)
         packed = tensors and common_packing(parameter, tensors)
         if packed and local_shape[-1] % values_in_element(packed.format) == 0:
@@ -96,7 +96,7 @@ def _describe_packed(
 def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
     """Fills in a model whose weights are described. `advance` is told of each parameter."""
     for parameter in parameters(model):
-        described, stored = parameter.variable.get_value(), stored_tensors(parameter, tensors)
+        described, stored = parameter.value, stored_tensors(parameter, tensors)
         parameter.fill(_on_devices(described, parameter.shape, partial(_read, described, stored)))
         advance(parameter)
 

@@ -86,7 +86,8 @@ class Context:
         number, owner = jnp.divmod(run, self.layout.cp)
         is_own = places.real & (owner == self.rank)
         page = jnp.where(is_own, self.page_table[places.row, number], len(pages))
-        return pages.at[page, within].set(to_storage(entries), mode="drop")
+        stored = entries if entries.dtype == pages.dtype else to_storage(entries)
+        return pages.at[page, within].set(stored, mode="drop")
 
     @property
     def query_rows(self) -> Rows:

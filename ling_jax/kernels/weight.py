@@ -138,7 +138,7 @@ def storage_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 
 def to_storage(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, storage_dtype(x.dtype))
+    return lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
 
 
 def from_storage(x: Array) -> Array:

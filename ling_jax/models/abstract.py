@@ -16,6 +16,7 @@ from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
 from ling_jax.models.registry import family_of
 from ling_jax.modules.base import configure, extents_of
+from ling_jax.modules.parameters import counting_rngs
 from sharding.layout import Extent, Layout
 from sharding.partitioning import Partitioning
 
@@ -53,7 +54,7 @@ def _traced(
     build: Callable[..., CausalLM], config: ModelConfig
 ) -> tuple[nnx.GraphDef[CausalLM], nnx.State[Any, Any]]:
     def split() -> Any:
-        return nnx.split(build(config, rngs=nnx.Rngs(0)), nnx.Param, ...)
+        return nnx.split(build(config, rngs=counting_rngs(nnx.Rngs(0))), nnx.Param, ...)
 
     graph, parameters, others = jax.eval_shape(split)
     if others:

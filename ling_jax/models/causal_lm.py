@@ -200,7 +200,7 @@ def _run_partitioned(
 
 def _fresh_step(model: CausalLM, token_ids: Array) -> tuple[Step, Caches]:
     step, size = dense_step(token_ids, model.partitioning)
-    return step, empty_local_caches(model.cache_spec(), size, model.partitioning)
+    return step, empty_local_caches(model.cache_spec(), size, model.partitioning, model.backend)
 
 
 def _hidden_states(model: CausalLM, token_ids: Array) -> Array:

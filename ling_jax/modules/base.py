@@ -79,7 +79,7 @@ class StatefulModule(Module, Generic[Cache]):
                 "be called alone. Call the model, or load it with no layout."
             )
         step, size = dense_step(jnp.zeros(x.shape[:2], jnp.int32), self.partitioning)
-        cache = empty_local_caches(self.cache_spec(drafts=0), size, self.partitioning)
+        cache = empty_local_caches(self.cache_spec(drafts=0), size, self.partitioning, self.backend)
         tokens = rearrange(jnp.asarray(x, jnp.float32), "batch time d -> (batch time) d")
         y, _ = self.forward(tokens, step, cache)
         return rearrange(y, "(batch time) d -> batch time d", batch=len(x))

@@ -56,7 +56,7 @@ class Linear(Module):
 
     def partial_sum(self, x: Array) -> PartialSum:
         """Multiplies x [tokens, in] over this rank's inputs alone, without the bias."""
-        product = project(x, self.weight.get_value(), self.dtype, self.backend)
+        product = project(x, self.weight.as_weight(), self.dtype, self.backend)
         return self.partitioning.partial_sum(product, self.in_axis)
 
     def finish(self, product: Array) -> Array:
@@ -68,7 +68,7 @@ class Linear(Module):
 def project_together(x: Array, *layers: Linear) -> list[Array]:
     """Applies several layers to the same x [tokens, in], which a backend may read only once."""
     first = layers[0]
-    weights = [layer.weight.get_value() for layer in layers]
+    weights = [layer.weight.as_weight() for layer in layers]
     products = project_all(x, weights, first.dtype, first.backend)
     results = []
     for layer, product in zip(layers, products, strict=True):
@@ -98,7 +98,7 @@ class Embedding(Module):
 
     @jax.named_scope("embedding")
     def __call__(self, token_ids: Array) -> Array:
-        table = self.weight.get_value()
+        table = self.weight.as_weight()
         owner, row = jnp.divmod(token_ids.reshape(-1), table.shape[0])
         is_own = owner == self.partitioning.group("vocab").index()
         own = jnp.where(is_own[:, None], table.take_rows(row).astype(jnp.float32), 0)
@@ -108,7 +108,7 @@ class Embedding(Module):
 
     def attend(self, x: Array) -> Array:
         """Maps x [tokens, hidden_size] to the logits of this rank's part of the vocabulary."""
-        return project(x, self.weight.get_value(), self.dtype, self.backend)
+        return project(x, self.weight.as_weight(), self.dtype, self.backend)
 
     def extents(self) -> list[Extent]:
         return [Extent("vocab", self.vocab_size, "tokens of the vocabulary")]

@@ -9,9 +9,11 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
 
-from ling_jax.kernels.weight import storage_dtype
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.weight import from_storage, storage_dtype
 from ling_jax.modules.parameters import Axis
 from sharding.partitioning import Partitioning
 
@@ -93,6 +95,16 @@ def empty_caches(specs: CacheSpecs, size: CacheSize, partitioning: Partitioning)
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
-def empty_local_caches(specs: CacheSpecs, size: CacheSize, partitioning: Partitioning) -> Caches:
-    """Makes one rank's caches inside a traced function, for a call that keeps none."""
-    return jax.tree.map(lambda x: jnp.zeros(x.local_shape(size, partitioning), x.dtype), specs)
+def empty_local_caches(
+    specs: CacheSpecs, size: CacheSize, partitioning: Partitioning, backend: Backend
+) -> Caches:
+    """Makes one rank's caches inside a traced function, for a call that keeps none.
+
+    No gradient passes through bits, so on the xla backend bfloat16 is held as itself.
+    """
+
+    def empty(spec: CacheSpec) -> Array:
+        zeros = jnp.zeros(spec.local_shape(size, partitioning), spec.dtype)
+        return from_storage(zeros) if backend == "xla" else zeros
+
+    return jax.tree.map(empty, specs)

@@ -73,7 +73,7 @@ class Indexer(Module):
         if recent is None:
             pages = context.append(pages, keys.astype(self.dtype))
         else:
-            gate = self.index_kpool_compress_gate.get_value()
+            gate = self.index_kpool_compress_gate.as_weight()
             gates = project(x, gate, self.dtype, self.backend)
             entries = context.gather_step(jnp.concatenate([keys, gates], axis=-1))
             bias = self.index_kpool_compress_ape[...]

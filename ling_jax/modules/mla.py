@@ -134,7 +134,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
         entries = jnp.concatenate([self.kv_a_layernorm(latent), k_rope], axis=-1)
 
         # A head's rows of the up-projection give its key, and then its value.
-        up_projection = self.kv_b_proj.weight.get_value()
+        up_projection = self.kv_b_proj.weight.as_weight()
         absorb = partial(
             project_heads, weight=up_projection, dtype=self.dtype, backend=self.backend
         )

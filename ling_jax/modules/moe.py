@@ -110,7 +110,7 @@ class Experts(Module):
 
     def partial_sum(self, x: Array, rows: Rows, route: exchange.Router) -> PartialSum:
         """Dispatches x [tokens, hidden] to its experts, and combines their weighted outputs."""
-        matrices = self.gate_proj.get_value(), self.up_proj.get_value(), self.down_proj.get_value()
+        matrices = self.gate_proj.as_weight(), self.up_proj.as_weight(), self.down_proj.as_weight()
         # XLA can partition a product with every expert, but not a loop over the chosen ones.
         routed = partial(mix_experts, backend=self.backend)
         form = reference.mix_experts if self.partitioning.is_auto else routed

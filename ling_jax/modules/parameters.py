@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from ling_jax.kernels.weight import Weight
+from ling_jax.kernels.weight import Format, Weight
 from sharding.partitioning import Partitioning
 
 Axis = tuple[str | None, int]  # a logical name, or None for an axis that is never split, and a size
@@ -36,6 +36,27 @@ ZEROS = Uniform(0, 0)
 ONES = Uniform(1, 1)
 
 
+class _CountingStream(nnx.RngStream):
+    """A stream of keys that keeps its count in Python."""
+
+    drawn = 0
+
+    def __call__(self) -> Array:
+        self.drawn += 1
+        return jax.random.fold_in(self.key[...], self.drawn)
+
+
+def counting_rngs(rngs: nnx.Rngs) -> nnx.Rngs:
+    """Returns keys for one model's parameters, all derived from one that `rngs` gives.
+
+    Under a trace, each update of Flax's own counter takes time in proportion to the trace so far,
+    so building a large model as shapes would take many times as long.
+    """
+    counting = nnx.Rngs()
+    counting.default = _CountingStream(rngs.params(), tag="default")
+    return counting
+
+
 def fan_in_uniform(inputs: int) -> Uniform:
     return Uniform(-(inputs**-0.5), inputs**-0.5)
 
@@ -60,8 +81,20 @@ UNQUANTISED = Usage(narrowest=None)  # for a small matrix on which much depends
 SLICED = Usage(multiplied=False, indexed=True, narrowest=None)
 
 
-class Matrix(nnx.Param[Weight]):
-    """A parameter that holds a `Weight`, in whichever format suits the checkpoint."""
+class Matrix(nnx.Param[Any]):
+    """A parameter that kernels multiply by.
+
+    Its value is an ordinary array, as optimisers expect, unless a loader has packed it into a
+    `Weight`: quantised, reordered for the cpu backend, or held as bits.
+    """
+
+    def as_weight(self) -> Weight:
+        """Returns the matrix in the form that operations take."""
+        value = self.get_value()
+        if isinstance(value, Weight):
+            return value
+        held: Format = "float32" if value.dtype == jnp.float32 else "bfloat16"
+        return Weight(value, format=held, axes=self.axes)
 
 
 def matrix(
@@ -70,8 +103,8 @@ def matrix(
     """Creates a matrix [out, in], or a stack of them."""
     names, shape = zip(*axes, strict=True)
     initialiser = initialiser or fan_in_uniform(shape[-1])
-    weight = Weight(initialiser(rngs.params(), shape), axes=names)
-    return Matrix(weight, usage=usage, initialiser=initialiser)
+    values = initialiser(rngs.params(), shape)
+    return Matrix(values, axes=names, usage=usage, initialiser=initialiser)
 
 
 def float32_parameter(*axes: Axis, rngs: nnx.Rngs, initialiser: Uniform) -> nnx.Param[Array]:
@@ -82,10 +115,8 @@ def float32_parameter(*axes: Axis, rngs: nnx.Rngs, initialiser: Uniform) -> nnx.
 
 def axes_of(variable: nnx.Variable[Any]) -> tuple[str | None, ...]:
     """Returns a parameter's logical axes. One that names none, as Flax's own do, is replicated."""
-    value = variable.get_value()
-    if isinstance(value, Weight):
-        return value.axes
-    return tuple(variable.get_metadata().get("axes", [None] * value.ndim))
+    unnamed = [None] * len(variable.get_value().shape)
+    return tuple(variable.get_metadata().get("axes", unnamed))
 
 
 def weight_specs(state: nnx.State[Any, Any], partitioning: Partitioning) -> list[PartitionSpec]:

@@ -135,7 +135,8 @@ def _glue_us(task: Task, chip: ascend.Chip) -> float:
     if task.node.name == "dot_general":
         left, (contracted, _) = equation.invars[0].aval, equation.params["dimension_numbers"][0]
         products = equation.outvars[0].aval.size * math.prod(left.shape[x] for x in contracted)
-        cube_us = products / (_CUBE_PRODUCTS[left.dtype.itemsize] * chip.groups * chip.clock_mhz)
+        is_wide = any(x.aval.dtype.itemsize > 2 for x in equation.invars)
+        cube_us = products / (_CUBE_PRODUCTS[4 if is_wide else 2] * chip.groups * chip.clock_mhz)
     groups = min(chip.groups, math.ceil(traffic / _GROUP_BYTES))
     launch_us = chip.speeds.launch_us + groups * chip.speeds.launch_group_us
     return launch_us + max(traffic / _hbm_rate(chip), cube_us)

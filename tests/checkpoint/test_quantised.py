@@ -48,7 +48,7 @@ def weights(folder, backend="xla", layout=None, width=None):
     layout, config = parse_layout(layout), read_config(folder / "config.json")
     described = abstract_model(config, backend, jnp.float32, layout, make_mesh(layout))
     model = load_checkpoint(locate(folder), described, CacheSize(1, 1), width)
-    return {x.name: x.variable.get_value() for x in parameters(model)}
+    return {x.name: x.value for x in parameters(model)}
 
 
 def values(folder, **options):

@@ -14,7 +14,6 @@ from ling_jax.kernels.context_parallel import Context
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse.api import index_scores
 from ling_jax.kernels.sparse.attention import choose_latents
-from ling_jax.kernels.weight import Weight
 from ling_jax.models.ling3.config import Dsa
 from ling_jax.models.registry import parse_config
 from ling_jax.modules.base import configure
@@ -51,8 +50,7 @@ def test_the_indexers_scores_and_choices_are_those_of_transformers(pool, backend
     configure(indexer, backend)
     for path, variable in nnx.iter_graph(indexer):
         if isinstance(variable, nnx.Param):
-            value, old = jnp.asarray(saved[".".join(path)]), variable.get_value()
-            variable.set_value(Weight(value, axes=old.axes) if isinstance(old, Weight) else value)
+            variable.set_value(jnp.asarray(saved[".".join(path)]))
     shapes = cache_shapes(indexer.cache_spec(), CacheSize(slots=1, pages=2), indexer.partitioning)
     cache = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan), shapes)
 
