@@ -79,6 +79,13 @@ def test_the_topology_file_and_the_measured_collectives(tmp_path):
     assert blocks("docs/planning.md", "text") == [format_comparisons(compare_collectives()) + "\n"]
 
 
+@pytest.mark.slow
+def test_the_flax_guide(tmp_path):
+    found = run_python("docs/modules.md", tmp_path)
+    assert found["losses"][-1] < found["losses"][0]
+    assert found["y"].shape == (2, 10, 64) and (tmp_path / "trained" / "tokenizer.json").is_file()
+
+
 def test_the_plug_in_examples(tmp_path):
     assert run_python("docs/backend.md", tmp_path)["program"].chip.groups == 10
 

@@ -1,8 +1,9 @@
 """The base classes of modules: what all have, the feed-forwards, and the token mixers."""
 
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
@@ -67,7 +68,13 @@ class StatefulModule(Module, Generic[Cache]):
 
     A subclass implements `cache_spec` and `forward`. That one method serves prefill, decode and
     calls on a plain array.
+
+    Attributes:
+        splits_sequences: `forward` is exact when the sp ranks each hold a run of a row's tokens,
+            and it spreads its pages over the cp ranks. Otherwise such layouts are refused.
     """
+
+    splits_sequences: ClassVar[bool] = False
 
     def __call__(self, x: Array) -> Array:
         """Maps x [batch, time, hidden] to float32 of the same shape. Each row starts afresh."""
@@ -94,6 +101,15 @@ class StatefulModule(Module, Generic[Cache]):
     def forward(self, x: Array, step: Step, cache: Cache) -> tuple[Array, Cache]:
         """Maps a ragged batch x [tokens, hidden] to its output, and returns the updated cache."""
         raise NotImplementedError(f"{type(self).__name__} must implement forward.")
+
+    def check(self) -> None:
+        ranks = self.partitioning.ranks
+        is_paged = any(spec.held == "per_page" for spec in jax.tree.leaves(self.cache_spec(0)))
+        if not self.splits_sequences and (ranks.sp > 1 or (is_paged and ranks.cp > 1)):
+            raise LingError(
+                f"{type(self).__name__} cannot split a sequence among ranks, so the layout {ranks} "
+                "cannot be used. Leave out sp and cp, or add partitioner=auto."
+            )
 
     def commit(self, rows: Rows, cache: Cache) -> Cache:
         """Keeps the first `rows.lengths` tokens of the last speculative step, and drops the rest.

@@ -35,6 +35,7 @@ class GQA(StatefulModule[Array]):
     """
 
     scope = "attention"
+    splits_sequences = True
 
     def __init__(
         self,

@@ -108,6 +108,7 @@ class KDA(StatefulModule[KdaCache[Array]]):
     """
 
     scope = "kda"
+    splits_sequences = True
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ class DecoderLayer(StatefulModule[Cache]):
         mlp: Such as `MLP` or `MoE`.
     """
 
+    splits_sequences = True  # as far as its mixer does
+
     def __init__(
         self,
         hidden_size: int,

@@ -61,6 +61,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
     """
 
     scope = "mla"
+    splits_sequences = True
 
     def __init__(
         self,

@@ -98,6 +98,13 @@ def test_an_axis_can_be_replicated(axis, partitioner, folders):
     assert np.abs(logits(llm) - on_one_device(folders["ling"])).max() < 2e-4
 
 
+@pytest.mark.slow
+def test_the_auto_partitioner_can_shard_weights_among_replicas(folders):
+    llm = load(folders["llama3"], "dp=2,tp=2,rules.embed=dp,partitioner=auto")
+    assert llm._model.layers[0].mlp.up_proj.weight[...].addressable_shards[0].data.shape == (32, 24)
+    assert np.abs(logits(llm) - on_one_device(folders["llama3"])).max() < 2e-4
+
+
 @pytest.mark.parametrize(
     ("layout", "message"),
     [

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flax import nnx
+from tokenizers import Tokenizer
 
 import ling_jax
 from ling_jax import LLM, LingError, SamplingParams
@@ -21,7 +22,7 @@ from tests.server.conftest import in_this_process
 from tests.support import ROOT, read_json
 
 EXAMPLE = ROOT / "examples" / "toy_family"
-GREEDY = SamplingParams(temperature=0, max_tokens=6)
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
@@ -65,12 +66,15 @@ def test_the_engine_gives_what_the_plain_module_does_and_serves_it(folder, layou
     ids = np.zeros((3, 46), int)
     for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         ids[row, : len(prompt) + 6] = prompt + output.token_ids
-    chosen = np.asarray(ling_jax.load_model(folder)(ids)).argmax(-1)
+    known = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    chosen = np.asarray(ling_jax.load_model(folder)(ids))[..., :known].argmax(-1)
     for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         assert chosen[row, len(prompt) - 1 :][:6].tolist() == output.token_ids
 
     with in_this_process(llm) as api:
-        served = api.complete(prompts[1], temperature=0, max_tokens=6)
+        served = api.complete(
+            prompts[1], temperature=0, max_tokens=6, extra_body={"ignore_eos": True}
+        )
     assert served.choices[0].text == outputs[1].text
 
 
@@ -87,6 +91,11 @@ def test_an_entry_point_reaches_the_command_line(folder, installed):
     plan = run("plan", folder, "--layout", "tp=2", "--context", 256, "--batched-tokens", 64)
     assert plan["memory"]["kda_state_bytes_per_sequence"] == 2 * 32 * 4  # layers, channels, bytes
     assert plan["speed"]["decode_step"]["parts_ms"]["running_mean"] > 0
+
+
+def test_a_mixer_that_was_not_written_for_sequence_parallelism_is_refused_under_it(folder):
+    with pytest.raises(LingError, match=r"RunningMean cannot .* sp=2"):
+        LLM(folder, "xla", layout="sp=2")
 
 
 def test_an_architecture_belongs_to_one_family(family):
