@@ -77,10 +77,15 @@ class Parameter:
 
 
 def parameters(model: CausalLM) -> list[Parameter]:
+    """Lists a model's parameters in the order of their published names, with layers by number."""
     naming = family_of(model.config).tensors
     found = []
     for parts, variable in nnx.iter_graph(model):
         if isinstance(variable, nnx.Param):
             path = tuple(map(str, parts))
             found.append(Parameter(variable, path, naming.name(path, model), naming))
-    return found
+
+    def order(parameter: Parameter) -> list[str]:
+        return [x.zfill(9) if x.isdecimal() else naming.renames.get(x, x) for x in parameter.path]
+
+    return sorted(found, key=order)

@@ -31,9 +31,9 @@ def write_random_checkpoint(
 def _random_values(parameter: Parameter, generator: np.random.Generator) -> np.ndarray:
     default = fan_in_uniform(max(parameter.shape, default=1))  # for one of Flax's own modules
     initialiser = parameter.variable.get_metadata().get("initialiser", default)
-    if initialiser.low == initialiser.high:
-        return np.full(parameter.shape, initialiser.low, np.float32)
+    if initialiser.start == initialiser.end:
+        return np.full(parameter.shape, initialiser.start, np.float32)
     values = generator.random(parameter.shape, np.float32)
-    values *= initialiser.high - initialiser.low
-    values += initialiser.low
+    values *= initialiser.end - initialiser.start
+    values += initialiser.start
     return values

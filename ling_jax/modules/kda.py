@@ -30,7 +30,7 @@ from ling_jax.modules.parameters import (
 from ling_jax.modules.step import Step
 from sharding.layout import Extent
 
-_DECAY_BIAS = Uniform(-7, -1)  # memories from a few hundred tokens long down to about one
+_DECAY_BIAS = Uniform(-1, -7)  # memories from about one token long to a few hundred
 
 
 class Projections(NamedTuple):

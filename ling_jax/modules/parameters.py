@@ -18,18 +18,18 @@ Width = Literal["int8", "int4"]
 
 @dataclass(frozen=True)
 class Uniform:
-    """An initialiser that draws from [low, high), or gives a constant if the two are equal.
+    """An initialiser that draws between two bounds, or gives a constant if the two are equal.
 
     It is data, so that a random checkpoint can be written without building the whole model.
     """
 
-    low: float
-    high: float
+    start: float
+    end: float
 
     def __call__(self, key: Array, shape: tuple[int, ...]) -> Array:
-        if self.low == self.high:
-            return jnp.full(shape, self.low, jnp.float32)
-        return jax.random.uniform(key, shape, jnp.float32, self.low, self.high)
+        if self.start == self.end:
+            return jnp.full(shape, self.start, jnp.float32)
+        return jax.random.uniform(key, shape, jnp.float32, *sorted((self.start, self.end)))
 
 
 ZEROS = Uniform(0, 0)

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import Phase, event, given, settings
 from hypothesis import strategies as st
 
 from ling_jax import LLM, LingError
@@ -62,11 +62,11 @@ def layouts(draw):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ling", "llama3", "qwen3_moe"])
-def test_any_rules_give_one_devices_logits_or_a_refusal_that_names_a_rule(name, folders):
+@pytest.mark.parametrize(("name", "examples"), [("ling", 12), ("llama3", 14), ("qwen3_moe", 14)])
+def test_any_rules_give_one_devices_logits_or_a_refusal_that_names_a_rule(name, examples, folders):
     computed = set()
 
-    @settings(max_examples=20)
+    @settings(max_examples=examples, phases=[Phase.generate])  # each is compiled afresh
     @given(layouts())
     def check(layout):
         try:

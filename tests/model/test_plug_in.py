@@ -90,7 +90,7 @@ def test_an_entry_point_reaches_the_command_line(folder, installed):
     assert len(reply["token_ids"]) == 3
     plan = run("plan", folder, "--layout", "tp=2", "--context", 256, "--batched-tokens", 64)
     assert plan["memory"]["kda_state_bytes_per_sequence"] == 2 * 32 * 4  # layers, channels, bytes
-    assert plan["speed"]["decode_step"]["parts_ms"]["running_mean"] > 0
+    assert plan["modelled"]["decode_step"]["parts_ms"]["running_mean"] > 0
 
 
 def test_a_mixer_that_was_not_written_for_sequence_parallelism_is_refused_under_it(folder):

@@ -98,4 +98,5 @@ def test_an_uplink_shares_the_port_below_it(path):
     [("a3", 8, 2), ("a3", 2, 1), ("a2", 8, 1), ("a2x2", 16, 8), ("a3x2", 16, 8), ("a3", 3, 1)],
 )
 def test_neighbours_share_a_server_or_else_a_card(topology, tp, neighbours):
-    assert Group(Layout(tp=tp, topology=topology), ("tp_rest",)).neighbours == neighbours
+    layout = Layout(tp=tp, topology=topology)
+    assert Group(layout, layout.degree_axes("tp")).neighbours == neighbours
