@@ -86,6 +86,7 @@ def parameters(model: CausalLM) -> list[Parameter]:
             found.append(Parameter(variable, path, naming.name(path, model), naming))
 
     def order(parameter: Parameter) -> list[str]:
-        return [x.zfill(9) if x.isdecimal() else naming.renames.get(x, x) for x in parameter.path]
+        parts = parameter.name.removeprefix("model.").split(".")
+        return [part.zfill(9) if part.isdecimal() else part for part in parts]
 
     return sorted(found, key=order)
