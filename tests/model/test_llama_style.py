@@ -119,4 +119,4 @@ def test_smollm2_answers_as_it_does_in_transformers(backend):
     assert [llm.encode(x["messages"]) for x in chats] == [x["prompt_ids"] for x in chats]
     outputs = llm.generate([x["messages"] for x in chats], GREEDY)
     assert [x.token_ids for x in outputs] == [x["greedy_ids"] for x in chats]
-    assert [x.content for x in outputs] == [x["text"] for x in chats]
+    assert [x.text for x in outputs] == [x["text"] for x in chats]
