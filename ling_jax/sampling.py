@@ -10,12 +10,15 @@ import numpy as np
 from ling_jax.errors import LingError
 
 MAX_LOGPROBS = 20
+# A model can supply defaults for these fields of `SamplingParams`.
+MODEL_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class _Unset(float):
     """A default value that can be told apart from the same number given by the caller."""
 
 
+_NO_MIN_P = _Unset(0.0)
 _NO_PENALTY = _Unset(1.0)
 
 
@@ -23,8 +26,8 @@ _NO_PENALTY = _Unset(1.0)
 class SamplingParams:
     """The settings that decide how a reply's tokens are chosen, and when it ends.
 
-    Where `temperature`, `top_p`, `top_k` or `repetition_penalty` is not given, the model's default
-    applies. That comes from its generation_config.json and its family's chat format.
+    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is not given, the model's
+    default applies. That comes from its generation_config.json and its family's chat format.
 
     Attributes:
         temperature: 0 always takes the likeliest token.
@@ -53,7 +56,7 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    min_p: float = 0.0
+    min_p: float = _NO_MIN_P
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = _NO_PENALTY
@@ -100,9 +103,7 @@ class SamplingParams:
 
     def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
         """Returns a copy in which the settings that were not given come from `defaults`."""
-        unset = [name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is None]
-        if isinstance(self.repetition_penalty, _Unset):
-            unset.append("repetition_penalty")
+        unset = [name for name in MODEL_SETTINGS if isinstance(getattr(self, name), _Unset | None)]
         return replace(self, **{name: getattr(defaults, name) for name in unset})
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ling_jax.chat.tool_calls.syntax import ToolSyntax
+from ling_jax.sampling import MODEL_SETTINGS
 
 
 class ReasoningState(Enum):
@@ -46,7 +47,7 @@ class SamplingDefaults:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 50
-    read_from_checkpoint: tuple[str, ...] = ("temperature", "top_p", "top_k", "repetition_penalty")
+    read_from_checkpoint: tuple[str, ...] = MODEL_SETTINGS
 
 
 @dataclass(frozen=True)

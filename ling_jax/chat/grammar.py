@@ -8,18 +8,13 @@ from types import SimpleNamespace
 import llguidance
 import numpy as np
 
-from ling_jax.chat.tokenizer import SENTENCEPIECE_SPACE, Tokenizer
+from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.chat.tokenizer_config import SENTENCEPIECE_DECODERS
 from ling_jax.errors import LingError
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # llguidance recognises a SentencePiece vocabulary only by this form of its decoder.
-_SENTENCEPIECE_DECODER = {
-    "type": "Sequence",
-    "decoders": [
-        {"type": "Replace", "pattern": {"String": SENTENCEPIECE_SPACE}, "content": " "},
-        {"type": "ByteFallback"},
-    ],
-}
+_SENTENCEPIECE_DECODER = {"type": "Sequence", "decoders": SENTENCEPIECE_DECODERS}
 
 
 class Vocabulary:
@@ -52,7 +47,7 @@ class Vocabulary:
         unknown = set(range(self.size)) - tokenizer.known_ids
         special = {*tokenizer.control_tokens, *unknown, *self.end_ids}
         wrapped = _Encoder(
-            encode=tokenizer.encode,
+            encode=tokenizer.encode_continuation,
             tokens=self.token_bytes,
             special_token_ids=sorted(token for token in special if token < self.size),
             eos_token_id=self.end_ids[0],

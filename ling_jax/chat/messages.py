@@ -48,7 +48,10 @@ def _normalise_message(message: Message, number: int) -> dict[str, Any]:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, Sequence):
         raise LingError(f"The `tool_calls` of message {number} must be a list.")
-    normalised = {**message, "content": content}
+    # Templates test whether a key is present, and clients send null or [] for one that is not.
+    normalised = {key: value for key, value in message.items() if value is not None}
+    normalised["content"] = content
+    normalised.pop("tool_calls", None)
     if calls:
         normalised["tool_calls"] = [_normalise_call(call, number) for call in calls]
     return normalised

@@ -59,6 +59,7 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt's text. `options` are variables such as `enable_thinking`."""
         options.setdefault("add_generation_prompt", True)
+        options.setdefault("documents", None)
         checked = normalise_messages(messages)
         check_tools(tools)
         try:

@@ -8,10 +8,10 @@ from typing import Any
 
 import tokenizers
 
+from ling_jax.chat.tokenizer_config import SENTENCEPIECE_SPACE, TokenizerConfig
 from ling_jax.errors import LingError
 from ling_jax.files import read_text
 
-SENTENCEPIECE_SPACE = "\u2581"
 _UNMERGEABLE = "\ufdd0"  # a noncharacter, which no SentencePiece vocabulary joins to other text
 
 
@@ -19,13 +19,20 @@ class Tokenizer:
     """A Hugging Face tokenizer that hides control tokens when it decodes."""
 
     def __init__(
-        self, definition: str, origin: str = "tokenizer.json", reply_tags: Collection[str] = ()
+        self,
+        definition: str,
+        origin: str = "tokenizer.json",
+        reply_tags: Collection[str] = (),
+        config: TokenizerConfig | None = None,
     ) -> None:
-        """`definition` is the file's text. `reply_tags` are decoded even if they are special."""
+        """Loads a tokenizer from the text of its file, which errors call `origin`.
+
+        The tokens in `reply_tags` are decoded even if they are special.
+        """
         try:
             # Fine-tuning often leaves these settings behind, which would silently change prompts.
             plain = json.loads(definition) | {"truncation": None, "padding": None}
-            self.definition = json.dumps(plain)
+            self.definition = json.dumps(config.apply_to(plain) if config else plain)
             loaded: Any = tokenizers.Tokenizer.from_str(self.definition)
             loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1.0
         except Exception as error:  # the library raises a bare Exception
@@ -45,9 +52,11 @@ class Tokenizer:
         }
 
     @classmethod
-    def from_file(cls, path: Path, reply_tags: Collection[str] = ()) -> "Tokenizer":
+    def from_file(
+        cls, path: Path, reply_tags: Collection[str] = (), config: TokenizerConfig | None = None
+    ) -> "Tokenizer":
         """Reads a tokenizer.json."""
-        return cls(read_text(path), str(path), reply_tags)
+        return cls(read_text(path), str(path), reply_tags, config)
 
     @cached_property
     def prepends_space(self) -> bool:
@@ -66,14 +75,18 @@ class Tokenizer:
             ) from None
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Returns the ids of text that follows other text, and so gets no space prepended."""
+        # A placeholder takes the prepended space, and its tokens are then dropped.
+        placeholder = _UNMERGEABLE if self.prepends_space else ""
+        skipped = len(self.encode(placeholder))
+        return self.encode(placeholder + text)[skipped:]
+
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         """Returns the ids of a text that was cut into pieces. No token spans a cut."""
         ids = self.encode(pieces[0])
         for piece in pieces[1:]:
-            # A placeholder takes the prepended space, which belongs only at the text's start.
-            placeholder = _UNMERGEABLE if self.prepends_space else ""
-            skipped = len(self.encode(placeholder))
-            ids += self.encode(placeholder + piece)[skipped:]
+            ids += self.encode_continuation(piece)
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:

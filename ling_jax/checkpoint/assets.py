@@ -8,6 +8,7 @@ from typing import Any
 from ling_jax.chat.format import ChatFormat, SamplingDefaults
 from ling_jax.chat.template import ChatTemplate
 from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.chat.tokenizer_config import TokenizerConfig
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object, read_text
 from ling_jax.models.config import ModelConfig
@@ -28,12 +29,11 @@ class Assets:
 
 def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> Assets:
     """Reads the small files in `folder`. Any of them may be missing."""
+    tokenizer_config = TokenizerConfig.read(folder)
+    tokenizer_path = folder / "tokenizer.json"
     tokenizer = None
-    if (folder / "tokenizer.json").exists():
-        tokenizer = Tokenizer.from_file(folder / "tokenizer.json", chat_format.reply_tags)
-    settings = read_json_object(folder / "tokenizer_config.json", optional=True)
-    token_map = read_json_object(folder / "special_tokens_map.json", optional=True)
-    named = _named_tokens(token_map) | _named_tokens(settings)
+    if tokenizer_path.exists():
+        tokenizer = Tokenizer.from_file(tokenizer_path, chat_format.reply_tags, tokenizer_config)
     generation_path = folder / "generation_config.json"
     generation = read_json_object(generation_path, optional=True)
 
@@ -41,36 +41,25 @@ def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> A
     stop_ids = set(config.eos_token_ids)
     stop_ids.update(ConfigKeys(generation, str(generation_path)).token_ids("eos_token_id"))
     if tokenizer:
-        ends = (named.get("eos_token", ""), *chat_format.end_tokens)
+        ends = (tokenizer_config.named_tokens.get("eos_token", ""), *chat_format.end_tokens)
         stop_ids.update(tokenizer.vocabulary[end] for end in ends if end in tokenizer.vocabulary)
     return Assets(
         tokenizer,
-        _template(folder, settings, named),
+        _template(folder, tokenizer_config),
         frozenset(stop_ids),
         _sampling(generation, generation_path, chat_format.sampling),
         chat_format,
     )
 
 
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Returns `eos_token` and its like. Each is saved as a string or an object with `content`."""
-    tokens = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token")
-    }
-    return {key: token for key, token in tokens.items() if isinstance(token, str)}
-
-
-def _template(
-    folder: Path, settings: Mapping[str, Any], named: Mapping[str, str]
-) -> ChatTemplate | None:
+def _template(folder: Path, tokenizer_config: TokenizerConfig) -> ChatTemplate | None:
     """Returns the template in chat_template.jinja, or else the one in tokenizer_config.json."""
+    named = tokenizer_config.named_tokens
     path = folder / "chat_template.jinja"
     if path.exists():
         return ChatTemplate(read_text(path), str(path), named)
     path = folder / "tokenizer_config.json"
-    source = settings.get("chat_template")
+    source = tokenizer_config.settings.get("chat_template")
     if isinstance(source, list):  # several templates, by name
         entries = (entry for entry in source if isinstance(entry, dict))
         defaults = (entry.get("template") for entry in entries if entry.get("name") == "default")

@@ -75,7 +75,7 @@ class Body(_Strict):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    min_p: float = 0
+    min_p: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
