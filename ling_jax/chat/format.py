@@ -8,7 +8,7 @@ from ling_jax.sampling import MODEL_SETTINGS
 
 
 class ReasoningState(Enum):
-    """Where the reasoning stands at the first token of a reply."""
+    """The state of the reasoning at the first token of a reply."""
 
     OPEN = auto()  # the prompt has opened it, so the reply starts inside it
     OPTIONAL = auto()  # the reply may open it, before any other text

@@ -1,1 +1,1 @@
-"""Runs many sequences through one model."""
+"""The engine runs many sequences through one model by continuous batching."""

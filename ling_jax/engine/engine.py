@@ -129,12 +129,12 @@ class Engine:
             hidden, logits = self.runner.forward(step)
             for of_mtp in scored:
                 self._score(hidden, step, batches, of_mtp)
-            kept = [
+            accepted = [
                 [self._advance(work, rows[row]) for row, work in enumerate(batch)]
                 for batch, rows in zip(batches, logits, strict=True)
             ]
             if self.limits.drafts:
-                self._draft(hidden, step, kept)
+                self._draft(hidden, step, accepted)
 
     def _score(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> None:
         """Computes every token's logits for the scoring sequences of a pass."""
@@ -153,11 +153,11 @@ class Engine:
         sequence.computed += work.length
         return work
 
-    def _draft(self, hidden: Array, step: Step, kept: Batches) -> None:
+    def _draft(self, hidden: Array, step: Step, accepted: Batches) -> None:
         """Commits the accepted tokens to the caches, and proposes the next step's drafts."""
-        counts = [[self._drafts_wanted(work) for work in batch] for batch in kept]
-        drafts = self.runner.propose(hidden, step, kept, counts).tolist()
-        for replica, batch in enumerate(kept):
+        counts = [[self._drafts_wanted(work) for work in batch] for batch in accepted]
+        drafts = self.runner.propose(hidden, step, accepted, counts).tolist()
+        for replica, batch in enumerate(accepted):
             for row, work in enumerate(batch):
                 work.sequence.drafts = drafts[replica][row][: counts[replica][row]]
 

@@ -1,4 +1,4 @@
-"""How much an engine may run at once, and the caches that this takes."""
+"""Defines how much an engine may run at once, and sizes its caches to match."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,21 @@ from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import PAGE_SIZE, CacheSize
 from sharding import Layout
 
-MAX_DRAFTS, MAX_SAVED_STATES = 3, 128
-DEFAULT_POOL_TOKENS, DEFAULT_SAVED_BYTES = 32768, 2**30  # when no budget is given
+MAX_DRAFTS = 3
+MAX_SAVED_STATES = 128  # entries in the prefix cache
+# These apply when no memory budget is given.
+DEFAULT_POOL_TOKENS = 32768
+DEFAULT_SAVED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The engine's limits. The arguments of `LLM` with the same names describe them."""
+
     max_model_len: int
     max_num_seqs: int
     prefill_chunk: int  # for each replica
-    replicas: int = 1
+    replicas: int = 1  # the degree of data parallelism
     drafts: int = 0
     prefix_caching: bool = False
     cache_bytes: int | None = None  # on each device
@@ -34,6 +39,7 @@ def page_size(layout: Layout) -> int:
 
 
 def pages_for(tokens: int, layout: Layout) -> int:
+    """Returns the number of pages that hold `tokens` tokens."""
     return -(-tokens // page_size(layout))
 
 
@@ -54,17 +60,23 @@ def size_caches(model: CausalLM, limits: Limits) -> CacheSize:
     def size(slots: int, pages: int) -> CacheSize:
         return CacheSize(slots, pages, page_size(layout), limits.drafts)
 
-    slot, page = (max(1, rank_bytes(model.cache_shapes(x))) for x in (size(1, 0), size(0, 1)))
-    context, budget = pages_for(limits.max_model_len, layout), limits.cache_bytes
-    saved = MAX_SAVED_STATES if limits.prefix_caching else 0
+    slot_bytes = max(1, rank_bytes(model.cache_shapes(size(slots=1, pages=0))))
+    page_bytes = max(1, rank_bytes(model.cache_shapes(size(slots=0, pages=1))))
+    context_pages = pages_for(limits.max_model_len, layout)
+    saved_states = MAX_SAVED_STATES if limits.prefix_caching else 0
+    budget = limits.cache_bytes
     if budget is None:
-        slots = limits.sequences + min(saved, DEFAULT_SAVED_BYTES // slot)
-        return size(slots, max(context, min(context * slots, DEFAULT_POOL_TOKENS // PAGE_SIZE)))
-    least = slot + context * page
+        slots = limits.sequences + min(saved_states, DEFAULT_SAVED_BYTES // slot_bytes)
+        pool_pages = min(context_pages * slots, DEFAULT_POOL_TOKENS // PAGE_SIZE)
+        return size(slots, max(context_pages, pool_pages))
+
+    least = slot_bytes + context_pages * page_bytes
     if budget < least:
         raise LingError(
             f"cache_bytes is {budget:,}, but one sequence of {limits.max_model_len:,} tokens needs "
             f"{least:,}. Raise it, or lower max_model_len."
         )
-    slots = min(limits.sequences + saved, 1 + (budget - least) // 2 // slot)
-    return size(slots, min(context * slots, (budget - slots * slot) // page))
+    affordable_slots = 1 + (budget - least) // 2 // slot_bytes
+    slots = min(limits.sequences + saved_states, affordable_slots)
+    affordable_pages = (budget - slots * slot_bytes) // page_bytes
+    return size(slots, min(context_pages * slots, affordable_pages))

@@ -14,7 +14,8 @@ import numpy as np
 
 from ling_jax.engine.pool import Pool
 
-GRID = 64  # a prompt's states are saved at multiples of this, and no shorter prefix is kept
+# A prompt's states are saved at multiples of this, and no shorter prefix is kept.
+SAVE_ALIGNMENT = 64
 FIRST_SAVE = 128
 MIN_SPACING = 512
 MAX_SPACED_SAVES = 16
@@ -74,8 +75,8 @@ class PrefixCache:
         """
         last = len(prompt) - 1
         branch = min(self._common_length(prompt), last)
-        points = {last // GRID * GRID, branch // GRID * GRID}
-        spacing = max(MIN_SPACING, chunk // GRID * GRID)
+        points = {_aligned(last), _aligned(branch)}
+        spacing = max(MIN_SPACING, _aligned(chunk))
         spacing *= 1 + last // (spacing * MAX_SPACED_SAVES)
         point = FIRST_SAVE
         while point <= last:
@@ -86,7 +87,7 @@ class PrefixCache:
     def _common_length(self, token_ids: list[int]) -> int:
         """Returns the most leading tokens that `token_ids` shares with any entry."""
         ids = np.array(token_ids)
-        opening = _key(token_ids[:GRID])
+        opening = _key(token_ids[:SAVE_ALIGNMENT])
         longest = 0
         for key in self.entries:
             if key.startswith(opening):
@@ -94,6 +95,10 @@ class PrefixCache:
                 differs = np.append(known != ids[: len(known)], True)
                 longest = max(longest, int(differs.argmax()))
         return longest
+
+
+def _aligned(position: int) -> int:
+    return position - position % SAVE_ALIGNMENT
 
 
 def _key(token_ids: list[int]) -> bytes:

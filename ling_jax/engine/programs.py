@@ -1,4 +1,4 @@
-"""What each rank runs in a step. The engine compiles these, and the planner reads them."""
+"""Defines what each rank runs in a step. The engine compiles it, and the planner traces it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from ling_jax.modules.step import Step
 from sharding import spmd
 from sharding.partitioning import Partitioning
 
-# From a model, its caches and a step's arrays, to results and the updated caches.
+# It takes a model, its caches and a step's arrays, and returns results and the updated caches.
 StepFunction = Callable[..., tuple[Any, Caches]]
 
 
@@ -35,7 +35,7 @@ def verify(model: CausalLM, caches: Caches, step: Step) -> tuple[tuple[Array, Ar
 def draft(
     model: CausalLM, caches: Caches, hidden: Array, step: Step
 ) -> tuple[tuple[Array, Array], Caches]:
-    """Returns what `forward` does, for the MTP layer."""
+    """Returns what `forward` does, for the multi-token prediction (MTP) layer."""
     drafted, caches = model.draft(hidden, step, caches)
     return (drafted, model.head(_last(drafted, step.rows))), caches
 
@@ -77,14 +77,17 @@ def copy(model: CausalLM, caches: Caches, indices: Array, *, drafts: int) -> tup
 
 
 def logits(model: CausalLM, caches: Caches, hidden: Array) -> tuple[Array, Caches]:
+    """Returns the logits [token, vocab] of hidden states [token, hidden]."""
     return model.head(hidden), caches
 
 
 def _last(x: Array, rows: Rows) -> Array:
+    """Returns the entry of `x` for each row's last token, and zeros for a padding row."""
     return jnp.where(rows.lengths[:, None] > 0, x[rows.starts + rows.lengths - 1], 0)
 
 
 def weights_of(model: CausalLM) -> list[Any]:
+    """Returns the model's arrays as a flat list, which is how a step takes them."""
     return jax.tree.leaves(nnx.state(model))
 
 
@@ -101,6 +104,7 @@ def jit_on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -
 def _for_partitioner(
     model: CausalLM, function: StepFunction, drafts: int
 ) -> tuple[spmd.Function, Partitioning, Any, Any]:
+    """Returns one rank's function, the partitioning, and the weights' and caches' specs."""
     graph, state = nnx.split(model)
     structure = jax.tree.structure(state)
 

@@ -1,4 +1,4 @@
-"""Runs steps on the model. Their shapes come from a few buckets, so that compiling stops."""
+"""Runs steps on the model. Each is padded to one of a few shapes, so that few are compiled."""
 
 import time
 from dataclasses import replace
@@ -32,6 +32,7 @@ class Shape(NamedTuple):
 
 
 def _buckets(smallest: int, largest: int) -> list[int]:
+    """Returns sizes that grow geometrically from `smallest`, and end with `largest`."""
     sizes = []
     while smallest < largest:
         sizes.append(smallest)
@@ -42,7 +43,8 @@ def _buckets(smallest: int, largest: int) -> list[int]:
 class Runner:
     """Packs the scheduler's work into arrays, runs the model on them, and owns the caches.
 
-    Arrays hold the replicas' parts end to end, and all pad theirs to the same shape.
+    Every data-parallel replica pads its batch to the same shape, and the step's arrays hold the
+    replicas' parts end to end.
     """
 
     def __init__(self, model: CausalLM, size: CacheSize, limits: Limits) -> None:
@@ -56,7 +58,8 @@ class Runner:
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
 
-        rows, stride = min(limits.sequences, size.slots), 1 + limits.drafts
+        rows = min(limits.sequences, size.slots)
+        stride = 1 + limits.drafts
         self._decode_shapes = [Shape(n, n * stride, stride) for n in _buckets(1, rows)]
         self._prefill_shapes = [
             Shape(n, tokens, None)
@@ -66,6 +69,7 @@ class Runner:
         self.reset()
 
     def reset(self) -> None:
+        """Replaces the caches with empty ones."""
         self.caches: Caches = ()  # freed first
         specs = self._model.cache_spec(self._size.drafts)
         self.caches = empty_caches(specs, self._size, self._model.partitioning)
@@ -85,12 +89,13 @@ class Runner:
         rows = max(map(len, batches))
         tokens = max(sum(work.length for work in batch) for batch in batches)
         shapes = self._decode_shapes if is_decode else self._prefill_shapes
-        return self._pack(batches, next(x for x in shapes if x.rows >= rows and x.tokens >= tokens))
+        fitting = (shape for shape in shapes if shape.rows >= rows and shape.tokens >= tokens)
+        return self._pack(batches, next(fitting))
 
     def forward(self, step: Step) -> tuple[Array, np.ndarray]:
         """Returns every token's hidden state, and logits [replica, row, token, vocab].
 
-        Those are after each row's last token or, in a speculative step, after every one.
+        The logits follow each row's last token or, in a speculative step, each of its tokens.
         """
         program = programs.verify if step.is_speculative else programs.forward
         hidden, logits = self._call(program, step)
@@ -98,16 +103,17 @@ class Runner:
         return hidden, to_host(logits).reshape(self._replicas, rows, -1, logits.shape[1])
 
     def propose(
-        self, hidden: Array, step: Step, kept: Batches, counts: list[list[int]]
+        self, hidden: Array, step: Step, accepted: Batches, counts: list[list[int]]
     ) -> np.ndarray:
-        """Commits the `kept` part of a step that has just run, and drafts on from there.
+        """Commits the `accepted` tokens of a step that has just run, and drafts the next ones.
 
-        Of the drafts [replica, row, draft], each row's first `counts` are real.
+        It returns the drafts [replica, row, draft]. Only each row's first `counts` are valid.
         """
-        rows, lengths = step.rows, [[work.length for work in batch] for batch in kept]
+        rows = step.rows
+        lengths = [[work.length for work in batch] for batch in accepted]
         step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
         wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
-        drafts = self._call(programs.propose, hidden, _shifted(step, kept), wanted)
+        drafts = self._call(programs.propose, hidden, _shifted(step, accepted), wanted)
         return to_host(drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
@@ -122,16 +128,19 @@ class Runner:
         self._call(self._copy, np.array(copies, np.int32))
 
     def _pack(self, batches: Batches, shape: Shape) -> Step:
-        """Padding rows have no tokens, and slots that their batch does not use."""
+        """Returns `batches` as a ragged batch of the given shape."""
         count, tokens, stride = shape
         lengths, positions, slots = np.zeros((3, self._replicas, count), np.int32)
         table = np.zeros((self._replicas, count, self._table_width), np.int32)
         for replica, batch in enumerate(batches):
             for row, work in enumerate(batch):
-                lengths[replica, row], positions[replica, row] = work.length, work.start
+                lengths[replica, row] = work.length
+                positions[replica, row] = work.start
                 table[replica, row, : len(work.sequence.pages)] = work.sequence.pages
+            # A step's slots must be distinct, so padding rows get ones that the batch does not use.
             used = [work.sequence.slot for work in batch]
-            slots[replica] = [*used, *set(range(count)).difference(used)][:count]
+            unused = set(range(count)).difference(used)
+            slots[replica] = [*used, *unused][:count]
         widths = np.full_like(lengths, stride) if stride else lengths
         starts = widths.cumsum(1, np.int32) - widths
         rows = Rows(_flat(starts), _flat(lengths), _flat(positions), _flat(slots), stride)
@@ -140,7 +149,7 @@ class Runner:
         return Step(token_ids, rows, page_table, is_speculative=(stride or 1) > 1)
 
     def _call(self, program: programs.StepFunction, *arguments: Any) -> Any:
-        """Compiles apart from running, so that reported speeds can leave that time out."""
+        """Runs a program. Compiling is timed separately, so that speeds can leave it out."""
         if program not in self._programs:
             drafts = self._size.drafts
             self._programs[program] = programs.jit_on_each_rank(self._model, program, drafts)
@@ -162,21 +171,26 @@ def _flat(x: np.ndarray) -> Array:
 
 
 def _padded(values: list[list[int]], size: int) -> Array:
-    each = size // len(values)
-    return _flat(np.array([x + [0] * (each - len(x)) for x in values], np.int32))
+    """Pads each replica's values with zeros, and joins them into one array of `size`."""
+    width = size // len(values)
+    padded = [row + [0] * (width - len(row)) for row in values]
+    return _flat(np.array(padded, np.int32))
 
 
 def _shifted(step: Step, batches: Batches) -> Step:
     """Returns the step as the MTP layer takes it, with each token's successor in its place."""
-    starts, tokens = np.reshape(step.rows.starts, (len(batches), -1)), len(step.token_ids)
-    return replace(step, token_ids=_token_ids(batches, starts, tokens // len(batches), shift=1))
+    starts = np.reshape(step.rows.starts, (len(batches), -1))
+    replica_tokens = len(step.token_ids) // len(batches)
+    return replace(step, token_ids=_token_ids(batches, starts, replica_tokens, shift=1))
 
 
 def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Array:
+    """Lays out each row's tokens and drafts, from `shift` tokens past the row's start."""
     flat = np.zeros((len(batches), size), np.int32)
     for replica, batch in enumerate(batches):
         for work, start in zip(batch, starts[replica].tolist(), strict=False):
-            sequence, first = work.sequence, work.start + shift
-            ids = (sequence.token_ids[first : first + work.length] + sequence.drafts)[: work.length]
+            first = work.start + shift
+            known = work.sequence.token_ids[first : first + work.length]
+            ids = (known + work.sequence.drafts)[: work.length]
             flat[replica, start : start + len(ids)] = ids
     return _flat(flat)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.pool import Pool
-from ling_jax.engine.prefix_cache import GRID, PrefixCache, Snapshot
+from ling_jax.engine.prefix_cache import SAVE_ALIGNMENT, PrefixCache, Snapshot
 from ling_jax.engine.sequence import Sequence
 from ling_jax.modules.cache import CacheSize
 
@@ -103,16 +103,17 @@ class Scheduler:
 
     def _fill_chunk(self, plan: Plan) -> None:
         """Fills the prefill chunk, first from prompts that have begun and then from the queue."""
-        room = self._limits.prefill_chunk
+        token_budget = self._limits.prefill_chunk
         begun = deque(sequence for sequence in self.running if not sequence.is_decoding)
-        while room and len(plan.prefill) < MAX_PREFILL_ROWS:
+        while token_budget and len(plan.prefill) < MAX_PREFILL_ROWS:
             sequence = begun.popleft() if begun else self._admit(plan)
             if sequence is None:
                 return
-            end = min([sequence.prefill_length, sequence.computed + room, *sequence.save_points])
-            if end > sequence.computed:
-                plan.prefill.append(Work(sequence, sequence.computed, end - sequence.computed))
-                room -= end - sequence.computed
+            start = sequence.computed
+            end = min([sequence.prefill_length, start + token_budget, *sequence.save_points])
+            if end > start:
+                plan.prefill.append(Work(sequence, start, end - start))
+                token_budget -= end - start
 
     def _admit(self, plan: Plan) -> Sequence | None:
         """Starts the first waiting sequence from its longest cached prefix, if all of it fits."""
@@ -210,7 +211,7 @@ class Scheduler:
         return (
             self._uses_prefix_cache(sequence)
             and sequence.finish_reason != "error"  # its state may hold a NaN
-            and sequence.computed >= GRID
+            and sequence.computed >= SAVE_ALIGNMENT
             and sequence.token_ids[: sequence.computed] not in self.prefixes
         )
 

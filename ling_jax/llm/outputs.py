@@ -28,15 +28,15 @@ class Output:
     """A finished reply, with its text, its tokens and its timings.
 
     Attributes:
-        text: All that the model wrote, tags included. Empty if the checkpoint has no tokenizer.
+        text: All that the model wrote, tags included. It is empty if there is no tokenizer.
         token_ids: The tokens that it wrote, without the stop id.
         finish_reason: `stop`, `length`, `cancelled` or `error`.
-        reasoning, content, tool_calls: A chat reply, taken apart. Any other reply is all content.
+        reasoning, content, tool_calls: The parts of a chat reply. Any other reply is all content.
         thinking_cut_short: Whether the token limit came before the reasoning had ended.
-        first_token_seconds, tokens_per_second: Neither counts compiling.
+        first_token_seconds, tokens_per_second: The speeds, which leave out compiling.
         logprobs: One for each of `token_ids`, if they were asked for.
         error: What went wrong, if the reason is `error`: logits that were not finite, for one.
-        cached_tokens: Of the prompt, those that the prefix cache supplied.
+        cached_tokens: The number of prompt tokens that the prefix cache supplied.
         drafted_tokens, accepted_tokens: The speculative tokens that were verified, and accepted.
     """
 
@@ -84,7 +84,7 @@ class Stream:
 
     @property
     def has_text(self) -> bool:
-        """False if the checkpoint has no tokenizer, so that the reply is only token ids."""
+        """Whether the reply has text. With no tokenizer, it has only token ids."""
         return self._decoder.has_text
 
     def __iter__(self) -> Iterator[str]:
@@ -103,7 +103,7 @@ class Stream:
                 yield self._parts.popleft()
 
     def close(self) -> None:
-        """Ends the reply where it stands. Dropping the stream does the same."""
+        """Cancels the rest of the reply. Dropping the stream does the same."""
         self._cancel()
 
     @property
