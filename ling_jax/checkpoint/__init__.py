@@ -1,1 +1,1 @@
-"""Checkpoints in the published Hugging Face layout, and in Orbax's."""
+"""Reads, writes and converts checkpoints in Hugging Face's format and in Orbax's."""

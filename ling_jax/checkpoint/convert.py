@@ -31,7 +31,7 @@ from ling_jax.models.registry import read_config
 from sharding import Layout
 from sharding.devices import make_mesh
 
-Form = Literal["orbax", "hf"]
+CheckpointFormat = Literal["orbax", "hf"]
 SHARD_BYTES = 2**30
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
@@ -42,13 +42,19 @@ def convert_checkpoint(
     to: str | None,
     layout: Layout,
     quantize: str | None = None,
-) -> Form:
-    """Writes the form `to`, by default the other one. Orbax's chunks follow `layout`'s slices."""
-    if to not in (None, *get_args(Form)):
-        raise LingError(f"There is no format {to!r}. Choose {' or '.join(get_args(Form))}.")
-    width, location = resolve_width(quantize), locate(source)
-    form: Form = "hf" if to == "hf" or (to is None and is_orbax(location.folder)) else "orbax"
-    if form == "hf" and layout.devices > 1:
+) -> CheckpointFormat:
+    """Writes a checkpoint in the format `to`, by default the other one, and returns that format.
+
+    Orbax's chunks are cut along the slices of `layout`.
+    """
+    formats = get_args(CheckpointFormat)
+    if to not in (None, *formats):
+        raise LingError(f"There is no format {to!r}. Choose {' or '.join(formats)}.")
+    width = resolve_width(quantize)
+    location = locate(source)
+    is_to_hf = to == "hf" or (to is None and is_orbax(location.folder))
+    target: CheckpointFormat = "hf" if is_to_hf else "orbax"
+    if target == "hf" and layout.devices > 1:
         raise LingError("Hugging Face files are the same under every layout. Leave it out.")
     config = read_config(location.folder / "config.json")
     layout.check(extents(config))
@@ -57,10 +63,10 @@ def convert_checkpoint(
     with new_folder(out) as folder:
         model, tensors = open_checkpoint(location, described, width)
         size = sum(_size(parameter, tensors) for parameter in parameters(model))
-        _check_room(out, size, shutil.disk_usage(folder).free)
+        _check_disk_space(out, size, shutil.disk_usage(folder).free)
         with progress("Converting", model) as advance:
-            _write(model, tensors, form, folder, advance)
-        # Last, so that what a killed run leaves behind has no config, and cannot be loaded.
+            _write(model, tensors, target, folder, advance)
+        # The config is copied last, so that what a killed run leaves behind cannot be loaded.
         for file in filter(_is_copied, location.folder.iterdir()):
             shutil.copyfile(file, folder / file.name)
         if width:
@@ -68,29 +74,32 @@ def convert_checkpoint(
             own = {"quant_method": OWN_QUANTISATION, "format": FORMAT, "width": width}
             declared = raw.get("quantization_config") or {}
             write_json(folder / "config.json", raw | {"quantization_config": declared | own})
-    return form
+    return target
 
 
 def _write(
     model: CausalLM,
     tensors: Tensors,
-    form: Form,
+    target: CheckpointFormat,
     folder: Path,
     advance: Callable[[Parameter], None],
 ) -> None:
+    """Writes the model's tensors into `folder`, reading one parameter at a time."""
+
     def read(parameter: Parameter) -> dict[str, Any]:
         advance(parameter)
         stored = stored_tensors(parameter, tensors)
         if not common_packing(parameter, tensors):
             with jax.enable_x64():  # or float64 would be narrowed
                 return {"": read_parameter(parameter, tensors, stored_dtype(parameter, tensors))}
-        each = [cast(PackedTensor, tensor).published_parts() for tensor in stored]
+        published = [cast(PackedTensor, tensor).published_parts() for tensor in stored]
         if stored[0].shape == parameter.shape:
-            return each[0]
-        return {suffix: np.stack([parts[suffix] for parts in each]) for suffix in each[0]}
+            return published[0]
+        return {suffix: np.stack([parts[suffix] for parts in published]) for suffix in published[0]}
 
-    if form == "hf":
-        return write_weights(model, folder, lambda p: jax.device_get(read(p)), SHARD_BYTES)
+    if target == "hf":
+        write_weights(model, folder, lambda parameter: jax.device_get(read(parameter)), SHARD_BYTES)
+        return
     from ling_jax.checkpoint.orbax_write import write_orbax  # slow to import
 
     waiting: dict[str, Any] = {}  # the other parts of the parameter that was read last
@@ -110,18 +119,20 @@ def _write(
 
 
 def _size(parameter: Parameter, tensors: Tensors) -> int:
+    """Returns the bytes that a parameter will take on disk."""
     if packed := common_packing(parameter, tensors):
         return packed_size(parameter.shape, packed)
     return math.prod(parameter.shape) * stored_dtype(parameter, tensors).itemsize
 
 
 def _is_copied(file: Path) -> bool:
-    """Says whether a file is copied as it is: the config, the tokenizer, the licence and so on."""
+    """Returns whether a file is copied as it is: the config, tokenizer, licence and so on."""
     is_weights = file.suffix in _WEIGHT_SUFFIXES or file.name in (INDEX_FILE, MANIFEST_FILE)
     return file.is_file() and not is_weights
 
 
-def _check_room(out: Path, size: int, free: int) -> None:
+def _check_disk_space(out: Path, size: int, free: int) -> None:
+    """Refuses a checkpoint of `size` bytes that the disk cannot hold."""
     if size > free:
         raise LingError(
             f"{out} needs {size / 2**30:,.1f} GiB, but its disk has {free / 2**30:,.1f} GiB free. "

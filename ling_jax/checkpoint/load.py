@@ -42,10 +42,11 @@ def load_checkpoint(
         width: Quantises the float matrices as they are read.
         trainable: Holds float matrices in the model's own type, as `jax.grad` needs them.
     """
-    # Before any download, only the least that it could need is known.
+    # Before any download, only a lower bound on the weights' size is known.
     least = with_config(described, described.config)
     describe_weights(least)
-    check_fit(location.name, least, cache, 4 if least.config.quantisation or width else 1)
+    compression = 4 if least.config.quantisation or width else 1  # from 16 bits to 4 at best
+    check_fit(location.name, least, cache, compression)
 
     model, tensors = open_checkpoint(location, described, width, trainable)
     check_fit(location.name, model, cache)

@@ -1,4 +1,4 @@
-"""Where a checkpoint is: the bundled demo, a folder, or a repository on the Hugging Face Hub."""
+"""Finds a checkpoint: the bundled demo, a folder, or a repository on the Hugging Face Hub."""
 
 import os
 import re
@@ -19,22 +19,27 @@ ASSET_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-# All that is fetched besides weights. A repository's Python files never are.
+# Only these files and the weights are fetched. A repository's Python files never are.
 _SMALL_FILES = ["config.json", *ASSET_FILES, INDEX_FILE]
 
 
 @dataclass(frozen=True)
 class Location:
+    """A checkpoint's local folder, and the name that messages give it."""
+
     name: str
     folder: Path
     on_hub: bool = False
 
     def fetch_weights(self) -> None:
+        """Downloads the weights if the checkpoint is on the Hub."""
         if self.on_hub:  # a snapshot's folder is named after its commit
             _download(self.name, shard_names(self.folder), revision=self.folder.name)
 
 
 class FoundConfig(NamedTuple):
+    """The contents of a model's config.json, and where they came from."""
+
     name: str  # of the model, as a launch command would give it
     raw: dict[str, Any]
     folder: Path | None  # that holds the model's other files
@@ -55,10 +60,11 @@ def find_config(model: str) -> FoundConfig:
 
 
 def locate(model: str | os.PathLike[str] | None) -> Location:
-    """Finds a checkpoint. Of a hub repository, it fetches all but the weights."""
+    """Finds a checkpoint. From a Hub repository, it fetches everything but the weights."""
     if model is None:
         return Location("the demo model", DEMO_FOLDER)
-    name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112  (unlike Path's, these never raise)
         return Location(name, path)
     if os.path.exists(path):  # noqa: PTH110
@@ -74,6 +80,7 @@ def locate(model: str | os.PathLike[str] | None) -> Location:
 
 
 def _download(repository: str, files: list[str], revision: str | None = None) -> Path:
+    """Fetches files into the Hub's local cache, and returns the snapshot's folder."""
     import huggingface_hub  # slow to import, and most runs do not need it
 
     try:

@@ -1,4 +1,4 @@
-"""Whether a model will fit, decided before its weights are read or downloaded."""
+"""Decides whether a model will fit in memory, before its weights are read or downloaded."""
 
 import math
 from contextlib import suppress
@@ -23,12 +23,12 @@ def available_bytes() -> int:
     statistics = jax.local_devices()[0].memory_stats() or {}
     if statistics.get("bytes_limit") and jax.default_backend() != "cpu":
         return int(statistics["bytes_limit"] - statistics.get("bytes_in_use", 0))
-    limits = [int(psutil.virtual_memory().available)]
+    free = [int(psutil.virtual_memory().available)]
     for limit, stat, key in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
             used = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
-            limits.append(int((_CGROUP / limit).read_text()) - int(used[key]))
-    return min(limits)
+            free.append(int((_CGROUP / limit).read_text()) - int(used[key]))
+    return min(free)
 
 
 def rank_bytes(arrays: Any) -> int:
@@ -44,6 +44,7 @@ def local_bytes(arrays: Any) -> int:
 
 
 def check_memory(name: str, weights: int, caches: int) -> None:
+    """Refuses a model whose weights and caches, in bytes, exceed the free memory."""
     available = available_bytes()
     if weights + caches > available:
         remedy = (

@@ -40,6 +40,7 @@ class Parameter:
 
     @property
     def axes(self) -> tuple[str | None, ...]:
+        """The logical axis name of each dimension."""
         return axes_of(self.variable)
 
     @property
@@ -61,14 +62,16 @@ class Parameter:
 
     @property
     def tensor_shape(self) -> tuple[int, ...]:
+        """The shape of each of its published tensors."""
         return self.shape[1:] if self.is_stack else self.shape
 
     @property
     def published_dtype(self) -> str:
+        """The safetensors name of the type in which releases store it."""
         return "F32" if self.name.endswith(self.naming.float32) else "BF16"
 
     def fill(self, value: Any) -> None:
-        """Gives it its float data or a whole Weight, or the shapes that those would have."""
+        """Sets its value to a float array or a `Weight`, which may hold only shapes."""
         if self.usage and not isinstance(value, Weight) and value.dtype == "uint16":
             value = Weight(value, format="bfloat16", axes=self.axes)
         elif isinstance(value, Weight) and value.is_plain and value.data.dtype != "uint16":

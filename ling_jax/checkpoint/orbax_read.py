@@ -21,23 +21,27 @@ ARRAYS_FOLDER = "orbax"
 
 @dataclass(frozen=True)
 class ChunkedTensor(StoredTensor):
+    """A tensor that TensorStore reads, chunk by chunk."""
+
     array: tensorstore.TensorStore
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
         try:
-            tensorstore.array(target, copy=False, write=True).write(
-                self.array[index].translate_to[0].astype(target.dtype)
-            ).result()
+            source = self.array[index].translate_to[0].astype(target.dtype)
+            tensorstore.array(target, copy=False, write=True).write(source).result()
         except ValueError as error:
             raise _damaged(self.where, error) from None
 
 
 def is_orbax(folder: Path) -> bool:
+    """Returns whether `folder` holds a checkpoint that was converted to Orbax."""
     return (folder / MANIFEST_FILE).exists()
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    manifest, path = read_json_object(folder / MANIFEST_FILE), folder / ARRAYS_FOLDER
+    """Opens every tensor that the manifest lists, and reads no values."""
+    manifest = read_json_object(folder / MANIFEST_FILE)
+    path = folder / ARRAYS_FOLDER
     if manifest.get("format") != FORMAT:
         raise LingError(
             f"{folder / MANIFEST_FILE}: `format` is {manifest.get('format')!r:.20}, but this "
@@ -57,10 +61,11 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     except ValueError as error:
         raise _damaged(str(path), error) from None
     codes = {dtype.name: code for code, dtype in DTYPES.items()}
-    return {
-        name: ChunkedTensor(name, path, codes.get(x.dtype.name, x.dtype.name), x.shape, x)
-        for name, x in zip(names, arrays, strict=True)
-    }
+    tensors: dict[str, StoredTensor] = {}
+    for name, array in zip(names, arrays, strict=True):
+        dtype = codes.get(array.dtype.name, array.dtype.name)
+        tensors[name] = ChunkedTensor(name, path, dtype, array.shape, array)
+    return tensors
 
 
 def _damaged(what: str, error: ValueError) -> LingError:

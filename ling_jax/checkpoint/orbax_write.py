@@ -20,11 +20,13 @@ CHUNK_BYTES = 2**20  # small, so that a rank of any layout reads little more tha
 
 @dataclass(frozen=True)
 class _Unread:
+    """A leaf of the saved tree, whose array is not in memory yet."""
+
     read: Callable[[], jax.Array]
 
 
 class _OneAtATime(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
-    """Orbax wants a whole tree at once, so its leaves are read only as their turn comes."""
+    """Reads and writes each leaf in turn, although Orbax hands over the whole tree at once."""
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
         for value, info, options in zip(values, infos, args, strict=True):
@@ -39,6 +41,7 @@ class _OneAtATime(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
 def write_orbax(
     model: CausalLM, folder: Path, arrays: Mapping[str, Callable[[], jax.Array]]
 ) -> None:
+    """Writes the arrays and their manifest. `arrays` maps each name to a function that reads it."""
     tree = {name: _Unread(read) for name, read in arrays.items()}
     options = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
     with _quiet():
@@ -52,7 +55,7 @@ def write_orbax(
             )
         except LingError:
             raise
-        except ValueError as error:  # as which TensorStore reports a full disk
+        except ValueError as error:  # TensorStore reports a full disk in this way
             raise OSError(str(error).partition(" [")[0]) from None
     manifest = {"format": FORMAT, "layout": str(model.partitioning.layout), "tensors": list(tree)}
     write_json(folder / MANIFEST_FILE, manifest)
@@ -60,7 +63,7 @@ def write_orbax(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Orbax warns of the chunk size, once for each array."""
+    """Silences Orbax's warning about the chunk size, which it repeats for each array."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -1,9 +1,10 @@
-"""Quantised matrices: recognising them by their companion tensors, reading and publishing them."""
+"""Recognises quantised matrices by the scale tensors beside them, reads them and writes them."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,22 +14,39 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
 from ling_jax.kernels.weight import Format, Weight, values_in_element
 
-Block = tuple[int, int]
+Block = tuple[int, int]  # the outputs and the inputs that share one scale
 
-# A format's data and scales: what each adds to the matrix's name, and the types that it may have.
-# The first of each is how it is published.
-_LAYOUTS: tuple[tuple[Format, str, tuple[str, ...], str, tuple[str, ...]], ...] = (
-    ("fp8", "", ("F8_E4M3",), "_scale_inv", ("F32", "BF16", "F16", "F8_E8M0", "U8")),
-    ("mxfp4", "", ("U8", "I8"), "_scale_inv", ("U8", "F8_E8M0")),
-    ("int8", "", ("I8",), "_scale", ("BF16", "F16", "F32")),
-    ("int4", "_packed", ("I32",), "_scale", ("BF16", "F16", "F32")),
-)
+
+class _Storage(NamedTuple):
+    """How a format names and types its two tensors. The first type of each is the published one."""
+
+    data_suffix: str
+    data_dtypes: tuple[str, ...]
+    scale_suffix: str
+    scale_dtypes: tuple[str, ...]
+
+    def matches(self, name: str, data: StoredTensor, scales: StoredTensor) -> bool:
+        """Returns whether these tensors hold the matrix called `name` in this format."""
+        return (
+            data.name == name + self.data_suffix
+            and data.dtype in self.data_dtypes
+            and scales.name == name + self.scale_suffix
+            and scales.dtype in self.scale_dtypes
+        )
+
+
+_STORAGE: dict[Format, _Storage] = {
+    "fp8": _Storage("", ("F8_E4M3",), "_scale_inv", ("F32", "BF16", "F16", "F8_E8M0", "U8")),
+    "mxfp4": _Storage("", ("U8", "I8"), "_scale_inv", ("U8", "F8_E8M0")),
+    "int8": _Storage("", ("I8",), "_scale", ("BF16", "F16", "F32")),
+    "int4": _Storage("_packed", ("I32",), "_scale", ("BF16", "F16", "F32")),
+}
 _UNSUPPORTED = ("_zero_point", "_g_idx")
 
 
 @dataclass(frozen=True)
 class PackedTensor(StoredTensor):
-    """Its name and shape are those of the values that it stands for."""
+    """A quantised matrix, or a stack of them. Its name and shape are those of its values."""
 
     format: Format
     block: Block
@@ -36,21 +54,29 @@ class PackedTensor(StoredTensor):
 
     @abstractmethod
     def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes and the scales of a part whose edges are those of blocks."""
+        """Returns the bytes and the scales of a slice that is aligned to whole blocks."""
 
     def read_packed(self, index: Index, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """Any part, with a scale for each `block`, which must divide its own."""
+        """Returns any slice's bytes, and a scale for each `block`, which must divide its own."""
         starts, stops, _ = zip(*map(slice.indices, index, self.shape), strict=True)
-        sides, finer = ((*[1] * (len(index) - 2), *x) for x in (self.block, block))
-        origins = [start - start % side for start, side in zip(starts, sides, strict=True)]
-        ends = (min(x + -x % side, n) for x, side, n in zip(stops, sides, self.shape, strict=True))
-        data, scales = self.read_blocks(tuple(map(slice, origins, ends)))
-        for axis, origin in enumerate(origins):
-            start, stop = starts[axis] - origin, stops[axis] - origin
-            each = values_in_element(self.format) if axis == len(index) - 1 else 1
-            data = data[(*[slice(None)] * axis, slice(start // each, stop // each))]
-            if finer[axis] != sides[axis]:
-                scales = scales.take(np.arange(start, stop, finer[axis]) // sides[axis], axis)
+        stack = [1] * (len(index) - 2)
+        stored_sides = *stack, *self.block
+        wanted_sides = *stack, *block
+
+        # The slice is rounded out to whole blocks, read, and then trimmed along each axis.
+        aligned = tuple(
+            slice(start - start % side, min(stop + -stop % side, size))
+            for start, stop, side, size in zip(starts, stops, stored_sides, self.shape, strict=True)
+        )
+        data, scales = self.read_blocks(aligned)
+        for axis, side in enumerate(stored_sides):
+            start = starts[axis] - aligned[axis].start
+            stop = stops[axis] - aligned[axis].start
+            per_byte = values_in_element(self.format) if axis == len(index) - 1 else 1
+            trimmed = slice(start // per_byte, stop // per_byte)
+            data = data[(*[slice(None)] * axis, trimmed)]
+            if wanted_sides[axis] != side:
+                scales = scales.take(np.arange(start, stop, wanted_sides[axis]) // side, axis)
         return data, scales
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
@@ -61,19 +87,22 @@ class PackedTensor(StoredTensor):
         target[...] = np.asarray(weight.dequantised())[..., index[-1]]
 
     def published_parts(self) -> dict[str, np.ndarray]:
-        """By what each adds to the name. A stack's have a first dimension for its experts."""
-        return publish(self.format, *self.read_blocks(tuple(slice(0, n) for n in self.shape)))
+        """Returns its published arrays, by name suffix. A stack's have a leading expert axis."""
+        data, scales = self.read_blocks(tuple(slice(0, size) for size in self.shape))
+        return publish(self.format, data, scales)
 
 
 @dataclass(frozen=True)
 class _Companions(PackedTensor):
+    """A quantised matrix that is stored as a tensor of data and a tensor of scales."""
+
     data: StoredTensor
     scales: StoredTensor
 
     def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        each = DTYPES[self.data.dtype].itemsize * values_in_element(self.format)
-        data = self.data.read(_shrunk(index, (1, each))).view(np.uint8)
-        scales = self.scales.read(_shrunk(index, self.block))
+        per_element = DTYPES[self.data.dtype].itemsize * values_in_element(self.format)
+        data = self.data.read(_in_blocks(index, (1, per_element))).view(np.uint8)
+        scales = self.scales.read(_in_blocks(index, self.block))
         if self.scales.dtype in FLOATS:
             return data, scales.astype(self.scale_dtype, copy=False)
         exponents = scales.view(np.uint8)
@@ -82,13 +111,14 @@ class _Companions(PackedTensor):
         return data, exponents.view(DTYPES["F8_E8M0"]).astype(np.float32)
 
 
-def _shrunk(index: Index, block: Block) -> Index:
+def _in_blocks(index: Index, block: Block) -> Index:
+    """Converts an index over values to the index over the blocks that contain them."""
     pairs = zip(index[-2:], block, strict=True)
     return *index[:-2], *(slice(x.start // side, -(-x.stop // side)) for x, side in pairs)
 
 
 def fold_companions(tensors: Tensors, fp8_block: Block) -> dict[str, StoredTensor]:
-    """With each quantised matrix's tensors made into one, under the name of the plain one."""
+    """Returns the tensors, with each quantised matrix's data and scales as one `PackedTensor`."""
     folded = dict(tensors)
     for name, format, data, scales in _find_companions(tensors):
         for suffix in _UNSUPPORTED:
@@ -101,29 +131,45 @@ def fold_companions(tensors: Tensors, fp8_block: Block) -> dict[str, StoredTenso
             part.check_bytes()
             del folded[part.name]
         folded.pop(f"{name}_shape", None)
-        each = DTYPES[data.dtype].itemsize * values_in_element(format)
-        shape = *data.shape[:-1], data.shape[-1] * each
-        block = fp8_block if format == "fp8" else (1, _group(shape[-1], scales.shape[-1], each))
-        blocks = (-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
-        if scales.shape != (wanted := (*shape[:-2], *blocks)):
-            raise LingError(
-                f"{scales.where} has shape {list(scales.shape)}, but {format} in blocks of "
-                f"{list(block)} needs {list(wanted)}. Check that the config is theirs."
-            )
-        is_narrow = format != "fp8" and scales.dtype == "BF16"
-        held = "U8" if format == "mxfp4" else "BF16" if is_narrow else "F32"
-        folded[name] = _Companions(
-            name, data.path, "F32", shape, format, block, DTYPES[held], data, scales
-        )
+        folded[name] = _packed_tensor(name, format, data, scales, fp8_block)
     return folded
 
 
-def _group(inputs: int, columns: int, in_element: int) -> int:
-    is_other = columns not in (0, -(-inputs // GROUP)) and inputs % (columns * in_element) == 0
-    return inputs // columns if is_other else GROUP
+def _packed_tensor(
+    name: str, format: Format, data: StoredTensor, scales: StoredTensor, fp8_block: Block
+) -> PackedTensor:
+    """Returns the matrix that two tensors make up, or refuses scales of the wrong shape."""
+    per_element = DTYPES[data.dtype].itemsize * values_in_element(format)
+    inputs = data.shape[-1] * per_element
+    shape = *data.shape[:-1], inputs
+    block = fp8_block
+    if format != "fp8":
+        block = 1, _group_size(inputs, scales.shape[-1], per_element)
+    blocks = (-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
+    wanted = *shape[:-2], *blocks
+    if scales.shape != wanted:
+        raise LingError(
+            f"{scales.where} has shape {list(scales.shape)}, but {format} in blocks of "
+            f"{list(block)} needs {list(wanted)}. Check that the config is theirs."
+        )
+    if format == "mxfp4":
+        scale_dtype = DTYPES["U8"]
+    elif format != "fp8" and scales.dtype == "BF16":
+        scale_dtype = DTYPES["BF16"]
+    else:
+        scale_dtype = DTYPES["F32"]
+    return _Companions(name, data.path, "F32", shape, format, block, scale_dtype, data, scales)
+
+
+def _group_size(inputs: int, scale_columns: int, per_element: int) -> int:
+    """Returns how many inputs share a scale: `GROUP`, unless the scales imply another number."""
+    if scale_columns in (0, -(-inputs // GROUP)) or inputs % (scale_columns * per_element):
+        return GROUP
+    return inputs // scale_columns
 
 
 def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTensor, StoredTensor]]:
+    """Yields the name, the format, the data and the scales of each quantised matrix."""
     for scales in tensors.values():
         name, found, _ = scales.name.rpartition("_scale")
         if not (found and scales.name.endswith(("_scale", "_scale_inv"))):
@@ -131,12 +177,8 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
         data = tensors.get(f"{name}_packed") or tensors.get(name)
         if data is None:
             continue
-        stored = data.name.removeprefix(name), data.dtype, scales.name.removeprefix(name)
         formats = [
-            format
-            for format, suffix, dtypes, scale_suffix, scale_dtypes in _LAYOUTS
-            if stored in ((suffix, x, scale_suffix) for x in dtypes)
-            and scales.dtype in scale_dtypes
+            format for format, storage in _STORAGE.items() if storage.matches(name, data, scales)
         ]
         if not formats or min(len(data.shape), len(scales.shape)) < 2:
             raise LingError(
@@ -148,12 +190,15 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
 
 
 def published_suffixes(format: Format) -> list[str]:
-    _, data, _, scales, _ = next(x for x in _LAYOUTS if x[0] == format)
-    return [data, scales, *["_shape"] * (format == "int4")]
+    """Returns what a format's tensors add to a matrix's name. INT4 also stores the shape."""
+    storage = _STORAGE[format]
+    suffixes = [storage.data_suffix, storage.scale_suffix]
+    return [*suffixes, "_shape"] if format == "int4" else suffixes
 
 
 def publish(format: Format, data: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
-    dtype = DTYPES[next(x for x in _LAYOUTS if x[0] == format)[2][0]]
+    """Returns packed bytes and their scales as the published arrays, by name suffix."""
+    dtype = DTYPES[_STORAGE[format].data_dtypes[0]]
     *stack, outputs, width = data.shape
     shape = np.tile(np.array([outputs, 2 * width], np.int64), (*stack, 1))
     parts = np.ascontiguousarray(data).view(dtype), np.ascontiguousarray(scales), shape
@@ -161,6 +206,6 @@ def publish(format: Format, data: np.ndarray, scales: np.ndarray) -> dict[str, n
 
 
 def packed_size(shape: tuple[int, ...], tensor: PackedTensor) -> int:
-    """The bytes of a matrix or a stack of `shape`, if it is packed as `tensor` is."""
+    """Returns the bytes of a matrix or a stack of `shape`, if it is packed as `tensor` is."""
     scales = math.prod(shape) // math.prod(tensor.block) * tensor.scale_dtype.itemsize
     return math.prod(shape) // values_in_element(tensor.format) + scales

@@ -18,6 +18,7 @@ FORMAT = 1  # of a checkpoint that `convert` has quantised
 
 
 def resolve_width(name: str | None) -> Width | None:
+    """Checks the value of the `quantize` option."""
     if name not in (None, *get_args(Width)):
         raise LingError(f"quantize is {name!r:.40}. Choose {' or '.join(get_args(Width))}.")
     return cast(Width | None, name)
@@ -34,15 +35,26 @@ def quantise_tensors(model: CausalLM, tensors: Tensors, width: Width) -> dict[st
         if not narrowest or parameter.shape[-1] % GROUP:
             continue
         format = width if narrowest == "int4" else narrowest
-        for x in stored_tensors(parameter, tensors):
-            if not isinstance(x, PackedTensor):
-                packing = format, (1, GROUP), DTYPES["BF16"]
-                quantised[x.name] = _Quantised(x.name, x.path, "F32", x.shape, *packing, x)
+        for tensor in stored_tensors(parameter, tensors):
+            if isinstance(tensor, PackedTensor):
+                continue
+            quantised[tensor.name] = _Quantised(
+                name=tensor.name,
+                path=tensor.path,
+                dtype="F32",
+                shape=tensor.shape,
+                format=format,
+                block=(1, GROUP),
+                scale_dtype=DTYPES["BF16"],
+                source=tensor,
+            )
     return quantised
 
 
 @dataclass(frozen=True)
 class _Quantised(PackedTensor):
+    """A float tensor that is quantised as it is read."""
+
     source: StoredTensor
 
     def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:

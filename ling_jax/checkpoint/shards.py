@@ -22,7 +22,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 @dataclass(frozen=True)
 class FlatTensor(StoredTensor):
-    """A run of bytes in a safetensors file."""
+    """A tensor that is a contiguous range of bytes in a safetensors file."""
 
     offset: int
     size: int
@@ -33,22 +33,25 @@ class FlatTensor(StoredTensor):
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
         stored = DTYPES[self.dtype]
-        if target.shape[1:] != self.shape[1:]:  # part of each row, which would take a read each
+        if target.shape[1:] != self.shape[1:]:
+            # Parts of rows would take one read each, so the file is mapped instead.
             target[...] = np.memmap(self.path, stored, "r", self.offset, self.shape)[index]
             return
-        landing = target if target.dtype == stored else np.empty(target.shape, stored)
+        buffer = target if target.dtype == stored else np.empty(target.shape, stored)
         with self.path.open("rb", buffering=0) as file:
-            file.seek(self.offset + (index[0].start or 0) * (self.size // self.shape[0]))
-            rest = landing.reshape(-1).view(np.uint8).data
+            row_bytes = self.size // self.shape[0]
+            file.seek(self.offset + (index[0].start or 0) * row_bytes)
+            rest = buffer.reshape(-1).view(np.uint8).data
             while rest:
                 if not (count := file.readinto(rest)):
                     raise LingError(f"{self.where} changed while it was being read. Try again.")
                 rest = rest[count:]
-        if landing is not target:
-            target[...] = landing
+        if buffer is not target:
+            target[...] = buffer
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
+    """Returns the file of each tensor, according to the index, if there is one."""
     index = folder / INDEX_FILE
     if not index.exists():
         return {}
@@ -64,13 +67,14 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The weight files, as the index lists them. Their names follow no reliable pattern."""
+    """Returns the weight files that the index lists. Their names follow no reliable pattern."""
     return sorted(set(_weight_map(folder).values())) or [SINGLE_FILE]
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """If several shards hold a tensor, the index says which counts."""
-    weight_map, tensors = _weight_map(folder), dict[str, StoredTensor]()
+    """Returns the tensors by name. If several shards hold one, the index says which counts."""
+    weight_map = _weight_map(folder)
+    tensors: dict[str, StoredTensor] = {}
     for name in shard_names(folder):
         for tensor in _read_header(folder / name):
             if tensor.name not in tensors or weight_map.get(tensor.name) == name:
@@ -79,6 +83,7 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _read_header(path: Path) -> list[FlatTensor]:
+    """Returns the tensors of one file, or refuses a file that is damaged or truncated."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -96,18 +101,18 @@ def _read_header(path: Path) -> list[FlatTensor]:
                 begin, end = map(int, entry["data_offsets"])
                 if not 0 <= begin <= end:
                     raise ValueError(name)
-                dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
-                tensors.append(
-                    FlatTensor(name, path, dtype, shape, 8 + length + begin, end - begin)
-                )
+                dtype = str(entry["dtype"])
+                shape = tuple(map(int, entry["shape"]))
+                offset = 8 + length + begin
+                tensors.append(FlatTensor(name, path, dtype, shape, offset, end - begin))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise LingError(
             f"{path} has a truncated or damaged safetensors header. Download it again "
             "(in a Git clone, run `git lfs pull`)."
         ) from None
-    cut = [tensor for tensor in tensors if tensor.offset + tensor.size > file_size]
-    if cut:
-        first = min(cut, key=lambda tensor: tensor.offset)
+    truncated = [tensor for tensor in tensors if tensor.offset + tensor.size > file_size]
+    if truncated:
+        first = min(truncated, key=lambda tensor: tensor.offset)
         raise LingError(
             f"{path} is truncated: it ends at byte {file_size:,}, before the end of tensor "
             f"{first.name}. Download it again."

@@ -1,4 +1,4 @@
-"""A tensor on disk, whichever format holds it."""
+"""Defines the interface of a tensor on disk, whichever format holds it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -29,6 +29,8 @@ DTYPES = FLOATS | {
 
 @dataclass(frozen=True)
 class StoredTensor(ABC):
+    """A tensor that has been found but not read. `dtype` is a safetensors name, such as `BF16`."""
+
     name: str
     path: Path
     dtype: str
@@ -36,9 +38,11 @@ class StoredTensor(ABC):
 
     @property
     def where(self) -> str:
+        """The file and the name, as error messages give them."""
         return f"{self.path}: tensor {self.name}"
 
     def check(self, shape: tuple[int, ...]) -> None:
+        """Refuses a tensor that does not hold floats of the given shape."""
         if self.dtype not in FLOATS:
             raise LingError(
                 f"{self.where} is {self.dtype}, and has no scales. Without them, only "
@@ -52,12 +56,13 @@ class StoredTensor(ABC):
         self.check_bytes()
 
     def check_bytes(self) -> None:  # noqa: B027
-        """Refuses one whose size on disk does not fit its shape, where a format allows that."""
+        """Refuses a tensor whose size on disk does not fit its shape, if its format allows that."""
 
     def read(self, index: Index) -> np.ndarray:
-        """In its own type."""
+        """Returns the slice that `index` picks, in its stored type."""
         shape = [len(range(size)[part]) for size, part in zip(self.shape, index, strict=True)]
-        self.read_into(values := np.empty(shape, DTYPES[self.dtype]), index)
+        values = np.empty(shape, DTYPES[self.dtype])
+        self.read_into(values, index)
         return values
 
     @abstractmethod

@@ -24,7 +24,9 @@ _ALIGNMENT = 64  # XLA's CPU client adopts a buffer so aligned without copying i
 
 def check_tensors(model: CausalLM, tensors: Tensors, origin: str) -> None:
     """Refuses missing and misshapen tensors, and warns of unused ones."""
-    expected = {name: x for p in parameters(model) for name, x in _pieces(p, tensors).items()}
+    expected: dict[str, tuple[int, ...]] = {}
+    for parameter in parameters(model):
+        expected |= _pieces(parameter, tensors)
     missing = [name for name in expected if name not in tensors]
     if missing:
         raise LingError(
@@ -47,7 +49,8 @@ def describe_weights(
     are held in the model's own type, and not in the narrowest that is exact.
     """
     for parameter in parameters(model):
-        shape, usage = parameter.shape, parameter.usage
+        shape = parameter.shape
+        usage = parameter.usage
         placement = model.partitioning.sharding(parameter.axes, shape)
         shaped = partial(jax.ShapeDtypeStruct, sharding=placement)
         if usage is None:
@@ -81,7 +84,10 @@ def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | Non
 def _describe_packed(
     weight: Weight, packed: PackedTensor, local_shape: tuple[int, ...], shaped: Callable[..., Any]
 ) -> Weight:
-    """Where ranks cut through blocks, each piece gets a copy of its block's scale."""
+    """Returns the shapes of a quantised weight's data and scales.
+
+    Where the ranks' slices cut through blocks, each piece gets a copy of its block's scale.
+    """
     *stack, outputs, inputs = weight.shape
     rows, columns = (
         side if own == size else math.gcd(side, own)
@@ -96,8 +102,9 @@ def _describe_packed(
 def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
     """Fills in a model whose weights are described. `advance` is told of each parameter."""
     for parameter in parameters(model):
-        described, stored = parameter.value, stored_tensors(parameter, tensors)
-        parameter.fill(_on_devices(described, parameter.shape, partial(_read, described, stored)))
+        described = parameter.value
+        read = partial(_read, described, stored_tensors(parameter, tensors))
+        parameter.fill(_on_devices(described, parameter.shape, read))
         advance(parameter)
 
 
@@ -113,7 +120,9 @@ def _on_devices(
 ) -> Any:
     """Reads the slices of this process's devices and no more, and a shared slice once."""
     leaves, structure = jax.tree.flatten(described)
-    placement, slices, shards = leaves[0].sharding, dict[str, list[np.ndarray]](), []
+    placement = leaves[0].sharding
+    slices: dict[str, list[np.ndarray]] = {}
+    shards = []
     for device, index in placement.addressable_devices_indices_map(shape).items():
         if (key := repr(index)) not in slices:
             slices[key] = read(index)
@@ -141,7 +150,8 @@ def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.n
             data[...], values = tensor.read_packed(part, weight.block)
             scales[0][...] = values.view(scales[0].dtype)
         else:
-            tensor.read_into(data.view(DTYPES["BF16"]) if data.dtype == np.uint16 else data, part)
+            is_held_as_bits = data.dtype == np.uint16
+            tensor.read_into(data.view(DTYPES["BF16"]) if is_held_as_bits else data, part)
         if weight.in_panels:
             interleave(data, scales[0] if scales else None, weight.block)
     return arrays
@@ -150,7 +160,9 @@ def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.n
 def stored_dtype(parameter: Parameter, tensors: Tensors) -> np.dtype:
     """Returns the type that holds a parameter's stored values exactly."""
     names = {tensor.dtype for tensor in stored_tensors(parameter, tensors)}
-    return DTYPES[names.pop() if len(names) == 1 else "F64" if "F64" in names else "F32"]
+    if len(names) == 1:
+        return DTYPES[names.pop()]
+    return DTYPES["F64" if "F64" in names else "F32"]
 
 
 def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]]:
@@ -171,17 +183,19 @@ def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]
 
 
 def stored_tensors(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]:
+    """Returns the tensors that make up a parameter: one, or one for each expert."""
     return [tensors[name] for name in _pieces(parameter, tensors)]
 
 
 def _matrix_dtype(model: CausalLM, parameter: Parameter, tensors: Tensors | None) -> np.dtype:
-    """Matrices stay bfloat16 unless that would lose precision that the model computes with."""
+    """Returns bfloat16, unless that would lose precision that the model computes with."""
     if tensors is None or model.dtype == DTYPES["BF16"]:
         return DTYPES["BF16"]
     return DTYPES["BF16" if stored_dtype(parameter, tensors) == DTYPES["BF16"] else "F32"]
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an uninitialised array that XLA can adopt without a copy."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
@@ -189,4 +203,5 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def _some(names: list[str]) -> str:
+    """Lists the first few names, and counts the rest."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -19,12 +19,12 @@ from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.errors import LingError
 from ling_jax.models.causal_lm import CausalLM
 
-Parts = Mapping[str, np.ndarray]  # a parameter's arrays, by what each adds to its name
+Parts = Mapping[str, np.ndarray]  # a parameter's arrays, by name suffix
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder that appears at `path` whole or not at all, and replaces nothing."""
+    """Yields a folder to fill, which appears at `path` whole or not at all. It replaces nothing."""
     if os.path.lexists(path):
         raise LingError(f"{path} already exists. Remove it, or choose another folder.")
     try:
@@ -42,7 +42,10 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _scratch(path: Path) -> Iterator[Path]:
-    """Its name is fixed and it is locked, so the next try clears what a killed one left."""
+    """Yields a locked folder beside `path`.
+
+    Its name is fixed, so that the next attempt clears what a killed one left.
+    """
     scratch = path.with_name(f".{path.name}.partial")
     scratch.mkdir(parents=True, exist_ok=True)
     with (scratch / ".lock").open("w") as lock:
@@ -58,6 +61,7 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 
 def as_published(parameter: Parameter, values: Any) -> Parts:
+    """Returns float values in the type in which releases store the parameter."""
     return {"": np.ascontiguousarray(values, DTYPES[parameter.published_dtype])}
 
 
@@ -72,9 +76,10 @@ def write_weights(
     pending: dict[str, np.ndarray] = {}
 
     def flush() -> None:
-        shards.append((folder / f"{len(shards)}.part", list(pending)))
-        save_file(pending, shards[-1][0], metadata={"format": "pt"})
-        shards[-1][0].chmod(folder.stat().st_mode & 0o666)  # the library makes it private
+        path = folder / f"{len(shards)}.part"
+        save_file(pending, path, metadata={"format": "pt"})
+        path.chmod(folder.stat().st_mode & 0o666)  # the library makes it private
+        shards.append((path, list(pending)))
         pending.clear()
 
     for parameter in parameters(model):
@@ -82,11 +87,13 @@ def write_weights(
             flush()
         for suffix, part in values(parameter).items():
             tensors = part if parameter.is_stack else [part]
-            pending.update(zip((x + suffix for x in parameter.tensor_names), tensors, strict=True))
+            names = [name + suffix for name in parameter.tensor_names]
+            pending.update(zip(names, tensors, strict=True))
     flush()
 
     if len(shards) == 1:
-        shards[0][0].rename(folder / SINGLE_FILE)
+        [(path, _)] = shards
+        path.rename(folder / SINGLE_FILE)
         return
     weight_map = {}
     for number, (path, names) in enumerate(shards, 1):
@@ -96,4 +103,5 @@ def write_weights(
 
 
 def write_json(path: Path, value: Mapping[str, object]) -> None:
+    """Writes an object as indented UTF-8 JSON."""
     path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
