@@ -1,4 +1,4 @@
-"""The commands that would launch a planned deployment."""
+"""Writes the commands that would launch a planned deployment."""
 
 import json
 import shlex
@@ -16,19 +16,23 @@ from sharding import parse_layout
 
 @dataclass(frozen=True)
 class Command:
+    """A shell command, whether it is the vendor's recipe, and a note on how far to trust it."""
+
     line: str
     is_official: bool
     status: str
 
 
 def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
+    """Returns the command that runs the deployment on the emulator."""
     words = ["python", "-m", "ling_jax.generate", "--model", _checkpoint(deployment)]
     words += ["--layout", str(deployment.layout), "--backend", "ascend"]
     words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
     words += _flags(prefill_chunk=workload.batched_tokens)
     words += _rope_scaling(deployment, "--rope-scaling", lambda x: x)
     drafts = min(workload.drafts, MAX_DRAFTS)
-    words += _flags(drafts=drafts) if drafts else []
+    if drafts:
+        words += _flags(drafts=drafts)
     status = "It emulates the cards on a CPU"
     status += ", and has not been run on real weights." if deployment.preset else "."
     if drafts < workload.drafts:
@@ -41,12 +45,16 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
 
 
 def vllm_command(deployment: Deployment, workload: Workload) -> Command:
+    """Returns the command that would serve the deployment with vllm-ascend."""
     layout = deployment.layout
     words = ["vllm", "serve", _checkpoint(deployment), "--trust-remote-code"]
     words += _flags(tensor_parallel_size=layout.tp, data_parallel_size=layout.dp)
-    words += ["--enable-expert-parallel"] if layout.ep > 1 and deployment.has_experts else []
-    words += _flags(prefill_context_parallel_size=layout.sp) if layout.sp > 1 else []
-    words += _flags(decode_context_parallel_size=layout.cp) if layout.cp > 1 else []
+    if layout.ep > 1 and deployment.has_experts:
+        words.append("--enable-expert-parallel")
+    if layout.sp > 1:
+        words += _flags(prefill_context_parallel_size=layout.sp)
+    if layout.cp > 1:
+        words += _flags(decode_context_parallel_size=layout.cp)
     words += _rope_scaling(deployment, "--hf-overrides", lambda x: {"rope_scaling": x})
     words += _flags(
         max_model_len=workload.context,
@@ -76,10 +84,15 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
 
 
 def _flags(**options: object) -> list[str]:
-    return [x for key, value in options.items() for x in (f"--{key.replace('_', '-')}", str(value))]
+    """Spells keywords as command-line options, each followed by its value."""
+    words = []
+    for key, value in options.items():
+        words += [f"--{key.replace('_', '-')}", str(value)]
+    return words
 
 
 def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], object]) -> list[str]:
+    """Returns the option that passes on the config's YaRN settings, if it has any."""
     if not (yarn := deployment.config.yarn):
         return []
     values = {key: value for key, value in asdict(yarn).items() if value is not None}
@@ -88,11 +101,13 @@ def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], ob
 
 
 def _checkpoint(deployment: Deployment) -> str:
+    """Returns the checkpoint's name. A preset's quantised releases add their format to it."""
     is_other_release = deployment.preset is not None and deployment.weights != "bfloat16"
     return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
 
 
 def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list[str]:
+    """Returns the names of the settings that differ from the vendor's recipe."""
     same = {
         "model": deployment.preset is not None and deployment.preset.has_vendor_recipe,
         "layout": deployment.layout in map(parse_layout, ("a2", "a3")),
@@ -106,6 +121,7 @@ def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list
 
 
 def _caveats(deployment: Deployment) -> list[str]:
+    """Returns a sentence for each part of the layout that vLLM cannot reproduce."""
     layout = deployment.layout
     caveats = []
     spreads_experts = deployment.has_experts and (layout.ep > 1 or layout.dp > 1)

@@ -1,4 +1,4 @@
-"""What the official checkpoint formats take in memory."""
+"""Counts the memory that weights take in the formats of the official releases."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from sharding.layout import Extent
 
 @dataclass(frozen=True)
 class Packing:
-    """Values of `bits`, with a scale for each block [out, in] of them."""
+    """A quantisation that stores values of `bits`, with a scale for each block [out, in]."""
 
     bits: int
     block: tuple[int, int]
@@ -62,7 +62,7 @@ def block_extents(extents: Sequence[Extent], weight_format: WeightFormat) -> lis
 
 
 def _packing(parameter: Parameter, model: CausalLM, weight_format: WeightFormat) -> Packing | None:
-    """Releases leave the embedding and the output head alone."""
+    """Returns a parameter's quantisation, if any. The embedding and the head never have one."""
     if not parameter.usage or "vocab" in parameter.axes:
         return None
     if not parameter.naming.is_quantised(parameter.path, model, weight_format.name):

@@ -1,4 +1,4 @@
-"""What a plan is for: a model on some hardware, and the work that it is given."""
+"""Defines and checks a plan's inputs: a model on some hardware, and the work that it is given."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,15 +34,18 @@ class Deployment:
 
     @property
     def extents(self) -> list[Extent]:
+        """The sizes that a layout must divide, including those of quantised blocks."""
         own = extents(self.config)
         return [*own, *block_extents(own, FORMATS[self.weights])]
 
     @property
     def has_experts(self) -> bool:
+        """Whether the model is a mixture of experts."""
         return any(extent.axis == "experts" for extent in self.extents)
 
     @property
     def preset(self) -> Preset | None:
+        """The bundled preset of this model, if it has one."""
         return next((x for x in presets().values() if x.hub_id == self.model), None)
 
 
@@ -56,7 +59,7 @@ class Workload:
         batched_tokens: The most tokens in one step of a replica.
         drafts: The tokens that the MTP layer proposes for each step. With 0 it is not loaded.
         prompt: The length of the prompt whose first token is timed; by default the context.
-        acceptance: The assumed chance that a draft is kept, if those before it were.
+        acceptance: The assumed chance that a draft is accepted, if those before it were.
         memory_share: The share of a device's memory that may be used.
         overlap: Whether collectives run beside whatever work does not depend on them.
     """
@@ -72,6 +75,7 @@ class Workload:
 
     @property
     def prompt_tokens(self) -> int:
+        """The length of the prompt, which by default is the context."""
         return self.context if self.prompt is None else self.prompt
 
     def sequences(self, layout: Layout) -> int:
@@ -86,7 +90,7 @@ def find_deployment(
     weights: str | None = None,
     rope_scaling: str | None = None,
 ) -> Deployment:
-    """`model` is as for `find_config`. By default the chip is the layout's."""
+    """Reads a model's config, as `find_config` does. By default the chip is the layout's."""
     name, raw, _ = find_config(model)
     quantisation = raw.pop("quantization_config", None)
     weights = {"bf16": "bfloat16", "mxfp4": "fp4"}.get(weights or "", weights)
@@ -98,7 +102,7 @@ def find_deployment(
 
 
 def workload_for(config: ModelConfig, **given: Any) -> Workload:
-    """Options that are None are as in the recipe, as far as the model allows."""
+    """Returns a workload whose unset options follow the recipe, as far as the model allows."""
     recipe = Workload()
     allowed = replace(
         recipe,
@@ -119,23 +123,15 @@ def check_layout(deployment: Deployment) -> None:
 
 
 def check_inputs(deployment: Deployment, workload: Workload) -> None:
+    """Refuses a layout or a workload that cannot be planned for this model."""
     config = deployment.config
     check_layout(deployment)
-    for name, value, least, most, why in (
-        (
-            "context",
-            workload.context,
-            1,
-            config.context_length,
-            ", the model's own. --rope-scaling stretches that",
-        ),
-        ("prompt", workload.prompt_tokens, 1, workload.context, ", the context"),
-        ("concurrency", workload.concurrency, 1, MAX_CONCURRENCY, ""),
-        ("batched tokens", workload.batched_tokens, 1, MAX_BATCHED_TOKENS, ""),
-        ("drafts", workload.drafts, 0, MAX_DRAFTS, ""),
-    ):
-        if whole_number(name, value, least) > most:
-            raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
+    stretching = ", the model's own. --rope-scaling stretches that"
+    _check_range("context", workload.context, config.context_length, stretching)
+    _check_range("prompt", workload.prompt_tokens, workload.context, ", the context")
+    _check_range("concurrency", workload.concurrency, MAX_CONCURRENCY)
+    _check_range("batched tokens", workload.batched_tokens, MAX_BATCHED_TOKENS)
+    _check_range("drafts", workload.drafts, MAX_DRAFTS, least=0)
     if workload.drafts and not config.num_nextn_predict_layers:
         raise LingError(f"{deployment.model} has no MTP layer, so it cannot draft. Ask for 0.")
     if workload.drafts >= workload.context:
@@ -152,7 +148,13 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
         )
 
 
+def _check_range(name: str, value: int, most: int, why: str = "", least: int = 1) -> None:
+    if whole_number(name, value, least) > most:
+        raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
+
+
 def _declared_format(quantisation: Any) -> str:
+    """Returns the weight format that a config's `quantization_config` describes."""
     if not isinstance(quantisation, dict):
         return "bfloat16"
     if quantisation.get("routed_experts_quant_method") == "mxfp4":

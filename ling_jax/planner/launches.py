@@ -32,19 +32,24 @@ SHORTEST_SAMPLE = 16  # pages
 MAX_SAMPLED_SCORES = 2**23  # for top-k
 # Past this many tokens for each sp and tp rank, other kernels are timed on so many and scaled up.
 MAX_RANK_TOKENS = 8192
+# The ragged batch's lengths and positions are these operands of an attention call.
+_LENGTHS = 3
+_POSITIONS = 4
 
 
 @dataclass(frozen=True)
 class _Launches:
-    """A call's kernels. Equal ones, of whatever layer or layout, are compiled and timed once."""
+    """The kernels of one call. Equal calls, in any layer or layout, are compiled and timed once."""
 
     text: str
     chip: ascend.Chip
-    known: tuple[bytes | None, ...]  # the int32 operands that steer them
+    known: tuple[bytes | None, ...]  # the int32 operands that control addresses or branches
     equation: Any = field(compare=False)
 
     def programs(self) -> list[ascend.Program]:
-        equation, avals = self.equation, [x.aval for x in self.equation.invars]
+        """Compiles the call, with the known operands as constants."""
+        equation = self.equation
+        avals = [variable.aval for variable in equation.invars]
 
         def call(*unknown: Any) -> Any:
             operands = (
@@ -58,35 +63,41 @@ class _Launches:
 
 
 def kernel_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
-    """In microseconds, for one turn of any loop. The kernels of one call share its time equally."""
+    """Returns each kernel's microseconds, for one iteration of any loop around it.
+
+    The kernels of one call share its time equally.
+    """
     layout = deployment.layout
     short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * layout.tp * layout.sp))
-    traced, sampled = (trace(deployment, program, x) for x in (batch, short))
-    indices, short_indices = Indices(layout, traced, batch), Indices(layout, sampled, short)
+    traced = trace(deployment, program, batch)
+    sampled = trace(deployment, program, short)
+    indices = Indices(layout, traced, batch)
+    short_indices = Indices(layout, sampled, short)
     found: dict[Task, float] = {}
     for (call, tasks), sample in zip(_calls(traced).items(), _calls(sampled), strict=True):
         if rule := _BY_CONTEXT.get(call.equation.params["name"]):
-            time = rule(_Sampler(deployment, call, indices.operands(call)), batch)
+            time = rule(_CallTimer(deployment, call, indices.operands(call)), batch)
         else:
-            sampler = _Sampler(deployment, sample, short_indices.operands(sample))
+            timer = _CallTimer(deployment, sample, short_indices.operands(sample))
             is_experts = call.equation.params["name"] == _name(mix_experts)
-            time = _experts_us(sampler, short) if is_experts else sampler.time_us({})
+            time = _experts_us(timer, short) if is_experts else timer.time_us({})
             time *= batch.length / short.length
         found.update(dict.fromkeys(tasks, time / len(tasks)))
     return found
 
 
 def kernel_workspace(deployment: Deployment, traced: Trace) -> int:
-    """The most global memory that any one Program takes for its hand-offs and spills."""
-    return max(
-        _workspace(
-            _Launches(_text(x.equation), deployment.chip, (None,) * len(x.inputs), x.equation)
-        )
-        for x in _calls(traced)
-    )
+    """Returns the most global memory that one Program takes for its hand-offs and spills."""
+    sizes = []
+    for call in _calls(traced):
+        unknown = (None,) * len(call.inputs)
+        launches = _Launches(_text(call.equation), deployment.chip, unknown, call.equation)
+        sizes.append(_workspace(launches))
+    return max(sizes)
 
 
 def _calls(traced: Trace) -> dict[Call, list[Task]]:
+    """Groups a trace's kernels by the call that launches them."""
     calls = defaultdict(list)
     for task in traced.tasks:
         if task.is_kernel:
@@ -96,7 +107,7 @@ def _calls(traced: Trace) -> dict[Call, list[Task]]:
 
 
 @dataclass(frozen=True)
-class _Sampler:
+class _CallTimer:
     """Times a call, with some of its int32 operands replaced."""
 
     deployment: Deployment
@@ -104,6 +115,7 @@ class _Sampler:
     operands: list[Any]  # None where they are not known
 
     def shape(self, number: int) -> tuple[int, ...]:
+        """Returns the shape of one of the call's operands."""
         return tuple(self.call.equation.invars[number].aval.shape)
 
     def hint(self, name: str) -> int:
@@ -112,15 +124,17 @@ class _Sampler:
         return next(each[name] for each in hints if name in each)
 
     def time_us(self, changes: Mapping[int, Any]) -> float:
-        operands, equation = list(self.operands), self.call.equation
+        """Returns the call's time, given new values for some operands by their position."""
+        equation = self.call.equation
+        operands = list(self.operands)
         for number, value in changes.items():
             operands[number] = np.broadcast_to(np.asarray(value, np.int32), self.shape(number))
         known = tuple(None if x is None else x.tobytes() for x in operands)
         return _time_us(_Launches(_text(equation), self.deployment.chip, known, equation))
 
 
-def _experts_us(call: _Sampler, batch: Batch) -> float:
-    """The rank gets its even share of the choices, and they fall on its experts at random."""
+def _experts_us(call: _CallTimer, batch: Batch) -> float:
+    """Times the experts, if the rank's even share of the routing falls on them at random."""
     layout = call.deployment.layout
     pieces = expert_ranks(layout, "sp").size if batch.is_decode else layout.sp
     choices = batch.tokens * call.hint("experts_per_token")
@@ -131,20 +145,21 @@ def _experts_us(call: _Sampler, batch: Batch) -> float:
 
 @lru_cache(maxsize=4)
 def _choices(experts: int, count: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Draws `count` expert ids. The other entries are past the rank's experts, and are skipped."""
     choices = np.full(shape, experts, np.int32)
     choices.flat[:count] = np.random.default_rng(0).integers(experts, size=count)
     return choices
 
 
-def _attention_us(call: _Sampler, batch: Batch) -> float:
-    """Time is linear in the number of queries, and in the mean of their contexts."""
-    lengths, positions = 3, 4  # among its operands
-    whole, start = (int(call.operands[number][0]) for number in (lengths, positions))
+def _attention_us(call: _CallTimer, batch: Batch) -> float:
+    """Times attention, taking it to be linear in the queries and in their mean context."""
+    whole = int(call.operands[_LENGTHS][0])
+    start = int(call.operands[_POSITIONS][0])
     tile = max(1, AttentionSchedule().query_rows // call.shape(0)[1])
     page = page_size(call.deployment.layout)
 
     def time(position: int, length: int) -> float:
-        return call.time_us({positions: position, lengths: length})
+        return call.time_us({_POSITIONS: position, _LENGTHS: length})
 
     def pages_allowed(length: int) -> int:
         return max(MAX_ATTENTION_STEPS // (batch.rows * -(-length // tile)), SHORTEST_SAMPLE)
@@ -155,23 +170,26 @@ def _attention_us(call: _Sampler, batch: Batch) -> float:
     position = start + (whole - length) // 2  # which keeps the mean context
     # A power of two, since the kernel takes pages in such groups.
     far = 2 ** int(math.log2(pages_allowed(length))) * page
-    return _extended(lambda x: time(x, length), position, far) * whole / length
+    return _extrapolated(lambda x: time(x, length), position, far) * whole / length
 
 
-def _scores_us(call: _Sampler, batch: Batch) -> float:
-    counts, page = call.operands[-1], call.shape(2)[1]
+def _scores_us(call: _CallTimer, batch: Batch) -> float:
+    """Times sparse attention's indexer at the mean number of keys."""
+    counts = call.operands[-1]
+    page = call.shape(2)[1]
     far = max(MAX_ATTENTION_STEPS // len(counts), 8 * SHORTEST_SAMPLE) * page
-    return _extended(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
+    return _extrapolated(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
 
 
-def _top_k_us(call: _Sampler, batch: Batch) -> float:
+def _top_k_us(call: _CallTimer, batch: Batch) -> float:
+    """Times sparse attention's top-k at the mean number of scores."""
     counts = call.operands[-1]
     far = max(MAX_SAMPLED_SCORES // len(counts), 4096)
-    return _extended(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
+    return _extrapolated(lambda x: call.time_us({-1: x}), int(counts.mean()), far)
 
 
-def _gathered_us(call: _Sampler, batch: Batch) -> float:
-    """The chosen latents lie at random, and the cp ranks have equal shares."""
+def _gathered_us(call: _CallTimer, batch: Batch) -> float:
+    """Times sparse attention, if the chosen latents lie at random and evenly over cp ranks."""
     pages, page, _ = call.shape(1)
     run = call.hint("gathered_run")
     counts = call.operands[-1]
@@ -182,8 +200,8 @@ def _gathered_us(call: _Sampler, batch: Batch) -> float:
     return call.time_us({2: blocks * run, -1: counts})
 
 
-def _extended(time: Callable[[int], float], size: int, far: int) -> float:
-    """Past `far`, along the line through there and half way."""
+def _extrapolated(time: Callable[[int], float], size: int, far: int) -> float:
+    """Returns `time(size)`. Past `far`, it extrapolates from the times at `far` and half of it."""
     if size <= far:
         return time(size)
     return time(far) + (time(far) - time(far // 2)) * (size - far) / (far - far // 2)

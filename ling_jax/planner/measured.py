@@ -1,4 +1,4 @@
-"""The model of the links, beside the published measurements of collectives."""
+"""Compares the modelled times of collectives with published measurements."""
 
 import csv
 import re
@@ -21,6 +21,8 @@ _BYTES = {"int8": 1, "fp16": 2, "bf16": 2}
 
 @dataclass(frozen=True)
 class Comparison:
+    """One measured collective, beside the figure that the model of the links gives for it."""
+
     id: str
     schedule: str
     kernel: str
@@ -32,16 +34,19 @@ class Comparison:
 
     @property
     def error(self) -> float:
+        """The relative error of the modelled figure."""
         return self.modelled / self.measured - 1
 
 
 def compare_collectives() -> list[Comparison]:
+    """Models every collective in the table of measurements."""
     with MEASURED.open(encoding="utf-8", newline="") as file:
         rows = [x for x in csv.DictReader(file) if x["schedule"].startswith(("C1", "C3", "C4"))]
     return list(map(_compare, rows))
 
 
 def format_comparisons(comparisons: list[Comparison]) -> str:
+    """Returns the table that `plan --measured` prints."""
     rows = [["row", "", "collective", "ranks", "measured", "modelled", "error", "fitted to it"]]
     for x in comparisons:
         figures = (f"{figure:,.1f} {x.unit}" for figure in (x.measured, x.modelled))
@@ -54,8 +59,10 @@ def format_comparisons(comparisons: list[Comparison]) -> str:
 
 
 def _compare(row: Mapping[str, str]) -> Comparison:
+    """Models one row. C1 is an all-reduce, C3 an expert dispatch or combine, and C4 a rate."""
     sizes = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", row["shape"])}
-    schedule, ranks = row["schedule"][:2], sizes["ranks"]
+    schedule = row["schedule"][:2]
+    ranks = sizes["ranks"]
 
     def time_us(kind: Kind, size: int, machine: str) -> float:
         collective = Collective(kind, (tuple(range(ranks)),), size)

@@ -1,4 +1,4 @@
-"""What one rank holds, from the shapes and shardings of the model's own arrays."""
+"""Counts one rank's memory, from the shapes and shardings of the model's own arrays."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -42,6 +42,7 @@ class Memory:
 
     @property
     def total(self) -> int:
+        """The sum of all the parts."""
         return sum(vars(self).values())
 
 
@@ -61,12 +62,18 @@ class Fit:
 
 
 def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
+    """Returns the memory that a workload takes on each rank, and the concurrency that fits."""
     model = deployed_model(deployment)
-    layout, drafts = deployment.layout, workload.drafts
-    weights = {False: 0, True: 0}  # by whether they are the MTP layer's
+    layout = deployment.layout
+    drafts = workload.drafts
+    stack_weights = 0
+    mtp_weights = 0
     for parameter in parameters(model):
-        is_mtp = parameter.path[0] == "mtp"
-        weights[is_mtp] += packed_bytes(parameter, model, FORMATS[deployment.weights])
+        size = packed_bytes(parameter, model, FORMATS[deployment.weights])
+        if parameter.path[0] == "mtp":
+            mtp_weights += size
+        else:
+            stack_weights += size
 
     specs = model.cache_spec()
     stack = _unit_bytes(model, specs[: len(model.layers)])
@@ -90,12 +97,12 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
 
     def memory(sequences: int) -> Memory:
         return Memory(
-            weights=weights[False],
+            weights=stack_weights,
             kda_state=sequences * state,
             convolution_history=sequences * history,
             latent_cache=sequences * per_sequence(stack, "keys"),
             index_cache=sequences * per_sequence(loaded, "index"),
-            mtp_weights=weights[True] if drafts else 0,
+            mtp_weights=mtp_weights if drafts else 0,
             mtp_latent_cache=sequences * per_sequence(mtp, "keys") if drafts else 0,
             rollback=sequences * drafts * (state + history),
             activations=peak + sequences * (1 + drafts) * logits,
@@ -105,7 +112,8 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
     budget = int(deployment.chip.hbm_gib * 2**30 * workload.memory_share)
     asked = memory(workload.sequences(layout))
     fixed = memory(0).total
-    most = max(0, budget - fixed) // (memory(1).total - fixed)
+    sequence_bytes = memory(1).total - fixed
+    most = max(0, budget - fixed) // sequence_bytes
     keys = "keys", "per_page"
     return Fit(
         rank_bytes=asked,
@@ -121,6 +129,7 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
 
 
 def _unit_bytes(model: CausalLM, specs: CacheSpecs) -> UnitBytes:
+    """Returns the bytes that one slot and one page of these caches take on a rank."""
     size = CacheSize(slots=1, pages=1, page_size=page_size(model.partitioning.layout))
     totals = UnitBytes()
     for spec in jax.tree.leaves(specs):

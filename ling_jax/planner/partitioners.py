@@ -53,7 +53,7 @@ class Compiled:
 def compare_partitioners(raw: Mapping[str, Any], layout: Layout) -> dict[str, Compiled]:
     """Compiles a small model of this structure on the xla backend. It needs no weights.
 
-    Sizes are counted in values, since XLA's CPU compiler widens bfloat16 collectives.
+    Sizes are counted in values, since XLA's CPU compiler runs bfloat16 collectives in float32.
     """
     config = parse_config(small_config(raw, layout.devices))
     found = {}
@@ -79,6 +79,7 @@ def side_by_side(compiled: Mapping[str, Compiled]) -> Iterator[str]:
 
 
 def _traffic(config: ModelConfig, layout: Layout) -> Iterator[Traffic]:
+    """Compiles a prefill step and a decode step, and counts the collectives in their HLO."""
     layout.check(extents(config))
     model = abstract_model(config, "xla", "float32", layout, make_mesh(layout))
     describe_weights(model)

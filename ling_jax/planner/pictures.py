@@ -1,4 +1,4 @@
-"""A sweep's two pictures."""
+"""Plots the throughput and the memory of the layouts in a sweep."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -22,7 +22,7 @@ _MEMORY_PARTS = {
 def plot_throughput(
     points: Sequence[Point], ranked: Sequence[Point], limit_ms: float, title: str, path: Path
 ) -> None:
-    """A line for each layout, through its concurrencies. The best few are named."""
+    """Draws a line for each layout through its concurrencies, and names the best few."""
     with new_figure(path, (10, 5), overwrite=True) as figure:
         axes = figure.subplots()
         timed = [best for best in ranked if best.speed]
@@ -31,7 +31,8 @@ def plot_throughput(
             line = sorted((x.speed.time_per_token_ms, x.tokens_per_s) for x in own if x.speed)
             style = {"marker": marker, "label": plain_label(best.name), "zorder": 99 - place}
             if place >= MOST_NAMED:
-                style = {"marker": ".", "color": "0.8", "label": "others" * (place == MOST_NAMED)}
+                label = "others" if place == MOST_NAMED else ""
+                style = {"marker": ".", "color": "0.8", "label": label}
             axes.plot(*zip(*line, strict=True), linewidth=1, markersize=5, **style)
         if not timed:
             axes.text(0.5, 0.5, "No layout fits.", ha="center", transform=axes.transAxes)
@@ -42,8 +43,11 @@ def plot_throughput(
 
 
 def plot_memory(ranked: Sequence[Point], title: str, path: Path) -> None:
+    """Draws a bar for each layout, divided by what the memory holds."""
     with new_figure(path, (10, 1.6 + 0.22 * len(ranked)), overwrite=True) as figure:
-        axes, places, ends = figure.subplots(), np.arange(len(ranked)), np.zeros(len(ranked))
+        axes = figure.subplots()
+        places = np.arange(len(ranked))
+        ends = np.zeros(len(ranked))
         for label, parts in _MEMORY_PARTS.items():
             held = (point.memory.rank_bytes for point in ranked)
             gib = np.array([sum(getattr(x, part) for part in parts) for x in held]) / 2**30

@@ -1,4 +1,4 @@
-"""A deployment's memory, times and launch commands."""
+"""Puts together a deployment's memory, modelled times and launch commands."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from sharding.collectives import Group
 
 @dataclass(frozen=True)
 class Speed:
-    """Every figure is modelled. Throughputs are of the whole deployment."""
+    """The modelled latencies, and the modelled throughputs of the whole deployment."""
 
     first_token_ms: float
     time_per_token_ms: float
@@ -27,6 +27,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the planner reports of one workload on one deployment."""
+
     deployment: Deployment
     workload: Workload
     memory: Fit
@@ -37,6 +39,7 @@ class Plan:
 
 
 def make_plan(deployment: Deployment, workload: Workload) -> Plan:
+    """Checks the inputs, and plans them."""
     check_inputs(deployment, workload)
     memory = fit_memory(deployment, workload)
     return Plan(
@@ -51,10 +54,12 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
 
 
 def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Speed:
-    overlap, rollback = workload.overlap, memory.rank_bytes.rollback
+    """Times one prompt's prefill and one decode step, and derives the throughputs."""
+    overlap = workload.overlap
+    rollback = memory.rank_bytes.rollback
     prefill = time_passes(deployment, _prefill(deployment, workload), overlap)
     step = time_passes(deployment, _decode(deployment, workload), overlap, rollback)
-    tokens = sum(workload.acceptance**kept for kept in range(workload.drafts + 1))
+    tokens = sum(workload.acceptance**accepted for accepted in range(workload.drafts + 1))
     prompts = min(deployment.layout.dp, workload.concurrency)
     return Speed(
         first_token_ms=prefill.total_ms,
@@ -68,31 +73,42 @@ def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Spee
 
 
 def _prefill(deployment: Deployment, workload: Workload) -> list[Pass]:
-    """A chunk's time is linear in its position, so the middle one stands for all that are full."""
-    size, pages = workload.batched_tokens, pages_for(workload.context, deployment.layout)
+    """Returns the passes that prefill a prompt.
+
+    A chunk's time is linear in its position, so the middle one represents all that are full.
+    """
+    size = workload.batched_tokens
+    pages = pages_for(workload.context, deployment.layout)
     full, rest = divmod(workload.prompt_tokens, size)
-    chunks = [(size, (full - 1) * size // 2, full), (rest, full * size, 1)]
-    return [
-        Pass(program, Batch(1, length, position, pages, is_decode=False), count)
-        for length, position, count in chunks
-        for program in [programs.forward] + [programs.draft] * bool(workload.drafts)
-        if length and count
-    ]
+    middle = (full - 1) * size // 2
+    passes = []
+    for length, position, count in ((size, middle, full), (rest, full * size, 1)):
+        if not (length and count):
+            continue
+        batch = Batch(1, length, position, pages, is_decode=False)
+        passes.append(Pass(programs.forward, batch, count))
+        if workload.drafts:
+            passes.append(Pass(programs.draft, batch, count))
+    return passes
 
 
 def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
-    rows, length = workload.sequences(deployment.layout), 1 + workload.drafts
+    """Returns the passes of one decode step, at the end of the context."""
+    rows = workload.sequences(deployment.layout)
+    length = 1 + workload.drafts
     pages = pages_for(workload.context, deployment.layout)
     batch = Batch(rows, length, workload.context - length, pages, is_decode=True)
     if not workload.drafts:
         return [Pass(programs.forward, batch)]
     # The MTP layer catches up with the verified tokens, then runs again for each further draft.
     passes = [Pass(programs.verify, batch), Pass(programs.draft, batch)]
-    further = Pass(programs.draft, replace(batch, length=1), workload.drafts - 1)
-    return passes + [further] * (workload.drafts > 1)
+    if workload.drafts > 1:
+        passes.append(Pass(programs.draft, replace(batch, length=1), workload.drafts - 1))
+    return passes
 
 
 def _notes(deployment: Deployment, workload: Workload, memory: Fit) -> list[str]:
+    """Returns sentences that say which figures are exact, and what the others assume."""
     layout = deployment.layout
     notes = [
         "Exact: the bytes of weights and caches, and each collective's count and padded bytes. "

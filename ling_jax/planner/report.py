@@ -1,4 +1,4 @@
-"""A plan as text, and as plain data for JSON."""
+"""Formats a plan as text, and as plain data for JSON."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,9 @@ _LOWER_CASE_PARTS = ("glue", "communication", "embedding", "head", "other")
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
-    deployment, layout = plan.deployment, plan.deployment.layout
+    """Returns the object that `plan --json` prints."""
+    deployment = plan.deployment
+    layout = deployment.layout
     return {
         "format": JSON_FORMAT,
         "model": deployment.model,
@@ -34,11 +36,13 @@ def plan_data(plan: Plan) -> dict[str, Any]:
 
 
 def format_plan(plan: Plan) -> str:
+    """Returns the text that `plan` prints."""
     sections = _heading, _memory, _times, _collectives, _commands, _notes
     return "\n\n".join("\n".join(section(plan)) for section in sections)
 
 
 def format_bytes(count: float) -> str:
+    """Returns a size in the largest binary unit that it reaches, up to GiB."""
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:
             return f"{count / size:,.2f} {unit}"
@@ -46,7 +50,7 @@ def format_bytes(count: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
-    """`alignments` has a `<` or a `>` for each column."""
+    """Yields the lines of a table. `alignments` has a `<` or a `>` for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{x:{side}{n}}" for x, side, n in zip(row, alignments, widths, strict=True))
@@ -54,12 +58,16 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
 
 
 def _part_name(part: str) -> str:
-    """The scope of a mixer or a feed-forward is its abbreviation."""
-    return part if part in _LOWER_CASE_PARTS else "MoE" if part == "moe" else part.upper()
+    """Returns a part's heading. The scope of a mixer or a feed-forward is an abbreviation."""
+    if part in _LOWER_CASE_PARTS:
+        return part
+    return "MoE" if part == "moe" else part.upper()
 
 
 def _heading(plan: Plan) -> Iterator[str]:
-    deployment, layout, workload = plan.deployment, plan.deployment.layout, plan.workload
+    deployment = plan.deployment
+    layout = deployment.layout
+    workload = plan.workload
     exchange = f", {layout.exchange.replace('_', '-')} exchange" if layout.ep > 1 else ""
     long = "".join(f", {x} {getattr(layout, x)}" for x in ("sp", "cp") if getattr(layout, x) > 1)
     yield (
@@ -77,9 +85,13 @@ def _heading(plan: Plan) -> Iterator[str]:
 
 
 def _memory(plan: Plan) -> Iterator[str]:
-    fit, held, workload = plan.memory, plan.memory.rank_bytes, plan.workload
-    state, history = fit.kda_state_bytes_per_sequence, fit.convolution_bytes_per_sequence
-    latent, with_mtp = fit.latent_bytes_per_token, fit.latent_bytes_per_token_with_mtp
+    workload = plan.workload
+    fit = plan.memory
+    held = fit.rank_bytes
+    state = fit.kda_state_bytes_per_sequence
+    history = fit.convolution_bytes_per_sequence
+    latent = fit.latent_bytes_per_token
+    with_mtp = fit.latent_bytes_per_token_with_mtp
     cp = plan.deployment.layout.cp
     where = f"spread over {cp} ranks" if cp > 1 else "on each rank"
     rows = [
@@ -114,8 +126,8 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 
 def _times(plan: Plan) -> Iterator[str]:
-    speed, workload = plan.speed, plan.workload
-
+    speed = plan.speed
+    workload = plan.workload
     parts = [
         name for name, time in speed.decode_step.parts_ms.items() if time or name == "communication"
     ]
@@ -131,8 +143,9 @@ def _times(plan: Plan) -> Iterator[str]:
     ]
     if workload.drafts:
         rows.append(row(f"A step, of {speed.tokens_per_step:.2f} tokens", speed.decode_step))
-    columns = len(rows[0]) - (not workload.overlap)
-    yield from table([row[:columns] for row in rows], "<" + ">" * (columns - 1))
+    if not workload.overlap:
+        rows = [cells[:-1] for cells in rows]
+    yield from table(rows, "<" + ">" * (len(rows[0]) - 1))
     proviso = "" if plan.memory.fits else ", if it fitted"
     yield (
         f"Modelled throughput: {speed.decode_tokens_per_s:,.0f} tokens/s decoding, and "

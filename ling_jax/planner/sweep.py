@@ -13,6 +13,8 @@ from sharding.layout import valid_layouts
 
 @dataclass(frozen=True)
 class Point:
+    """The plan of one layout at one concurrency."""
+
     layout: Layout
     workload: Workload
     memory: Fit
@@ -25,7 +27,7 @@ class Point:
 
     @property
     def tokens_per_s(self) -> float:
-        """Of replies that fill the context, counting the time that their prompts take."""
+        """The throughput of replies that fill the context, counting their prompts' time."""
         if not self.speed:
             return 0.0
         workload = self.workload
@@ -35,13 +37,14 @@ class Point:
         return 1000 * workload.concurrency * reply / (prefill_ms + decode_ms)
 
     def meets(self, token_ms: float, first_token_ms: float) -> bool:
+        """Returns whether it fits in memory and is within both latency limits."""
         if not (speed := self.speed):
             return False
         return speed.time_per_token_ms <= token_ms and speed.first_token_ms <= first_token_ms
 
 
 def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
-    """Every valid dp, tp and ep on the deployment's topology, with each exchange.
+    """Returns every valid dp, tp and ep on the topology, with each way to dispatch to experts.
 
     The hierarchical all-reduce is tried where it differs, with experts on every rank.
     """
@@ -60,6 +63,7 @@ def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
 
 
 def plan_points(deployment: Deployment, workloads: Sequence[Workload]) -> Iterator[Point]:
+    """Plans each workload. One that does not fit in memory is not timed."""
     for workload in workloads:
         check_inputs(deployment, workload)
         memory = fit_memory(deployment, workload)
@@ -68,7 +72,7 @@ def plan_points(deployment: Deployment, workloads: Sequence[Workload]) -> Iterat
 
 
 def rank(points: Sequence[Point], token_ms: float, first_token_ms: float) -> list[Point]:
-    """Each layout's point of highest throughput within the limits, best first.
+    """Returns each layout's point of highest throughput within the limits, best first.
 
     Layouts with no such point follow, each with its quickest.
     """
@@ -76,7 +80,9 @@ def rank(points: Sequence[Point], token_ms: float, first_token_ms: float) -> lis
     def merit(point: Point) -> tuple[int, float]:
         if point.meets(token_ms, first_token_ms):
             return 0, -point.tokens_per_s
-        return (1, point.speed.time_per_token_ms) if point.speed else (2, point.memory.total_bytes)
+        if point.speed:
+            return 1, point.speed.time_per_token_ms
+        return 2, point.memory.total_bytes
 
     best: dict[Layout, Point] = {}
     for point in sorted(points, key=merit):

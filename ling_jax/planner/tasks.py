@@ -16,22 +16,25 @@ from sharding.exchange import balanced_share
 
 _SELECTIONS = ("gather", "slice", "dynamic_slice", "split")  # read no more than they give
 _FILLS = ("broadcast_in_dim", "iota")  # cheaper to repeat than to store
-_NEVER_INLINED = ("dot_general", "sort", "top_k", "cumsum", "scatter", "reduce_", "argm", "scan")
+_NEVER_FUSED = ("dot_general", "sort", "top_k", "cumsum", "scatter", "reduce_", "argm", "scan")
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """One launch on a device: a kernel, a collective or a fusion of glue."""
+
     node: Node  # its last operation
     reads: dict[Value, int]  # the bytes of each
     collective: Collective | None
 
     @property
     def is_kernel(self) -> bool:
+        """Whether it is a Pallas kernel, which compiles to a Program."""
         return self.node.name == "pallas_call"
 
     @property
     def share(self) -> Fraction:
-        """How full its buffers are when routing is balanced."""
+        """The fraction of its buffers that is used when routing is balanced."""
         return balanced_share(self.node.scope)
 
     @property
@@ -44,7 +47,7 @@ class Task:
 
 
 def find_tasks(nodes: Sequence[Node], results: Sequence[Value], layout: Layout) -> list[Task]:
-    """In program order. What nothing uses is left out."""
+    """Returns the tasks in program order, after dead-code elimination and fusion."""
     users: dict[Value, list[Node | None]] = defaultdict(list, {x: [None] for x in results})
     needed = []
     for node in reversed(nodes):
@@ -57,29 +60,31 @@ def find_tasks(nodes: Sequence[Node], results: Sequence[Value], layout: Layout) 
     def is_glue(node: Node | None) -> bool:
         return node is not None and node.name != "pallas_call" and not collectives[node]
 
-    def is_inlined(node: Node) -> bool:
-        if not is_glue(node) or node.name.startswith(_NEVER_INLINED):
+    def is_fused(node: Node) -> bool:
+        if not is_glue(node) or node.name.startswith(_NEVER_FUSED):
             return False
         is_free = node.name in _FILLS or node.name == "split"
         return all(
             all(map(is_glue, users[x])) and (is_free or len(users[x]) == 1) for x in node.outputs
         )
 
-    tasks, inlined = [], dict[Value, dict[Value, int]]()
+    tasks = []
+    fused: dict[Value, dict[Value, int]] = {}  # for each value that is never stored, what it reads
     for node in reversed(needed):
-        reads = _reads(node, inlined)
-        if is_inlined(node):
+        reads = _reads(node, fused)
+        if is_fused(node):
             for x in node.outputs:
-                inlined[x] = _at_most(reads, x.size) if node.name == "split" else reads
+                fused[x] = _at_most(reads, x.size) if node.name == "split" else reads
         else:
             tasks.append(Task(node, reads, collectives[node]))
     return tasks
 
 
-def _reads(node: Node, inlined: dict[Value, dict[Value, int]]) -> dict[Value, int]:
+def _reads(node: Node, fused: dict[Value, dict[Value, int]]) -> dict[Value, int]:
+    """Returns the bytes that a node reads of each stored value, through any fused producers."""
     reads: dict[Value, int] = {}
     for place, value in enumerate(node.inputs):
-        sources = {} if value.role == "index" else inlined.get(value, {value: value.size})
+        sources = {} if value.role == "index" else fused.get(value, {value: value.size})
         if place == 0 and node.name in _SELECTIONS:
             sources = _at_most(sources, sum(x.size for x in node.outputs))
         elif place == 0 and node.name.startswith("scatter") and value in sources:
@@ -94,7 +99,7 @@ def _at_most(reads: dict[Value, int], size: int) -> dict[Value, int]:
 
 
 def peak_activations(tasks: Sequence[Task], results: Sequence[Value]) -> int:
-    """The most bytes that are live at once, with buffers at their padded size."""
+    """Returns the most bytes that are live at once, with buffers at their padded size."""
     live = {x for x in results if x.role == "activation"}
     peak = 0
     for task in reversed(tasks):

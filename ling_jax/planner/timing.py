@@ -1,4 +1,4 @@
-"""The modelled time of steps, and where it goes."""
+"""Adds up the modelled time of steps, and attributes it to the model's parts."""
 
 import math
 from collections import Counter, defaultdict
@@ -25,7 +25,7 @@ _GROUP_BYTES = 2**18  # assumed: glue is launched on one core group for each so 
 
 @dataclass(frozen=True)
 class Pass:
-    """`count` runs of a program."""
+    """A program that runs `count` times on one batch."""
 
     program: StepFunction
     batch: Batch
@@ -34,7 +34,10 @@ class Pass:
 
 @dataclass(frozen=True)
 class CollectiveUse:
-    """Equal collectives in one part of a model. Bytes are of one rank's larger buffer, in one."""
+    """A group of equal collectives in one part of a model.
+
+    The sizes are those of one rank's larger buffer, in one of the collectives.
+    """
 
     place: str
     kind: Kind
@@ -47,6 +50,8 @@ class CollectiveUse:
 
 @dataclass(frozen=True)
 class Timing:
+    """The modelled time of some passes, in total and by part."""
+
     total_ms: float
     parts_ms: dict[str, float]  # they add up; communication is the part that work does not hide
     hidden_ms: float  # the rest of the communication
@@ -71,9 +76,9 @@ def time_passes(
             parts[_part(task, place, scopes)] += run.count * time
             if collective := task.collective:
                 sizes = collective.size, _balanced(task).size
-                each = time / task.node.turns
+                each = time / task.node.trip_count
                 use = CollectiveUse(place, collective.kind, collective.ranks, *sizes, each, count=0)
-                uses[use] += run.count * task.node.turns
+                uses[use] += run.count * task.node.trip_count
         if overlap:
             hidden += run.count * max(0, sum(times.values()) - overlapped_us(times))
     parts["communication"] -= hidden
@@ -86,32 +91,42 @@ def time_passes(
 
 
 def overlapped_us(times: Mapping[Task, float]) -> float:
-    """The cores and the links each take the task that can start first, or else the earliest."""
-    makers: dict[Value, Task] = {x: task for task in times for x in task.node.outputs}
-    awaited = {task: {makers[x] for x in task.reads if x in makers} for task in times}
-    followers = defaultdict(list)
+    """Returns the time of the tasks when collectives overlap computation, by list scheduling.
+
+    The cores and the links each take the task that can start first. Ties go by program order.
+    """
+    producers: dict[Value, Task] = {value: task for task in times for value in task.node.outputs}
+    awaited = {task: {producers[x] for x in task.reads if x in producers} for task in times}
+    consumers = defaultdict(list)
     for task, earlier in awaited.items():
-        for maker in earlier:
-            followers[maker].append(task)
+        for producer in earlier:
+            consumers[producer].append(task)
     order = {task: number for number, task in enumerate(times)}
-    ready, inputs_at = [x for x in times if not awaited[x]], dict.fromkeys(times, 0.0)
-    free_at = {True: 0.0, False: 0.0}  # the links, and the cores
+    ready = [task for task in times if not awaited[task]]
+    inputs_at = dict.fromkeys(times, 0.0)
+    free_at = {"links": 0.0, "cores": 0.0}
+
+    def resource(task: Task) -> str:
+        return "links" if task.collective else "cores"
 
     def start(task: Task) -> float:
-        return max(inputs_at[task], free_at[bool(task.collective)])
+        return max(inputs_at[task], free_at[resource(task)])
 
     while ready:
         task = min(ready, key=lambda task: (start(task), order[task]))
         ready.remove(task)
-        free_at[bool(task.collective)] = end = start(task) + times[task]
-        for follower in followers[task]:
-            inputs_at[follower] = max(inputs_at[follower], end)
-            awaited[follower].remove(task)
-            ready += [follower] * (not awaited[follower])
+        end = start(task) + times[task]
+        free_at[resource(task)] = end
+        for consumer in consumers[task]:
+            inputs_at[consumer] = max(inputs_at[consumer], end)
+            awaited[consumer].remove(task)
+            if not awaited[consumer]:
+                ready.append(consumer)
     return max(free_at.values())
 
 
 def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
+    """Returns each task's microseconds in one pass, over all iterations of its loops."""
     kernels = kernel_times(deployment, program, batch)
     link_us = lru_cache(lambda collective: collective_us(collective, deployment.layout.topology))
 
@@ -120,20 +135,26 @@ def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> 
             return link_us(_balanced(task))
         return kernels[task] if task.is_kernel else _glue_us(task, deployment.chip)
 
-    return {task: time(task) * task.node.turns for task in trace(deployment, program, batch).tasks}
+    return {
+        task: time(task) * task.node.trip_count for task in trace(deployment, program, batch).tasks
+    }
 
 
 def _balanced(task: Task) -> Collective:
+    """Returns a task's collective at the size that it has when routing is balanced."""
     padded = task.collective
     assert padded
     return Collective(padded.kind, padded.groups, math.ceil(padded.size * task.share))
 
 
 def _glue_us(task: Task, chip: ascend.Chip) -> float:
-    """A launch, and then its bytes through HBM or its products on the cube, whichever is slower."""
-    traffic, equation, cube_us = float(task.traffic * task.share), task.node.equation, 0.0
+    """Times a fusion as a launch, plus the slower of its HBM traffic and its matrix products."""
+    traffic = float(task.traffic * task.share)
+    equation = task.node.equation
+    cube_us = 0.0
     if task.node.name == "dot_general":
-        left, (contracted, _) = equation.invars[0].aval, equation.params["dimension_numbers"][0]
+        left = equation.invars[0].aval
+        (contracted, _), _ = equation.params["dimension_numbers"]
         products = equation.outvars[0].aval.size * math.prod(left.shape[x] for x in contracted)
         is_wide = any(x.aval.dtype.itemsize > 2 for x in equation.invars)
         cube_us = products / (_CUBE_PRODUCTS[4 if is_wide else 2] * chip.groups * chip.clock_mhz)
@@ -143,7 +164,7 @@ def _glue_us(task: Task, chip: ascend.Chip) -> float:
 
 
 def _hbm_rate(chip: ascend.Chip) -> float:
-    """In bytes a microsecond."""
+    """Returns the achievable memory bandwidth, in bytes a microsecond."""
     return chip.speeds.hbm_gb_per_s * chip.speeds.hbm_efficiency * 1000
 
 
@@ -154,10 +175,12 @@ def _layer_scopes(deployment: Deployment) -> list[str]:
 
 
 def _place(task: Task, scopes: Sequence[str]) -> str:
+    """Returns the outermost of `scopes` that a task was traced in."""
     return next((name for name in task.node.scope.split("/") if name in scopes), "other")
 
 
 def _part(task: Task, place: str, layer_scopes: Sequence[str]) -> str:
+    """Returns the column of a plan's times to which a task belongs."""
     if task.collective:
         return "communication"
     return place if task.is_kernel and place in layer_scopes else "glue"

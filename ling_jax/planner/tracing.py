@@ -26,7 +26,7 @@ from sharding.devices import abstract_mesh
 
 @dataclass(frozen=True)
 class Batch:
-    """A replica's step: `rows` sequences each add `length` tokens to `position` that they have."""
+    """A replica's step, in which `rows` sequences of `position` tokens each add `length` more."""
 
     rows: int
     length: int
@@ -36,11 +36,14 @@ class Batch:
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in the step."""
         return self.rows * self.length
 
     def step(self) -> Step:
+        """Returns the step's arrays, in which each row has its own slot and pages."""
         index = np.arange(self.rows, dtype=np.int32)
-        lengths, positions = (np.full_like(index, x) for x in (self.length, self.position))
+        lengths = np.full_like(index, self.length)
+        positions = np.full_like(index, self.position)
         rows: Any = index * self.length, lengths, positions, index
         arrays: Any = (
             np.zeros(self.tokens, np.int32),
@@ -74,7 +77,9 @@ def for_every_replica(x: Any, layout: Layout) -> jax.ShapeDtypeStruct:
 
 
 def trace(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
-    return _trace(deployment, program, replace(batch, position=0))  # which is data, not a shape
+    """Returns the tasks of one rank in one run of `program`. Recent traces are cached."""
+    # The position is data and not a shape, so one trace serves for every position.
+    return _trace(deployment, program, replace(batch, position=0))
 
 
 @lru_cache(maxsize=8)
@@ -82,16 +87,16 @@ def _trace(deployment: Deployment, program: programs.StepFunction, batch: Batch)
     model = deployed_model(deployment)
     layout = deployment.layout
     size = CacheSize(batch.rows, batch.rows * batch.pages, page_size(layout))
-    held = programs.weights_of(model), model.cache_shapes(size)
+    persistent = programs.weights_of(model), model.cache_shapes(size)
     hidden = jax.ShapeDtypeStruct((batch.tokens, deployment.config.hidden_size), jnp.float32)
-    given = [hidden] * (program is programs.draft)
+    given = [hidden] if program is programs.draft else []
     arguments = jax.tree.map(lambda x: for_every_replica(x, layout), [*given, batch.step()])
     with ascend.emulate(deployment.chip):
-        jaxpr = jax.make_jaxpr(programs.on_each_rank(model, program))(*held, arguments).jaxpr
+        jaxpr = jax.make_jaxpr(programs.on_each_rank(model, program))(*persistent, arguments).jaxpr
 
     # The token ids come first in a Step. Activations follow from them, and not from the rest.
     step_leaves = len(jax.tree.leaves(arguments[-1]))
-    roles: list[Role] = ["held"] * len(jax.tree.leaves(held))
+    roles: list[Role] = ["persistent"] * len(jax.tree.leaves(persistent))
     roles += ["activation"] * (len(given) + 1)
     roles += ["index"] * (step_leaves - 1)
     if layout.devices > 1:

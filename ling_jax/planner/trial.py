@@ -1,4 +1,4 @@
-"""Runs layouts on small random weights of a model's structure, against one device."""
+"""Verifies layouts against one device, on a small random model of the same structure."""
 
 import math
 import tempfile
@@ -17,29 +17,35 @@ from sharding import Layout
 from sharding.devices import make_mesh
 
 TOLERANCE = 2e-4
-_PROMPT, _REPLY = 27, 5
+_PROMPT_TOKENS = 27
+_REPLY_TOKENS = 5
 
 
 @dataclass(frozen=True)
 class Trial:
+    """How far one layout's results are from those of one device."""
+
     layout: Layout
     logit_error: float
     same_tokens: bool
 
     @property
     def passed(self) -> bool:
+        """Whether the logits are within the tolerance, and the greedy tokens the same."""
         return self.logit_error < TOLERANCE and self.same_tokens
 
 
 def make_devices(layouts: Sequence[Layout]) -> None:
-    """For all of them. Call it before JAX computes anything, as planning does."""
+    """Creates enough CPU devices for every layout. Call it before JAX computes anything."""
     make_mesh(max(layouts, key=lambda layout: layout.devices))
 
 
 def try_layouts(config: Mapping[str, Any], layouts: Sequence[Layout]) -> Iterator[Trial]:
+    """Runs each layout in float32, and compares it with one device."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        write_random_checkpoint(small_config(config, math.lcm(*(x.tp for x in layouts))), folder)
+        ranks = math.lcm(*(layout.tp for layout in layouts))
+        write_random_checkpoint(small_config(config, ranks), folder)
         logits, tokens = _run(folder, None)
         for layout in layouts:
             found_logits, found_tokens = _run(folder, layout)
@@ -54,8 +60,8 @@ def small_config(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
 
 
 def _run(folder: Path, layout: Layout | None) -> tuple[np.ndarray, list[list[int]]]:
-    """With a prompt of its own for each of two replicas, if there are two."""
+    """Returns one prompt's logits and two prompts' replies, so that two replicas both work."""
     llm = LLM(folder, "xla", "float32", layout, max_model_len=64, max_num_seqs=1)
-    prompts = np.random.default_rng(0).integers(64, size=(2, _PROMPT)).tolist()
-    replies = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=_REPLY))
+    prompts = np.random.default_rng(0).integers(64, size=(2, _PROMPT_TOKENS)).tolist()
+    replies = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=_REPLY_TOKENS))
     return llm.logits(prompts[0]), [reply.token_ids for reply in replies]
