@@ -1,1 +1,1 @@
-"""Ling's kernels as problems for the tuner."""
+"""Describes the models' kernels as problems for the tuner."""

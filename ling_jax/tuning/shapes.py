@@ -1,4 +1,4 @@
-"""The kernels and shapes that a deployment launches, found by tracing the real model."""
+"""Finds the kernels and shapes that a deployment launches, by tracing its model."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,9 +14,12 @@ from ling_jax.tuning.workloads import WORKLOADS
 def workloads_of(
     deployment: Deployment, sequences: Sequence[int], prompts: Sequence[int], context: int = 1
 ) -> Iterator[Workload]:
-    """For decoding each number of `sequences`, and for prefilling each length of `prompts`.
+    """Yields a workload for each kernel and shape that the steps launch.
 
-    Only top-k's shape depends on the longest `context`.
+    Args:
+        sequences: The number of sequences in each decode step.
+        prompts: The number of tokens in each prefill step.
+        context: The longest context. Only the shape of sparse attention's top-k depends on it.
     """
     pages = pages_for(max([context, *prompts]), deployment.layout)
     batches = [Batch(count, 1, 0, pages, is_decode=True) for count in sequences]

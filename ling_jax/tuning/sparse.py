@@ -1,4 +1,4 @@
-"""Sparse attention's kernels at a given shape. The defaults are those of one sequence's decode."""
+"""Defines the workloads of sparse attention's kernels. By default, one sequence decodes."""
 
 from typing import Any
 
@@ -23,7 +23,10 @@ def index_scores(
     dtype: str = "bfloat16",
     context: int | None = None,
 ) -> Workload:
-    """Each token has a sequence of its own. By default they have 2,048 pages between them."""
+    """Returns the indexer's workload, in which each token has a sequence of its own.
+
+    Without a `context`, the sequences have 2,048 pages between them.
+    """
     pages = -(-context // PAGE_SIZE) if context else max(16, 2048 // tokens)
     rows = equal_rows(tokens, 1, pages * PAGE_SIZE - 1)
     table = np.arange(tokens * pages, dtype=np.int32).reshape(tokens, pages)
@@ -49,6 +52,7 @@ def index_scores(
 
 
 def top_k(tokens: int = 1, keys: int = 131072, k: int = 2048) -> Workload:
+    """Returns the workload of choosing the best `k` of `keys` scores for each token."""
     counts = np.full(tokens, keys, np.int32)
     scores: Any = Shaped((tokens, keys), "f4")
     return Workload(
@@ -69,12 +73,11 @@ def gathered(
     pool: int = 1,
     dtype: str = "bfloat16",
 ) -> Workload:
-    """Each token's blocks lie at random among 32,768 latents."""
+    """Returns the workload of attending to blocks that lie at random among 32,768 latents."""
     pages: Any = Shaped((256, PAGE_SIZE, width), dtype)
     size = tokens, budget // pool + (pool > 1)
-    starts: Any = (
-        np.random.default_rng(0).integers(256 * PAGE_SIZE // pool, size=size, dtype=np.int32) * pool
-    )
+    blocks = np.random.default_rng(0).integers(256 * PAGE_SIZE // pool, size=size, dtype=np.int32)
+    starts: Any = blocks * pool
     counts = np.full(tokens, budget, np.int32)
 
     def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:

@@ -1,4 +1,4 @@
-"""Each kernel at a given shape, with its reference and its space of schedules.
+"""Defines each kernel's workload at a given shape, with its reference and its schedules.
 
 The defaults are one rank's share of Ling-3.0-flash under TP 8. Float arguments are only shapes,
 for which the tuner draws standard normal values, so each function first brings those into range.
@@ -42,6 +42,7 @@ def _kda(
     value: int = 128,
     dtype: str = "bfloat16",
 ) -> Workload:
+    """Returns the workload of Kimi Delta Attention (KDA), checked against the recurrence."""
     batch, time = (tokens, 1) if is_decode else (1, tokens)
 
     def in_range(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, ...]:
@@ -82,6 +83,7 @@ def _mla(
     page: int = 128,
     dtype: str = "bfloat16",
 ) -> Workload:
+    """Returns the workload of multi-head latent attention (MLA) over a paged cache."""
     rows, table = _paged_rows(is_decode, tokens, context, page)
 
     def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
@@ -109,7 +111,10 @@ def _gqa(
     page: int = 128,
     dtype: str = "bfloat16",
 ) -> Workload:
-    """The defaults are one rank's share of Qwen3-8B under TP 8."""
+    """Returns the workload of grouped-query attention (GQA) over a paged cache.
+
+    The defaults are one rank's share of Qwen3-8B under TP 8.
+    """
     rows, table = _paged_rows(is_decode, tokens, context, page)
 
     def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
@@ -135,12 +140,15 @@ def _paged_rows(is_decode: bool, tokens: int, context: int, page: int) -> tuple[
 
 
 def _weight(matrix: Array) -> Weight:
+    """Scales a standard normal matrix so that its products have unit variance."""
     return Weight(to_storage(matrix * matrix.shape[-1] ** -0.5))
 
 
 def matmul(
     tokens: int = 4096, inputs: int = 2560, outputs: int = 512, dtype: str = "bfloat16"
 ) -> Workload:
+    """Returns the workload of a dense projection."""
+
     def run(backend: Backend, schedule: Any, x: Array, matrix: Array) -> Array:
         return dense.project(x, _weight(matrix), x.dtype, backend, schedule)
 
@@ -165,9 +173,15 @@ def experts(
     ranks: int = 8,
     dtype: str = "bfloat16",
 ) -> Workload:
-    """`tokens` counts choices. They fall at random on `ranks` ranks, each with `experts`."""
-    each = math.gcd(tokens, 8)
-    drawn = np.random.default_rng(0).integers(ranks * experts, size=(tokens // each, each))
+    """Returns the workload of one rank's routed experts.
+
+    `tokens` counts (token, expert) pairs. They fall at random on `ranks` ranks, each of which has
+    `experts` experts.
+    """
+    per_token = math.gcd(tokens, 8)
+    drawn = np.random.default_rng(0).integers(
+        ranks * experts, size=(tokens // per_token, per_token)
+    )
     chosen = np.minimum(drawn, experts).astype(np.int32)
 
     def run(backend: Backend, schedule: Any, x: Array, weights: Array, *stacks: Array) -> Array:
