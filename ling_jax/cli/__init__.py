@@ -1,1 +1,1 @@
-"""The command line."""
+"""The `ling-jax` command line, with one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""The ling-jax command, and what all its subcommands share."""
+"""Assembles the ling-jax command, and turns errors into messages with no traceback."""
 
 import inspect
 import io
@@ -20,11 +20,12 @@ from ling_jax.cli.tune import tune
 from ling_jax.errors import LingError
 from sharding import ShardingError
 
-# The options, of any command, that set how much memory it takes.
-_SIZES = ("prefill_chunk", "max_num_seqs", "tokens", "sequences", "shape")
+# These options, in any command that has them, set how much memory it takes.
+_SIZE_OPTIONS = ("prefill_chunk", "max_num_seqs", "tokens", "sequences", "shape")
 
 
 def main() -> None:
+    """Runs `ling-jax` with all its subcommands."""
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
     for command in (generate, serve, convert, plan, tune):
@@ -50,7 +51,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Ling-3.0 models in JAX, with an emulated Huawei Ascend."""
+    """Run language models in JAX, on a CPU, an accelerator or an emulated Huawei Ascend."""
 
 
 def _new_app(no_args_is_help: bool) -> typer.Typer:
@@ -75,7 +76,8 @@ def _run(app: typer.Typer) -> None:
 
 
 def _advising_on_memory(command: Callable[..., None]) -> Callable[..., None]:
-    names = (name for name in _SIZES if name in inspect.signature(command).parameters)
+    """Wraps a command so that, if it runs out of memory, it names the options to lower."""
+    names = (name for name in _SIZE_OPTIONS if name in inspect.signature(command).parameters)
     options = " or ".join(f"--{name.replace('_', '-')}" for name in names)
     advice = f"Lower {options}." if options else "Close other programs, or use a larger machine."
 

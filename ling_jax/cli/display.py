@@ -14,11 +14,12 @@ from ling_jax.errors import LingError
 from ling_jax.llm.outputs import Output, Stream
 from ling_jax.sampling import SamplingParams
 
-Format = Literal["text", "ids", "json"]
+OutputFormat = Literal["text", "ids", "json"]
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write(text: str, to: TextIO, dim: bool = False) -> None:
+    """Writes text at once. On a terminal, control characters are replaced."""
     if to.isatty():  # a model's text must not drive the terminal
         text = _TERMINAL_CONTROLS.sub("\ufffd", text)
         text = f"\x1b[2m{text}\x1b[0m" if dim else text
@@ -27,7 +28,10 @@ def write(text: str, to: TextIO, dim: bool = False) -> None:
 
 
 def silence_native_output() -> None:
-    """gloo reports each connection on standard output, where it would land inside a reply."""
+    """Discards what native code prints on standard output, and keeps Python's own output.
+
+    gloo reports each connection there, where it would land inside a reply.
+    """
     own = os.dup(1)
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -35,29 +39,37 @@ def silence_native_output() -> None:
 
 
 def note(text: str) -> None:
+    """Writes a line to standard error."""
     write(f"{text}\n", sys.stderr, dim=True)
 
 
 def write_json(value: Any) -> None:
+    """Writes one line of JSON, escaped to ASCII unless standard output takes Unicode."""
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     write(json.dumps(value, ensure_ascii=not is_unicode) + "\n", sys.stdout)
 
 
 def show_reply(
-    stream: Stream, params: SamplingParams, form: Format, reply_id: Any = None
+    stream: Stream, params: SamplingParams, output_format: OutputFormat, reply_id: Any = None
 ) -> Output:
-    if form == "text":
+    """Runs a reply to its end, writes it in the chosen format, and returns it."""
+    if output_format == "text":
         _show_text(stream)
     output = stream.output
-    if form == "json":
+    if output_format == "json":
         write_json(({} if reply_id is None else {"id": reply_id}) | asdict(output))
-    elif form == "ids" or not stream.has_text:
+    elif output_format == "ids" or not stream.has_text:
         write(" ".join(map(str, output.token_ids)) + "\n", sys.stdout)
     elif not output.content and not output.tool_calls:
         write("\n", sys.stdout)
+    _explain_ending(output, params)
+    return output
 
-    is_full = len(output.token_ids) < params.max_tokens
-    option = "--max-model-len" if is_full else "--max-tokens"
+
+def _explain_ending(output: Output, params: SamplingParams) -> None:
+    """Says why a reply was cut short or has no answer, and which option would change that."""
+    fills_context = len(output.token_ids) < params.max_tokens
+    option = "--max-model-len" if fills_context else "--max-tokens"
     if output.thinking_cut_short:
         note(
             "The token limit cut the model's thinking short, so there is no answer. "
@@ -72,32 +84,34 @@ def show_reply(
     ):
         hint = " --stop applies to the reasoning too." if params.stop else ""
         note(f"The reply stopped before it gave an answer.{hint}")
-    return output
 
 
 def require_success(outputs: list[Output]) -> None:
+    """Raises a `LingError` if any reply failed."""
     if errors := [output.error for output in outputs if output.error]:
         raise LingError(f"{len(errors)} of {len(outputs)} replies failed. {errors[0]}")
 
 
 def _show_text(stream: Stream) -> None:
+    """Writes reasoning, content and tool calls as they arrive."""
     for section, parts in groupby(stream.parts(), lambda part: getattr(part, "section", "call")):
         is_reasoning = section == "reasoning"
         to = sys.stderr if is_reasoning else sys.stdout
-        write("Thinking: " if is_reasoning else "", to, dim=True)
+        if is_reasoning:
+            write("Thinking: ", to, dim=True)
         for part in parts:
             if isinstance(part, Text):
                 write(part.text, to, dim=is_reasoning)
             else:
                 write_json({"tool_call": asdict(part)})
-        write("" if section == "call" else "\n", to)
+        if section != "call":
+            write("\n", to)
 
 
 def show_speed(outputs: list[Output], compile_seconds: float, seconds: float) -> None:
-    """`seconds` is the whole time taken, compiling included."""
-    read, written = (
-        sum(len(getattr(x, ids)) for x in outputs) for ids in ("prompt_token_ids", "token_ids")
-    )
+    """Reports token counts and speeds. `seconds` is the whole time, compiling included."""
+    read = sum(len(output.prompt_token_ids) for output in outputs)
+    written = sum(len(output.token_ids) for output in outputs)
     figures = [f"{read:,} tokens in, {written:,} out"]
     if outputs[0].first_token_seconds is not None:
         figures.append(f"first token in {outputs[0].first_token_seconds:.2f} s")

@@ -1,4 +1,4 @@
-"""The generate command."""
+"""Defines the generate command."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ import typer
 import ascend_xla_backend as ascend
 from ling_jax import self_check as checks
 from ling_jax.cli.display import (
-    Format,
+    OutputFormat,
     note,
     require_success,
     show_reply,
@@ -24,13 +24,21 @@ from ling_jax.cli.display import (
 from ling_jax.cli.interactive import chat
 from ling_jax.cli.jobs import (
     Job,
-    Style,
+    PromptOptions,
     parse_token_ids,
     read_jobs,
     read_standard_input,
     read_tools,
 )
-from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, ROPE_HELP, panel
+from ling_jax.cli.options import (
+    CHECKPOINT_HELP,
+    CHIP_HELP,
+    DRAFTS_HELP,
+    LAYOUT_HELP,
+    QUANTIZE_HELP,
+    ROPE_HELP,
+    panel,
+)
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.sampling import SamplingParams
@@ -39,7 +47,8 @@ from sharding.hosts import DEFAULT_TIMEOUT
 DEMO_NOTICE = (
     "This is the bundled demo model, not Ling-3.0. It can add two-digit numbers, call two tools "
     "and recall a fact from its prompt.\n"
-    "For the real model, pass --model inclusionAI/Ling-3.0-tiny."
+    "For a real model, pass --model inclusionAI/Ling-3.0-tiny, or the much smaller "
+    "HuggingFaceTB/SmolLM2-135M-Instruct."
 )
 
 
@@ -53,17 +62,17 @@ def generate(
         str | None,
         typer.Argument(help="What to ask. Without it, standard input is read or a chat starts."),
     ] = None,
-    model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
+    model: Annotated[str | None, _model(CHECKPOINT_HELP)] = None,
     backend: Annotated[str, _model("auto, cpu, xla, pallas or ascend.")] = "auto",
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
     quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
-    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
-    chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
+    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} By default, one device.")] = None,
+    chip: Annotated[str | None, _model(CHIP_HELP)] = None,
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
     rope_scaling: Annotated[str | None, _model(ROPE_HELP)] = None,
     max_num_seqs: Annotated[int, _model("The most prompts that run together.")] = 16,
     prefill_chunk: Annotated[int, _model("The most prompt tokens in one step.")] = 512,
-    drafts: Annotated[int, _model("MTP's guesses for each step, 0 to 3.")] = 0,
+    drafts: Annotated[int, _model(DRAFTS_HELP)] = 0,
     self_check: Annotated[bool, _model("Test these weights, and stop.", "--self-check")] = False,
     file: Annotated[Path | None, _input("Prompts, one to a line: text or JSON Lines.")] = None,
     token_ids: Annotated[str | None, _input("The prompt as ids, such as 5,17,42.")] = None,
@@ -71,9 +80,9 @@ def generate(
     raw: Annotated[bool, _input("Continue the text, with no chat template.", "--raw")] = False,
     thinking: Annotated[bool, _input("Let the model reason before it answers.")] = True,
     system: Annotated[str | None, _input("A system message.")] = None,
-    tools: Annotated[Path | None, _input("A JSON list of tools that it may call.")] = None,
+    tools: Annotated[Path | None, _input("A JSON list of tools that the model may call.")] = None,
     max_tokens: Annotated[int, _sampling("The longest reply, reasoning included.")] = 4096,
-    temperature: Annotated[float | None, _sampling("0 is greedy; else the checkpoint's.")] = None,
+    temperature: Annotated[float | None, _sampling("0 is greedy. By default, the model's.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the tokens that reach this share.")] = None,
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
@@ -81,13 +90,13 @@ def generate(
     as_json: Annotated[bool, _output("Print a line of JSON for each reply.", "--json")] = False,
     output_ids: Annotated[bool, _output("Print token ids, not text.", "--output-ids")] = False,
     coordinator: Annotated[str | None, _hosts("The host:port at which process 0 listens.")] = None,
-    num_processes: Annotated[int | None, _hosts("Each runs this same command.")] = None,
-    process_id: Annotated[int | None, _hosts("This one's number, from 0.")] = None,
+    num_processes: Annotated[int | None, _hosts("How many run this same command.")] = None,
+    process_id: Annotated[int | None, _hosts("This process's number, from 0.")] = None,
     peer_timeout: Annotated[
-        float, _hosts("Seconds to wait for one that is missing or silent.")
+        float, _hosts("Seconds to wait for a process that is missing or silent.")
     ] = DEFAULT_TIMEOUT,
 ) -> None:
-    """Generate text from a Ling-3.0 checkpoint."""
+    """Generate text from a checkpoint."""
     has_prompt = prompt is not None
     _at_most_one(a_prompt=has_prompt, file=file, token_ids=token_ids, self_check=self_check)
     _at_most_one(interactive=interactive, file=file, token_ids=token_ids, self_check=self_check)
@@ -107,8 +116,8 @@ def generate(
         max_tokens=max_tokens,
         stop=stop or (),
     )
-    style = Style(params, raw, system, read_tools(tools) if tools else None, thinking)
-    jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, style)
+    options = PromptOptions(params, raw, system, read_tools(tools) if tools else None, thinking)
+    jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, options)
     if coordinator:
         silence_native_output()
     llm = LLM(
@@ -132,34 +141,39 @@ def generate(
     )
     if model is None:
         note(DEMO_NOTICE)
-    form: Format = "json" if as_json else "ids" if output_ids else "text"
+    output_format: OutputFormat = "ids" if output_ids else "text"
+    if as_json:
+        output_format = "json"
     if self_check:
         _self_check(llm, as_json, is_demo=model is None)
     elif interactive:
-        chat(llm, style, form, prompt)
+        chat(llm, options, output_format, prompt)
     else:
-        _run(llm, jobs, form)
+        _run(llm, jobs, output_format)
     if llm.backend == "ascend":
         _show_kernels()
 
 
 def _at_most_one(**options: object) -> None:
+    """Refuses options that exclude one another, if more than one was given."""
     given = [name for name, value in options.items() if value is not None and value is not False]
     names = ["a prompt" if name == "a_prompt" else f"--{name.replace('_', '-')}" for name in given]
     if len(names) > 1:
         raise LingError(f"{names[0]} and {names[1]} do not go together. Leave one out.")
 
 
-def _jobs(prompt: str | None, file: Path | None, token_ids: str | None, style: Style) -> list[Job]:
+def _jobs(
+    prompt: str | None, file: Path | None, token_ids: str | None, options: PromptOptions
+) -> list[Job]:
     if file:
-        return read_jobs(file, style)
+        return read_jobs(file, options)
     if token_ids is not None:
-        return [Job(parse_token_ids(token_ids), style.params)]
-    return [style.job(read_standard_input() if prompt in (None, "-") else prompt)]
+        return [Job(parse_token_ids(token_ids), options.params)]
+    return [options.job(read_standard_input() if prompt in (None, "-") else prompt)]
 
 
 def _each(jobs: list[Job], action: Callable[[Job], _T]) -> list[_T]:
-    """A refusal says which line of a file it is about."""
+    """Applies `action` to every job. A refusal names the line of the file that caused it."""
     results = []
     for job in jobs:
         try:
@@ -169,11 +183,12 @@ def _each(jobs: list[Job], action: Callable[[Job], _T]) -> list[_T]:
     return results
 
 
-def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
+def _run(llm: LLM, jobs: list[Job], output_format: OutputFormat) -> None:
+    """Runs the jobs as one batch, and writes their replies in order."""
     started = time.perf_counter()
     streams = _each(jobs, lambda job: llm.stream(job.prompt, job.params))
     outputs = [
-        show_reply(stream, job.params, form, job.id)
+        show_reply(stream, job.params, output_format, job.id)
         for job, stream in zip(jobs, streams, strict=True)
     ]
     show_speed(outputs, llm.compile_seconds, time.perf_counter() - started)
@@ -181,6 +196,7 @@ def _run(llm: LLM, jobs: list[Job], form: Format) -> None:
 
 
 def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:
+    """Runs and reports the self-check, and raises a `LingError` if it fails."""
     result = checks.self_check(llm)
     passed = result.cache_passed and (result.perplexity_passed or is_demo)
     verdict = {True: "pass", False: "FAIL"}
@@ -207,6 +223,7 @@ def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:
 
 
 def _show_kernels() -> None:
+    """Reports the kernels that ran on the emulator, and how often."""
     launches = ascend.launches()
     for chip in sorted({chip for _, chip in launches}):
         counts = (f"{name} x {n:,}" for (name, on), n in sorted(launches.items()) if on == chip)

@@ -1,4 +1,4 @@
-"""Prompts as the command line takes them: one, or a text or JSON Lines file of many."""
+"""Reads the command line's prompts: a single one, or a text or JSON Lines file of many."""
 
 import math
 import re
@@ -19,6 +19,8 @@ _PROMPT_KEYS = ("prompt", "messages", "token_ids")
 
 @dataclass(frozen=True)
 class Job:
+    """One prompt to run, with its sampling parameters. `id` is copied to the JSON output."""
+
     prompt: Prompt
     params: SamplingParams
     origin: str = ""  # the file and line that it came from
@@ -26,7 +28,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Style:
+class PromptOptions:
     """The options that turn text into a prompt."""
 
     params: SamplingParams
@@ -36,12 +38,14 @@ class Style:
     thinking: bool = True
 
     def conversation(self, messages: list[Message]) -> Conversation:
+        """Returns a conversation that starts with the system message, unless it has its own."""
         has_system = bool(messages) and _role(messages[0]) == "system"
         if self.system is not None and not has_system:
             messages = [{"role": "system", "content": self.system}, *messages]
         return Conversation(messages, self.tools, self.thinking)
 
     def job(self, text: str, origin: str = "") -> Job:
+        """Returns the job for some text, as a raw prompt or as the user's message."""
         if not text.strip() and not (self.raw and text):
             raise LingError("The prompt is empty. Give some text.")
         prompt = text if self.raw else self.conversation([{"role": "user", "content": text}])
@@ -53,6 +57,7 @@ def _role(message: object) -> object:
 
 
 def read_standard_input() -> str:
+    """Returns all of standard input, without its last line break."""
     data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
     if len(data) > MAX_TEXT_BYTES:
         raise LingError(f"Standard input is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Cut it.")
@@ -60,6 +65,7 @@ def read_standard_input() -> str:
 
 
 def parse_token_ids(text: str) -> list[int]:
+    """Parses ids that are separated by commas or spaces, with or without brackets."""
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
     if not words or not all(re.fullmatch(r"-?[0-9]{1,12}", word) for word in words):
         raise LingError(f"--token-ids is {text!r:.60}. Give whole numbers, such as 5,17,42.")
@@ -67,6 +73,7 @@ def parse_token_ids(text: str) -> list[int]:
 
 
 def read_tools(path: Path) -> list[Tool]:
+    """Reads and checks a JSON list of tools."""
     tools = parse_json(read_text(path), str(path))
     if not isinstance(tools, list):
         raise LingError(f"{path} must hold a JSON list of tools, as in OpenAI's chat API.")
@@ -77,25 +84,35 @@ def read_tools(path: Path) -> list[Tool]:
     return tools
 
 
-def read_jobs(path: Path, style: Style) -> list[Job]:
-    """One for each line that is not blank."""
+def read_jobs(path: Path, options: PromptOptions) -> list[Job]:
+    """Returns a job for each line of a prompt file that is not blank."""
     lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise LingError(f"{path} has no prompts. Put one on each line.")
-    by_name = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if not by_name and (path.suffix.lower() == ".txt" or not re.match(r'\s*\{\s*"', lines[0][1])):
-        return [style.job(line, f"{path}:{number}") for number, line in lines]
+    _, first_line = lines[0]
+    if not _is_json_lines(path, first_line):
+        return [options.job(line, f"{path}:{number}") for number, line in lines]
     jobs = []
     for number, line in lines:
-        value, origin = parse_json(line, str(path), number), f"{path}:{number}"
+        value = parse_json(line, str(path), number)
+        origin = f"{path}:{number}"
         try:
-            jobs.append(replace(_json_job(value, style), origin=origin))
+            jobs.append(replace(_json_job(value, options), origin=origin))
         except LingError as error:
             raise LingError(f"{origin}: {error}") from None
     return jobs
 
 
-def _json_job(value: Any, style: Style) -> Job:
+def _is_json_lines(path: Path, first_line: str) -> bool:
+    """Decides a file's format by its suffix or, if that says nothing, by its first line."""
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return True
+    return suffix != ".txt" and re.match(r'\s*\{\s*"', first_line) is not None
+
+
+def _json_job(value: Any, options: PromptOptions) -> Job:
+    """Returns the job for one line of JSON. The line's own settings override the options."""
     if not isinstance(value, dict):
         value = {"prompt": value}
     value = {key: item for key, item in value.items() if item is not None}
@@ -103,18 +120,18 @@ def _json_job(value: Any, style: Style) -> Job:
     if len(given) != 1:
         raise LingError(f"a line needs exactly one of the keys {', '.join(_PROMPT_KEYS)}.")
     own = {field.name: value[field.name] for field in fields(SamplingParams) if field.name in value}
-    style = replace(
-        style,
-        params=replace(style.params, **own),
-        tools=value.get("tools", style.tools),
-        thinking=value.get("enable_thinking", style.thinking),
+    options = replace(
+        options,
+        params=replace(options.params, **own),
+        tools=value.get("tools", options.tools),
+        thinking=value.get("enable_thinking", options.thinking),
     )
     [prompt] = given
     if isinstance(prompt, str) and "prompt" in value:
-        job = style.job(prompt)
+        job = options.job(prompt)
     elif isinstance(prompt, list):
         is_chat = "messages" in value or (bool(prompt) and isinstance(prompt[0], dict))
-        job = Job(style.conversation(prompt) if is_chat else prompt, style.params)
+        job = Job(options.conversation(prompt) if is_chat else prompt, options.params)
     else:
         raise LingError("`prompt` must be text, and `messages` or `token_ids` a list.")
     if value.get("tools") and not isinstance(job.prompt, Conversation):

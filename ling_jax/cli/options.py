@@ -1,16 +1,19 @@
-"""What the subcommands' options share."""
+"""Holds the help texts and helpers that several subcommands share."""
 
 from typing import Any
 
 import typer
 
 QUANTIZE_HELP = "int8 or int4: quantise the float matrices as they are read."
+CHECKPOINT_HELP = "A checkpoint's folder or hub id. By default, the bundled demo model."
+CHIP_HELP = "The chip that the ascend backend emulates. By default, the layout's."
+DRAFTS_HELP = "Speculative tokens in each step, 0 to 3. The model needs an MTP layer."
 LAYOUT_HELP = "a2, a3, or degrees such as dp=2,tp=4,ep=8 or tp=8,cp=8."
-ROPE_HELP = 'Replaces the config\'s, as JSON such as {"rope_type":"yarn","factor":4}.'
+ROPE_HELP = 'Replaces the config\'s RoPE scaling, as in {"rope_type":"yarn","factor":4}.'
 
 
 def panel(title: str) -> Any:
-    """Makes options that --help lists under `title`."""
+    """Returns a function that makes options, which --help lists under `title`."""
     return lambda help, *names, **more: typer.Option(
         *names, help=help, rich_help_panel=title, **more
     )

@@ -1,4 +1,4 @@
-"""The plan command."""
+"""Defines the plan command."""
 
 import json
 import sys
@@ -20,10 +20,14 @@ _deployment, _workload, _output = map(panel, ("Deployment", "Workload", "Output"
 MODEL_HELP = "flash, tiny, a config.json, a checkpoint's folder or a hub id."
 
 # Shared with scripts/sharding_experiments.py.
-ChipOption = Annotated[str | None, _deployment("A name or a .toml file; else the topology's.")]
-WeightsOption = Annotated[str | None, _deployment("bfloat16, fp8, int4 or fp4; else the config's.")]
+ChipOption = Annotated[
+    str | None, _deployment("A name or a .toml file. By default, the topology's.")
+]
+WeightsOption = Annotated[
+    str | None, _deployment("bfloat16, fp8, int4 or fp4. By default, the config's.")
+]
 BatchedOption = Annotated[int, _workload("The most tokens in one step of a replica.")]
-AcceptanceOption = Annotated[float, _workload("The assumed chance that a draft is kept.")]
+AcceptanceOption = Annotated[float, _workload("The assumed chance that a draft is accepted.")]
 ShareOption = Annotated[float, _workload("The share of a device's memory to use.")]
 OverlapOption = Annotated[bool, _workload("Run collectives beside independent work.")]
 JsonOption = Annotated[bool, _output("Print JSON.", "--json")]
@@ -31,18 +35,30 @@ TOPOLOGY_HELP = "a2, a3, several servers as in a2x4, or a .toml file."
 
 
 def plan(
-    preset: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="As --model.")] = None,
-    model: Annotated[str | None, _deployment(f"{MODEL_HELP} Else flash.")] = None,
-    layout: Annotated[str | None, _deployment(f"{LAYOUT_HELP} Else tp and ep take all.")] = None,
-    topology: Annotated[str | None, _deployment(f"{TOPOLOGY_HELP} Else the layout's.")] = None,
+    preset: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")
+    ] = None,
+    model: Annotated[str | None, _deployment(f"{MODEL_HELP} By default, flash.")] = None,
+    layout: Annotated[
+        str | None, _deployment(f"{LAYOUT_HELP} By default, tp and ep span all devices.")
+    ] = None,
+    topology: Annotated[
+        str | None, _deployment(f"{TOPOLOGY_HELP} By default, the layout's.")
+    ] = None,
     chip: ChipOption = None,
     weights: WeightsOption = None,
     rope_scaling: Annotated[str | None, _deployment(ROPE_HELP)] = None,
-    context: Annotated[int | None, _workload("Tokens in each sequence; else 131,072.")] = None,
-    prompt: Annotated[int | None, _workload("Tokens before the first; else the context.")] = None,
+    context: Annotated[
+        int | None, _workload("Tokens in each sequence. By default, up to 131,072.")
+    ] = None,
+    prompt: Annotated[
+        int | None, _workload("Tokens in the prompt. By default, the context.")
+    ] = None,
     concurrency: Annotated[int, _workload("Sequences that run together.")] = Workload.concurrency,
     batched_tokens: BatchedOption = Workload.batched_tokens,
-    drafts: Annotated[int | None, _workload("MTP's for each step; else 1 if it has MTP.")] = None,
+    drafts: Annotated[
+        int | None, _workload("Speculative tokens in each step. By default, 1 with an MTP layer.")
+    ] = None,
     acceptance: AcceptanceOption = Workload.acceptance,
     memory_share: ShareOption = Workload.memory_share,
     overlap: OverlapOption = Workload.overlap,
@@ -55,7 +71,8 @@ def plan(
     if measured:
         rows = compare_collectives()
         data = [asdict(row) | {"error": row.error} for row in rows]
-        return _show(data if as_json else format_comparisons(rows))
+        _show(data if as_json else format_comparisons(rows))
+        return
     if preset and model:
         raise LingError(f"The model is given twice, as {preset} and {model}. Leave one out.")
     deployment = find_deployment(
@@ -79,11 +96,13 @@ def plan(
 
 
 def _layout(layout: str | None, topology: str | None) -> Layout:
+    """Returns the layout that was given, or else one whose tp and ep span the topology."""
     if layout is not None:
         return parse_layout(layout, topology)
-    wired = find_topology(topology or "a2")
-    return Layout(tp=wired.devices, ep=wired.devices, topology=wired)
+    machines = find_topology(topology or "a2")
+    return Layout(tp=machines.devices, ep=machines.devices, topology=machines)
 
 
 def _show(result: object) -> None:
-    write(f"{result if isinstance(result, str) else json.dumps(result, indent=1)}\n", sys.stdout)
+    text = result if isinstance(result, str) else json.dumps(result, indent=1)
+    write(f"{text}\n", sys.stdout)

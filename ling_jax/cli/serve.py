@@ -1,4 +1,4 @@
-"""The serve command. Options take vLLM's names too, where they mean the same."""
+"""Defines the serve command. Options also take vLLM's names, where they mean the same."""
 
 import re
 from importlib.util import find_spec
@@ -6,7 +6,15 @@ from typing import Annotated
 
 from ling_jax.cli.display import note
 from ling_jax.cli.generate import DEMO_NOTICE
-from ling_jax.cli.options import LAYOUT_HELP, QUANTIZE_HELP, ROPE_HELP, panel
+from ling_jax.cli.options import (
+    CHECKPOINT_HELP,
+    CHIP_HELP,
+    DRAFTS_HELP,
+    LAYOUT_HELP,
+    QUANTIZE_HELP,
+    ROPE_HELP,
+    panel,
+)
 from ling_jax.errors import LingError
 from ling_jax.files import parse_json
 from ling_jax.llm import LLM
@@ -21,17 +29,30 @@ _UNITS = {"": 1} | {
 
 
 def serve(
-    model: Annotated[str | None, _model("A checkpoint's folder or hub id; else the demo.")] = None,
+    model: Annotated[str | None, _model(CHECKPOINT_HELP)] = None,
     backend: Annotated[str, _model("auto, cpu, xla, pallas or ascend.")] = "auto",
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
     quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
-    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} Else one device.")] = None,
-    chip: Annotated[str | None, _model("The chip that ascend emulates; else the layout's.")] = None,
-    tp: Annotated[int | None, _parallel("tp.", "--tensor-parallel-size", "-tp")] = None,
-    dp: Annotated[int | None, _parallel("dp.", "--data-parallel-size", "-dp")] = None,
-    sp: Annotated[int | None, _parallel("sp.", "--prefill-context-parallel-size", "-pcp")] = None,
-    cp: Annotated[int | None, _parallel("cp.", "--decode-context-parallel-size", "-dcp")] = None,
-    ep: Annotated[bool, _parallel("ep over all devices.", "--enable-expert-parallel")] = False,
+    layout: Annotated[str | None, _model(f"{LAYOUT_HELP} By default, one device.")] = None,
+    chip: Annotated[str | None, _model(CHIP_HELP)] = None,
+    tp: Annotated[
+        int | None, _parallel("Ranks that split the heads (tp).", "--tensor-parallel-size", "-tp")
+    ] = None,
+    dp: Annotated[
+        int | None,
+        _parallel("Replicas that split the requests (dp).", "--data-parallel-size", "-dp"),
+    ] = None,
+    sp: Annotated[
+        int | None,
+        _parallel("Ranks that split a prompt (sp).", "--prefill-context-parallel-size", "-pcp"),
+    ] = None,
+    cp: Annotated[
+        int | None,
+        _parallel("Ranks that split the cache (cp).", "--decode-context-parallel-size", "-dcp"),
+    ] = None,
+    ep: Annotated[
+        bool, _parallel("Split the experts over all devices (ep).", "--enable-expert-parallel")
+    ] = False,
     max_model_len: Annotated[int | None, _engine("The most tokens in a prompt and reply.")] = None,
     rope_scaling: Annotated[str | None, _model(ROPE_HELP)] = None,
     max_num_seqs: Annotated[int, _engine("The most sequences that run together.")] = 16,
@@ -43,20 +64,24 @@ def serve(
         str | None,
         _engine("Each device's caches, such as 4GiB.", "--cache-bytes", "--kv-cache-memory-bytes"),
     ] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse what prompts begin with.")] = True,
-    drafts: Annotated[int | None, _engine("MTP's guesses for each step, 0 to 3.")] = None,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse the prefixes of prompts.")] = True,
+    drafts: Annotated[int | None, _engine(DRAFTS_HELP)] = None,
     speculative_config: Annotated[str | None, _engine("--drafts, as vLLM's JSON.")] = None,
     warm_up: Annotated[bool, _engine("Compile every step before listening.", "--warm-up")] = False,
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _http("0 takes any that is free.", min=0, max=65535)] = 8000,
-    served_model_name: Annotated[str | None, _http("Else --model, or demo.")] = None,
+    port: Annotated[int, _http("0 takes a free port.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[
+        str | None, _http("The name that clients ask for. By default, --model.")
+    ] = None,
     api_key: Annotated[str | None, _http("Required on /v1.", envvar="LING_JAX_API_KEY")] = None,
     max_body_bytes: Annotated[str, _http("The largest request.")] = "16MiB",
     max_queue: Annotated[int, _http("The most sequences that wait.", min=0)] = Settings.max_queue,
     max_output_tokens: Annotated[int | None, _http("The longest reply.", min=1)] = None,
-    shutdown_timeout: Annotated[int, _http("Seconds to finish in, at SIGTERM.", min=1)] = 600,
+    shutdown_timeout: Annotated[
+        int, _http("Seconds for requests to finish after SIGTERM.", min=1)
+    ] = 600,
 ) -> None:
-    """Serve a Ling-3.0 checkpoint through an OpenAI-compatible API."""
+    """Serve a checkpoint through an OpenAI-compatible API."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise LingError('The server needs more packages. Run: pip install "ling-jax[serve]"')
     from ling_jax.server import run
@@ -108,6 +133,7 @@ def choose_layout(
     sp: int | None = None,
     cp: int | None = None,
 ) -> str | None:
+    """Returns `--layout`, or else the layout that vLLM's options for parallelism describe."""
     if (tp, dp, sp, cp) == (None,) * 4 and not ep:
         return layout
     if layout is not None:
@@ -117,6 +143,7 @@ def choose_layout(
 
 
 def choose_drafts(drafts: int | None, speculative_config: str | None) -> int:
+    """Returns the number of drafts from `--drafts` or from vLLM's `--speculative-config`."""
     if speculative_config is None:
         return drafts or 0
     if drafts is not None:
@@ -132,6 +159,7 @@ def choose_drafts(drafts: int | None, speculative_config: str | None) -> int:
 
 
 def parse_bytes(option: str, text: str) -> int:
+    """Parses a size such as 65536, 500MB or 4GiB. Errors name the `option`."""
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]i?|)b?", text.strip().lower())
     size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if not size:

@@ -1,4 +1,4 @@
-"""The tune command."""
+"""Defines the tune command."""
 
 import sys
 from pathlib import Path
@@ -29,23 +29,29 @@ def tune(
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "flash",
     layout: Annotated[str, typer.Option(help=LAYOUT_HELP)] = "a2",
     chip: Annotated[
-        str | None, typer.Option(help="A name or a .toml file; else the layout's.")
+        str | None, typer.Option(help="A name or a .toml file. By default, the layout's.")
     ] = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help=f"Any of {', '.join(WORKLOADS)}.")
     ] = None,
     sequences: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=MAX_CONCURRENCY, help="Decoded in one step; else 1 and 32."),
+        typer.Option(
+            min=1, max=MAX_CONCURRENCY, help="Sequences in a decode step. By default, 1 and 32."
+        ),
     ] = None,
     tokens: Annotated[
         list[int] | None,
-        typer.Option(min=2, max=MAX_BATCHED_TOKENS, help="Prefilled in one; else 512 and 4096."),
+        typer.Option(
+            min=2, max=MAX_BATCHED_TOKENS, help="Tokens in a prefill. By default, 512 and 4096."
+        ),
     ] = None,
     context: Annotated[
-        int, typer.Option(min=1, max=MAX_CONTEXT, help="The longest, for sparse attention's top-k.")
+        int, typer.Option(min=1, max=MAX_CONTEXT, help="The longest context, for sparse attention.")
     ] = 131072,
-    store: Annotated[Path | None, typer.Option(help="A JSON file; else your own store.")] = None,
+    store: Annotated[
+        Path | None, typer.Option(help="A JSON file. By default, your own store.")
+    ] = None,
     again: Annotated[bool, typer.Option("--again", help="Redo what is in the store.")] = False,
 ) -> None:
     """Tune the bfloat16 kernels that a model launches on a chip. Run it again to resume."""
@@ -54,17 +60,25 @@ def tune(
     deployment = find_deployment(model, parse_layout(layout), chip)
     check_layout(deployment)
     if not (sequences or tokens):
-        sequences, tokens = [1, 32], [512, 4096]
+        sequences = [1, 32]
+        tokens = [512, 4096]
     launched = workloads_of(deployment, sequences or [], tokens or [], context)
-    found = [x for x in launched if x.kernel in (kernel or WORKLOADS)]
-    for number, x in enumerate(found, 1):
-        print(f"[{number}/{len(found)}] ", end="", file=sys.stderr, flush=True)
-        if not again and is_stored(x.kernel, x.shape, deployment.chip, store):
-            print(f"{x.kernel} ({describe(x.shape)}) is in the store already.", file=sys.stderr)
+    chosen = [workload for workload in launched if workload.kernel in (kernel or WORKLOADS)]
+    for number, workload in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] ", end="", file=sys.stderr, flush=True)
+        label = f"{workload.kernel} ({describe(workload.shape)})"
+        if not again and is_stored(workload.kernel, workload.shape, deployment.chip, store):
+            print(f"{label} is in the store already.", file=sys.stderr)
             continue
         tuning = ascend.tune(
-            x.function, *x.arguments, space=x.space, reference=x.reference,
-            target=deployment.chip, name=x.kernel, shape=x.shape, store=store,
-        )  # fmt: skip
-        print(f"{x.kernel} ({describe(x.shape)}): {str(tuning.trials[0]).strip()}", flush=True)
+            workload.function,
+            *workload.arguments,
+            space=workload.space,
+            reference=workload.reference,
+            target=deployment.chip,
+            name=workload.kernel,
+            shape=workload.shape,
+            store=store,
+        )
+        print(f"{label}: {str(tuning.trials[0]).strip()}", flush=True)
         jax.clear_caches()
