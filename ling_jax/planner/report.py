@@ -9,7 +9,7 @@ from ling_jax.planner.plan import Plan
 from ling_jax.planner.timing import Timing
 
 JSON_FORMAT = 1
-_LOWER_CASE_PARTS = ("glue", "communication", "embedding", "head", "other")
+_LOWER_CASE_PARTS = ("glue", "communication", "embedding", "head", "attention", "other")
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
 
 
 def _part_name(part: str) -> str:
-    """Returns a part's heading. The scope of a mixer or a feed-forward is an abbreviation."""
+    """Returns a part's heading. Most scopes of a layer are abbreviations."""
     if part in _LOWER_CASE_PARTS:
         return part
     return "MoE" if part == "moe" else part.upper()
