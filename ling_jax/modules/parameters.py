@@ -53,7 +53,7 @@ def counting_rngs(rngs: nnx.Rngs) -> nnx.Rngs:
     so building a large model as shapes would take many times as long.
     """
     counting = nnx.Rngs()
-    counting.default = _CountingStream(rngs.params(), tag="default")
+    counting.default = _CountingStream(rngs.params(), tag="default")  # type: ignore[attr-defined]
     return counting
 
 
