@@ -21,8 +21,11 @@ execute_process(
 
 # Python compares a library's digest with that of its own copy of the sources, to catch a stale one.
 function(add_native_library NAME FOLDERS DIGEST_FILE)
-  file(GLOB SOURCES CONFIGURE_DEPENDS ${FOLDERS}/*.cc ${FOLDERS}/*.h)
-  list(SORT SOURCES)
+  foreach(FOLDER ${FOLDERS})
+    file(GLOB FILES CONFIGURE_DEPENDS ${FOLDER}/*.cc ${FOLDER}/*.h)
+    list(SORT FILES)
+    list(APPEND SOURCES ${FILES})
+  endforeach()
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${SOURCES})
   foreach(SOURCE ${SOURCES})
     file(SHA256 ${SOURCE} DIGEST)
@@ -45,9 +48,11 @@ add_compile_options(-Wall -Wextra -fopenmp-simd -ffp-contract=fast -fno-math-err
   -fno-trapping-math -fwrapv -fno-strict-aliasing)
 
 # The emulator and the timing model, with the Program decoder that they share.
-add_native_library(ascend_emulator "ascend_xla_backend/*/native"
-  ascend_xla_backend/emulator/native/ffi.cc ASCEND_SOURCE_DIGEST)
-target_include_directories(ascend_emulator PRIVATE ascend_xla_backend/program/native)
+set(EMULATOR ascend_xla_backend/runtime/emulator/native)
+set(DECODER ascend_xla_backend/program/native)
+add_native_library(ascend_emulator "${EMULATOR};${DECODER};ascend_xla_backend/timing/native"
+  ${EMULATOR}/ffi.cc ASCEND_SOURCE_DIGEST)
+target_include_directories(ascend_emulator PRIVATE ${DECODER})
 
 # The cpu backend's kernels, with their table compiled once for each instruction set.
 set(KERNELS ling_jax/kernels/native)

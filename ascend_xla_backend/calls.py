@@ -16,10 +16,10 @@ from jax.extend.core import Literal, jaxprs_in_params
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.compiler import compile_call
-from ascend_xla_backend.emulator.launch import faults_as_errors
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import chip_of, current_chip, emulate
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 
 MAX_LAUNCHES = 1_000_000
 MAX_TURNS = 10_000  # of a loop whose turns differ, so that each has to be followed

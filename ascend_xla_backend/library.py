@@ -15,12 +15,14 @@ TARGET = "ascend_emulate"
 # Libraries are installed beside the packages, not in them, so that a checkout on the path does
 # not hide them.
 _FOLDER = "ascend_xla_native"
+_SOURCES = ("runtime/emulator/native", "program/native", "timing/native")  # as in CMakeLists.txt
 _REBUILD = "Run `pip install .` in the checkout, which needs a C++17 compiler."
 
 
 @cache
 def load_library() -> ctypes.CDLL:
-    sources = Path(__file__).parent.glob("*/native/*")
+    package = Path(__file__).parent
+    sources = [path for folder in _SOURCES for path in (package / folder).iterdir()]
     library = open_library("ascend_emulator", sources, "AscendSourceDigest")
     library.AscendLaunchCounts.restype = library.AscendSimulate.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.AscendEmulate), platform="cpu")
@@ -43,7 +45,9 @@ def open_library(name: str, sources: Iterable[Path], digest: str) -> ctypes.CDLL
 
 
 def _digest(sources: Iterable[Path]) -> str:
-    """As CMakeLists.txt computes it."""
-    files = sorted(path for path in sources if path.suffix in (".cc", ".h"))
+    """Hashes the files as CMakeLists.txt does: folder by folder, and in each by name."""
+    files = [path for path in sources if path.suffix in (".cc", ".h")]
+    folders = [path.parent for path in files]
+    files.sort(key=lambda path: (folders.index(path.parent), path.name))
     digests = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
     return hashlib.sha256(digests.encode()).hexdigest()

@@ -17,10 +17,10 @@ import typer
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.emulator.launch import faults_as_errors, launch
 from ascend_xla_backend.ir.control import map_segments, walk
 from ascend_xla_backend.program.instructions import SYNCHRONISATION
 from ascend_xla_backend.program.program import Instruction
+from ascend_xla_backend.runtime.emulator.launch import faults_as_errors, launch
 
 
 def synchronisations(program: ascend.Program) -> Iterator[list[Instruction]]:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ascend_xla_backend.checker.check import check, steering_operands
-from ascend_xla_backend.emulator.launch import run
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.arguments import arguments_header
 from ascend_xla_backend.exporter.kernel import kernel_header
 from ascend_xla_backend.files import new_folder
 from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.runtime.emulator.launch import run
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

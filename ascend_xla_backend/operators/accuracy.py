@@ -11,12 +11,12 @@ import numpy as np
 from ascend_xla_backend.calls import compile
 from ascend_xla_backend.checker.check import check
 from ascend_xla_backend.checker.diagnostics import Diagnostic
-from ascend_xla_backend.emulator.launch import faults_as_errors
+from ascend_xla_backend.graph.plan import PlainSchedule, Plan
 from ascend_xla_backend.hook import emulate
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.tiler.plan import PlainSchedule, Plan
+from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 from ascend_xla_backend.tuning.verify import relative_error
 
 _REPORT = "This is a fault in the compiler: please report it."

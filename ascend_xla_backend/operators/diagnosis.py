@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
+from ascend_xla_backend.graph.frontend.translate import translate
+from ascend_xla_backend.graph.ir.builder import NARROW
+from ascend_xla_backend.graph.plan import Plan, make_plan
+from ascend_xla_backend.jaxprs import Operation
 from ascend_xla_backend.operators.accuracy import Case, error_of, runner
 from ascend_xla_backend.operators.float64 import steps_in_float64
-from ascend_xla_backend.tiler.jaxprs import Operation
-from ascend_xla_backend.tiler.nodes import NARROW
-from ascend_xla_backend.tiler.plan import Plan, make_plan
-from ascend_xla_backend.tiler.translate import translate
 
 _MOVES = ("input", "constant", "arrange", "reshape", "slice")
 

@@ -10,9 +10,9 @@ from typing import Any
 from ascend_xla_backend.chip import extend_chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import read_text
+from ascend_xla_backend.graph.tiled import tile
 from ascend_xla_backend.operators.maths import function_of
 from ascend_xla_backend.operators.specification import read_specification
-from ascend_xla_backend.tiler.tiled import tile
 
 FORMAT = 1
 MANIFEST = "operator.json"

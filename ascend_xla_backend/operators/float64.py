@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.tiler.jaxprs import Operation, interpret
+from ascend_xla_backend.jaxprs import Operation, interpret
 
 
 def results_in_float64(closed: Any, arguments: Sequence[Any]) -> list[np.ndarray]:

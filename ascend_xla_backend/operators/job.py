@@ -8,13 +8,13 @@ from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.files import read_text
+from ascend_xla_backend.graph.plan import Plan, make_plan
 from ascend_xla_backend.operators.accuracy import Case
 from ascend_xla_backend.operators.endpoint import Endpoint
 from ascend_xla_backend.operators.maths import Maths
 from ascend_xla_backend.operators.request import Request
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.operators.state import Note, State, digest
-from ascend_xla_backend.tiler.plan import Plan, make_plan
 
 
 class Retry(Exception):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ascend_xla_backend.graph.describe import describe_plan
 from ascend_xla_backend.operators.job import Job
 from ascend_xla_backend.operators.state import indented
-from ascend_xla_backend.tiler.describe import describe_plan
 from ascend_xla_backend.timing.profile import Profile
 
 PICTURE, TRACE = "timeline.png", "timeline.json"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.emulator.launch import launch
 from ascend_xla_backend.ir.control import map_segments, walk
 from ascend_xla_backend.program.program import Instruction
+from ascend_xla_backend.runtime.emulator.launch import launch
 from tests.backend.support import as_kernel, normal
 
 A, B = normal(64, 128) / 8, normal(128, 48, seed=1) / 8

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.emulator.launch import launch
+from ascend_xla_backend.runtime.emulator.launch import launch
 from tests.backend.random_kernels import RandomKernel
 
 

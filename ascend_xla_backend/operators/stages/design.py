@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.describe import describe_plan
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job
 from ascend_xla_backend.operators.state import as_json
-from ascend_xla_backend.tiler.describe import describe_plan
 
 FAILURE = "unsupported"
 

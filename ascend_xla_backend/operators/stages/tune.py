@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.plan import Kernel
 from ascend_xla_backend.operators.accuracy import measure, programs_of, require_safe
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job
 from ascend_xla_backend.operators.state import as_json, digest
-from ascend_xla_backend.tiler.plan import Kernel
 from ascend_xla_backend.timing.profile import profile
 from ascend_xla_backend.tuning.journal import Journal
 from ascend_xla_backend.tuning.sweep import Problem, Trial, ranked, sweep

@@ -7,10 +7,10 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from ascend_xla_backend.tiler.affine import Affine, Axis
-from ascend_xla_backend.tiler.graph import Node
-from ascend_xla_backend.tiler.loops import Loops
-from ascend_xla_backend.tiler.terms import Access
+from ascend_xla_backend.graph.ir.affine import Affine, Axis
+from ascend_xla_backend.graph.ir.nodes import Node
+from ascend_xla_backend.graph.ir.terms import Access
+from ascend_xla_backend.graph.tiling.loops import Loops
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ascend_xla_backend.tiler import affine
-from ascend_xla_backend.tiler.affine import Affine, Axis, Index, axes_of, ravel
-from ascend_xla_backend.tiler.graph import COSTLY, Dimension, Node, Scan
-from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Elementwise, conversion
-from ascend_xla_backend.tiler.terms import (
+from ascend_xla_backend.graph.ir import affine
+from ascend_xla_backend.graph.ir.affine import Affine, Axis, Index, axes_of, ravel
+from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, Elementwise, conversion
+from ascend_xla_backend.graph.ir.nodes import COSTLY, Dimension, Node, Scan
+from ascend_xla_backend.graph.ir.terms import (
     Access,
     Nest,
     Recurrence,

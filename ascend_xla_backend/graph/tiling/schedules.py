@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.tiler.affine import Axis
-from ascend_xla_backend.tiler.estimate import estimate
-from ascend_xla_backend.tiler.loops import Loops
+from ascend_xla_backend.graph.ir.affine import Axis
+from ascend_xla_backend.graph.tiling.estimate import estimate
+from ascend_xla_backend.graph.tiling.loops import Loops
 
 TILINGS = 12  # offered to the tuner
 MAX_VARIED = 4  # axes; the others take blocks of 1

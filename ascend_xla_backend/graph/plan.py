@@ -12,17 +12,17 @@ from jax import Array
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.codegen.grid import Grid
+from ascend_xla_backend.graph.codegen.launch import launch
+from ascend_xla_backend.graph.frontend.translate import translate
+from ascend_xla_backend.graph.fusion.indexing import Cut
+from ascend_xla_backend.graph.fusion.partition import partition, without_reshapes
+from ascend_xla_backend.graph.ir.affine import Axis
+from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, Maker, working
+from ascend_xla_backend.graph.ir.nodes import Graph, Node, Scan
+from ascend_xla_backend.graph.tiling.loops import Loops
+from ascend_xla_backend.graph.tiling.schedules import Choice, choices
 from ascend_xla_backend.hook import emulate
-from ascend_xla_backend.tiler.affine import Axis
-from ascend_xla_backend.tiler.graph import Graph, Node, Scan
-from ascend_xla_backend.tiler.grid import Grid
-from ascend_xla_backend.tiler.indexing import Cut
-from ascend_xla_backend.tiler.launch import launch
-from ascend_xla_backend.tiler.loops import Loops
-from ascend_xla_backend.tiler.nodes import FLOAT32, NARROW, Maker, working
-from ascend_xla_backend.tiler.partition import partition, without_reshapes
-from ascend_xla_backend.tiler.schedules import Choice, choices
-from ascend_xla_backend.tiler.translate import translate
 
 MAX_BUFFERFULS = 64  # a block is unrolled into pieces that fit, so this bounds the code
 

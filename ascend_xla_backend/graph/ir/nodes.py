@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ascend_xla_backend.tiler.jaxprs import Operation
+from ascend_xla_backend.jaxprs import Operation
 
 Kind = Literal[
     "input",  # attribute: its place among the graph's inputs

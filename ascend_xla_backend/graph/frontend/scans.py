@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ascend_xla_backend.tiler.graph import Dimension, Node, Scan
-from ascend_xla_backend.tiler.nodes import Maker
+from ascend_xla_backend.graph.ir.builder import Maker
+from ascend_xla_backend.graph.ir.nodes import Dimension, Node, Scan
 
 # From the carries and the turn's slices, to the next carries and the turn's results.
 Turn = Callable[[list[Node], list[Node]], list[Node]]

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from ascend_xla_backend.tiler.affine import Axis, axes_of
-from ascend_xla_backend.tiler.graph import COSTLY, Node, Scan
-from ascend_xla_backend.tiler.indexing import Cut, Table, nest_of
-from ascend_xla_backend.tiler.terms import Nest, Term, below
+from ascend_xla_backend.graph.fusion.indexing import Cut, Table, nest_of
+from ascend_xla_backend.graph.ir.affine import Axis, axes_of
+from ascend_xla_backend.graph.ir.nodes import COSTLY, Node, Scan
+from ascend_xla_backend.graph.ir.terms import Nest, Term, below
 
 MAX_PANEL = 512  # the most of a matmul's other axes that one step takes to avoid repeating work
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ascend_xla_backend.tiler.affine import reshape_groups
-from ascend_xla_backend.tiler.graph import Dimension, Kind, Node
-from ascend_xla_backend.tiler.jaxprs import Operation
+from ascend_xla_backend.graph.ir.affine import reshape_groups
+from ascend_xla_backend.graph.ir.nodes import Dimension, Kind, Node
+from ascend_xla_backend.jaxprs import Operation
 
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 NARROW = (BFLOAT16, np.dtype(np.float16))

@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import pairwise
 from math import prod
 
-from ascend_xla_backend.tiler.affine import Axis, axes_of
-from ascend_xla_backend.tiler.nodes import NARROW
-from ascend_xla_backend.tiler.terms import Nest, Term, below, distinct, peak_of
+from ascend_xla_backend.graph.ir.affine import Axis, axes_of
+from ascend_xla_backend.graph.ir.builder import NARROW
+from ascend_xla_backend.graph.ir.terms import Nest, Term, below, distinct, peak_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 
-from ascend_xla_backend.tiler.graph import Dimension
+from ascend_xla_backend.graph.ir.nodes import Dimension
 
 
 @dataclass(frozen=True)

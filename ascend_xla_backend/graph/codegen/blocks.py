@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.tiler.affine import Axis
+from ascend_xla_backend.graph.ir.affine import Axis
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from ascend_xla_backend import jax_internals
-from ascend_xla_backend.tiler.affine import Axis, axes_of
-from ascend_xla_backend.tiler.blocks import (
+from ascend_xla_backend.graph.codegen.blocks import (
     COMBINATIONS,
     Block,
     Piece,
@@ -25,11 +24,12 @@ from ascend_xla_backend.tiler.blocks import (
     present,
     squeezed,
 )
-from ascend_xla_backend.tiler.graph import COSTLY
-from ascend_xla_backend.tiler.grid import Grid, View
-from ascend_xla_backend.tiler.loops import Run
-from ascend_xla_backend.tiler.nodes import FLOAT32, working
-from ascend_xla_backend.tiler.terms import Access, Store, Term, distinct
+from ascend_xla_backend.graph.codegen.grid import Grid, View
+from ascend_xla_backend.graph.ir.affine import Axis, axes_of
+from ascend_xla_backend.graph.ir.builder import FLOAT32, working
+from ascend_xla_backend.graph.ir.nodes import COSTLY
+from ascend_xla_backend.graph.ir.terms import Access, Store, Term, distinct
+from ascend_xla_backend.graph.tiling.loops import Run
 
 
 class Emitter:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from ascend_xla_backend.tiler.affine import Axis
-from ascend_xla_backend.tiler.graph import Node
-from ascend_xla_backend.tiler.plan import Kernel, PlainSchedule, Plan
+from ascend_xla_backend.graph.ir.affine import Axis
+from ascend_xla_backend.graph.ir.nodes import Node
+from ascend_xla_backend.graph.plan import Kernel, PlainSchedule, Plan
 
 
 def describe_plan(plan: Plan, schedule: PlainSchedule) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.tiler.affine import Affine, Axis, axes_of
-from ascend_xla_backend.tiler.loops import Loops
-from ascend_xla_backend.tiler.terms import Access, Term
+from ascend_xla_backend.graph.ir.affine import Affine, Axis, axes_of
+from ascend_xla_backend.graph.ir.terms import Access, Term
+from ascend_xla_backend.graph.tiling.loops import Loops
 
 MAX_PIECES = 500  # instructions, roughly, beyond which compiling is slow
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ascend_xla_backend.tiler.affine import Axis, Index
-from ascend_xla_backend.tiler.graph import Node, Scan
+from ascend_xla_backend.graph.ir.affine import Axis, Index
+from ascend_xla_backend.graph.ir.nodes import Node, Scan
 
 TermKind = Literal[
     "load",  # attribute: an Access

@@ -1,0 +1,1 @@
+"""Generates a pallas_call from a loop nest and its block sizes."""

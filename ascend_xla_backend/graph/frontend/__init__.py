@@ -1,0 +1,1 @@
+"""Translates a jaxpr into a graph of tensor operations."""

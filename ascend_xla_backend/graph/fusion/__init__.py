@@ -1,0 +1,1 @@
+"""Partitions a graph into kernels, each a fused loop nest."""

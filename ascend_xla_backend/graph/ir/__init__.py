@@ -1,0 +1,1 @@
+"""The graph compiler's two representations: tensor operations, and loop nests."""

@@ -1,0 +1,1 @@
+"""Orders a kernel's loops, and proposes block sizes for them."""

@@ -1,1 +1,0 @@
-"""Turns a function of whole tensors into Pallas kernels."""
