@@ -62,6 +62,15 @@ class Block:
         value: Value = self.values.flat[0]
         return value
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Block":
+        """This block with `shape`, by NumPy's rules. It emits nothing."""
+        padded = (1,) * (len(shape) - len(self.shape)) + self.shape
+        if len(padded) > len(shape) or any(
+            size not in (1, wanted) for size, wanted in zip(padded, shape, strict=True)
+        ):
+            raise AscendError(f"an operand of shape {self.shape} does not broadcast to {shape}.")
+        return Block(shape, self.dtype, np.broadcast_to(self.values, shape[:-2]))
+
     def operand(self, builder: Builder, index: tuple[int, ...]) -> Value:
         """The value at `index`, fit to be used with tiles."""
         value: Value = self.values[index]

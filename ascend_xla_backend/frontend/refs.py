@@ -112,7 +112,10 @@ class Ref:
     def store(self, builder: Builder, block: Block) -> None:
         if self.tensor.read_only:
             raise AscendError(f"`{self.tensor.name}` is read-only. Alias it to an output.")
-        for index in () if 0 in self.shape else np.ndindex(self.shape[:-2]):
+        if 0 in self.shape:
+            return
+        block = block.broadcast_to(self.shape)
+        for index in np.ndindex(self.shape[:-2]):
             tile = builder.convert(block.tile(builder, index), self.stored)
             self.select(builder, index)._store_tile(builder, tile)
 

@@ -17,15 +17,16 @@ from ascend_xla_backend.ir.scalars import Scalar
 from ascend_xla_backend.ir.tiles import UNARY, Op, Value
 
 
-def each(context: Context, value: Callable[..., Value], *operands: Block) -> Block:
-    """Calls `value` with the operands' parts, as blocks, at each index of the leading axes."""
-    leading = context.shape[:-2]
-    spread = [np.broadcast_to(operand.values, leading) for operand in operands]
+def each(
+    shape: tuple[int, ...], dtype: str, value: Callable[..., Value], *operands: Block
+) -> Block:
+    """Broadcasts the operands to `shape`, and calls `value` with their parts for each tile."""
+    spread = [operand.broadcast_to(shape) for operand in operands]
 
     def at(index: tuple[int, ...]) -> Value:
-        return value(*(Block.of(x[index], o.dtype) for x, o in zip(spread, operands, strict=True)))
+        return value(*(Block.of(x.values[index], x.dtype) for x in spread))
 
-    return Block.build(context.shape, context.dtype, at)
+    return Block.build(shape, dtype, at)
 
 
 def apply(builder: Builder, name: str, *operands: Block) -> Value:
@@ -51,7 +52,7 @@ def _scalar(builder: Builder, name: str, dtype: str, *values: Any) -> Scalar:
 
 
 def _direct(name: str, context: Context, *operands: Block, **_: Any) -> Block:
-    return each(context, partial(apply, context.builder, name), *operands)
+    return each(context.shape, context.dtype, partial(apply, context.builder, name), *operands)
 
 
 def _swapped(name: str, context: Context, a: Block, b: Block) -> Block:
@@ -110,7 +111,12 @@ def select_n(context: Context, which: Block, *cases: Block) -> Any:
 
 @rule("convert_element_type")
 def convert(context: Context, x: Block, **_: Any) -> Block:
-    builder, old, new = context.builder, x.dtype, context.dtype
+    return cast(context.builder, x, context.dtype)
+
+
+def cast(builder: Builder, x: Block, new: str) -> Block:
+    """`x` converted to the type `new`."""
+    old = x.dtype
 
     def converted(part: Block) -> Value:
         value = part.first
@@ -127,7 +133,7 @@ def convert(context: Context, x: Block, **_: Any) -> Block:
             return builder.let("float" if new == "f32" else "int", value)
         return builder.convert(value if isinstance(value, Op) else part.tile(builder), new)
 
-    return each(context, converted, x)
+    return each(x.shape, new, converted, x)
 
 
 @rule("copy", "stop_gradient", "multiple_of", "pvary", "reshard", "optimization_barrier")

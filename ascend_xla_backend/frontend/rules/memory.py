@@ -12,6 +12,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.frontend.blocks import Block, dtype_name, held_as
 from ascend_xla_backend.frontend.interpreter import Context, rule
 from ascend_xla_backend.frontend.refs import Ref, Span
+from ascend_xla_backend.frontend.rules.elementwise import cast
 from ascend_xla_backend.frontend.rules.gather import gather_by_arrays
 from ascend_xla_backend.ir.builder import Builder
 from ascend_xla_backend.ir.dtypes import size_of
@@ -75,7 +76,8 @@ def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -
 @rule("addupdate")
 def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> list[Block]:
     view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
-    view.store(context.builder, _combine(context.builder, "add", value, view.load(context.builder)))
+    total = _combine(context.builder, "add", view.shape, value, view.load(context.builder))
+    view.store(context.builder, total)
     return []
 
 
@@ -85,29 +87,38 @@ def masked_load(context: Context, *operands: Any, args_tree: Any, **_: Any) -> B
     value = _read(context.builder, ref, transforms, context.shape)
     if mask is None or other is None:
         return value
-    return _combine(context.builder, "select", mask, value, other)
+    return _where(context.builder, mask, value, other)
 
 
 @rule("masked_swap")
 def masked_swap(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
-    builder, (ref, transforms, value, mask) = (
-        context.builder,
-        jax.tree.unflatten(args_tree, operands),
-    )
+    """As in Pallas's interpreter, the result holds the new value where the mask is false."""
+    builder = context.builder
+    ref, transforms, value, mask = jax.tree.unflatten(args_tree, operands)
     view = _view(builder, ref, transforms)
     old = view.load(builder)
-    view.store(builder, value if mask is None else _combine(builder, "select", mask, value, old))
-    return old
+    if mask is None:
+        view.store(builder, value)
+        return old
+    view.store(builder, _where(builder, mask, value, old))
+    return _where(builder, mask, old, value)
 
 
-def _combine(builder: Builder, name: str, *operands: Block) -> Block:
-    whole = max(operands, key=lambda x: len(x.shape))
+def _where(builder: Builder, mask: Block, chosen: Block, other: Block) -> Block:
+    """`jnp.where`, with the shape and the type of `chosen`."""
+    mask = cast(builder, mask, "bool")
+    other = cast(builder, other, chosen.dtype)
+    return _combine(builder, "select", chosen.shape, mask, chosen, other)
+
+
+def _combine(builder: Builder, name: str, shape: tuple[int, ...], *operands: Block) -> Block:
+    """An elementwise operation on operands that are first broadcast to `shape`."""
+    spread = [operand.broadcast_to(shape) for operand in operands]
 
     def combined(index: tuple[int, ...]) -> Op:
-        tiles = (x.tile(builder, index if x.shape else ()) for x in operands)
-        return builder.elementwise(name, *tiles)
+        return builder.elementwise(name, *(x.tile(builder, index) for x in spread))
 
-    return Block.build(whole.shape, operands[-1].dtype, combined)
+    return Block.build(shape, operands[-1].dtype, combined)
 
 
 @rule("dma_start")

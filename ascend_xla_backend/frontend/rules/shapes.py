@@ -75,7 +75,7 @@ def broadcast(
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     shape = context.shape
     x = reshaped(context.builder, x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
-    return Block(shape, x.dtype, np.broadcast_to(x.values, shape[:-2]))
+    return x.broadcast_to(shape)
 
 
 @rule("iota")
