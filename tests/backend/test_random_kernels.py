@@ -5,12 +5,14 @@ import pytest
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.runtime.emulator.launch import launch
+from tests.backend.baseline import assert_unchanged
 from tests.backend.random_kernels import RandomKernel
 
 
 def check(seed):
     kernel = RandomKernel(seed)
     [program] = ascend.compile(kernel.with_pallas, kernel.table, kernel.x, target=kernel.chip)
+    assert_unchanged(f"random/{seed}", [program])
     text = str(program)
     program, expected = ascend.parse(text), kernel.with_numpy()
     assert str(program) == text
