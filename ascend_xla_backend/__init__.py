@@ -6,9 +6,9 @@ from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.folder import export
-from ascend_xla_backend.frontend.interpreter import register_rule
 from ascend_xla_backend.graph.tiled import Tiled, tile
 from ascend_xla_backend.hook import current_chip, emulate
+from ascend_xla_backend.kernel.frontend.interpreter import register_rule
 from ascend_xla_backend.operators.entry import load_operator
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program

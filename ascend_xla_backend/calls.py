@@ -15,9 +15,9 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip, ChipLike
-from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import chip_of, current_chip, emulate
+from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 

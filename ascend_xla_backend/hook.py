@@ -16,8 +16,8 @@ from jax.interpreters import mlir
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, ChipLike, find_chip
-from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.runtime.emulator.launch import check_seed, launch
 
 

@@ -17,7 +17,7 @@ import typer
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.ir.control import map_segments, walk
+from ascend_xla_backend.program.control import map_basic_blocks, walk
 from ascend_xla_backend.program.instructions import SYNCHRONISATION
 from ascend_xla_backend.program.program import Instruction
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors, launch
@@ -36,7 +36,7 @@ def synchronisations(program: ascend.Program) -> Iterator[list[Instruction]]:
 def without(program: ascend.Program, removed: list[Instruction]) -> ascend.Program:
     gone = set(map(id, removed))
     cube, vector = (
-        map_segments(stream, lambda segment: tuple(x for x in segment if id(x) not in gone))
+        map_basic_blocks(stream, lambda segment: tuple(x for x in segment if id(x) not in gone))
         for stream in (program.cube, program.vector)
     )
     return replace(program, cube=cube, vector=vector)

@@ -10,9 +10,9 @@ from ascend_xla_backend.checker.legality import check_legality
 from ascend_xla_backend.checker.values import World
 from ascend_xla_backend.checker.walk import Walk
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.control import Let, walk
-from ascend_xla_backend.ir.dtypes import NUMPY
-from ascend_xla_backend.ir.memory import Tensor, Window
+from ascend_xla_backend.program.control import Let, walk
+from ascend_xla_backend.program.dtypes import NUMPY
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import Program
 
 Scalars = Mapping[str, Any] | Sequence[Any]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.program import Instruction
 
 SHELVES = 1024  # a large array's accesses are filed by address, so that few need comparing

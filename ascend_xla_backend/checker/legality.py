@@ -10,10 +10,8 @@ from typing import Any
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError, Source
-from ascend_xla_backend.ir.control import Body, If, Let, regions, variables_read, walk
-from ascend_xla_backend.ir.dtypes import FLOATS, round_up, size_of
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import SIGNATURES, Real, Sum, names_in
+from ascend_xla_backend.program.control import Body, If, Let, regions, variables_read, walk
+from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
 from ascend_xla_backend.program.instructions import (
     ONE_PITCH,
     PIPES,
@@ -23,6 +21,7 @@ from ascend_xla_backend.program.instructions import (
     form_of,
     place_of,
 )
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     BLOCK_BYTES,
     FRACTAL_BYTES,
@@ -32,10 +31,11 @@ from ascend_xla_backend.program.program import (
     fractal_side,
     variable_set,
 )
+from ascend_xla_backend.program.scalars import SIGNATURES, AffineExpr, FloatVariable, names_in
 
 Fault = tuple[Kind, str]
 MAX_SIDE = 4095  # the most rows in a transfer, and the longest side of a matmul
-_SCALARS = {"i": (int, Sum), "f": (float, Real)}
+_SCALARS = {"i": (int, AffineExpr), "f": (float, FloatVariable)}
 
 
 def require_legal(program: Program) -> None:

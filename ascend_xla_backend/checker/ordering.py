@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic
-from ascend_xla_backend.ir.control import Let
+from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.instructions import ALL_PIPES
 from ascend_xla_backend.program.program import Instruction
 

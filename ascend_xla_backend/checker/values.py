@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.ir.control import Body, For, If, Let, While, walk
-from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY, size_of
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import (
+from ascend_xla_backend.program.control import Body, For, If, Let, While, walk
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY, size_of
+from ascend_xla_backend.program.memory import Tensor, Window
+from ascend_xla_backend.program.program import Instruction
+from ascend_xla_backend.program.scalars import (
     INTEGER_OPERATIONS,
+    AffineExpr,
     Index,
-    Sum,
     name_of,
     names_in,
     substitute,
     variable,
     wrap_int32,
 )
-from ascend_xla_backend.program.program import Instruction
 
 GUESSED_TURNS = 3  # enough for a loop's first turn, one like the rest, and its last
 _REAL_OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -44,11 +44,11 @@ class World:
 
     given: Mapping[Tensor, np.ndarray]  # as bytes
     attempt: int  # 0 takes every guessed branch, 1 takes none, and later ones mix
-    symbols: dict[object, Sum] = field(default_factory=dict)
+    symbols: dict[object, AffineExpr] = field(default_factory=dict)
     origins: dict[str, frozenset[str]] = field(default_factory=dict)  # the arrays behind a symbol
     guesses: dict[Source | None, frozenset[str]] = field(default_factory=dict)
 
-    def symbol(self, key: object, origins: frozenset[str]) -> Sum:
+    def symbol(self, key: object, origins: frozenset[str]) -> AffineExpr:
         if key not in self.symbols:
             self.symbols[key] = variable(f"u{len(self.symbols)}")
             self.origins[name_of(self.symbols[key])] = origins
@@ -57,7 +57,7 @@ class World:
     def origins_of(self, *values: object) -> frozenset[str]:
         return frozenset().union(*(self.origins[name] for x in values for name in names_in(x)))
 
-    def guess(self, condition: Sum) -> bool:
+    def guess(self, condition: AffineExpr) -> bool:
         if self.attempt < 2:
             return self.attempt == 0
         return zlib.crc32(f"{self.attempt} {condition}".encode()) % 3 > 0
@@ -81,14 +81,14 @@ class ScalarUnit:
                 self.values[name_of(item.target)] = self._evaluate(item)
             elif isinstance(item, If):
                 holds = self.value(item.condition)
-                if isinstance(holds, Sum):
+                if isinstance(holds, AffineExpr):
                     holds = self.world.guess(self._note_guess(holds, item))
                 yield from self.run(item.body if holds else item.otherwise)
             else:
                 yield from self._loop(item)
 
     def value(self, x: Any) -> Any:
-        if isinstance(x, Sum):
+        if isinstance(x, AffineExpr):
             try:
                 return x.constant + sum(self.values[name] * factor for name, factor in x.terms)
             except KeyError:  # set only on a path that was not taken
@@ -102,11 +102,11 @@ class ScalarUnit:
         while True:
             if isinstance(loop, For):
                 left: Index = self.value(loop.stop) - self.values[name]
-                goes_on = left if isinstance(left, Sum) else left > 0
+                goes_on = left if isinstance(left, AffineExpr) else left > 0
             else:
                 yield from self.run(loop.head)
                 goes_on = self.value(loop.condition)
-            if isinstance(goes_on, Sum):
+            if isinstance(goes_on, AffineExpr):
                 self._note_guess(goes_on, loop)
                 guessed += 1
                 goes_on = guessed <= (0 if self.world.attempt == 1 else GUESSED_TURNS)
@@ -119,8 +119,9 @@ class ScalarUnit:
             else:
                 yield Let(variable("turn"), "copy", (0,))
 
-    def _note_guess(self, value: Sum, statement: object) -> Sum:
-        source = next((x.source for x in walk((statement,)) if getattr(x, "source", None)), None)
+    def _note_guess(self, value: AffineExpr, statement: For | If | While) -> AffineExpr:
+        leaves = (x for x in walk((statement,)) if not isinstance(x, For | If | While))
+        source = next((x.source for x in leaves if x.source), None)
         self.world.guesses.setdefault(source, self.world.origins_of(value))
         return value
 
@@ -128,10 +129,10 @@ class ScalarUnit:
         if isinstance(item.operands[0], Window):
             return self._load(item.operands[0])
         name, operands = item.name, [self.value(x) for x in item.operands]
-        known = [x for x in operands if not isinstance(x, Sum)]
+        known = [x for x in operands if not isinstance(x, AffineExpr)]
         if name in ("copy", "fcopy"):
             return operands[0]
-        if name in ("select", "fselect") and not isinstance(operands[0], Sum):
+        if name in ("select", "fselect") and not isinstance(operands[0], AffineExpr):
             return operands[1 if operands[0] else 2]
         if len(known) < len(operands):
             return self._unknown(name, operands, known)
@@ -153,16 +154,16 @@ class ScalarUnit:
         if not tensor.read_only:  # each core reads a shared scalar as often as the others do
             return self._computed((self.identity[0], tensor, offset))
         data = tensor.data if tensor.role == "constant" else self.world.given.get(tensor)
-        if data is None or isinstance(offset, Sum):
+        if data is None or isinstance(offset, AffineExpr):
             origins = self.world.origins_of(offset) | {tensor.name}
             return self.world.symbol((tensor, offset), origins)
         size = size_of(window.dtype)
-        rooms = (self.value(x) for x in (window.row_room, window.column_room) if x is not None)
+        rooms = (self.value(x) for x in (window.valid_rows, window.valid_columns) if x is not None)
         inside = 0 <= offset * size <= data.size - size
-        inside &= all(isinstance(room, Sum) or room > 0 for room in rooms)
+        inside &= all(isinstance(room, AffineExpr) or room > 0 for room in rooms)
         value = data[offset * size :][:size].view(NUMPY[window.dtype])[0] if inside else 0
         return np.float32(value) if window.dtype in FLOATS else int(value)
 
-    def _computed(self, place: object) -> Sum:
+    def _computed(self, place: object) -> AffineExpr:
         self.reads[place] += 1
         return self.world.symbol((place, self.reads[place]), frozenset())

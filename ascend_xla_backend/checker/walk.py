@@ -13,12 +13,12 @@ from ascend_xla_backend.checker.ordering import (
     pipe_number,
 )
 from ascend_xla_backend.checker.values import ScalarUnit, World
-from ascend_xla_backend.ir.control import Let
-from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import Sum
+from ascend_xla_backend.program.control import Let
+from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, form_of, pipe_of
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+from ascend_xla_backend.program.scalars import AffineExpr
 
 MAX_STATEMENTS = 20_000_000
 
@@ -105,12 +105,12 @@ class Walk:
         offset, rows, columns = parts = [
             unit.value(whole if part is None else part)
             for part, whole in zip(
-                (window.offset, window.row_room, window.column_room),
+                (window.offset, window.valid_rows, window.valid_columns),
                 (0, *window.shape),
                 strict=True,
             )
         ]
-        if any(isinstance(part, Sum) for part in parts):
+        if any(isinstance(part, AffineExpr) for part in parts):
             origins = self.world.origins_of(*parts)
             message = f"the address in `{tensor.name}` depends on {_blame(origins)}"
             self._report("bounds", item, message, "unproved", (tensor, origins))

@@ -15,7 +15,6 @@ from ascend_xla_backend.cli import timing
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.cli.buffer_map import format_buffer_map
 from ascend_xla_backend.cli.build import build
-from ascend_xla_backend.cli.kernel_text import format_kernel
 from ascend_xla_backend.cli.targets import (
     Arrays,
     ChipOption,
@@ -27,9 +26,10 @@ from ascend_xla_backend.cli.targets import (
     read_program,
     run_launches,
 )
-from ascend_xla_backend.compiler import compile_call, kernel_passes, lower_call
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_folder
+from ascend_xla_backend.kernel.compiler import compile_call, kernel_passes, lower_call
+from ascend_xla_backend.kernel.ir.printer import format_kernel
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 
 PASSES = list(kernel_passes(find_chip(DEFAULT_CHIP)))

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.dtypes import NUMPY
+from ascend_xla_backend.program.dtypes import NUMPY
 
 MAX_ARRAY_BYTES = 2**32
 _DTYPES = {**NUMPY, **{dtype.name: dtype for dtype in NUMPY.values()}, "bool": np.dtype(bool)}

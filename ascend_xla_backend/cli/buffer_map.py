@@ -1,6 +1,6 @@
 """Where a Program's tiles lie."""
 
-from ascend_xla_backend.ir.control import walk
+from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 
 

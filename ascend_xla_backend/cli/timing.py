@@ -31,9 +31,9 @@ from ascend_xla_backend.cli.targets import (
     is_text,
     run_launches,
 )
-from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import require_new
+from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.plotting import check_picture
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import as_data

@@ -2,9 +2,9 @@
 
 from math import prod
 
-from ascend_xla_backend.ir.control import walk
-from ascend_xla_backend.ir.dtypes import FLOATS
-from ascend_xla_backend.ir.memory import Tensor
+from ascend_xla_backend.program.control import walk
+from ascend_xla_backend.program.dtypes import FLOATS
+from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Instruction, Program
 
 C_TYPES = {

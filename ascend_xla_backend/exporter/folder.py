@@ -14,7 +14,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.arguments import arguments_header
 from ascend_xla_backend.exporter.kernel import kernel_header
 from ascend_xla_backend.files import new_folder
-from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.runtime.emulator.launch import run
 

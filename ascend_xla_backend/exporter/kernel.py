@@ -9,16 +9,22 @@ from typing import Any
 import numpy as np
 
 from ascend_xla_backend.exporter.arguments import C_TYPES, arguments_of, pointer_name
-from ascend_xla_backend.ir.control import Body, For, If, Let, While, walk
-from ascend_xla_backend.ir.dtypes import round_up
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import Index, Real, Sum, names_in, wrap_int32
+from ascend_xla_backend.program.control import Body, For, If, Let, While, walk
+from ascend_xla_backend.program.dtypes import round_up
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     Instruction,
     Program,
     Tile,
     fractal_side,
     variable_set,
+)
+from ascend_xla_backend.program.scalars import (
+    AffineExpr,
+    FloatVariable,
+    Index,
+    names_in,
+    wrap_int32,
 )
 
 _TILE_TYPES = {
@@ -107,7 +113,7 @@ class _Function:
     def text(self) -> str:
         code = list(self.statements(self.body, "  "))
         head = list(self.pointers.values())
-        for kind, c_type in ((Sum, "int64_t"), (Real, "float")):
+        for kind, c_type in ((AffineExpr, "int64_t"), (FloatVariable, "float")):
             names = [f"{_index(x)} = 0" for x in self.variables if isinstance(x, kind)]
             head += (f"{c_type} {', '.join(names[i : i + 8])};" for i in range(0, len(names), 8))
         head += (
@@ -153,7 +159,7 @@ class _Function:
         value = f"scalar::read_bfloat16({place})" if window.dtype == "bf16" else f"*({place})"
         value = value if window.tensor.read_only else f"scalar::read_fresh({place})"
         inside = [
-            f"{_index(x)} > 0" for x in (window.row_room, window.column_room) if x is not None
+            f"{_index(x)} > 0" for x in (window.valid_rows, window.valid_columns) if x is not None
         ]
         return f"{_index(item.target)} = " + (
             f"{' && '.join(inside)} ? +{value} : 0" if inside else value
@@ -194,7 +200,9 @@ class _Function:
             return f"{verb}<{window.stride}>({ends})"
         rows, columns = (
             size if room is None else f"scalar::min<int64_t>({_index(room)}, {size})"
-            for size, room in zip(window.shape, (window.row_room, window.column_room), strict=True)
+            for size, room in zip(
+                window.shape, (window.valid_rows, window.valid_columns), strict=True
+            )
         )
         return (
             f"{verb}_edge<{_tile_type(tile, '-1, -1')}, {window.stride}>({ends}, {rows}, {columns})"
@@ -249,7 +257,7 @@ def _tile_type(tile: Tile, valid: str = "") -> str:
     return f"{_TILE_TYPES[tile.buffer, tile.transposed]}<{C_TYPES[tile.dtype]}, {sizes}>"
 
 
-def _index(x: Index | Real) -> str:
+def _index(x: Index | FloatVariable) -> str:
     """A name of the compiler's own ends in a number. Any other is kept clear of C++'s words."""
     text = re.sub(r"\b(?!(?:group|lane|job)\b)[a-z]\w*", _variable_name, str(x))
     return re.sub(r"(?<=.)([+*-])", r" \1 ", text)

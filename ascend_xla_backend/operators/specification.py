@@ -14,7 +14,7 @@ import numpy as np
 
 from ascend_xla_backend.chip import DEFAULT_CHIP
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.dtypes import NUMPY
+from ascend_xla_backend.program.dtypes import NUMPY
 
 FORMAT = 1
 CASES = ("random", "extremes", "ties", "tails")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ascend_xla_backend.ir.control import Body, For, If, Let, While
-from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import Index, Real, name_of, variable
+from ascend_xla_backend.program.control import Body, For, If, Let, While
+from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.instructions import pipe_of
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import BUFFERS, GROUP, LANE, Instruction, Program, Tile
+from ascend_xla_backend.program.scalars import FloatVariable, Index, name_of, variable
 
 _TEST = variable("loop test")
 
@@ -116,10 +116,13 @@ class _Encoder:
             return self.memory(x, x.buffer, x.address, x.pitch, x.transposed, None, None)
         if isinstance(x, Window):
             address = x.offset * size_of(x.dtype)
-            return self.memory(x, x.tensor, address, x.stride, False, x.row_room, x.column_room)
+            return self.memory(x, x.tensor, address, x.stride, False, x.valid_rows, x.valid_columns)
         if isinstance(x, float):
             x = int(np.float32(x).view(np.int32))
-        return [self.string("scalar"), *self.sum(variable(x.name) if isinstance(x, Real) else x)]
+        return [
+            self.string("scalar"),
+            *self.sum(variable(x.name) if isinstance(x, FloatVariable) else x),
+        ]
 
     def memory(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_xla_backend.ir.memory import Window
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Instruction, Tile
 
 PIPES = {"cube": ("S", "MTE2", "MTE1", "M", "FIX", "MTE3"), "vector": ("S", "MTE2", "V", "MTE3")}

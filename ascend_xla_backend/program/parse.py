@@ -11,12 +11,18 @@ import numpy as np
 
 from ascend_xla_backend.chip import Chip, extend_chip, shipped_chip
 from ascend_xla_backend.errors import AscendError, Source
-from ascend_xla_backend.ir.control import Body, For, If, Let, While
-from ascend_xla_backend.ir.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import SIGNATURES, Index, Real, Sum, variable
+from ascend_xla_backend.program.control import Body, For, If, Let, While
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, SYNCHRONISATION
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+from ascend_xla_backend.program.scalars import (
+    SIGNATURES,
+    AffineExpr,
+    FloatVariable,
+    Index,
+    variable,
+)
 from ascend_xla_backend.program.text import FORMAT_VERSION
 
 MAX_DEPTH = 64
@@ -207,9 +213,9 @@ class _Parser:
             operands = self.declare(target, _holds_floats(operands[-1])), *operands[1:]
         return Instruction(name, operands, source)
 
-    def declare(self, name: str, is_real: bool) -> Sum | Real:
+    def declare(self, name: str, is_real: bool) -> AffineExpr | FloatVariable:
         self.reals.update([name] * is_real)
-        return Real(name) if is_real else variable(name)
+        return FloatVariable(name) if is_real else variable(name)
 
     def operand(self, text: str) -> Any:
         if match := _TILE.fullmatch(text):
@@ -223,11 +229,11 @@ class _Parser:
                 self.tensors[match[1]], match[3], _index(match[2]), rows, columns, stride
             )
             rooms = (match[n] and _index(match[n]) for n in (7, 8))
-            return replace(window, row_room=next(rooms), column_room=next(rooms))  # type: ignore[arg-type]
+            return replace(window, valid_rows=next(rooms), valid_columns=next(rooms))  # type: ignore[arg-type]
         if re.fullmatch(r"-?(inf|nan|\d+\.\d*(e[+-]?\d+)?|\d+e[+-]?\d+)", text, re.ASCII):
             return float(text)
         if re.fullmatch(_INDEX, text, re.ASCII):
-            return Real(text) if text in self.reals else _index(text)
+            return FloatVariable(text) if text in self.reals else _index(text)
         if re.fullmatch("[A-Z][A-Z0-9]*", text):
             return text
         raise AscendError(f"`{text[:60]}` is not a tile, a window, a number or a variable.")

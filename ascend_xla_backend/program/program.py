@@ -5,10 +5,10 @@ from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.ir.control import Body, For, Let
-from ascend_xla_backend.ir.dtypes import FLOATS, round_up, size_of
-from ascend_xla_backend.ir.memory import Tensor
-from ascend_xla_backend.ir.scalars import Real, Sum, variable
+from ascend_xla_backend.program.control import Body, For, Let
+from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
+from ascend_xla_backend.program.memory import Tensor
+from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, variable
 
 BUFFERS = ("UB", "L1", "L0A", "L0B", "L0C")
 BLOCK_BYTES = 32  # every row in the Unified Buffer starts on such a boundary
@@ -88,7 +88,7 @@ class Program:
         return f"<Program {self.name} for the {self.chip.name}>"
 
 
-def variable_set(statement: object) -> Sum | Real | None:
+def variable_set(statement: object) -> AffineExpr | FloatVariable | None:
     if isinstance(statement, Instruction):
         return statement.operands[0] if statement.name == "GETVALUE" else None
     if isinstance(statement, For):

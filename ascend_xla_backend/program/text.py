@@ -4,8 +4,8 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ascend_xla_backend.ir.control import Body, For, If, Let, While
-from ascend_xla_backend.ir.memory import Tensor, Window
+from ascend_xla_backend.program.control import Body, For, If, Let, While
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import Program, Tile
 
 FORMAT_VERSION = 1
@@ -66,7 +66,7 @@ def format_operand(operand: object) -> str:
         size = f"{operand.rows}x{operand.columns}/{operand.pitch}{'T' * operand.transposed}"
         return f"{operand.buffer}[{operand.address} {operand.dtype} {size}]"
     if isinstance(operand, Window):
-        rooms = {"rows": operand.row_room, "columns": operand.column_room}
+        rooms = {"rows": operand.valid_rows, "columns": operand.valid_columns}
         limits = "".join(f" {axis}<={room}" for axis, room in rooms.items() if room is not None)
         size = f"{operand.rows}x{operand.columns}/{operand.stride}"
         return f"@{operand.tensor.name}[{operand.offset} {operand.dtype} {size}{limits}]"

@@ -4,12 +4,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ascend_xla_backend.chip import Chip, Speeds
-from ascend_xla_backend.ir.control import Let
-from ascend_xla_backend.ir.dtypes import round_up, size_of
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import Sum
+from ascend_xla_backend.program.control import Let
+from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.instructions import INSTRUCTIONS
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, fractal_side
+from ascend_xla_backend.program.scalars import AffineExpr
 from ascend_xla_backend.timing.expansion import BARRIER, REPEAT_BYTES, expand
 
 # Each machine operation's cycles for a repeat with no bank conflict, and its latency. They are
@@ -54,8 +54,8 @@ def cost_of(statement: Let | Instruction, chip: Chip) -> Cost:
 
 def _terms(x: object) -> int:
     if isinstance(x, Window):
-        return sum(map(_terms, (x.offset, x.row_room, x.column_room)))
-    return len(x.terms) if isinstance(x, Sum) else 0
+        return sum(map(_terms, (x.offset, x.valid_rows, x.valid_columns)))
+    return len(x.terms) if isinstance(x, AffineExpr) else 0
 
 
 def _transfer(operands: tuple[Any, ...], speeds: Speeds) -> Cost:

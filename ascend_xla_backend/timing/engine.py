@@ -11,9 +11,9 @@ import numpy as np
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.memory import Tensor
 from ascend_xla_backend.library import load_library
 from ascend_xla_backend.program.encode import arrays_of, encode, flatten
+from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.costs import cost_of
 

@@ -6,7 +6,7 @@ This follows the PTO headers, for tiles as the exporter declares them.
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ascend_xla_backend.ir.dtypes import size_of
+from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
 from ascend_xla_backend.timing.banks import Stream, conflict_share
 

@@ -12,8 +12,8 @@ import numpy as np
 from ascend_xla_backend.checker.check import Scalars
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.ir.control import Let
 from ascend_xla_backend.program import instructions
+from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.encode import arrays_of
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, PIPES, Simulation

@@ -6,11 +6,11 @@ import numpy as np
 
 from ascend_xla_backend.checker.check import Scalars, given_scalars
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.control import Control, Let, variables_read, walk
-from ascend_xla_backend.ir.dtypes import NUMPY
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import name_of
+from ascend_xla_backend.program.control import Control, Let, variables_read, walk
+from ascend_xla_backend.program.dtypes import NUMPY
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.scalars import name_of
 
 
 def needed_scalars(program: Program) -> list[Tensor]:

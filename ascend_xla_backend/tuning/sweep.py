@@ -10,8 +10,8 @@ import numpy as np
 
 from ascend_xla_backend.calls import TracedCall, tally, trace_launches
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.profile import Profile, profile
 from ascend_xla_backend.tuning.journal import Journal, Outcome

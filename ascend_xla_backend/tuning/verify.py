@@ -10,9 +10,9 @@ import numpy as np
 
 from ascend_xla_backend.calls import tally
 from ascend_xla_backend.checker.check import check
-from ascend_xla_backend.compiler import compile_call
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 from ascend_xla_backend.tuning.space import Schedule
 from ascend_xla_backend.tuning.sweep import Problem

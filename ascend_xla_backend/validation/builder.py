@@ -11,11 +11,10 @@ import numpy as np
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.control import Body, For, If, Let
-from ascend_xla_backend.ir.dtypes import round_up, size_of
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import Index, variable
+from ascend_xla_backend.program.control import Body, For, If, Let
+from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.instructions import pipe_of
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import (
     GROUP,
     LANE,
@@ -25,6 +24,7 @@ from ascend_xla_backend.program.program import (
     fractal_side,
     natural_pitch,
 )
+from ascend_xla_backend.program.scalars import Index, variable
 
 VECTOR_CORE = GROUP * 2 + LANE
 MAX_HBMS = 16  # a source may reuse buffers that are kept apart here, so arrays may exceed HBM

@@ -8,7 +8,7 @@ from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.dtypes import round_up, size_of
+from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.validation.clauses import Clauses, Dtypes, chip_of, dtypes_of
 from ascend_xla_backend.validation.kernels import gated_delta

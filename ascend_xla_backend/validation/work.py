@@ -1,10 +1,10 @@
 """Estimates how long a hand-written Program takes to simulate, without running it."""
 
-from ascend_xla_backend.ir.control import Body, For, If, Let
-from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import INTEGER_OPERATIONS, name_of, substitute
-from ascend_xla_backend.program.program import GROUP, LANE, Program
+from ascend_xla_backend.program.control import Body, For, If, Let
+from ascend_xla_backend.program.dtypes import size_of
+from ascend_xla_backend.program.memory import Window
+from ascend_xla_backend.program.program import GROUP, LANE, Instruction, Program
+from ascend_xla_backend.program.scalars import INTEGER_OPERATIONS, Index, name_of, substitute
 
 # As the engine counts them.
 LINE_BYTES, BURST_LINES, BURST_EVENTS, TURN_EVENTS = 512, 32, 4, 3
@@ -20,18 +20,24 @@ def _events(body: Body, values: dict[str, int]) -> int:
     total = len(body)
     for item in body:
         if isinstance(item, Let):
-            operands = (substitute(x, values) for x in item.operands)
+            operands = (_value(x, values) for x in item.operands if isinstance(x, Index))
             values[name_of(item.target)] = int(INTEGER_OPERATIONS[item.name](*operands))
         elif isinstance(item, If):
             total += _events(item.body, values) if substitute(item.condition, values) else 0
         elif isinstance(item, For):
-            start, stop = (substitute(x, values) for x in (item.start, item.stop))
+            start, stop = (_value(x, values) for x in (item.start, item.stop))
             values[name_of(item.index)] = start
             turns = max(0, -(-(stop - start) // item.step))
             total += turns * (TURN_EVENTS + _events(item.body, values))
-        else:
+        elif isinstance(item, Instruction):
             total += BURST_EVENTS * sum(_bursts(x) for x in item.operands if isinstance(x, Window))
     return total
+
+
+def _value(index: Index, values: dict[str, int]) -> int:
+    value = substitute(index, values)
+    assert isinstance(value, int)
+    return value
 
 
 def _bursts(window: Window) -> int:

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.ir.control import walk
+from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, form_of
 from ascend_xla_backend.program.program import Instruction
 from tests.backend.random_kernels import RandomKernel

@@ -10,7 +10,7 @@ from jax import lax
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import tally, trace_launches
-from ascend_xla_backend.compiler import compile_call
+from ascend_xla_backend.kernel.compiler import compile_call
 from tests.backend.test_timing import counting
 from tests.backend.test_tuning import exponential
 

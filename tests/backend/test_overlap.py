@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import extend_chip
-from ascend_xla_backend.ir.control import walk
+from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.program import Instruction
 from tests.backend.support import as_kernel, normal
 

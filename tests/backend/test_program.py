@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.ir.control import map_segments, walk
+from ascend_xla_backend.program.control import map_basic_blocks, walk
 from ascend_xla_backend.program.program import Instruction
 from ascend_xla_backend.runtime.emulator.launch import launch
 from tests.backend.support import as_kernel, normal
@@ -30,7 +30,9 @@ def edited(program, change):
         return tuple(item for item in items if item)
 
     return replace(
-        program, cube=map_segments(program.cube, edit), vector=map_segments(program.vector, edit)
+        program,
+        cube=map_basic_blocks(program.cube, edit),
+        vector=map_basic_blocks(program.vector, edit),
     )
 
 

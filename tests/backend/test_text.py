@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.checker.legality import check_legality
-from ascend_xla_backend.ir.dtypes import NUMPY
+from ascend_xla_backend.program.dtypes import NUMPY
 
 # Written by the first release, and never to be regenerated: later ones must still read it.
 PATH = Path(__file__).parents[1] / "data" / "program.format1.txt"

@@ -9,11 +9,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ascend_xla_backend.frontend.pallas import PIN_SCRATCH
 from ascend_xla_backend.graph.codegen.emit import Emitter
 from ascend_xla_backend.graph.codegen.grid import Grid
 from ascend_xla_backend.graph.ir.builder import working
 from ascend_xla_backend.graph.ir.nodes import Node
+from ascend_xla_backend.kernel.frontend.pallas import PIN_SCRATCH
 
 
 def launch(grid: Grid, buffers: int, arrays: Mapping[Node, Any], name: str) -> dict[Node, Array]:

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.frontend.rules import selection, shapes
 from ascend_xla_backend.graph.codegen.blocks import COMBINATIONS
+from ascend_xla_backend.kernel.frontend.rules import selection, shapes
 
 RUN = 128
 MAX_TAPS = 128  # each is a copy of the code

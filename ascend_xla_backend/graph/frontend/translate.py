@@ -13,8 +13,6 @@ from jax import lax
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.frontend.blocks import dtype_name
-from ascend_xla_backend.frontend.interpreter import has_rule
 from ascend_xla_backend.graph.frontend.decompose import (
     DECOMPOSITIONS,
     in_two_levels,
@@ -24,6 +22,8 @@ from ascend_xla_backend.graph.frontend.scans import as_copies, as_loop
 from ascend_xla_backend.graph.ir.builder import COPY, FLOAT32, NARROW, Elementwise, Maker, fresh
 from ascend_xla_backend.graph.ir.nodes import Graph, Node
 from ascend_xla_backend.jaxprs import Operation, interpret
+from ascend_xla_backend.kernel.frontend.blocks import dtype_name
+from ascend_xla_backend.kernel.frontend.interpreter import has_rule
 
 MAX_UNROLLED = 64  # turns of a scan that cannot be a loop in one kernel
 MAX_CUMULATED = 2048  # elements along an axis in one go

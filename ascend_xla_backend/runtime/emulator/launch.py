@@ -13,8 +13,8 @@ from jax import Array
 
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import AscendError, EmulatorFault
-from ascend_xla_backend.ir.dtypes import NUMPY
 from ascend_xla_backend.library import TARGET, load_library
+from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
 

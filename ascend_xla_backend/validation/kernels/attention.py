@@ -7,10 +7,10 @@ from itertools import cycle
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import Index
+from ascend_xla_backend.program.dtypes import size_of
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import GROUP, LANE, Program, Tile
+from ascend_xla_backend.program.scalars import Index
 from ascend_xla_backend.validation.builder import (
     Builder,
     Core,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.ir.memory import Window
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Program, Tile
 from ascend_xla_backend.validation.builder import VECTOR_CORE, Builder, Core
 
@@ -60,7 +60,7 @@ def elementwise(
             (*sources, z), loaded, computed = slots[slot]
             offset = start + number * tile
             room = None if rows % cores == longest % tile == 0 else stop - offset
-            place = Window(result, dtype, offset, 1, tile, tile, column_room=room)
+            place = Window(result, dtype, offset, 1, tile, tile, valid_columns=room)
             with loaded.on("MTE2"):
                 for source, array in zip(sources, arrays, strict=True):
                     core.do("TLOAD", source, replace(place, tensor=array))

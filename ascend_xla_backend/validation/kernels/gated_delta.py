@@ -10,9 +10,9 @@ from functools import partial
 from itertools import cycle
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.ir.memory import Tensor, Window
-from ascend_xla_backend.ir.scalars import Index
+from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import FRACTAL_BYTES, GROUP, LANE, Program, Tile
+from ascend_xla_backend.program.scalars import Index
 from ascend_xla_backend.validation.builder import (
     Builder,
     Core,

@@ -1,8 +1,8 @@
 """G1, and G3's matmul: C = A B^T, with a rectangle of C for each cube core."""
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.ir.scalars import Index
 from ascend_xla_backend.program.program import GROUP, Program
+from ascend_xla_backend.program.scalars import Index
 from ascend_xla_backend.validation.builder import Builder, require_multiple, transposed, window
 from ascend_xla_backend.validation.kernels.cube import Multiplier
 

@@ -43,8 +43,8 @@ def loads(
                     for column in core.loop(width, step=tile[1]):
                         place = window(x, row, band * width + column, tile)
                         if share % tile[0] or rows % share:
-                            place = replace(place, row_room=bottom - row)
+                            place = replace(place, valid_rows=bottom - row)
                         if width % tile[1]:
-                            place = replace(place, column_room=width - column)
+                            place = replace(place, valid_columns=width - column)
                         core.do("TLOAD", target, place)
     return build.program()

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.ir.dtypes import size_of
-from ascend_xla_backend.ir.memory import Window
-from ascend_xla_backend.ir.scalars import Index
+from ascend_xla_backend.program.dtypes import size_of
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Program, Tile
+from ascend_xla_backend.program.scalars import Index
 from ascend_xla_backend.validation.builder import (
     VECTOR_CORE,
     Builder,

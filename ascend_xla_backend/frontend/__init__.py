@@ -1,3 +1,0 @@
-"""From a pallas_call's jaxpr to the tile IR, by one rule for each primitive."""
-
-from ascend_xla_backend.frontend import rules as rules  # importing them registers them

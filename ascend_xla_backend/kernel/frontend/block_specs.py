@@ -1,0 +1,70 @@
+"""Where a BlockSpec's block lies, and copies of those blocks that cannot be used in place."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.frontend.grid import Copying
+from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.program.control import If
+from ascend_xla_backend.program.scalars import Index
+
+
+def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Index]) -> Ref:
+    """`indices` are what the spec's index map returned."""
+    selection: list[Index | Span] = []
+    axes = list(array.axes)
+    if len(indices) != len(axes):
+        raise AscendError("pl.BoundedSlice is not supported. Use blocks of a fixed size.")
+    for number, (dimension, index) in enumerate(zip(spec.block_shape, indices, strict=True)):
+        if isinstance(dimension, pl.Squeezed):
+            selection.append(index)
+            continue
+        size, by_element = dimension.block_size, isinstance(dimension, pl.Element)
+        if by_element and dimension.padding[0]:
+            raise AscendError("pl.Element with low padding is not supported. Pad the array.")
+        selection.append(Span(index if by_element else index * size, size))
+        if by_element or axes[number].size % max(size, 1):
+            axes[number] = replace(axes[number], room=axes[number].size)
+    return replace(array, axes=tuple(axes)).select(builder, selection)
+
+
+class BlockCopy:
+    """A block kept in the workspace. As in Pallas, it is exchanged only when the block moves."""
+
+    def __init__(self, builder: Builder, array: Ref, spec: Any, copying: Copying) -> None:
+        self._builder, self._copying = builder, copying
+        self._locate = partial(locate_block, builder, array, spec)
+        self._held = [builder.integer_variable() for _ in range(len(array.axes) + 1)]
+        for cell in self._held:  # whether a block is held, then its indices
+            builder.assign(cell, 0)
+        self.ref = Ref.scratch(self._locate([0] * len(array.axes)).shape, array.dtype)
+
+    def move_to(self, indices: Sequence[Index]) -> Ref:
+        builder, wanted = self._builder, [1, *indices]
+        pairs = zip(self._held, wanted, strict=True)
+        changes = [builder.index("ne", builder.snapshot(cell), index) for cell, index in pairs]
+
+        def exchange() -> None:
+            self.write_back()
+            if self._copying.fetches:
+                self.ref.store(builder, self._locate(indices).load(builder))
+            for cell, index in zip(self._held, wanted, strict=True):
+                builder.assign(cell, index)
+
+        builder.append(If(sum(changes), builder.region(exchange)))
+        return self.ref
+
+    def write_back(self) -> None:
+        if self._copying.writes_back:
+            builder = self._builder
+            is_held, *indices = map(builder.snapshot, self._held)
+            body = builder.region(
+                lambda: self._locate(indices).store(builder, self.ref.load(builder))
+            )
+            builder.append(If(is_held, body))

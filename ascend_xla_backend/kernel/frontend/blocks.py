@@ -1,0 +1,105 @@
+"""A kernel's arrays of any rank, held as two-dimensional tiles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.tiles import Op, Shape, Value
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.scalars import AffineExpr, Index, Scalar
+
+_DTYPES = {NUMPY[name]: name for name in ("f32", "f16", "bf16", "i32", "i8")}
+_DTYPES |= {np.dtype(bool): "bool", np.dtype(np.uint16): "u16"}
+
+
+def dtype_name(dtype: Any) -> str:
+    if dtype not in _DTYPES:
+        known = ", ".join(map(str, _DTYPES))
+        raise AscendError(f"the backend has no {dtype} arrays. Use one of {known}.")
+    return _DTYPES[dtype]
+
+
+def held_as(dtype: str) -> str:
+    """Truth values are float32, which the vector unit computes with. uint16 is only ever moved."""
+    return {"bool": "f32", "u16": "bf16"}.get(dtype, dtype)
+
+
+def tile_shape(shape: tuple[int, ...]) -> Shape:
+    rows, columns = (1, 1, *shape)[-2:]
+    return rows, columns
+
+
+@dataclass(frozen=True)
+class Block:
+    """One value for each index of all but the last two axes. A vector is a row.
+
+    Broadcasts are left implicit: a value may be a scalar, a row or a column.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: np.ndarray
+
+    @classmethod
+    def build(
+        cls, shape: tuple[int, ...], dtype: str, value: Callable[[tuple[int, ...]], Value]
+    ) -> "Block":
+        values = np.empty(shape[:-2], object)
+        for index in np.ndindex(values.shape):
+            values[index] = value(index)
+        return cls(shape, dtype, values)
+
+    @classmethod
+    def of(cls, value: Value, dtype: str, shape: tuple[int, ...] = ()) -> "Block":
+        return cls.build(shape, dtype, lambda _: value)
+
+    @property
+    def first(self) -> Value:
+        value: Value = self.values.flat[0]
+        return value
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Block":
+        """This block with `shape`, by NumPy's rules. It emits nothing."""
+        padded = (1,) * (len(shape) - len(self.shape)) + self.shape
+        if len(padded) > len(shape) or any(
+            size not in (1, wanted) for size, wanted in zip(padded, shape, strict=True)
+        ):
+            raise AscendError(f"an operand of shape {self.shape} does not broadcast to {shape}.")
+        return Block(shape, self.dtype, np.broadcast_to(self.values, shape[:-2]))
+
+    def operand(self, builder: Builder, index: tuple[int, ...]) -> Value:
+        """The value at `index`, fit to be used with tiles."""
+        value: Value = self.values[index]
+        if self.dtype != "bool" or isinstance(value, Op):
+            return value
+        return builder.let("float", value) if isinstance(value, AffineExpr) else float(value)  # type: ignore[arg-type]
+
+    def tile(self, builder: Builder, index: tuple[int, ...] = ()) -> Op:
+        """The whole tile at `index`."""
+        shape = tile_shape(self.shape)
+        return builder.expand(self.operand(builder, index), shape, held_as(self.dtype))
+
+    def scalar(self, builder: Builder) -> Scalar:
+        """A block of one element, moved to the scalar unit if it is not there already."""
+        value = self.first
+        if not isinstance(value, Op):
+            return value
+        return builder.extract(builder.convert(value, "f32" if self.dtype in FLOATS else "i32"))
+
+    def index(self, builder: Builder) -> Index:
+        value = self.scalar(builder)
+        assert isinstance(value, int | AffineExpr)
+        return value
+
+
+def constant_block(builder: Builder, values: Any, dtype: Any) -> Block:
+    array, name = np.asarray(values, dtype), dtype_name(dtype)
+    if array.ndim == 0:
+        return Block.of(float(array) if name in FLOATS else int(array), name)
+    return Block.build(
+        array.shape, name, lambda i: builder.constant(np.atleast_2d(array[i]), held_as(name))
+    )

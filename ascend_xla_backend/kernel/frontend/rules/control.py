@@ -1,0 +1,157 @@
+"""Calls, branches and loops. Loops stay loops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ascend_xla_backend import jax_internals
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
+from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
+from ascend_xla_backend.kernel.frontend.refs import Ref
+from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
+from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.program.control import For, If, While
+from ascend_xla_backend.program.dtypes import FLOATS
+from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, Index
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Where a loop's carry or a branch's result is kept: a variable, or the workspace."""
+
+    dtype: str
+    place: AffineExpr | FloatVariable | Ref
+
+    @classmethod
+    def like(cls, builder: Builder, variable: Any) -> "Cell":
+        aval, dtype = variable.aval, dtype_name(variable.aval.dtype)
+        place = scratch_ref(aval) if aval.shape else builder.variable(dtype in FLOATS)
+        return cls(dtype, place)
+
+    def read(self, builder: Builder) -> Block:
+        if isinstance(self.place, Ref):
+            return self.place.load(builder)
+        return Block.of(builder.snapshot(self.place), self.dtype)
+
+    def write(self, builder: Builder, value: Block) -> None:
+        if isinstance(self.place, Ref):
+            self.place.store(builder, value)
+        else:
+            builder.assign(self.place, value.scalar(builder))
+
+
+def _read(builder: Builder, cells: Sequence[Cell]) -> list[Block]:
+    return [cell.read(builder) for cell in cells]
+
+
+def _write(builder: Builder, cells: Sequence[Cell], values: Sequence[Block]) -> None:
+    for cell, value in zip(cells, values, strict=True):
+        cell.write(builder, value)
+
+
+@rule("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+def call(context: Context, *operands: Any, **params: Any) -> list[Any]:
+    return context.evaluate(params.get("jaxpr") or params["call_jaxpr"], *operands)
+
+
+@rule("run_scoped")
+def run_scoped(context: Context, *operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    """Its operands are the jaxpr's constants, and its arguments are fresh scratch."""
+    scratch = [scratch_ref(name.aval) for name in jaxpr.invars]
+    return context.evaluate(jaxpr, *scratch, constants=operands)
+
+
+@rule("cond")
+def cond(context: Context, which: Block, *operands: Any, branches: Any, **_: Any) -> list[Any]:
+    builder = context.builder
+    chosen = which.index(builder)
+    if isinstance(chosen, int):
+        return context.evaluate(branches[chosen], *operands)
+    cells = [Cell.like(builder, result) for result in context.equation.outvars]
+
+    def branch(number: int) -> Body:
+        return builder.region(
+            lambda: _write(builder, cells, context.evaluate(branches[number], *operands))
+        )
+
+    statement = If(chosen, branch(1), branch(0))
+    for number in range(2, len(branches)):
+        statement = If(builder.index("eq", chosen, number), branch(number), (statement,))
+    builder.append(statement)
+    return _read(builder, cells)
+
+
+@rule("scan")
+def scan(context: Context, *operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Block]:
+    builder, results = context.builder, context.equation.outvars
+    fixed, carried = jax_internals.scan_counts(params, len(operands))
+    cells = [Cell.like(builder, result) for result in results[:carried]]
+    _write(builder, cells, operands[fixed : fixed + carried])
+    inputs = [Ref.holding(builder, x) for x in operands[fixed + carried :]]
+    outputs = [scratch_ref(result.aval) for result in results[carried:]]
+    counter = builder.integer_variable("i")
+    position = [length - 1 - counter if params["reverse"] else counter]
+
+    is_counted = carried and _counts_turns(jaxpr, fixed)
+    first = operands[fixed].index(builder) if is_counted else 0
+
+    def turn() -> None:
+        slices = [ref.select(builder, position).load(builder) for ref in inputs]
+        carries = _read(builder, cells)
+        if is_counted:  # so that addresses are seen to advance with the loop
+            carries[0] = Block.of(first + counter, "i32")
+        values = context.evaluate(jaxpr, *operands[:fixed], *carries, *slices)
+        _write(builder, cells, values[:carried])
+        for ref, value in zip(outputs, values[carried:], strict=True):
+            ref.select(builder, position).store(builder, value)
+
+    builder.append(For(counter, 0, length, 1, builder.region(turn)))
+    return [*_read(builder, cells), *(ref.load(builder) for ref in outputs)]
+
+
+def _counts_turns(jaxpr: Any, fixed: int) -> bool:
+    """Whether a scan's first carry goes up by one each turn, as `fori_loop`'s index does."""
+    jaxpr, _ = jax_internals.open_jaxpr(jaxpr)
+    carry = jaxpr.invars[fixed]
+    return (carry.aval.shape, carry.aval.dtype) == ((), np.int32) and any(
+        equation.primitive.name == "add"
+        and equation.outvars[0] is jaxpr.outvars[0]
+        and equation.invars[0] is carry
+        and getattr(equation.invars[1], "val", None) == 1
+        for equation in jaxpr.eqns
+    )
+
+
+@rule("while")
+def while_(
+    context: Context,
+    *operands: Any,
+    cond_jaxpr: Any,
+    cond_nconsts: int,
+    body_jaxpr: Any,
+    body_nconsts: int,
+) -> list[Block]:
+    builder, fixed = context.builder, cond_nconsts + body_nconsts
+    cells = [Cell.like(builder, result) for result in context.equation.outvars]
+    _write(builder, cells, operands[fixed:])
+    condition: list[Index] = []
+
+    def test() -> None:
+        [goes_on] = context.evaluate(cond_jaxpr, *operands[:cond_nconsts], *_read(builder, cells))
+        if goes_on.shape:
+            raise AscendError("its condition is an array, as under vmap. Loop on `.any()` of it.")
+        condition.append(goes_on.index(builder))
+
+    def turn() -> None:
+        carries = _read(builder, cells)
+        _write(
+            builder, cells, context.evaluate(body_jaxpr, *operands[cond_nconsts:fixed], *carries)
+        )
+
+    head = builder.region(test)
+    builder.append(While(head, condition[0], builder.region(turn)))
+    return _read(builder, cells)

@@ -1,0 +1,176 @@
+"""Reading, writing and copying refs, and a kernel's place in its grid."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name, held_as
+from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
+from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.frontend.rules.elementwise import cast
+from ascend_xla_backend.kernel.frontend.rules.gather import gather_by_arrays
+from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.tiles import Op
+from ascend_xla_backend.program.dtypes import size_of
+from ascend_xla_backend.program.scalars import Index
+
+
+def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
+    def position(index: Any) -> Index:
+        if isinstance(index, Block) and index.shape:
+            raise AscendError("only a plain read can index a ref by an array. Use a loop.")
+        return index.index(builder) if isinstance(index, Block) else int(index)
+
+    if not isinstance(index, pl.Slice):
+        return builder.from_either_end(position(index), size)
+    if isinstance(index.size, Block):
+        return Span(position(index.start), size, index.stride, position(index.size))
+    return Span(position(index.start), int(index.size), index.stride)
+
+
+def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
+    for transform in transforms:
+        kind = type(transform).__name__
+        if kind == "NDIndexer":
+            pairs = zip(transform.indices, ref.shape, strict=True)
+            ref = ref.select(builder, [_selection(builder, index, size) for index, size in pairs])
+        elif kind == "ReshapeTransform":
+            ref = ref.reshape(transform.shape)
+        elif kind == "TransposeTransform":
+            ref = ref.permute(transform.permutation)
+        else:
+            raise AscendError(f"a ref cannot take a {kind}. Load it, then transform the array.")
+    return ref
+
+
+def _read(builder: Builder, ref: Ref, transforms: Sequence[Any], shape: tuple[int, ...]) -> Block:
+    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
+    if not any(isinstance(index, Block) and index.shape for index in indices):
+        return _view(builder, ref, transforms).load(builder)
+    ref = _view(builder, ref, transforms[:-1])
+    selections = [
+        index if isinstance(index, Block) else _selection(builder, index, size)
+        for index, size in zip(indices, ref.shape, strict=True)
+    ]
+    return gather_by_arrays(builder, ref, selections, shape)
+
+
+@rule("get")
+def get(context: Context, ref: Ref, *indices: Block, tree: Any) -> Block:
+    return _read(context.builder, ref, jax.tree.unflatten(tree, indices), context.shape)
+
+
+@rule("swap")
+def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> Block:
+    view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
+    old = view.load(context.builder)  # pruned if nothing uses it
+    view.store(context.builder, value)
+    return old
+
+
+@rule("addupdate")
+def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> list[Block]:
+    view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
+    total = _combine(context.builder, "add", view.shape, value, view.load(context.builder))
+    view.store(context.builder, total)
+    return []
+
+
+@rule("masked_load")
+def masked_load(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+    ref, transforms, mask, other = jax.tree.unflatten(args_tree, operands)
+    value = _read(context.builder, ref, transforms, context.shape)
+    if mask is None or other is None:
+        return value
+    return _where(context.builder, mask, value, other)
+
+
+@rule("masked_swap")
+def masked_swap(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+    """As in Pallas's interpreter, the result holds the new value where the mask is false."""
+    builder = context.builder
+    ref, transforms, value, mask = jax.tree.unflatten(args_tree, operands)
+    view = _view(builder, ref, transforms)
+    old = view.load(builder)
+    if mask is None:
+        view.store(builder, value)
+        return old
+    view.store(builder, _where(builder, mask, value, old))
+    return _where(builder, mask, old, value)
+
+
+def _where(builder: Builder, mask: Block, chosen: Block, other: Block) -> Block:
+    """`jnp.where`, with the shape and the type of `chosen`."""
+    mask = cast(builder, mask, "bool")
+    other = cast(builder, other, chosen.dtype)
+    return _combine(builder, "select", chosen.shape, mask, chosen, other)
+
+
+def _combine(builder: Builder, name: str, shape: tuple[int, ...], *operands: Block) -> Block:
+    """An elementwise operation on operands that are first broadcast to `shape`."""
+    spread = [operand.broadcast_to(shape) for operand in operands]
+
+    def combined(index: tuple[int, ...]) -> Op:
+        return builder.elementwise(name, *(x.tile(builder, index) for x in spread))
+
+    return Block.build(shape, operands[-1].dtype, combined)
+
+
+@rule("dma_start")
+def copy(context: Context, *operands: Any, tree: Any, **params: Any) -> list[Block]:
+    """The copy is made at once, which is one of the times at which it may happen."""
+    builder, (source, target, *_, device) = context.builder, jax.tree.unflatten(tree, operands)
+    if device is not None or params.get("add"):
+        raise AscendError("only plain copies within one device are supported.")
+    source, target = (
+        x if isinstance(x, Ref) else _view(builder, x.ref, x.transforms) for x in (source, target)
+    )
+    # A size that is known only at run time stands for the most that its own array allows.
+    common = [Span(0, min(sizes)) for sizes in zip(source.shape, target.shape, strict=True)]
+    target.select(builder, common).store(builder, source.select(builder, common).load(builder))
+    return []
+
+
+@rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
+def nothing(context: Context, *operands: Any, **params: Any) -> list[Block]:
+    return []
+
+
+@rule("debug_print", "debug_callback")
+def debug_print(context: Context, *operands: Any, **params: Any) -> list[Block]:
+    message = "the Ascend backend prints nothing. Write the value to an output to see it."
+    warnings.warn(f"{context.builder.source}: {message}", stacklevel=1)
+    return []
+
+
+@rule("bitcast_convert_type", "bitcast")
+def bitcast(context: Context, x: Block, **_: Any) -> Block:
+    old, new = held_as(x.dtype), held_as(context.dtype)
+    if size_of(old) != size_of(new):
+        raise AscendError("a bitcast cannot change the width of an element.")
+    if old == new:
+        return replace(x, dtype=context.dtype)
+    return replace(Ref.holding(context.builder, x), dtype=context.dtype, stored=new).load(
+        context.builder
+    )
+
+
+def scratch_ref(aval: Any) -> Ref:
+    """Semaphores get a place too, but copies finish at once and so never touch it."""
+    is_semaphore = "sem" in str(aval.dtype)
+    return Ref.scratch(tuple(aval.shape), "i32" if is_semaphore else dtype_name(aval.dtype))
+
+
+@rule("program_id")
+def program_id(context: Context, *, axis: int) -> Block:
+    return Block.of(context.grid[axis][0], "i32")
+
+
+@rule("num_programs")
+def num_programs(context: Context, *, axis: int) -> Block:
+    return Block.of(context.grid[axis][1], "i32")

@@ -1,0 +1,178 @@
+"""Primitives that rearrange elements. What tiles cannot do goes through the workspace."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, tile_shape
+from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
+from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.tiles import Op, Value
+
+
+def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
+    old, new = tile_shape(x.shape), tile_shape(shape)
+    if old == new:
+        return Block(shape, x.dtype, x.values.reshape(shape[:-2]))
+    if x.values.size == 1 and not isinstance(x.first, Op):
+        return Block.of(x.first, x.dtype, shape)
+    if old == new[::-1] and 1 in old:
+        return reshaped(builder, _swap_last_axes(builder, x), shape)
+    if old[1] == 1 < old[0]:  # as rows, columns can be joined and cut
+        return reshaped(builder, _swap_last_axes(builder, x), shape)
+    if new[1] == 1 < new[0]:
+        return _swap_last_axes(builder, reshaped(builder, x, (*shape[:-2], 1, new[0])))
+    if old[1] != new[1]:
+        return Ref.of(Ref.holding(builder, x).tensor, x.dtype, shape).load(builder)
+    rows = builder.concat([x.tile(builder, index) for index in np.ndindex(x.values.shape)], 0)
+    starts = np.arange(prod(shape[:-2])).reshape(shape[:-2]) * new[0]
+    return Block.build(shape, x.dtype, lambda i: builder.slice(rows, int(starts[i]), 0, *new))
+
+
+def transposed(builder: Builder, x: Block, order: Sequence[int]) -> Block:
+    rank, shape = len(order), tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshaped(builder, x, shape)
+    if set(order[-2:]) == {rank - 2, rank - 1}:
+        x = x if order[-1] == rank - 1 else _swap_last_axes(builder, x)
+        return Block(shape, x.dtype, x.values.transpose(order[:-2]))
+    if rank - 1 in order[-2:]:
+        return Ref.holding(builder, x).permute(order).load(builder)
+    step = [*(axis for axis in order[:-1] if axis != rank - 1), rank - 1, order[-1]]
+    return transposed(builder, transposed(builder, x, step), [step.index(axis) for axis in order])
+
+
+def _swap_last_axes(builder: Builder, x: Block) -> Block:
+    def swapped(index: tuple[int, ...]) -> Value:
+        value: Value = x.values[index]
+        return builder.transpose(value) if isinstance(value, Op) else value
+
+    return Block.build((*x.shape[:-2], *tile_shape(x.shape)[::-1]), x.dtype, swapped)
+
+
+@rule("reshape", "squeeze")
+def reshape(context: Context, x: Block, **params: Any) -> Block:
+    if context.equation.primitive.name == "reshape" and params.get("dimensions"):
+        x = transposed(context.builder, x, params["dimensions"])
+    return reshaped(context.builder, x, context.shape)
+
+
+@rule("transpose")
+def transpose(context: Context, x: Block, *, permutation: Sequence[int]) -> Block:
+    return transposed(context.builder, x, permutation)
+
+
+@rule("broadcast_in_dim")
+def broadcast(
+    context: Context, x: Block, *, broadcast_dimensions: Sequence[int], **_: Any
+) -> Block:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    shape = context.shape
+    x = reshaped(context.builder, x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+    return x.broadcast_to(shape)
+
+
+@rule("iota")
+def iota(context: Context, *, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Block:
+    line = np.arange(shape[dimension]).reshape(-1, *[1] * (len(shape) - 1 - dimension))
+    values = constant_block(context.builder, line, dtype).values
+    return Block(context.shape, context.dtype, np.broadcast_to(values, context.shape[:-2]))
+
+
+@rule("slice")
+def slice_(
+    context: Context, x: Block, *, start_indices: Sequence[int], strides: Any, **_: Any
+) -> Block:
+    builder, shape = context.builder, context.shape
+    spans = list(map(Span, start_indices, shape, strides or [1] * len(shape)))
+    if any(span.step != 1 for span in spans[-2:]):
+        return Ref.holding(builder, x).select(builder, spans).load(builder)
+    row, column = (0, 0, *start_indices)[-2:]
+
+    def part(index: tuple[int, ...]) -> Op:
+        source = tuple(span.start + span.step * i for span, i in zip(spans, index, strict=False))
+        return builder.slice(x.tile(builder, source), row, column, *tile_shape(shape))  # type: ignore[arg-type]
+
+    return Block.build(shape, x.dtype, part)
+
+
+@rule("concatenate")
+def concatenate(context: Context, *parts: Block, dimension: int) -> Block:
+    builder, shape = context.builder, context.shape
+    axis, parts = dimension - len(shape) + 2, tuple(x for x in parts if 0 not in x.shape)
+    if axis < 0:
+        return Block(shape, context.dtype, np.concatenate([x.values for x in parts], dimension))
+    return Block.build(
+        shape, context.dtype, lambda i: builder.concat([x.tile(builder, i) for x in parts], axis)
+    )
+
+
+def _spans(builder: Builder, x: Block, starts: Sequence[Block], sizes: Sequence[int]) -> list[Span]:
+    """XLA moves a window that would pass the edge back inside."""
+    return [
+        Span(
+            builder.index("max", builder.index("min", start.index(builder), whole - size), 0), size
+        )
+        for start, size, whole in zip(starts, sizes, x.shape, strict=True)
+    ]
+
+
+@rule("dynamic_slice")
+def dynamic_slice(context: Context, x: Block, *starts: Block, slice_sizes: Sequence[int]) -> Block:
+    builder = context.builder
+    spans = _spans(builder, x, starts, slice_sizes)
+    return Ref.holding(builder, x).select(builder, spans).load(builder)
+
+
+@rule("dynamic_update_slice")
+def dynamic_update_slice(context: Context, x: Block, update: Block, *starts: Block) -> Block:
+    builder = context.builder
+    ref = Ref.holding(builder, x)
+    ref.select(builder, _spans(builder, x, starts, update.shape)).store(builder, update)
+    return ref.load(builder)
+
+
+@decomposition("split")
+def split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
+    ends = np.cumsum(sizes).tolist()
+    return [lax.slice_in_dim(x, e - n, e, axis=axis) for e, n in zip(ends, sizes, strict=True)]
+
+
+@decomposition("stack")
+def stack(*parts: Array, axis: int) -> Array:
+    return lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis)
+
+
+@decomposition("unstack")
+def unstack(x: Array, *, axis: int) -> list[Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+@decomposition("tile")
+def tile(x: Array, *, reps: Sequence[int]) -> Array:
+    for axis, count in enumerate(reps):
+        x = lax.concatenate([x] * count, axis)
+    return x
+
+
+@decomposition("pad")
+def pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
+    for axis, (before, after, between) in enumerate(padding_config):
+        if between:
+            size, spread = x.shape[axis] * (between + 1), lax.expand_dims(x, [axis + 1])
+            x = lax.concatenate([spread, *[jnp.full(spread.shape, value)] * between], axis + 1)
+            x = x.reshape(*x.shape[:axis], size, *x.shape[axis + 2 :])
+            x = lax.slice_in_dim(x, 0, size - between, axis=axis)
+        x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
+        low, high = (
+            [jnp.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value)] if size > 0 else []
+            for size in (before, after)
+        )
+        x = lax.concatenate([*low, x, *high], axis)
+    return x

@@ -1,0 +1,1 @@
+"""Stage 5: gives addresses to tiles, scratch arrays and constants."""

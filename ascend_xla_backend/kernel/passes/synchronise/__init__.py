@@ -1,0 +1,1 @@
+"""Stage 7: inserts the flags and barriers that order the pipes and the cores."""
