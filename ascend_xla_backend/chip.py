@@ -1,21 +1,36 @@
-"""Chips, read from data files: those in chips/, or a user's own that extends one of them."""
+"""Chips, read from data files: those in chips/, or a user's own that extends one of them.
+
+A file is a flat set of named figures. chips/cores/dav-c220.toml says what each one means, and
+where it comes from.
+"""
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import JsonValue, create_model
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.files import read_text
+from ascend_xla_backend.files import parse_toml, read_text
+from ling_common.schema import (
+    Number,
+    Table,
+    Violation,
+    Whole,
+    is_format,
+    number_from,
+    validate,
+    whole_from,
+)
 
 DEFAULT_CHIP = "910B3"
 _FOLDER = Path(__file__).with_name("chips")
-# What a chip file may set, and the range that the compiler and the emulator can work with.
-_RANGES = {
+# Each size, and the range that the compiler and the emulator can work with.
+_SIZES = {
     "groups": (1, 1024),
     "clock_mhz": (1, 10**5),
     "l2_mib": (0, 10**5),
@@ -32,15 +47,18 @@ _RANGES = {
     "queue_depth": (2, 256),
 }
 # A chip file may sort its figures into these tables, by where they come from.
-_ORIGINS = ("published", "fitted", "assumed")
+_ORIGINS = ("published", "fitted", "assumed", "estimates")
+# The vector unit's machine operations. Each has the figures NAME_cycles and NAME_latency_cycles.
+VECTOR_OPERATIONS = (
+    "add", "multiply", "max", "divide", "add_scalar", "multiply_by_scalar",
+    "exp", "log", "sqrt", "abs", "cast", "compare", "select",
+    "fill", "copy", "spread", "transpose", "repeat_add", "repeat_max", "block_add", "block_max",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """What the timing model knows of a chip. A rate is in bytes a cycle.
-
-    chips/cores/dav-c220.toml says what each figure means, and where it comes from.
-    """
+    """The timing model's rates, in bytes a cycle, and its delays."""
 
     hbm_gb_per_s: float
     hbm_efficiency: float
@@ -68,13 +86,36 @@ class Speeds:
     core_flag_cycles: float
     launch_us: float
     launch_group_us: float
+    vector_chain_cycles: float
+    vector_mask_cycles: float
+    scalar_divide_cycles: float
 
 
-# The model divides by a rate, so only a cost or a delay may be zero.
-_SPEED_RANGES = {
-    field.name: (0 if field.name.endswith(("_cycles", "_us", "_cost")) else 0.01, 10**6)
-    for field in fields(Speeds)
-}
+class VectorCost(NamedTuple):
+    """The timing model's cost of one machine operation of the vector unit."""
+
+    cycles: float  # for a repeat that meets no bank conflict
+    latency_cycles: float
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Coarse costs by which the compilers rank their choices. No modelled time uses them."""
+
+    # For the kernel compiler's list scheduling and rematerialisation.
+    kernel_round_trip_cycles: int
+    kernel_start_up_cycles: int
+    kernel_vector_rate: int
+    kernel_transfer_rate: int
+    kernel_product_rate: int
+    # For the graph compiler's choice of block sizes.
+    tiling_round_trip_cycles: int
+    tiling_start_up_cycles: int
+    tiling_transfer_cycles: int
+    tiling_iteration_cycles: int
+    tiling_vector_load_rate: int
+    tiling_cube_load_rate: int
+    tiling_short_row_bytes: int
 
 
 @dataclass(frozen=True)
@@ -98,26 +139,36 @@ class Chip:
     core_flag_depth: int
     queue_depth: int
     speeds: Speeds
+    vector_costs: tuple[VectorCost, ...]  # in the order of VECTOR_OPERATIONS
+    estimates: Estimates
 
     def capacity(self, buffer: str) -> int:
-        """The bytes of an on-core buffer that a kernel may use."""
+        """Returns the bytes of an on-core buffer that a kernel may use."""
         reserved = self.ub_reserved_kib if buffer == "UB" else 0
         return int(getattr(self, f"{buffer.lower()}_kib") - reserved) * 1024
 
-    def changes(self) -> dict[str, float]:
-        """Where it differs from its base."""
-        base = shipped_chip(self.base)._figures()
-        return {key: value for key, value in self._figures().items() if value != base[key]}
+    def vector_cost(self, operation: str) -> VectorCost:
+        """Returns the cost of one of VECTOR_OPERATIONS."""
+        return self.vector_costs[VECTOR_OPERATIONS.index(operation)]
 
-    def _figures(self) -> dict[str, float]:
-        return {key: getattr(self, key) for key in _RANGES} | vars(self.speeds)
+    def changes(self) -> dict[str, float]:
+        """Returns the figures in which it differs from its base."""
+        base = shipped_chip(self.base).figures()
+        return {key: value for key, value in self.figures().items() if value != base[key]}
+
+    def figures(self) -> dict[str, float]:
+        """Returns every figure, by its key in a chip file."""
+        figures = {key: getattr(self, key) for key in _SIZES} | vars(self.speeds)
+        for operation, cost in zip(VECTOR_OPERATIONS, self.vector_costs, strict=True):
+            figures |= {f"{operation}_{part}": value for part, value in cost._asdict().items()}
+        return figures | vars(self.estimates)
 
 
 ChipLike = str | os.PathLike[str] | Chip
 
 
 def find_chip(chip: ChipLike) -> Chip:
-    """By name, or from a .toml file."""
+    """Returns a shipped chip by its name, or reads one from a .toml file."""
     if isinstance(chip, Chip):
         return chip
     if isinstance(chip, os.PathLike) or str(chip).lower().endswith(".toml"):
@@ -131,63 +182,88 @@ def shipped_names() -> list[str]:
 
 @cache
 def shipped_chip(name: str) -> Chip:
+    """Returns the chip in chips/NAME.toml, which takes the rest of its figures from its core."""
     names = shipped_names()
     wanted = name.upper().removeprefix("ASCEND")
     if wanted not in names:
-        raise AscendError(
-            f"There is no chip {name!r}. Choose one of {', '.join(names)}, or give a .toml file."
-        )
-    values = _read(_FOLDER / f"{wanted}.toml")
-    values |= _read(_FOLDER / "cores" / f"{values.pop('core')}.toml")
-    speeds = Speeds(**{key: float(values.pop(key)) for key in _SPEED_RANGES})
-    return Chip(wanted, wanted, speeds=speeds, **values)
+        fix = f"Choose one of {', '.join(names)}, or give a .toml file."
+        raise AscendError(f"There is no chip {name!r}.", fix=fix)
+    own = _read_keys(_FOLDER / f"{wanted}.toml")
+    core = _read_keys(_FOLDER / "cores" / f"{own.pop('core')}.toml")
+    return _make_chip(wanted, wanted, core | own)
 
 
-def extend_chip(name: str, base: str, changes: Mapping[str, Any]) -> Chip:
+def extend_chip(name: str, base: str, changes: Mapping[str, JsonValue]) -> Chip:
+    """Returns a shipped chip under a new name, with some of its figures changed."""
     if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
-        raise AscendError(
-            f"a chip cannot be named {name!r}. Use letters, digits, '.', '_' and '-'."
-        )
-    for key, value in changes.items():
-        _check_figure(key, value)
+        fix = "Use letters, digits, '.', '_' and '-'."
+        raise AscendError(f"a chip cannot be named {name!r}.", fix=fix)
     original = shipped_chip(base)
-    sizes: dict[str, Any] = {key: int(value) for key, value in changes.items() if key in _RANGES}
-    speeds = {key: float(value) for key, value in changes.items() if key not in _RANGES}
-    chip = replace(original, name=name, speeds=replace(original.speeds, **speeds), **sizes)
+    chip = _make_chip(name, original.base, {**original.figures(), **changes})
     if chip.name == chip.base and chip != original:
-        raise AscendError(f"{name} is the chip that this one extends. Give it a name of its own.")
+        fix = "Give it a name of its own."
+        raise AscendError(f"{name} is the chip that this one extends.", fix=fix)
     if chip.capacity("UB") <= 0:
         raise AscendError("`ub_reserved_kib` must be less than `ub_kib`.")
     return chip
 
 
-def _check_figure(key: str, value: Any) -> None:
-    ranges = _RANGES | _SPEED_RANGES
-    if key not in ranges:
-        raise AscendError(f"a chip has no `{key}`. The keys are {', '.join(ranges)}.")
-    (least, most), is_whole = ranges[key], key in _RANGES
-    if type(value) not in (int, float) or not least <= value <= most or (is_whole and value % 1):
-        kind = "a whole number" if is_whole else "a number"
-        raise AscendError(f"`{key}` is {value!r}; give {kind} from {least} to {most}.")
+@cache
+def _schema() -> type[Table]:
+    """Builds the schema of a chip's figures. Rates are divisors, so only a delay may be zero."""
+    types: dict[str, Any] = {}
+    for key, (least, most) in _SIZES.items():
+        types[key] = Annotated[Whole, whole_from(least, most)]
+    costs = [f"{name}_{part}" for name in VECTOR_OPERATIONS for part in VectorCost._fields]
+    for key in [field.name for field in fields(Speeds)] + costs:
+        is_delay = key.endswith(("_cycles", "_us", "_cost"))
+        types[key] = Annotated[Number, number_from(0 if is_delay else 0.01, 10**6)]
+    for field in fields(Estimates):
+        types[field.name] = Annotated[Whole, whole_from(1, 10**6)]
+    return create_model("ChipFigures", __base__=Table, **types)
+
+
+def _make_chip(name: str, base: str, values: Mapping[str, JsonValue]) -> Chip:
+    figures = validate(_schema(), values, _explain).model_dump()
+    vector_costs = tuple(
+        VectorCost(figures[f"{operation}_cycles"], figures[f"{operation}_latency_cycles"])
+        for operation in VECTOR_OPERATIONS
+    )
+    return Chip(
+        name,
+        base,
+        speeds=Speeds(*(figures[field.name] for field in fields(Speeds))),
+        vector_costs=vector_costs,
+        estimates=Estimates(*(figures[field.name] for field in fields(Estimates))),
+        **{key: figures[key] for key in _SIZES},
+    )
+
+
+def _explain(fault: Violation) -> AscendError:
+    if fault.kind == "unknown":
+        return AscendError(f"a chip has no `{fault.key}`.", fix=fault.fix)
+    return AscendError(f"`{fault.key}` is {fault.found}; give {fault.wanted}.")
 
 
 def _read_chip(path: Path) -> Chip:
-    values = _read(path)
-    name, base = values.pop("name", path.stem), values.pop("extends", DEFAULT_CHIP)
+    values = _read_keys(path)
+    name = str(values.pop("name", path.stem))
+    base = str(values.pop("extends", DEFAULT_CHIP))
     try:
-        if values.pop("format", 1) != 1:
-            raise AscendError("this version reads chip files of format 1. Upgrade ling-jax.")
-        return extend_chip(str(name), str(base), values)
+        if not is_format(values.pop("format", 1), 1):
+            raise AscendError("this version reads chip files of format 1.", fix="Upgrade ling-jax.")
+        return extend_chip(name, base, values)
     except AscendError as error:
-        raise AscendError(f"{path}: {error}") from None
+        raise AscendError(f"{path}: {error.problem}", fix=error.fix) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise AscendError(f"{path} is not valid TOML: {error}.") from None
-    for origin in _ORIGINS:
-        if isinstance(values.get(origin), dict):
-            values |= values.pop(origin)
+def _read_keys(path: Path) -> dict[str, JsonValue]:
+    """Reads a file's keys into one flat table. `exp = {cycles = 2}` stands for `exp_cycles = 2`."""
+    values = parse_toml(read_text(path), str(path))
+    for key in (*_ORIGINS, *VECTOR_OPERATIONS):
+        table = values.get(key)
+        if isinstance(table, dict):
+            del values[key]
+            prefix = "" if key in _ORIGINS else f"{key}_"
+            values |= {prefix + name: value for name, value in table.items()}
     return values

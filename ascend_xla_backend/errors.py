@@ -4,28 +4,35 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from ling_common.errors import UserError
+
 
 @dataclass(frozen=True)
 class Source:
+    """A line of a kernel's source."""
+
     file: str
     line: int
     is_program_text: bool = False  # a line of a parsed Program that names no other source
 
     def __str__(self) -> str:
-        """Safe to put in a comment, in any language."""
+        """Returns `file:line`, made safe to put in a comment in any language."""
         return re.sub(r"[^\w.<>+ -]", "_", PurePath(self.file).name).strip() + f":{self.line}"
 
 
-class AscendError(ValueError):
+class AscendError(UserError):
     """A kernel or option that the backend cannot take. The message names the cause and the fix."""
 
-    def __init__(self, message: str, source: Source | None = None) -> None:
-        super().__init__(f"{source}: {message}" if source else message)
-        self.message, self.source = message, source
+    def __init__(self, message: str, source: Source | None = None, *, fix: str = "") -> None:
+        super().__init__(message, fix=fix)
+        self.message = str(self)  # without the source
+        self.source = source
+        if source:
+            self.args = (f"{source}: {self.message}",)
 
 
 class EmulatorFault(AscendError):
-    """What the emulator found as it ran, such as an address outside its array."""
+    """A fault that the emulator found as it ran, such as an address outside its array."""
 
 
 class UserCodeError(AscendError):

@@ -31,7 +31,7 @@ def check_picture(path: Path, overwrite: bool) -> None:
         raise AscendError(f"{path} is not a picture's name. End it in {', '.join(SUFFIXES)}.")
     if not find_spec("matplotlib"):
         raise AscendError('Pictures need matplotlib. Run: pip install "ling-jax[plot]"')
-    require_new(path, overwrite)
+    require_new(path, overwrite=overwrite)
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def new_figure(path: Path, size: tuple[float, float], overwrite: bool = False) -
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with new_file(path, overwrite) as staged, rc_context(_STYLE):
+    with new_file(path, overwrite=overwrite) as staged, rc_context(_STYLE):
         figure = Figure(size, dpi=130, layout="constrained")
         yield figure
         figure.savefig(staged)

@@ -87,7 +87,7 @@ def bench(
     """
     require_distinct(out=out, plot=plot)
     if out:
-        require_new(out, force)
+        require_new(out, overwrite=force)
     if plot:
         check_picture(plot, force)
     chosen = product(kernel, shape or [""], chip or [DEFAULT_CHIP]) if kernel else HEADLINE
@@ -97,7 +97,7 @@ def bench(
     sweeps = [list(run_sweep(*case, parse_space(options or []))) for case in cases]
     text = format_results(sweeps, form, top)
     if out:
-        with new_file(out, force) as staged:
+        with new_file(out, overwrite=force) as staged:
             staged.write_text(text)
     else:
         print(text, end="")

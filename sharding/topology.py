@@ -1,18 +1,28 @@
 """How devices are wired, read from data files: those in topologies/, or a user's own."""
 
-import codecs
 import math
 import os
 import re
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Literal
 
+from pydantic import AfterValidator, Field
+
+from ling_common.schema import (
+    Number,
+    Table,
+    Violation,
+    Whole,
+    is_format,
+    number_from,
+    validate,
+    whole_from,
+)
+from ling_common.text import parse_toml, read_text
 from sharding.errors import ShardingError
 
 Exchange = Literal["all_gather", "all_to_all"]
@@ -20,7 +30,7 @@ Exchange = Literal["all_gather", "all_to_all"]
 Wiring = Literal["mesh", "switch", "uplink"]
 
 MAX_DEVICES = 1024
-_MAX_FILE_BYTES = 2**20
+_MAX_FILE_MIB = 1
 _FOLDER = Path(__file__).with_name("topologies")
 _NETWORK = "network"
 
@@ -40,7 +50,10 @@ class Level:
 
 @dataclass(frozen=True)
 class Topology:
-    """Levels run from the innermost outwards, and neighbours there have adjacent ranks."""
+    """How a cluster's devices are linked.
+
+    Levels run from the innermost outwards, and neighbours there have adjacent ranks.
+    """
 
     name: str
     chip: str
@@ -78,7 +91,7 @@ class Topology:
         return replace(self, name=name, levels=(*inside, replace(network, size=servers)))
 
     def holding(self, devices: int) -> "Topology":
-        """With as many servers as `devices` take."""
+        """Returns this topology with as many servers as `devices` need."""
         return self.with_servers(-(-devices * self.servers // self.devices))
 
 
@@ -86,7 +99,7 @@ TopologyLike = str | os.PathLike[str] | Topology
 
 
 def find_topology(topology: TopologyLike) -> Topology:
-    """`a2` or `a3`; several servers, as `a2x4`; or a .toml file."""
+    """Returns a topology by name (`a2`, `a3`, or several servers as in `a2x4`) or from a file."""
     if isinstance(topology, Topology):
         return topology
     if isinstance(topology, os.PathLike) or str(topology).lower().endswith(".toml"):
@@ -106,108 +119,88 @@ def _shipped(name: str) -> Topology:
     return _read(_FOLDER / f"{name}.toml", name)
 
 
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("not a line of text")
+    return text
+
+
+_Line = Annotated[str, AfterValidator(_printable), Field(description="a line of text in quotes")]
+_Count = Annotated[Whole, whole_from(1, MAX_DEVICES)]
+_Microseconds = Annotated[Number, number_from(0, 1e6)]
+
+
+class _LinksTable(Table):
+    """The keys that a [[level]] and the [network] share."""
+
+    wiring: Wiring = Field("switch", description='"switch" or "mesh" or "uplink"')
+    gb_per_s: Annotated[Number, number_from(0.001, 1e6)]
+    efficiency: Annotated[Number, number_from(0.001, 1)] = 1.0
+    latency_us: _Microseconds = 0.0
+    basis: _Line = "as its file gives it"
+
+    def as_level(self, name: str, size: int) -> Level:
+        return Level(
+            name, size, self.wiring, self.gb_per_s, self.efficiency, self.latency_us, self.basis
+        )
+
+
+class _LevelTable(_LinksTable):
+    name: _Line = ""
+    size: _Count
+
+
+class _NetworkTable(_LinksTable):
+    servers: _Count = 1
+
+
+class _TopologyFile(Table):
+    chip: _Line = "910B3"
+    exchange: Exchange = Field("all_gather", description='"all_gather" or "all_to_all"')
+    startup_us: _Microseconds = 10.0
+    all_to_all_us: _Microseconds = 0.0  # by default `startup_us`
+    level: list[_LevelTable] = Field(min_length=1)
+    network: _NetworkTable | None = Field(None, description="a table of keys")
+
+
 def _read(path: Path, name: str) -> Topology:
+    text = read_text(path, ShardingError, _MAX_FILE_MIB)
+    values = parse_toml(text, str(path), ShardingError)
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ShardingError("this is over the limit of 1 MiB. Check the path.")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-        return _topology(_Table(tomllib.loads(text), "the file"), name)
-    except OSError as error:
-        raise ShardingError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        if not is_format(values.pop("format", 1), 1):
+            raise ShardingError("this version reads topologies of format 1. Upgrade ling-jax.")
+        return _topology(validate(_TopologyFile, values, _explain), name)
     except ShardingError as error:
         raise ShardingError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise ShardingError(f"{path} is not valid TOML in UTF-8: {error}.") from None
 
 
-def _topology(table: "_Table", name: str) -> Topology:
-    if table.take("format", 1) != 1:
-        raise ShardingError("this version reads topologies of format 1. Upgrade ling-jax.")
-    entries = table.take("level", None)
-    if not isinstance(entries, list) or not entries:
-        raise ShardingError("it needs a [[level]] table for each level of a server's links.")
-    levels = []
-    for number, entry in enumerate(entries, 1):
-        level = _Table(entry, f"level {number}")
-        levels.append(_level(level, level.text("name", level.where), level.count("size", None)))
-    if (entry := table.take(_NETWORK, None)) is not None:
-        network = _Table(entry, "[network]")
-        levels.append(_level(network, _NETWORK, network.count("servers", 1)))
+def _topology(file: _TopologyFile, name: str) -> Topology:
+    levels = [
+        table.as_level(table.name or f"level {number}", table.size)
+        for number, table in enumerate(file.level, 1)
+    ]
+    if file.network:
+        levels.append(file.network.as_level(_NETWORK, file.network.servers))
     if levels[0].wiring == "uplink":
         raise ShardingError("level 1 has no level below it, so its `wiring` cannot be uplink.")
-    if (devices := math.prod(level.size for level in levels)) > MAX_DEVICES:
+    devices = math.prod(level.size for level in levels)
+    if devices > MAX_DEVICES:
         raise ShardingError(f"it has {devices:,} devices, and the limit is {MAX_DEVICES:,}.")
-    startup = table.number("startup_us", 10, 0, 1e6)
-    topology = Topology(
-        name,
-        table.text("chip", "910B3"),
-        table.choice("exchange", get_args(Exchange)),
-        startup,
-        table.number("all_to_all_us", startup, 0, 1e6),
-        tuple(levels),
-    )
-    table.finish()
-    return topology
+    is_given = "all_to_all_us" in file.model_fields_set
+    all_to_all_us = file.all_to_all_us if is_given else file.startup_us
+    return Topology(name, file.chip, file.exchange, file.startup_us, all_to_all_us, tuple(levels))
 
 
-def _level(table: "_Table", name: str, size: int) -> Level:
-    level = Level(
-        name,
-        size,
-        table.choice("wiring", ("switch", "mesh", "uplink")),
-        table.number("gb_per_s", None, 0.001, 1e6),
-        table.number("efficiency", 1, 0.001, 1),
-        table.number("latency_us", 0, 0, 1e6),
-        table.text("basis", "as its file gives it"),
-    )
-    table.finish()
-    return level
-
-
-class _Table:
-    """Typed access to a TOML table. A key that nothing takes is probably misspelt."""
-
-    def __init__(self, values: Any, where: str) -> None:
-        if not isinstance(values, Mapping):
-            raise ShardingError(f"{where} must be a table of keys.")
-        self.where, self._values, self._known = where, values, list[str]()
-
-    def take(self, key: str, default: Any) -> Any:
-        self._known.append(key)
-        return self._values.get(key, default)
-
-    def number(self, key: str, default: float | None, least: float, most: float) -> float:
-        value = self.take(key, default)
-        if type(value) not in (int, float) or not least <= value <= most:
-            raise self._refusal(key, f"a number from {least:g} to {most:,.0f}")
-        return float(value)
-
-    def count(self, key: str, default: int | None) -> int:
-        if (value := self.number(key, default, 1, MAX_DEVICES)) % 1:
-            raise self._refusal(key, "a whole number")
-        return int(value)
-
-    def text(self, key: str, default: str) -> str:
-        if not isinstance(value := self.take(key, default), str) or not value.isprintable():
-            raise self._refusal(key, "a line of text in quotes")
-        return value
-
-    def choice(self, key: str, options: tuple[str, ...]) -> Any:
-        """The first option is the default."""
-        if (value := self.take(key, options[0])) not in options:
-            raise self._refusal(key, " or ".join(f'"{option}"' for option in options))
-        return value
-
-    def finish(self) -> None:
-        if unknown := [key for key in self._values if key not in self._known]:
-            raise ShardingError(
-                f"{self.where} has an unknown key, `{unknown[0]}`. "
-                f"Its keys are {', '.join(self._known)}."
-            )
-
-    def _refusal(self, key: str, wanted: str) -> ShardingError:
-        found = f"{self._values[key]!r:.60}" if key in self._values else "missing"
-        return ShardingError(f"`{key}` in {self.where} is {found}, but it must be {wanted}.")
+def _explain(fault: Violation) -> ShardingError:
+    match fault.location:
+        case ("level", int(index), _):
+            where = f"level {index + 1}"
+        case ("level", *_):
+            return ShardingError("it needs a [[level]] table for each level of a server's links.")
+        case ("network", _):
+            where = "[network]"
+        case _:
+            where = "the file"
+    if fault.kind == "unknown":
+        return ShardingError(f"{where} has an unknown key, `{fault.key}`.", fix=fault.fix)
+    return ShardingError(f"`{fault.key}` in {where} is {fault.found}.", fix=fault.fix)

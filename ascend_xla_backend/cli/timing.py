@@ -64,7 +64,7 @@ def profile(
     """Model each launch's time, and say where it goes."""
     require_distinct(trace=trace, picture=picture)
     if trace:
-        require_new(trace, force)
+        require_new(trace, overwrite=force)
     if picture:
         check_picture(picture, force)
     launches = _launches(target, arrays, chip, keywords)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_file, read_text, writing
+from ling_common.atomic import scratch_folder
 
 FORMAT = 1
 STAGES = ("specify", "reference", "design", "construct", "verify", "tune", "package")
@@ -95,8 +96,7 @@ def open_state(folder: Path) -> Iterator[State]:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise AscendError(f"Another build is using {folder}. Wait for it to end.") from None
-        # A killed run leaves behind what it was staging.
-        litter = [x for name in (*STAGES, STATE, LOG) for x in folder.glob(f".{name}.{'?' * 8}")]
+        litter = _litter(folder)
         is_new = not (folder / STATE).exists()
         if is_new and set(folder.iterdir()) - set(litter):
             raise AscendError(f"{folder} has files, and is not a build. Choose another folder.")
@@ -106,6 +106,15 @@ def open_state(folder: Path) -> Iterator[State]:
         yield state
     finally:
         os.close(handle)
+
+
+def _litter(folder: Path) -> list[Path]:
+    """Finds what a killed run was staging. Version 0.1.0 gave those folders random names."""
+    found = []
+    for name in (*STAGES, STATE, LOG):
+        found += folder.glob(scratch_folder(folder / name).name)
+        found += folder.glob(f".{name}.{'?' * 8}")
+    return found
 
 
 def _read(folder: Path) -> State:

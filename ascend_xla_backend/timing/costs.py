@@ -12,20 +12,6 @@ from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, f
 from ascend_xla_backend.program.scalars import AffineExpr
 from ascend_xla_backend.timing.expansion import BARRIER, REPEAT_BYTES, expand
 
-# Each machine operation's cycles for a repeat with no bank conflict, and its latency. They are
-# from the pto-isa cost model, less the conflict that its two-input figures include.
-OPERATIONS = {
-    "add": (1, 22), "multiply": (1, 23), "max": (1, 23), "divide": (4, 31),
-    "add scalar": (1, 31), "multiply by scalar": (1, 26),
-    "exp": (2, 31), "log": (2, 33), "sqrt": (2, 39), "abs": (1, 29),
-    "cast": (2, 32), "compare": (2, 36), "select": (2, 27),
-    "fill": (1, 24), "copy": (1, 24), "spread": (1, 18), "transpose": (2, 24),
-    "repeat add": (7, 46), "repeat max": (7, 32), "block add": (1, 38), "block max": (1, 31),
-}  # fmt: skip
-CHAIN_CYCLES = 18  # between dependent one-row instructions: TCOLSUM takes 22 for 512 bytes
-MASK_CYCLES = 16  # for rows that are not whole repeats
-DIVISION_CYCLES = 20  # assumed, for a divisor that the compiler cannot see
-
 
 class Cost(NamedTuple):
     issue: float  # of the scalar unit
@@ -44,11 +30,11 @@ def cost_of(statement: Let | Instruction, chip: Chip) -> Cost:
     if name not in INSTRUCTIONS:
         is_slow = name in ("div", "rem", "fdiv") and not isinstance(operands[1], int)
         sums = sum(max(0, _terms(x) - 1) for x in operands)
-        return Cost((DIVISION_CYCLES if is_slow else 1) + sums)
+        return Cost((speeds.scalar_divide_cycles if is_slow else 1) + sums)
     if name in ("TLOAD", "TSTORE"):
         return _transfer(operands, speeds)
     if isinstance(operands[0], Tile) and operands[0].buffer == "UB":
-        return _vector(Instruction(name, operands), speeds, chip.queue_depth)
+        return _vector(Instruction(name, operands), chip)
     return _cube(name, operands, speeds)
 
 
@@ -96,10 +82,11 @@ def _fractal_bytes(tile: Tile) -> int:
 
 
 @lru_cache(maxsize=2**14)
-def _vector(instruction: Instruction, speeds: Speeds, queue_depth: int) -> Cost:
+def _vector(instruction: Instruction, chip: Chip) -> Cost:
     """A batch's latency is paid at the next barrier, or overlaps whatever follows."""
-    work = latency = on_scalar_unit = 0.0
-    count = slowest = 0
+    speeds = chip.speeds
+    work = latency = on_scalar_unit = slowest = 0.0
+    count = 0
     for batch in expand(instruction):
         if batch is BARRIER:
             work, latency = work + latency, 0
@@ -107,10 +94,14 @@ def _vector(instruction: Instruction, speeds: Speeds, queue_depth: int) -> Cost:
         if batch.operation == "scalar":
             on_scalar_unit += batch.times * speeds.scalar_read_cycles
             continue
-        slope, fixed = OPERATIONS[batch.operation]
+        slope, fixed = chip.vector_cost(batch.operation)
         each = batch.repeats * max(slope, 1 + batch.conflicts)
-        spacing = each + CHAIN_CYCLES if batch.chained else max(each, speeds.vector_interval_cycles)
-        work += batch.times * spacing + MASK_CYCLES * batch.masked
+        spacing = (
+            each + speeds.vector_chain_cycles
+            if batch.chained
+            else max(each, speeds.vector_interval_cycles)
+        )
+        work += batch.times * spacing + speeds.vector_mask_cycles * batch.masked
         latency = 0 if batch.chained else max(0, fixed + each - spacing)
         count += batch.times
         slowest = max(slowest, 1 if batch.operation.startswith("repeat") else slope)
@@ -121,7 +112,7 @@ def _vector(instruction: Instruction, speeds: Speeds, queue_depth: int) -> Cost:
         count * speeds.issue_cycles,
         work + on_scalar_unit,
         latency,
-        slots=min(count, queue_depth),
+        slots=min(count, chip.queue_depth),
         holds_issue=on_scalar_unit > 0,
         ideal=repeats * max(slowest, 1),
     )

@@ -159,16 +159,16 @@ def _reduce_rows(operation: str, result: Tile, source: Tile, _: Tile) -> Batches
         return
     is_plain = source.dtype == "f32" and _is_dense(source) and rows == result.pitch
     if is_plain and source.shape in _BLOCK_REDUCED:
-        yield from (Batch(f"block {operation}", 1, rows * repeats), BARRIER)
+        yield from (Batch(f"block_{operation}", 1, rows * repeats), BARRIER)
         while repeats > 1:
             repeats //= 2
             yield from (Batch(operation, 1, rows * repeats // REPEAT_BLOCKS, 1), BARRIER)
-        yield from (Batch(f"block {operation}", 1, rows // REPEAT_BLOCKS), BARRIER)
+        yield from (Batch(f"block_{operation}", 1, rows // REPEAT_BLOCKS), BARRIER)
         return
     fold = Batch(operation, 1, rows) if _can_stride(source) else Batch(operation, rows, 1)
     yield from (fold, BARRIER) * (repeats - 1)
     masked = bool(_row_bytes(source) % REPEAT_BYTES)
-    yield from (Batch(f"repeat {operation}", 1, rows, masked=masked), BARRIER)
+    yield from (Batch(f"repeat_{operation}", 1, rows, masked=masked), BARRIER)
 
 
 def _reduce_columns(operation: str, result: Tile, source: Tile, *_: Tile) -> Batches:
@@ -205,8 +205,8 @@ _RULES: dict[str, tuple[str, Callable[..., Batches]]] = {
     **{f"TROWEXPAND{name}": (operation, _with_column) for name, operation in _ARITHMETIC.items()},
     **{f"TCOLEXPAND{name}": (operation, _with_row) for name, operation in _ARITHMETIC.items()},
     **dict.fromkeys(("TMAX", "TMIN", "TMAXS", "TMINS"), ("max", _elementwise)),
-    "TADDS": ("add scalar", _elementwise),
-    "TMULS": ("multiply by scalar", _elementwise),
+    "TADDS": ("add_scalar", _elementwise),
+    "TMULS": ("multiply_by_scalar", _elementwise),
     "TDIVS": ("divide", _divide_with_scalar),
     "TEXP": ("exp", _elementwise),
     "TLOG": ("log", _elementwise),

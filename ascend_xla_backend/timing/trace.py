@@ -19,7 +19,7 @@ TRACKS = [f"{core}.{pipe}" for core in CORES for pipe in PIPES[core.rstrip("01")
 
 def write_trace(profiles: Sequence[Profile], path: Path, overwrite: bool) -> None:
     """The launches follow each other."""
-    with new_file(path, overwrite) as staged:
+    with new_file(path, overwrite=overwrite) as staged:
         events = ",\n".join(json.dumps(event) for event in _events(profiles))
         staged.write_text(f'{{"displayTimeUnit": "ns", "traceEvents": [\n{events}\n]}}\n')
 

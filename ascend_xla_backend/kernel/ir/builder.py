@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.program import scalars
 from ascend_xla_backend.kernel.ir.tiles import COMPARISONS, Op, Shape, Value
 from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.program import scalars
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.memory import Window
