@@ -1,21 +1,10 @@
-"""Lowers Pallas kernels to Huawei Ascend: checks, emulates and times them, and exports PTO C++."""
+"""Lowers Pallas kernels to Huawei Ascend: checks, emulates and times them, and exports PTO C++.
 
-from ascend_xla_backend.calls import Call, compile, record
-from ascend_xla_backend.checker.check import check
-from ascend_xla_backend.checker.diagnostics import Diagnostic
-from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.exporter.folder import export
-from ascend_xla_backend.graph.tiled import Tiled, tile
-from ascend_xla_backend.hook import current_chip, emulate
-from ascend_xla_backend.kernel.frontend.interpreter import register_rule
-from ascend_xla_backend.operators.entry import load_operator
-from ascend_xla_backend.program.parse import parse
-from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.runtime.emulator.launch import launches, run
-from ascend_xla_backend.timing.profile import Profile, profile
-from ascend_xla_backend.tuning.search import Tuning, tune
-from ascend_xla_backend.tuning.store import tuned
+Each public name is imported when it is first used, so importing the package is cheap.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "AscendError",
@@ -42,3 +31,58 @@ __all__ = [
     "tune",
     "tuned",
 ]
+
+if TYPE_CHECKING:
+    from ascend_xla_backend.calls import Call, compile, record
+    from ascend_xla_backend.checker.check import check
+    from ascend_xla_backend.checker.diagnostics import Diagnostic
+    from ascend_xla_backend.chip import Chip
+    from ascend_xla_backend.errors import AscendError
+    from ascend_xla_backend.exporter.folder import export
+    from ascend_xla_backend.graph.tiled import Tiled, tile
+    from ascend_xla_backend.hook import emulate
+    from ascend_xla_backend.kernel.frontend.interpreter import register_rule
+    from ascend_xla_backend.operators.entry import load_operator
+    from ascend_xla_backend.program.parse import parse
+    from ascend_xla_backend.program.program import Program
+    from ascend_xla_backend.runtime.emulator.launch import launches, run
+    from ascend_xla_backend.target import current_chip
+    from ascend_xla_backend.timing.profile import Profile, profile
+    from ascend_xla_backend.tuning.search import Tuning, tune
+    from ascend_xla_backend.tuning.store import tuned
+else:  # hidden from type checkers, which would otherwise accept any name
+    _MODULES = {
+        "AscendError": "errors",
+        "Call": "calls",
+        "Chip": "chip",
+        "Diagnostic": "checker.diagnostics",
+        "Profile": "timing.profile",
+        "Program": "program.program",
+        "Tiled": "graph.tiled",
+        "Tuning": "tuning.search",
+        "check": "checker.check",
+        "compile": "calls",
+        "current_chip": "target",
+        "emulate": "hook",
+        "export": "exporter.folder",
+        "launches": "runtime.emulator.launch",
+        "load_operator": "operators.entry",
+        "parse": "program.parse",
+        "profile": "timing.profile",
+        "record": "calls",
+        "register_rule": "kernel.frontend.interpreter",
+        "run": "runtime.emulator.launch",
+        "tile": "graph.tiled",
+        "tune": "tuning.search",
+        "tuned": "tuning.store",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,41 +1,40 @@
-"""Takes over pallas_call: those traced under `emulate` lower to the emulator, and no others.
+"""Takes over pallas_call: those traced under `emulate` are compiled for Ascend, and no others.
 
-`emulate` marks equations with XLA metadata. The mark is part of jit's cache key and survives
-transformations, so the context need only be active while a function is traced.
+The context marks equations with XLA metadata. The mark is part of jit's cache key and survives
+transformations, so the context need only be active while a function is traced. JAX is left
+untouched until a context is first entered.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from ascend_xla_backend import jax_internals
-from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, ChipLike, find_chip
-from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.chip import Chip, ChipLike, find_chip
 from ascend_xla_backend.kernel.compiler import compile_call
-from ascend_xla_backend.runtime.emulator.launch import check_seed, launch
+from ascend_xla_backend.runtime.emulator.launch import Emulator
+from ascend_xla_backend.runtime.protocol import Runtime
+from ascend_xla_backend.target import target_chip, targeting
 
 
-@dataclass(frozen=True)
-class _Setting:
+class _Device(NamedTuple):
+    """What a marked equation is compiled for, and what runs it."""
+
     chip: Chip
-    shuffle: int | None = None
+    runtime: Runtime
 
 
 _MARK = "ascend_emulation"
-_SETTINGS: dict[str, _Setting] = {}
-_CURRENT: ContextVar[_Setting | None] = ContextVar(_MARK, default=None)
-
-
-def current_chip() -> Chip | None:
-    """The chip of the enclosing `emulate` or `compile`, if there is one."""
-    setting = _CURRENT.get()
-    return setting.chip if setting else None
+_DEVICES: dict[str, _Device] = {}  # by mark, since metadata can hold only text
+_RUNTIME: ContextVar[Runtime | None] = ContextVar("ascend_runtime", default=None)
 
 
 @contextmanager
@@ -48,44 +47,48 @@ def emulate(chip: ChipLike | None = None, *, shuffle: int | None = None) -> Iter
         shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
             padding and outputs start as NaN. By default the enclosing context's.
     """
-    check_seed(shuffle)
-    outer = _CURRENT.get() or _Setting(find_chip(DEFAULT_CHIP))
-    setting = _Setting(
-        outer.chip if chip is None else find_chip(chip),
-        outer.shuffle if shuffle is None else shuffle,
-    )
-    mark = f"{setting.chip.name}-{hashlib.sha256(repr(setting).encode()).hexdigest()[:16]}"
-    _SETTINGS[mark] = setting
-    token = _CURRENT.set(setting)
+    outer = _RUNTIME.get()
+    if shuffle is None and isinstance(outer, Emulator):
+        shuffle = outer.shuffle
+    with running_on(Emulator(shuffle), target_chip(None) if chip is None else find_chip(chip)):
+        yield
+
+
+@contextmanager
+def running_on(runtime: Runtime, chip: Chip) -> Iterator[None]:
+    """Compiles every `pl.pallas_call` traced inside for `chip`, and launches it on `runtime`."""
+    _install_lowering()
+    device = _Device(chip, runtime)
+    mark = f"{chip.name}-{hashlib.sha256(repr(device).encode()).hexdigest()[:16]}"
+    _DEVICES[mark] = device
+    token = _RUNTIME.set(runtime)
     try:
-        with set_xla_metadata(**{_MARK: mark}):
+        with targeting(chip), set_xla_metadata(**{_MARK: mark}):
             yield
     finally:
-        _CURRENT.reset(token)
+        _RUNTIME.reset(token)
 
 
-def chip_of(equation: Any) -> Chip:
-    """The chip that an equation was traced for."""
-    return _SETTINGS[equation.ctx.xla_metadata[_MARK]].chip
+def chip_of(equation: JaxprEqn) -> Chip:
+    """Returns the chip that an equation was traced for."""
+    metadata = equation.ctx.xla_metadata or {}
+    return _DEVICES[metadata[_MARK]].chip
 
 
-def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+@cache
+def _install_lowering() -> None:
+    jax_internals.replace_pallas_lowering(_lower)
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     metadata = jax_internals.metadata_at_trace_time(context)
     if _MARK not in metadata:
         return jax_internals.lower_as_jax_does(context, *operands, **params)
-    platforms = context.platforms or context.module_context.platforms
-    if set(platforms) != {"cpu"}:
-        raise AscendError(
-            f"The Ascend emulator runs on the CPU, but this is being compiled for "
-            f"{', '.join(platforms)}. Set JAX_PLATFORMS=cpu."
-        )
-    setting = _SETTINGS[metadata[_MARK]]
-    program = compile_call(context.avals_in, params, setting.chip)
+    chip, runtime = _DEVICES[metadata[_MARK]]
+    runtime.check_platforms(context.platforms or context.module_context.platforms)
+    program = compile_call(context.avals_in, params, chip)
 
-    def run(*arrays: Any) -> Any:
-        return launch(program, arrays, context.avals_out, shuffle=setting.shuffle)
+    def launch(*arrays: Array) -> Sequence[Array]:
+        return runtime.launch(program, arrays, context.avals_out)
 
-    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
-
-
-jax_internals.replace_pallas_lowering(_lower)
+    return mlir.lower_fun(launch, multiple_results=True)(context, *operands)

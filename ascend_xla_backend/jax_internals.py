@@ -2,66 +2,83 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
+from jax import Array
 from jax._src import source_info_util
 from jax._src.pallas import pallas_call
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.errors import Source
+from ascend_xla_backend.jax_types import Function, JaxprLike, Params
+
+Traceback: TypeAlias = source_info_util.Traceback
 
 pallas_call_p = pallas_call.pallas_call_p
-lower_as_jax_does: Callable[..., Any] = pallas_call._pallas_call_lowering
+lower_as_jax_does: Function = pallas_call._pallas_call_lowering
+_run_as_jax_does: Function = pallas_call_p.impl
 
 
-def replace_pallas_lowering(rule: Callable[..., Any]) -> None:
+def replace_pallas_lowering(rule: Function) -> None:
+    """Makes `rule` the lowering of every pallas_call in this process."""
     mlir.register_lowering(pallas_call_p, rule)
 
 
-def watch_eager_pallas_calls(watch: Callable[[Sequence[Any], Mapping[str, Any]], None]) -> None:
-    """`watch` is given the arrays and parameters of each call that runs outside jit."""
-    run = pallas_call_p.impl
+def watch_eager_pallas_calls(watch: Callable[[Sequence[Array], Params], None]) -> None:
+    """Gives `watch` the arrays and parameters of each pallas_call that runs outside jit."""
 
-    def watched(*arrays: Any, **params: Any) -> Any:
+    def watched(*arrays: Array, **params: Any) -> Sequence[Array]:
         watch(arrays, params)
-        return run(*arrays, **params)
+        return _run_as_jax_does(*arrays, **params)
 
     pallas_call_p.def_impl(watched)
 
 
-def metadata_at_trace_time(lowering_context: Any) -> Mapping[str, str]:
-    equation = lowering_context.jaxpr_eqn_ctx
-    return (equation and equation.xla_metadata) or {}
+def metadata_at_trace_time(context: mlir.LoweringRuleContext) -> Mapping[str, str]:
+    """Returns the XLA metadata that was in force when the equation being lowered was traced."""
+    equation = context.jaxpr_eqn_ctx
+    return equation.xla_metadata or {} if equation else {}
 
 
-def source_of(equation: Any) -> Source | None:
-    """The innermost frame outside JAX: a line of the user's kernel."""
+def source_of(equation: JaxprEqn) -> Source | None:
+    """Returns an equation's innermost frame outside JAX: a line of the user's kernel."""
     frame = source_info_util.user_frame(equation.source_info.traceback)
     return Source(frame.file_name, frame.start_line) if frame else None
 
 
-def attributed_to(traceback: Any) -> AbstractContextManager[Any]:
-    """Equations that are traced inside take their source from an earlier equation's traceback."""
+def attributed_to(traceback: Traceback | None) -> AbstractContextManager[None]:
+    """Gives the equations that are traced inside the source of an earlier equation."""
     return source_info_util.user_context(traceback)
 
 
-def source_of_kernel(jaxpr: Any) -> Source | None:
+def source_of_kernel(jaxpr: Jaxpr) -> Source | None:
+    """Returns the line on which the traced function is defined."""
     info = jaxpr.debug_info
-    return Source(info.func_filename, info.func_lineno) if info.func_filename else None
+    return Source(info.func_filename, info.func_lineno or 0) if info.func_filename else None
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants, whether or not this version wraps them in a ClosedJaxpr."""
+def open_jaxpr(jaxpr: JaxprLike) -> tuple[Jaxpr, Sequence[ArrayLike]]:
+    """Returns a jaxpr and its constants, whether or not a ClosedJaxpr wraps them."""
     constants = getattr(jaxpr, "consts", ())
-    return (jaxpr if hasattr(jaxpr, "constvars") else jaxpr.jaxpr), constants
+    return (jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr), constants
+
+
+def type_of(atom: Var | Literal) -> ShapedArray:
+    """Returns the type of a variable or a literal that holds an array."""
+    aval: Any = atom.aval  # JAX declares only the base class
+    return aval
 
 
 def block_type(block_mapping: Any) -> Any:
+    """Returns the type of the ref through which a kernel sees one block."""
     return getattr(block_mapping, "block_aval", None) or block_mapping.transformed_block_aval
 
 
-def scan_counts(params: Mapping[str, Any], operands: int) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+def scan_counts(params: Params, operands: int) -> tuple[int, int]:
+    """Returns how many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].update(range(operands)).unpack()

@@ -1,71 +1,152 @@
-"""Walks a jaxpr through its nested calls, and names each operation that it meets."""
+"""Walks jaxprs. Everything outside the kernel frontend that interprets one is built on `evaluate`.
 
-from collections.abc import Callable, Sequence
+`evaluate` runs one jaxpr over values of any type. `interpret` also inlines calls, skips dead
+equations, and names each operation. `equations` only lists them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import Source
+from ascend_xla_backend.jax_internals import open_jaxpr, type_of
+from ascend_xla_backend.jax_types import JaxprLike, Params
 
+_Value = TypeVar("_Value")
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+
+def evaluate(
+    closed: JaxprLike,
+    arguments: Sequence[_Value],
+    apply: Callable[[JaxprEqn, list[_Value]], Sequence[_Value]],
+    constant: Callable[[ArrayLike, ShapedArray], _Value],
+    *,
+    skip_dead: bool = False,
+) -> list[_Value]:
+    """Runs a jaxpr's equations in order, and returns its results.
+
+    Args:
+        arguments: A value for each of `inputs_of(closed)`.
+        apply: Gives an equation's results from its operands. It recurses if it wants to.
+        constant: Gives the value that stands for a literal or a closed-over array.
+        skip_dead: Whether to leave out equations that have no effect and that no result needs.
+    """
+    jaxpr, constants = open_jaxpr(closed)
+    values = dict(zip(inputs_of(closed), arguments, strict=True))
+    for variable, array in zip(jaxpr.constvars, constants, strict=False):
+        values[variable] = constant(array, type_of(variable))
+
+    def read(atom: Var | Literal) -> _Value:
+        return constant(atom.val, type_of(atom)) if isinstance(atom, Literal) else values[atom]
+
+    for equation in _live_equations(jaxpr) if skip_dead else jaxpr.eqns:
+        results = apply(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def inputs_of(closed: JaxprLike) -> list[Var]:
+    """Returns the variables that a caller binds: any constants that it lacks, then its inputs."""
+    jaxpr, constants = open_jaxpr(closed)
+    return [*jaxpr.constvars[len(constants) :], *jaxpr.invars]
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`path` counts equations through nested calls, as in "4.2", so every trace agrees on it."""
+    """One equation of a user's function, as messages name it.
+
+    `path` counts equations through nested calls, as in "4.2", so every trace agrees on it.
+    """
 
     path: str = ""
     name: str = "the function"
     source: Source | None = None
-    traceback: Any = field(default=None, compare=False, repr=False)
+    traceback: jax_internals.Traceback | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"`{self.name}`" + (f" at {self.source}" if self.source else "")
 
-    def inner(self, number: int, equation: Any) -> "Operation":
-        """An equation inside JAX's own functions takes the line that called them."""
-        path, name = f"{self.path}.{number}".lstrip("."), equation.primitive.name
+    def inner(self, number: int, equation: JaxprEqn) -> "Operation":
+        """Names an equation inside this one. One in JAX's own code takes its caller's line."""
+        path = f"{self.path}.{number}".lstrip(".")
+        name = equation.primitive.name
         if source := jax_internals.source_of(equation):
             return Operation(path, name, source, equation.source_info.traceback)
         return Operation(path, name, self.source, self.traceback)
 
 
 def interpret(
-    closed: Any,
-    arguments: Sequence[Any],
-    apply: Callable[[Operation, Any, list[Any]], Sequence[Any]],
-    constant: Callable[[Any, Any], Any],
+    closed: JaxprLike,
+    arguments: Sequence[_Value],
+    apply: Callable[[Operation, JaxprEqn, list[_Value]], Sequence[_Value]],
+    constant: Callable[[ArrayLike, ShapedArray], _Value],
     caller: Operation,
-) -> list[Any]:
-    """Calls `apply(operation, equation, operands)` for each equation that the results need.
+) -> list[_Value]:
+    """Evaluates the live equations of a jaxpr, inlining calls, and gives `apply` their names."""
+    jaxpr, _ = open_jaxpr(closed)
+    numbers = {id(equation): number for number, equation in enumerate(jaxpr.eqns)}
 
-    `constant(value, aval)` gives what stands for a literal or a closed-over array.
+    def inline_or_apply(equation: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
+        operation = caller.inner(numbers[id(equation)], equation)
+        if operation.name not in _CALLS:
+            return apply(operation, equation, operands)
+        callee = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+        return interpret(callee, operands, apply, constant, operation)
+
+    return evaluate(closed, arguments, inline_or_apply, constant, skip_dead=True)
+
+
+def nested_jaxprs(equation: JaxprEqn) -> list[JaxprLike]:
+    """Returns the jaxprs among an equation's parameters, with their constants."""
+    found: list[JaxprLike] = []
+    for value in equation.params.values():
+        candidates = value if isinstance(value, tuple) else (value,)
+        found += (x for x in candidates if isinstance(x, Jaxpr | ClosedJaxpr))
+    return found
+
+
+def equations(
+    closed: JaxprLike,
+    inside: Callable[[JaxprEqn], Iterable[JaxprLike]] = nested_jaxprs,
+    repeats: int = 1,
+) -> Iterator[tuple[JaxprEqn, int]]:
+    """Yields every equation at any depth, with the product of the lengths of the scans round it.
+
+    `inside` gives the jaxprs of an equation that are to be entered.
     """
-    jaxpr, constants = jax_internals.open_jaxpr(closed)
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
-    values |= {x: constant(y, x.aval) for x, y in zip(jaxpr.constvars, constants, strict=True)}
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [constant(x.val, x.aval) if isinstance(x, Literal) else values[x] for x in atoms]
-
-    for number, equation in _live(jaxpr):
-        operation, operands = caller.inner(number, equation), read(equation.invars)
-        results: Sequence[Any]
-        if operation.name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            results = interpret(inner, operands, apply, constant, operation)
-        else:
-            results = apply(operation, equation, operands)
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    jaxpr, _ = open_jaxpr(closed)
+    for equation in jaxpr.eqns:
+        yield equation, repeats
+        for nested in inside(equation):
+            yield from equations(nested, inside, repeats * equation.params.get("length", 1))
 
 
-def _live(jaxpr: Any) -> list[tuple[int, Any]]:
-    needed, live = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, []
-    for number, equation in reversed(list(enumerate(jaxpr.eqns))):
+class ScanOperands(NamedTuple, Generic[_Value]):
+    """A scan's operands, by their role."""
+
+    constants: list[_Value]
+    carries: list[_Value]
+    sequences: list[_Value]  # each iteration takes one slice of these
+
+
+def split_scan(params: Params, operands: list[_Value]) -> ScanOperands[_Value]:
+    """Sorts the operands of a scan with these parameters."""
+    constants, carries = jax_internals.scan_counts(params, len(operands))
+    end = constants + carries
+    return ScanOperands(operands[:constants], operands[constants:end], operands[end:])
+
+
+def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    live = []
+    for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(equation.outvars):
-            needed.update(x for x in equation.invars if not isinstance(x, Literal))
-            live.append((number, equation))
+            needed.update(atom for atom in equation.invars if not isinstance(atom, Literal))
+            live.append(equation)
     return live[::-1]

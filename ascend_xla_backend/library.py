@@ -21,6 +21,7 @@ _REBUILD = "Run `pip install .` in the checkout, which needs a C++17 compiler."
 
 @cache
 def load_library() -> ctypes.CDLL:
+    """Loads the library of the emulator and the timing model, and registers it with XLA."""
     package = Path(__file__).parent
     sources = [path for folder in _SOURCES for path in (package / folder).iterdir()]
     library = open_library("ascend_emulator", sources, "AscendSourceDigest")
@@ -30,7 +31,10 @@ def load_library() -> ctypes.CDLL:
 
 
 def open_library(name: str, sources: Iterable[Path], digest: str) -> ctypes.CDLL:
-    """One that was built from `sources`. `digest` names its function that says from what."""
+    """Loads a native library, unless it was built from other files than `sources`.
+
+    `digest` names the library's function that returns the digest of its sources.
+    """
     spec = find_spec(_FOLDER)
     folders = (spec and spec.submodule_search_locations) or ()
     path = next((x for x in (Path(y, f"lib{name}.so") for y in folders) if x.exists()), None)

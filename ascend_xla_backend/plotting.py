@@ -1,13 +1,16 @@
-"""Pictures, through matplotlib, which is an extra."""
+"""Draws pictures with matplotlib, which is an optional dependency."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_file, require_new
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _STYLE: Any = {
@@ -21,7 +24,7 @@ _STYLE: Any = {
 
 
 def plain_label(text: object) -> str:
-    """A user's words, which matplotlib must not take for mathematics."""
+    """Escapes a user's words, so that matplotlib does not take them for mathematics."""
     return str(text).replace("$", r"\$")
 
 
@@ -35,8 +38,10 @@ def check_picture(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def new_figure(path: Path, size: tuple[float, float], overwrite: bool = False) -> Iterator[Any]:
-    """A figure of `size` inches, saved at the end. It needs no display."""
+def new_figure(
+    path: Path, size: tuple[float, float], overwrite: bool = False
+) -> Iterator["Figure"]:
+    """Yields a figure of `size` inches, and saves it at the end. It needs no display."""
     check_picture(path, overwrite)
     from matplotlib import rc_context
     from matplotlib.figure import Figure

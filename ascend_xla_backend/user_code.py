@@ -4,17 +4,17 @@ import importlib
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
 from ascend_xla_backend.errors import AscendError, Source, UserCodeError
+from ascend_xla_backend.jax_types import Function
 
 
-def load_function(target: str) -> Callable[..., Any]:
-    """From `file.py:function` or `module:function`. This runs the file, as importing does."""
+def load_function(target: str) -> Function:
+    """Loads `file.py:function` or `module:function`. This runs the file, as importing does."""
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise AscendError(f"{target} is not file.py:function, module:function or a program's text.")

@@ -11,8 +11,8 @@ from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.describe import describe_plan
 from ascend_xla_backend.graph.plan import PlainSchedule, Plan, make_plan
+from ascend_xla_backend.target import target_chip
 from ascend_xla_backend.tuning.space import Schedule, plain
-from ascend_xla_backend.tuning.store import target_chip
 
 
 def tile(

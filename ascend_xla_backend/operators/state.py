@@ -110,7 +110,7 @@ def open_state(folder: Path) -> Iterator[State]:
 
 def _litter(folder: Path) -> list[Path]:
     """Finds what a killed run was staging. Version 0.1.0 gave those folders random names."""
-    found = []
+    found: list[Path] = []
     for name in (*STAGES, STATE, LOG):
         found += folder.glob(scratch_folder(folder / name).name)
         found += folder.glob(f".{name}.{'?' * 8}")

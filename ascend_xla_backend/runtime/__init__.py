@@ -1,1 +1,1 @@
-"""What runs Programs for JAX."""
+"""What runs Programs for JAX: the `Runtime` protocol, and the emulator that implements it."""

@@ -1,4 +1,4 @@
-"""What an unfinished search has found so far, so that it can go on after an interruption."""
+"""The times that an unfinished search has found, so that it can resume after an interruption."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,10 @@ Outcome = float | str  # a modelled time, or why there is none
 
 
 class Journal:
-    """Outcomes by the fingerprint of what was timed. Without a path, they are only in memory."""
+    """An append-only log of outcomes, by the fingerprint of what was timed.
+
+    Without a path it is only in memory.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path

@@ -2,15 +2,17 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.chip import ChipLike
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import Function, PyTree
+from ascend_xla_backend.target import target_chip
 from ascend_xla_backend.tuning.journal import Journal
 from ascend_xla_backend.tuning.space import Schedule, Space, describe, plain, schedules_in
 from ascend_xla_backend.tuning.store import (
@@ -20,19 +22,22 @@ from ascend_xla_backend.tuning.store import (
     chip_key,
     read_store,
     save,
-    target_chip,
     user_store,
 )
 from ascend_xla_backend.tuning.sweep import Problem, Trial, ranked, sweep
 from ascend_xla_backend.tuning.verify import default_tolerance, verify, with_values
+from ascend_xla_backend.tuning.winner import first_verified
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The winning `schedule`, its modelled time and its error. `trials` has all, fastest first."""
+    """The result of `tune`: the winning `schedule`, its modelled time and its error.
+
+    `trials` has every schedule that was tried, fastest first.
+    """
 
     name: str
-    shape: dict[str, Any]
+    shape: Schedule
     schedule: Schedule
     time_us: float
     error: float
@@ -40,14 +45,14 @@ class Tuning:
 
 
 def tune(
-    function: Callable[..., Any],
-    *arguments: Any,
+    function: Function,
+    *arguments: PyTree,
     space: Space,
-    reference: Callable[..., Any],
+    reference: Function,
     target: ChipLike | None = None,
     name: str | None = None,
     shape: Shape | None = None,
-    scalars: Mapping[str, Any] | None = None,
+    scalars: Mapping[str, ArrayLike] | None = None,
     tolerance: float | None = None,
     store: PathLike | None = None,
     progress: bool = True,
@@ -64,7 +69,8 @@ def tune(
         target: As `emulate`'s chip.
         name, shape: What `tuned` will find it by. By default the function's name, and
             `{"arguments": "float32[64,128] ..."}`.
-        scalars: Values that steer a kernel and do not follow from integer arguments, by name.
+        scalars: Operands that control a kernel's addresses or branches, by name, if they do not
+            follow from integer arguments.
         tolerance: For the largest difference in a result, over its largest value. By default
             2e-2 if an argument or a result has 16 bits, and otherwise 1e-4.
         store: A JSON file. By default the user's own.
@@ -75,7 +81,9 @@ def tune(
         if progress:
             print(text, file=sys.stderr, flush=True)
 
-    schedules, chip, path = schedules_in(space), target_chip(target), Path(store or user_store())
+    schedules = schedules_in(space)
+    chip = target_chip(target)
+    path = Path(store or user_store())
     name = name or getattr(getattr(function, "func", function), "__name__", "kernel")
     shape = plain(default_shape(arguments) if shape is None else shape)
     if tolerance is not None and not tolerance >= 0:
@@ -86,7 +94,7 @@ def tune(
 
     digest = hashlib.sha256(repr((name, shape, chip_key(chip))).encode()).hexdigest()
     journal = Journal(path.with_name(f".{path.name}.{digest[:16]}.unfinished"))
-    resumed = f", going on after {len(journal)} that were timed" * bool(journal)
+    resumed = f", going on after {len(journal)} that were timed" if journal else ""
     say(f"Tuning {name} ({describe(shape)}) on the {chip.name}{resumed}. Times are modelled.")
     trials = []
     for trial in sweep(problem, schedules, journal):
@@ -95,24 +103,27 @@ def tune(
 
     limit = default_tolerance(problem.arguments, expected) if tolerance is None else tolerance
     trials = ranked(trials)
-    for place, trial in enumerate(trials):
-        if trial.time_us is None:
-            break
-        try:
-            error = verify(problem, trial.schedule, expected, limit)
-        except AscendError as fault:
-            trials[place] = Trial(trial.schedule, None, str(fault))
-            say(f"{'':6} {trials[place]}")
-            continue
-        save(Entry(name, shape, chip_key(chip), trial.schedule, round(trial.time_us, 2)), path)
+
+    def reject(trial: Trial, fault: AscendError) -> None:
+        rejected = Trial(trial.schedule, None, str(fault))
+        trials[trials.index(trial)] = rejected
+        say(f"{'':6} {rejected}")
+
+    timed = [trial for trial in trials if trial.time_us is not None]
+    winner = first_verified(timed, lambda x: verify(problem, x.schedule, expected, limit), reject)
+    if winner is None:
         journal.discard()
-        say(f"Best: {str(trial).strip()}, with an error of {error:.1e}. Stored in {path}")
-        return Tuning(name, shape, trial.schedule, trial.time_us, error, tuple(ranked(trials)))
+        reasons = "".join(f"\n  {describe(x.schedule)}: {x.reason}" for x in trials[:3])
+        raise AscendError(f"No schedule of {name} works. Mend it, or widen the space.{reasons}")
+    best, error = winner
+    assert best.time_us is not None
+    save(Entry(name, shape, chip_key(chip), best.schedule, round(best.time_us, 2)), path)
     journal.discard()
-    reasons = "".join(f"\n  {describe(x.schedule)}: {x.reason}" for x in trials[:3])
-    raise AscendError(f"No schedule of {name} works. Mend it, or widen the space.{reasons}")
+    say(f"Best: {str(best).strip()}, with an error of {error:.1e}. Stored in {path}")
+    return Tuning(name, shape, best.schedule, best.time_us, error, tuple(ranked(trials)))
 
 
-def default_shape(arguments: Sequence[Any]) -> dict[str, str]:
+def default_shape(arguments: Sequence[PyTree]) -> dict[str, str]:
+    """Returns the shape under which a schedule is stored if none is given: the arguments' types."""
     arrays = jax.tree.leaves(jax.eval_shape(lambda x: x, arguments))
     return {"arguments": " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in arrays)}

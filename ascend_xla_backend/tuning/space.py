@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from itertools import islice, product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,17 +11,20 @@ from ascend_xla_backend.errors import AscendError
 
 MAX_SCHEDULES = 10_000
 
-Schedule = dict[str, Any]
-Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Plain: TypeAlias = "int | float | str | tuple[Plain, ...] | None"  # what a store can hold
+Keywords = Mapping[str, Any]  # for a user's function, whose parameters may have any type
+Schedule = dict[str, Any]  # keywords whose values are Plain
+Space = Mapping[str, Iterable[Any]] | Iterable[Keywords]
 
 
 def schedules_in(space: Space) -> list[Schedule]:
-    """Each one once. A mapping stands for every combination of its keys' options."""
+    """Lists a space's distinct schedules. A mapping stands for every combination of its options."""
     if isinstance(space, Mapping):
         for name, options in space.items():
             if isinstance(options, str) or not isinstance(options, Iterable):
                 raise AscendError(f"`{name}` in the space is {options!r}. Give a list of options.")
-        names, choices = list(space), (islice(x, MAX_SCHEDULES + 1) for x in space.values())
+        names = list(space)
+        choices = (islice(x, MAX_SCHEDULES + 1) for x in space.values())
         space = (dict(zip(names, choice, strict=True)) for choice in product(*choices))
     listed = [plain(schedule) for schedule in islice(space, MAX_SCHEDULES + 1)]
     if not 0 < len(listed) <= MAX_SCHEDULES:
@@ -29,16 +32,17 @@ def schedules_in(space: Space) -> list[Schedule]:
     return list({json.dumps(x, sort_keys=True): x for x in listed}.values())
 
 
-def plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As it will be after a trip through JSON, where a list reads back as a tuple."""
+def plain(values: Keywords) -> Schedule:
+    """Returns keywords as they will be after a trip through JSON. A list reads back as a tuple."""
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise AscendError(f"{values!r} is not a dict of names. Give one such as {{'rows': 64}}.")
-    return {name: _plain(name, value) for name, value in values.items()}
+    return {name: plain_value(name, value) for name, value in values.items()}
 
 
-def _plain(name: str, value: Any) -> Any:
+def plain_value(name: str, value: Any) -> Plain:
+    """Returns one value as `plain` does, or refuses it by its `name`."""
     if isinstance(value, list | tuple):
-        return tuple(_plain(name, x) for x in value)
+        return tuple(plain_value(name, x) for x in value)
     if isinstance(value, np.generic):
         value = value.item()
     if value is not None and not isinstance(value, int | float | str):
@@ -48,5 +52,6 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def describe(values: Mapping[str, Any]) -> str:
+def describe(values: Keywords) -> str:
+    """Formats keywords as `a=1 b=2`."""
     return " ".join(f"{name}={value}".replace(" ", "") for name, value in values.items())

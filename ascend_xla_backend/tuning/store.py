@@ -6,30 +6,39 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, ChipLike, find_chip, shipped_names
+import jax
+from pydantic import ConfigDict, Field, JsonValue
+
+from ascend_xla_backend.chip import Chip, ChipLike, find_chip, shipped_names
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_file, read_text, writing
-from ascend_xla_backend.hook import current_chip
-from ascend_xla_backend.tuning.space import Schedule, describe, plain
+from ascend_xla_backend.target import target_chip
+from ascend_xla_backend.tuning.space import Keywords, Plain, Schedule, describe, plain
+from ling_common.schema import Table, Violation, is_format, validate
 
 FORMAT = 1
 # Blocks that were chosen for a larger size leave cores idle on a smaller one. The reverse is safe.
 UP_TO_TWICE = (0, 2)
 
-Shape = Mapping[str, Any]
+Shape = Keywords
 PathLike = str | os.PathLike[str]
+
+# The kernels that `tuned` has been asked about, whose answers JAX may hold in its traces.
+_LOOKED_UP: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The best schedule of one kernel, at one shape, on one chip."""
+
     kernel: str
-    shape: dict[str, Any]
+    shape: Schedule
     chip: str
     schedule: Schedule
     time_us: float  # modelled
@@ -40,18 +49,18 @@ class Entry:
 
 
 def user_store() -> Path:
+    """Returns the path of the user's own store."""
     if chosen := os.environ.get("ASCEND_SCHEDULES"):
         return Path(chosen).expanduser()
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
     return Path(data, "ascend_xla_backend", "schedules.json")
 
 
-def target_chip(target: ChipLike | None) -> Chip:
-    return find_chip(target or current_chip() or DEFAULT_CHIP)
-
-
 def chip_key(chip: Chip) -> str:
-    """A user's own chip goes by its figures, so that editing its file retires its schedules."""
+    """Returns a chip's key in a store.
+
+    A user's own chip goes by its figures, so that editing its file retires its schedules.
+    """
     return f"{chip.base} {describe(chip.changes())}".strip()
 
 
@@ -63,7 +72,9 @@ def tuned(
     near: Collection[str] | Mapping[str, tuple[float, float]] = (),
     stores: Iterable[PathLike] = (),
 ) -> Schedule | None:
-    """The schedule that `tune` stored for a kernel and a shape, if there is one.
+    """Returns the schedule that `tune` stored for a kernel and a shape, if there is one.
+
+    It may be called under `jax.jit`. If this process then tunes the kernel, it is traced again.
 
     Args:
         name, shape: As they were given to `tune`.
@@ -74,11 +85,10 @@ def tuned(
             own least and greatest ratio of the stored size to the wanted one.
         stores: More files to search. On a tie the user's own store wins, and then the earliest.
     """
-    chip, shape = target_chip(target), plain(shape)
+    _LOOKED_UP.add(name)
+    shape = plain(shape)
     bounds = near if isinstance(near, Mapping) else dict.fromkeys(near, UP_TO_TWICE)
-    chips = {chip_key(chip): 0}
-    if not chip.changes():
-        chips = {x: 1 + abs(find_chip(x).groups - chip.groups) for x in shipped_names()} | chips
+    chips = _chip_distances(target_chip(target))
 
     def distance(entry: Entry) -> tuple[float, float]:
         gaps = (_gap(entry.shape[size], shape[size], bounds.get(size, (1, 1))) for size in shape)
@@ -86,7 +96,7 @@ def tuned(
 
     entries = (
         entry
-        for path in [user_store(), *(Path(x) for x in stores)]
+        for path in _search_path(stores)
         for entry in read_store(path)
         if entry.kernel == name and entry.chip in chips and entry.shape.keys() == shape.keys()
     )
@@ -94,76 +104,148 @@ def tuned(
     return dict(best.schedule) if best and distance(best)[0] < math.inf else None
 
 
+def revision(stores: Iterable[PathLike] = ()) -> Hashable:
+    """Returns a value that changes whenever what `tuned` reads does, for a cache's key.
+
+    It costs one `stat` for each file, and also sees what other processes write.
+    """
+    states: list[Hashable] = []
+    for path in _search_path(stores):
+        try:
+            status = path.stat()
+        except OSError:
+            states.append(None)
+        else:
+            states.append((status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size))
+    return tuple(states)
+
+
+def _search_path(stores: Iterable[PathLike]) -> list[Path]:
+    return [user_store(), *map(Path, stores)]
+
+
+def _chip_distances(chip: Chip) -> dict[str, int]:
+    """Returns the keys of the chips whose schedules `chip` may use, each with its distance."""
+    distances = {}
+    if not chip.changes():
+        distances = {x: 1 + abs(find_chip(x).groups - chip.groups) for x in shipped_names()}
+    return distances | {chip_key(chip): 0}
+
+
 def is_stored(name: str, shape: Shape, chip: Chip, store: PathLike | None) -> bool:
-    """For exactly this shape and chip."""
+    """Whether a store has an entry for exactly this shape and chip."""
     key = Entry(name, plain(shape), chip_key(chip), {}, 0).key
     return any(entry.key == key for entry in read_store(Path(store or user_store())))
 
 
-def _gap(stored: Any, wanted: Any, bounds: tuple[float, float]) -> float:
+def _gap(stored: Plain, wanted: Plain, bounds: tuple[float, float]) -> float:
+    """Returns how many doublings apart two sizes are, or infinity if they are out of bounds."""
     if stored == wanted:
         return 0
-    are_sizes = all(isinstance(x, int | float) and x > 0 for x in (stored, wanted))
-    is_near = are_sizes and bounds[0] <= stored / wanted <= bounds[1]
+    if not (isinstance(stored, int | float) and isinstance(wanted, int | float)):
+        return math.inf
+    is_near = stored > 0 and wanted > 0 and bounds[0] <= stored / wanted <= bounds[1]
     return abs(math.log2(stored / wanted)) if is_near else math.inf
 
 
+class _EntryTable(Table):
+    """An entry in a file. Keys that this version does not know are allowed, and kept."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=True, coerce_numbers_to_str=True)
+
+    shape: dict[str, JsonValue] = Field(description="an object")
+    schedule: dict[str, JsonValue] = Field(description="an object")
+    kernel: str = Field(description="text")
+    chip: str = Field(description="text")
+    time_us: float = Field(description="a number")
+
+
+class _StoreFile(Table):
+    model_config = ConfigDict(extra="allow")
+
+    format: JsonValue
+    schedules: list[_EntryTable] = Field(description="a list of entries")
+
+
+class _Contents(NamedTuple):
+    """A parsed store. `records` has the JSON of each entry, and `header` the file's other keys."""
+
+    entries: tuple[Entry, ...]
+    records: tuple[dict[str, JsonValue], ...]
+    header: dict[str, JsonValue]
+
+
 def read_store(path: Path) -> tuple[Entry, ...]:
-    """One that does not exist yet is empty."""
-    return _read(path)[1]
+    """Returns a store's entries. One that does not exist yet is empty."""
+    return _read(path).entries
 
 
-def _read(path: Path) -> tuple[Mapping[str, Any], tuple[Entry, ...]]:
-    """Its content, with the keys that this version does not know, and its entries."""
+def _read(path: Path) -> _Contents:
     return _parse(read_text(path) if path.exists() else "", path)
 
 
 @lru_cache(maxsize=8)
-def _parse(text: str, path: Path) -> tuple[Mapping[str, Any], tuple[Entry, ...]]:
+def _parse(text: str, path: Path) -> _Contents:
+    def refusal(fault: str) -> AscendError:
+        problem = f"{path} is not a file of tuned schedules: {fault}."
+        return AscendError(problem, fix="Mend it, or move it away.")
+
+    def explain(fault: Violation) -> AscendError:
+        if fault.kind == "missing":
+            return refusal(f"it lacks {fault.key!r}")
+        return refusal(f"it has {fault.found} in place of {fault.wanted}")
+
+    if not text.strip():
+        return _Contents((), (), {})
     try:
-        content: Any = json.loads(text) if text.strip() else {"format": FORMAT, "schedules": []}
-        version = content["format"]
-        if not re.fullmatch(r"[1-9]\d*(\.0)?", str(version)):
-            raise ValueError(f"its format is {version!r}, in place of {FORMAT}")
-        if float(version) == FORMAT:
-            return content, tuple(map(_entry, content["schedules"]))
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise AscendError(
-            f"{path} is not a file of tuned schedules: {fault}. Mend it, or move it away."
-        ) from None
-    raise AscendError(f"{path} has format {version}, and this version reads 1. Upgrade ling-jax.")
-
-
-def _entry(values: Mapping[str, Any]) -> Entry:
-    shape, schedule = plain(values["shape"]), plain(values["schedule"])
-    return Entry(
-        str(values["kernel"]), shape, str(values["chip"]), schedule, float(values["time_us"])
-    )
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise refusal(str(error).rstrip(".")) from None
+    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+    if not re.fullmatch(r"[1-9]\d*(\.0)?", str(version)):
+        raise refusal(f"its format is {version!r}, in place of {FORMAT}")
+    if not is_format(version, FORMAT):
+        problem = f"{path} has format {version}, and this version reads {FORMAT}."
+        raise AscendError(problem, fix="Upgrade ling-jax.")
+    file = validate(_StoreFile, data, explain)
+    try:
+        entries = tuple(
+            Entry(x.kernel, plain(x.shape), x.chip, plain(x.schedule), x.time_us)
+            for x in file.schedules
+        )
+    except AscendError as error:
+        raise refusal(error.message.rstrip(".")) from None
+    records = tuple(data.pop("schedules"))
+    return _Contents(entries, records, data)
 
 
 def save(entry: Entry, path: Path) -> None:
-    """Replaces any entry with its key. Searches that end at the same time take turns."""
+    """Adds an entry to a store, replacing any with its key. Concurrent writers wait their turn."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            text = _with_entry(*_read(path), entry)
+            text = _with_entry(_read(path), entry)
             with new_file(path, overwrite=True) as staged:
                 staged.write_text(text)
                 if path.exists():
                     shutil.copymode(path, staged)
         finally:
             os.close(folder)
+    if entry.kernel in _LOOKED_UP:
+        # A lookup under jit is not in the key of the trace that made it, nor of any trace round
+        # that one, and JAX cannot drop just those.
+        _LOOKED_UP.clear()
+        jax.clear_caches()
 
 
-def _with_entry(content: Mapping[str, Any], entries: Iterable[Entry], new: Entry) -> str:
-    """A store's text, with an entry on each line. Keys that this version does not know are kept."""
-    pairs = zip(entries, content["schedules"], strict=True)
-    records = [(x.key, values) for x, values in pairs]
-    old: dict[str, Any] = next((values for key, values in records if key == new.key), {})
-    records = [x for x in records if x[0] != new.key] + [(new.key, old | asdict(new))]
-    lines = ",\n".join(json.dumps(values) for _, values in sorted(records, key=lambda x: x[0]))
-    others = {name: x for name, x in content.items() if name != "schedules"} | {"format": FORMAT}
-    return f'{json.dumps(others)[:-1]}, "schedules": [\n{lines}\n]}}\n'
+def _with_entry(contents: _Contents, new: Entry) -> str:
+    """Returns a store's text with `new` in it, one entry to a line. Unknown keys are kept."""
+    old = list(zip(contents.entries, contents.records, strict=True))
+    replaced = next((record for entry, record in old if entry.key == new.key), {})
+    kept = [(entry, record) for entry, record in old if entry.key != new.key]
+    ordered = sorted([*kept, (new, replaced | asdict(new))], key=lambda pair: pair[0].key)
+    lines = ",\n".join(json.dumps(record) for _, record in ordered)
+    header = json.dumps(contents.header | {"format": FORMAT}).removesuffix("}")
+    return f'{header}, "schedules": [\n{lines}\n]}}\n'

@@ -1,21 +1,24 @@
 """Compiles and times a function under each of its schedules."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import TracedCall, tally, trace_launches
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.profile import Profile, profile
 from ascend_xla_backend.tuning.journal import Journal, Outcome
 from ascend_xla_backend.tuning.space import Schedule, describe
+from ascend_xla_backend.version import backend_version
 
 
 @dataclass(frozen=True)
@@ -34,48 +37,59 @@ class Trial:
 
 @dataclass(frozen=True)
 class Problem:
-    """`function(*arguments, **schedule)` on a chip. `scalars` are by name, for any launch."""
+    """What is tuned: `function(*arguments, **schedule)` on a chip.
 
-    function: Callable[..., Any]
-    arguments: Sequence[Any]
+    `scalars` gives, by name, operands that control any launch's addresses or branches.
+    """
+
+    function: Function
+    arguments: Sequence[PyTree]
     chip: Chip
-    scalars: Mapping[str, Any]
+    scalars: Mapping[str, ArrayLike]
 
     def trace(self, schedule: Schedule) -> list[TracedCall]:
-        """A call for each launch. Integer arrays are taken as constants, since they may steer."""
-        leaves, tree = jax.tree.flatten(self.arguments)
-        unknown = [None if _may_steer(x) else x for x in leaves]
+        """Returns a call for each launch.
 
-        def call(traced: list[Any]) -> Any:
+        Integer arrays are taken as constants, since they may control addresses or branches.
+        """
+        leaves, tree = jax.tree.flatten(self.arguments)
+        unknown = [None if _is_integer_array(x) else x for x in leaves]
+
+        def call(traced: list[Array | None]) -> PyTree:
             merged = (x if y is None else y for x, y in zip(leaves, traced, strict=True))
             return self.function(*jax.tree.unflatten(tree, merged), **schedule)
 
-        if not (calls := trace_launches(call, [unknown], {}, self.chip)):
-            raise AscendError("the function makes no pallas_call. Give one that does.")
+        calls = trace_launches(call, [unknown], {}, self.chip)
+        if not calls:
+            raise AscendError("the function makes no pallas_call.", fix="Give one that does.")
         return calls
 
-    def scalars_of(self, program: Program) -> dict[str, Any]:
+    def scalars_of(self, program: Program) -> dict[str, ArrayLike]:
+        """Returns those of `scalars` that are operands of this Program."""
         return {x.name: self.scalars[x.name] for x in program.operands if x.name in self.scalars}
 
     def profiles(self, calls: Iterable[TracedCall]) -> list[Profile]:
-        """One for each. A launch that is repeated is timed once."""
+        """Returns a profile for each call. A launch that is repeated is timed once."""
         calls = list(calls)
-        programs = ((call, compile_call(*call)) for call, _ in tally(calls))
-        timed = {id(call): profile(x, self.scalars_of(x)) for call, x in programs}
+        timed = {}
+        for call, _ in tally(calls):
+            program = compile_call(*call)
+            timed[id(call)] = profile(program, self.scalars_of(program))
         return [timed[id(call)] for call in calls]
 
 
 def sweep(problem: Problem, schedules: Iterable[Schedule], journal: Journal) -> Iterator[Trial]:
-    """Schedules that trace to the same kernels are timed once."""
+    """Yields a trial for each schedule. Those that trace to the same kernels are timed once."""
     for schedule in schedules:
         outcome = _outcome(problem, schedule, journal)
-        yield (
-            Trial(schedule, None, outcome) if isinstance(outcome, str) else Trial(schedule, outcome)
-        )
+        if isinstance(outcome, str):
+            yield Trial(schedule, None, outcome)
+        else:
+            yield Trial(schedule, outcome)
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """The fastest first and the skipped last. Ties keep their order."""
+    """Sorts trials, the fastest first and the skipped last. Ties keep their order."""
     return sorted(trials, key=lambda trial: np.inf if trial.time_us is None else trial.time_us)
 
 
@@ -94,16 +108,19 @@ def _outcome(problem: Problem, schedule: Schedule, journal: Journal) -> Outcome:
     return outcome
 
 
-def _fingerprint(calls: Sequence[TracedCall], scalars: Mapping[str, Any]) -> str:
-    """Of all that the time depends on, so that a kernel that has been edited is timed again."""
-    parts: list[Any] = [*scalars, *map(np.asarray, scalars.values())]
-    for (operands, params, chip), count in tally(calls):
-        mapping = params["grid_mapping"]
-        blocks = [(x.index_map_jaxpr, x.pipeline_mode) for x in mapping.block_mappings]
-        parts += *operands, params, blocks, chip, count
-    texts = (x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode() for x in parts)
-    return hashlib.sha256(b"\0".join(texts)).hexdigest()
+def _fingerprint(calls: Sequence[TracedCall], scalars: Mapping[str, ArrayLike]) -> str:
+    """Hashes all that a time depends on: the kernels, their scalars, the chip and the backend."""
+    digest = hashlib.sha256(backend_version().encode())
+    for name, values in scalars.items():
+        digest.update(name.encode() + b"\0" + np.asarray(values).tobytes())
+    for call, count in tally(calls):
+        mappings = call.params["grid_mapping"].block_mappings
+        blocks = [(x.index_map_jaxpr, x.pipeline_mode) for x in mappings]
+        for part in (*call.operands, call.params, blocks, call.chip, count):
+            digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+            digest.update(b"\0")
+    return digest.hexdigest()
 
 
-def _may_steer(x: Any) -> bool:
+def _is_integer_array(x: ArrayLike | jax.ShapeDtypeStruct) -> bool:
     return not isinstance(x, jax.ShapeDtypeStruct) and jax.typeof(x).dtype in ("int32", "bool")

@@ -59,7 +59,7 @@ def test_compile_still_gives_a_program_for_each_pallas_call():
 
 
 def test_a_long_loop_is_multiplied_and_an_endless_one_refused(monkeypatch):
-    monkeypatch.setattr("ascend_xla_backend.calls.MAX_TURNS", 20)
+    monkeypatch.setattr("ascend_xla_backend.calls.MAX_ITERATIONS", 20)
     calls = trace_launches(lambda x: lax.fori_loop(0, 5000, lambda _, x: step(x), x), [X], {}, None)
     assert [count for _, count in tally(calls)] == [5000]
     with pytest.raises(ascend.AscendError, match="20 turns"):

@@ -114,6 +114,26 @@ def test_a_kernel_that_was_edited_in_the_meantime_is_timed_again(compiled):
     assert len(compiled) == 2
 
 
+def test_times_from_another_version_of_the_backend_are_not_reused(compiled, monkeypatch):
+    for version in ("old", "old", "new"):
+        monkeypatch.setattr(sweep, "backend_version", lambda version=version: version)
+        with pytest.raises(KeyboardInterrupt):
+            tune(interrupted, space={"rows": [32, 64]})
+    assert len(compiled) == 2
+
+
+def test_a_schedule_that_is_stored_reaches_a_shape_that_was_already_traced():
+    @jax.jit
+    def rows():
+        return (ascend.tuned("k", {"tokens": 8, "dtype": "f"}) or {"rows": 0})["rows"]
+
+    revisions = [store.revision(), store.revision()]
+    assert rows() == 0
+    save(8, "910B3", 16)
+    assert rows() == 16
+    assert revisions[0] == revisions[1] != store.revision()
+
+
 def test_schedules_that_give_one_kernel_are_timed_once(compiled):
     tune(lambda x, rows: exponential(x, min(rows, 32)), space={"rows": [32, 64, 128]})
     assert len(compiled) == 1

@@ -49,7 +49,7 @@ def translate(closed: Any, wide: Collection[str] = (), unrolled: Collection[str]
     inputs = [_input(number, x.aval) for number, x in enumerate(jaxpr.invars)]
     results = interpret(closed, inputs, translator.apply, translator.constant, Operation())
     outputs = (
-        Maker(x.operation).convert(x, atom.aval.dtype)
+        Maker(x.operation).convert(x, jax_internals.type_of(atom).dtype)
         for x, atom in zip(results, jaxpr.outvars, strict=True)
     )
     captured, kept = tuple(translator.captured), frozenset(translator.kept)

@@ -1,42 +1,73 @@
-"""A Program as a JAX operation."""
+"""Runs a Program on the native emulator, as an XLA custom call."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import AscendError, EmulatorFault
+from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.library import TARGET, load_library
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
 
-_HELD_AS = {"bool": NUMPY["i8"], "uint16": NUMPY["bf16"]}
+_HELD_AS = {"bool": NUMPY["i8"], "uint16": NUMPY["bf16"]}  # the types that a Program has for these
+_LEADING_ARRAYS = 2  # the seed and the constants come before a call's operands
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """The `Runtime` that runs Programs on the host. `shuffle` is as for `emulate`."""
+
+    shuffle: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_seed(self.shuffle)
+
+    def check_platforms(self, platforms: Sequence[str]) -> None:
+        if set(platforms) != {"cpu"}:
+            raise AscendError(
+                "The Ascend emulator runs on the CPU, but this is being compiled for "
+                f"{', '.join(platforms)}.",
+                fix="Set JAX_PLATFORMS=cpu.",
+            )
+
+    def launch(
+        self, program: Program, operands: Sequence[Array], result_types: Sequence[Shaped]
+    ) -> Sequence[Array]:
+        return launch(program, operands, result_types, shuffle=self.shuffle)
 
 
 def launch(
     program: Program,
-    operands: Sequence[Any],
-    result_types: Sequence[Any] | None = None,
+    operands: Sequence[ArrayLike],
+    result_types: Sequence[Shaped] | None = None,
     *,
     shuffle: int | Array | None = None,
     vector_bits: int = 512,
 ) -> Sequence[Array]:
-    """`vector_bits` caps the width of the host's own vector instructions."""
+    """Runs a legal Program as a JAX operation, which may be traced.
+
+    `vector_bits` caps the width of the host's own vector instructions.
+    """
     load_library()
     words, strings = encode(program)
+    if not result_types:
+        result_types = [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results]
     call = jax.ffi.ffi_call(
         TARGET,
-        result_types or [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results],
+        result_types,
         input_output_aliases={
-            2 + program.operands.index(tensor): number
+            _LEADING_ARRAYS + program.operands.index(tensor): number
             for number, tensor in enumerate(program.results)
             if tensor in program.operands
         },
@@ -53,10 +84,10 @@ def launch(
     return results
 
 
-def run(program: Program, *operands: Any, shuffle: int | None = None) -> list[Array]:
+def run(program: Program, *operands: ArrayLike, shuffle: int | None = None) -> list[Array]:
     """Runs a Program, such as one parsed from text, on arrays. `shuffle` is as for `emulate`."""
     require_legal(program)
-    check_seed(shuffle)
+    _check_seed(shuffle)
     if len(operands) != len(program.operands):
         names = ", ".join(tensor.name for tensor in program.operands)
         raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
@@ -73,7 +104,7 @@ def run(program: Program, *operands: Any, shuffle: int | None = None) -> list[Ar
         return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
 
 
-def check_seed(shuffle: object) -> None:
+def _check_seed(shuffle: int | None) -> None:
     if shuffle is not None and not (isinstance(shuffle, int | np.integer) and 0 <= shuffle < 2**31):
         raise AscendError(
             f"shuffle is {shuffle!r}, but a seed is a whole number from 0 to 2^31 - 1."
@@ -92,7 +123,7 @@ def faults_as_errors() -> Iterator[None]:
 
 
 def launches() -> Counter[tuple[str, str]]:
-    """How many times this process has run each kernel on the emulator, by kernel and chip."""
+    """Counts this process's launches on the emulator, by kernel and chip."""
     lines = (
         line.split(" ", 4) for line in load_library().AscendLaunchCounts().decode().splitlines()
     )
