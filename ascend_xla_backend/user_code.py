@@ -20,12 +20,12 @@ def load_function(target: str) -> Function:
         raise AscendError(f"{target} is not file.py:function, module:function or a program's text.")
     first, *rest = name.split(".")
     if where.endswith(".py") and not Path(where).is_file():
-        raise AscendError(f"There is no file {where}. Check the path.")
+        raise AscendError(f"There is no file {where}.", fix="Check the path.")
     sys.path.insert(0, str(Path(where).parent) if where.endswith(".py") else "")
     names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
     function = reduce(lambda x, part: getattr(x, part, None), rest, names.get(first))
     if not callable(function):
-        raise AscendError(f"{where} has no function `{name}`. Check the name.")
+        raise AscendError(f"{where} has no function `{name}`.", fix="Check the name.")
     return function
 
 

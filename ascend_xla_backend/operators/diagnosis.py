@@ -8,12 +8,19 @@ import jax
 
 from ascend_xla_backend.graph.frontend.translate import translate
 from ascend_xla_backend.graph.ir.builder import NARROW
+from ascend_xla_backend.graph.ir.nodes import (
+    ArrangeNode,
+    ConstantNode,
+    InputNode,
+    ReshapeNode,
+    SliceNode,
+)
 from ascend_xla_backend.graph.plan import Plan, make_plan
 from ascend_xla_backend.jaxprs import Operation
 from ascend_xla_backend.operators.accuracy import Case, error_of, runner
 from ascend_xla_backend.operators.float64 import steps_in_float64
 
-_MOVES = ("input", "constant", "arrange", "reshape", "slice")
+_MOVES = (InputNode, ConstantNode, ArrangeNode, ReshapeNode, SliceNode)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ def first_divergence(
     steps, found = steps_in_float64(closed, case.inputs), []
     paths = tuple(operation.path for operation in steps)
     for number, (operation, expected) in enumerate(steps.items()):
-        is_move = all(x.kind in _MOVES for x in plan.graph.results[operation.path])
+        is_move = all(isinstance(x, _MOVES) for x in plan.graph.results[operation.path])
         if is_move and number + 1 < len(steps):
             continue
         probe = make_plan(closed, plan.chip, "probe", wide, operation.path)

@@ -1,79 +1,56 @@
-"""Arrays whose dimensions are named by a kernel's axes."""
+"""Arrays whose dimensions are named by a kernel's loop axes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.graph.ir.affine import Axis
+from ascend_xla_backend.graph.ir.affine import LoopAxis
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The part of an axis that is in hand. `first` is the least that `start` can be."""
+    """The part of an axis that the current code covers. `first` is the least `start` can be."""
 
-    start: Any
+    start: int | Array
     size: int
     first: int
 
     @property
-    def key(self) -> object:
+    def key(self) -> Hashable:
         return (self.first, self.size) if isinstance(self.start, int) else self
 
 
-Pieces = Mapping[Axis, Piece]
+Pieces = Mapping[LoopAxis, Piece]
 
 
 @dataclass(frozen=True)
-class Block:
-    """It has no dimension for an axis along which it is constant, or whose piece has size 1."""
+class NamedBlock:
+    """A traced array with a loop axis for each dimension.
+
+    It has no dimension for an axis along which it is constant, or whose piece has size 1.
+    """
 
     array: Array
-    axes: tuple[Axis, ...]
+    axes: tuple[LoopAxis, ...]
 
-    def astype(self, dtype: Any) -> "Block":
-        return Block(self.array.astype(dtype), self.axes)
+    def astype(self, dtype: np.dtype) -> "NamedBlock":
+        return NamedBlock(self.array.astype(dtype), self.axes)
 
-    def spread(self, axes: Sequence[Axis], pieces: Pieces) -> Array:
-        """With a whole dimension for each of `axes`, in their order."""
+    def spread(self, axes: Sequence[LoopAxis], pieces: Pieces) -> Array:
+        """Broadcasts and transposes it to have a dimension for each of `axes`, in their order."""
         places = [axes.index(axis) for axis in self.axes]
         array = self.array.transpose(np.argsort(places)) if places else self.array
         return lax.broadcast_in_dim(array, [pieces[axis].size for axis in axes], sorted(places))
 
 
-def present(axes: Sequence[Axis], pieces: Pieces) -> tuple[Axis, ...]:
+def present(axes: Sequence[LoopAxis], pieces: Pieces) -> tuple[LoopAxis, ...]:
+    """Returns the axes that a block has a dimension for."""
     return tuple(axis for axis in axes if pieces[axis].size > 1)
 
 
-def squeezed(array: Array, axes: Sequence[Axis | None]) -> Block:
+def squeezed(array: Array, axes: Sequence[LoopAxis | None]) -> NamedBlock:
+    """Names an array's dimensions, and drops those of size 1."""
     kept = [(axis, n) for axis, n in zip(axes, array.shape, strict=True) if axis and n > 1]
-    return Block(array.reshape([n for _, n in kept]), tuple(axis for axis, _ in kept))
-
-
-@dataclass(frozen=True)
-class Combination:
-    pair: Callable[[Array, Array], Array]
-    reduce: Callable[..., Array]
-    neutral: Callable[[Any], Any]  # from the dtype
-
-
-def _extreme(sign: int) -> Callable[[Any], Any]:
-    def neutral(dtype: Any) -> Any:
-        if jnp.issubdtype(dtype, jnp.integer):
-            return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
-        return sign > 0 if dtype == np.bool_ else sign * np.inf
-
-    return neutral
-
-
-COMBINATIONS = {
-    "sum": Combination(lax.add, lax.reduce_sum, lambda _: 0),
-    "prod": Combination(lax.mul, lax.reduce_prod, lambda _: 1),
-    "max": Combination(lax.max, lax.reduce_max, _extreme(-1)),
-    "min": Combination(lax.min, lax.reduce_min, _extreme(1)),
-    "and": Combination(lax.bitwise_and, lax.reduce_and, lambda _: True),
-    "or": Combination(lax.bitwise_or, lax.reduce_or, lambda _: False),
-}
+    return NamedBlock(array.reshape([n for _, n in kept]), tuple(axis for axis, _ in kept))

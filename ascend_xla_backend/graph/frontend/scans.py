@@ -1,49 +1,76 @@
-"""A scan's nodes: as a loop, or as a copy of its body for each turn."""
+"""Translates a scan: into a loop, or unrolled into a copy of its body for each iteration."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from ascend_xla_backend.graph.ir.builder import Maker
-from ascend_xla_backend.graph.ir.nodes import Dimension, Node, Scan
+from ascend_xla_backend.graph.ir.builder import NodeBuilder
+from ascend_xla_backend.graph.ir.nodes import (
+    CarryNode,
+    Dimension,
+    ElementNode,
+    FinalNode,
+    Node,
+    Scan,
+    StackedNode,
+)
 
-# From the carries and the turn's slices, to the next carries and the turn's results.
-Turn = Callable[[list[Node], list[Node]], list[Node]]
+# From the carries and an iteration's slices, to the next carries and the iteration's results.
+ScanBody = Callable[[list[Node], list[Node]], list[Node]]
 
 
 def as_loop(
-    maker: Maker, turn: Turn, initial: list[Node], inputs: list[Node], length: int, reverse: bool
+    builder: NodeBuilder,
+    body: ScanBody,
+    initial: list[Node],
+    sequences: list[Node],
+    length: int,
+    reverse: bool,
 ) -> list[Node]:
-    scan = Scan(maker.operation, Dimension(length), reverse, initial)
-
-    def within(node: Node, owner: Scan | None) -> Node:
-        return replace(node, scan=owner)
-
+    """Returns a scan's results, with its body translated once."""
+    scan = Scan(builder.operation, Dimension(length), reverse, initial)
     for number, x in enumerate(initial):
-        scan.states.append(within(maker.node("state", [], x.dimensions, x.dtype, number), scan))
-    elements = [within(maker.node("element", [x], x.dimensions[1:], x.dtype), scan) for x in inputs]
-    results = turn(scan.states, elements)
+        carry = CarryNode(*builder.fields([], x.dimensions, x.dtype), number)
+        scan.carries.append(replace(carry, scan=scan))
+    elements: list[Node] = []
+    for x in sequences:
+        element = ElementNode(*builder.fields([x], x.dimensions[1:], x.dtype))
+        elements.append(replace(element, scan=scan))
+
+    results = body(scan.carries, elements)
     scan.updates = results[: len(initial)]
-    for x in inputs:
+    for x in sequences:
         scan.time.join(x.dimensions[0])
-    for state, update in zip(scan.states, scan.updates, strict=True):
-        for old, new in zip(state.dimensions, update.dimensions, strict=True):
+    for before, after in zip(scan.carries, scan.updates, strict=True):
+        for old, new in zip(before.dimensions, after.dimensions, strict=True):
             old.join(new)
-    outputs = [maker.node("final", [x], x.dimensions, x.dtype, scan) for x in scan.states]
+
+    outputs: list[Node] = []
+    for x in scan.carries:
+        outputs.append(FinalNode(*builder.fields([x], x.dimensions, x.dtype), scan))
     for x in results[len(initial) :]:
-        outputs.append(maker.node("stacked", [x], (scan.time, *x.dimensions), x.dtype, scan))
-    return [within(x, None) for x in outputs]
+        outputs.append(StackedNode(*builder.fields([x], (scan.time, *x.dimensions), x.dtype), scan))
+    return [replace(x, scan=None) for x in outputs]
 
 
-def as_copies(
-    maker: Maker, turn: Turn, states: list[Node], inputs: list[Node], length: int, reverse: bool
+def unrolled(
+    builder: NodeBuilder,
+    body: ScanBody,
+    initial: list[Node],
+    sequences: list[Node],
+    length: int,
+    reverse: bool,
 ) -> list[Node]:
-    def element(x: Node, time: int) -> Node:
-        starts = time, *[0] * (len(x.shape) - 1)
-        return maker.reshape(maker.slice(x, (1, *x.shape[1:]), starts, None), x.shape[1:])
+    """Returns a scan's results, with its body translated for each iteration."""
 
-    rows, step = [], -1 if reverse else 1
+    def element(x: Node, time: int) -> Node:
+        starts = [time] + [0] * (len(x.shape) - 1)
+        return builder.reshape(builder.slice(x, (1, *x.shape[1:]), starts, None), x.shape[1:])
+
+    carries = initial
+    rows = []
+    step = -1 if reverse else 1
     for time in range(length)[::step]:
-        results = turn(states, [element(x, time) for x in inputs])
-        states = results[: len(states)]
-        rows.append([maker.reshape(x, (1, *x.shape)) for x in results[len(states) :]])
-    return states + [maker.concatenate(parts, 0) for parts in zip(*rows[::step], strict=True)]
+        results = body(carries, [element(x, time) for x in sequences])
+        carries = results[: len(carries)]
+        rows.append([builder.reshape(x, (1, *x.shape)) for x in results[len(carries) :]])
+    return carries + [builder.concatenate(parts, 0) for parts in zip(*rows[::step], strict=True)]

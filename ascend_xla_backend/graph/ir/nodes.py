@@ -1,37 +1,41 @@
-"""A function as a graph of a few kinds of operation on whole tensors."""
+"""The graph: a function as a few kinds of operation on whole tensors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any, Literal
+from typing import ClassVar, Protocol
 
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.jaxprs import Operation
 
-Kind = Literal[
-    "input",  # attribute: its place among the graph's inputs
-    "constant",  # attribute: a NumPy scalar
-    "iota",  # attribute: the dimension that it counts along
-    "map",  # elementwise; attribute: a function of blocks
-    "arrange",  # transposes and broadcasts; attribute: where each of the operand's dimensions goes
-    "reshape",
-    "slice",  # attribute: (start, stride) for each dimension
-    "concatenate",  # attribute: the dimension
-    "reduce",  # attribute: (a name in COMBINATIONS, dimensions)
-    "dot",  # attribute: dot_general's dimension numbers
-    "along",  # needs all of one dimension at once; attribute: (function(block, axis), dimension)
-    "state",  # a scan's carry as a turn begins; attribute: its number
-    "element",  # a turn's slice of the operand
-    "stacked",  # the operand from every turn; attribute: the Scan
-    "final",  # the operand, a state, after the last turn; attribute: the Scan
-]
-COSTLY: tuple[Kind, ...] = ("reduce", "dot", "along")
+# As for `lax.dot_general`: both operands' contracted dimensions, then their batch dimensions.
+DotNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """An elementwise function of blocks. Later stages recognise it by its name."""
+
+    name: str
+    function: Callable[..., Array]
+
+
+class AxisFunction(Protocol):
+    """A function that needs the whole of one axis at once, as a cumulative sum does."""
+
+    def __call__(self, x: Array, /, *, axis: int) -> Array: ...
 
 
 @dataclass(eq=False)
 class Dimension:
-    """Dimensions that an operation lines up are joined, so that they get the same loop."""
+    """A dimension of a tensor, as a member of a union-find set.
+
+    Dimensions that an operation lines up are joined, so that they get the same loop.
+    """
 
     size: int
     _parent: "Dimension | None" = None
@@ -50,38 +54,150 @@ class Dimension:
 
 @dataclass(eq=False)
 class Scan:
+    """A `lax.scan` that is kept as a loop. The three lists have an entry for each carry."""
+
     operation: Operation
     time: Dimension
     reverse: bool
     initial: list["Node"]
-    states: list["Node"] = field(default_factory=list)
+    carries: list["Node"] = field(default_factory=list)
     updates: list["Node"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    kind: Kind
+    """A tensor, and the operation that makes it from its operands."""
+
     operands: tuple["Node", ...]
     dimensions: tuple[Dimension, ...]
     dtype: np.dtype
-    attribute: Any
-    operation: Operation
-    scan: Scan | None = None  # if it differs from turn to turn of one
+    operation: Operation  # of the user's function
+    scan: Scan | None  # the one from whose iterations it takes a different value, if any
+
+    is_costly: ClassVar[bool] = False  # whether fusion should avoid computing it twice
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(x.size for x in self.dimensions)
+        return tuple(dimension.size for dimension in self.dimensions)
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class InputNode(Node):
+    """An argument of the function, or an array that it closes over."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConstantNode(Node):
+    """A tensor that is filled with one value."""
+
+    value: np.ndarray  # of no dimensions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IotaNode(Node):
+    """Each element's position along one axis."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapNode(Node):
+    """An elementwise function of its operands."""
+
+    function: Elementwise
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ArrangeNode(Node):
+    """A transpose, a broadcast, or both."""
+
+    places: tuple[int, ...]  # where each of the operand's dimensions goes
+
+
+class ReshapeNode(Node):
+    """The operand's elements, in order, in another shape."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SliceNode(Node):
+    """A strided slice with constant bounds."""
+
+    steps: tuple[tuple[int, int], ...]  # the start and the stride along each dimension
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConcatenateNode(Node):
+    """Its operands, joined along one axis."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReduceNode(Node):
+    """A reduction over some axes."""
+
+    reducer: str  # a key of REDUCERS
+    axes: tuple[int, ...]
+
+    is_costly = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DotNode(Node):
+    """A `dot_general` that runs on the cube."""
+
+    numbers: DotNumbers
+
+    is_costly = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AlongNode(Node):
+    """A function that is applied along the whole of one axis."""
+
+    function: AxisFunction
+    axis: int
+
+    is_costly = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CarryNode(Node):
+    """One of a scan's carries, as an iteration begins."""
+
+    number: int
+
+
+class ElementNode(Node):
+    """The slice of the operand that one iteration of a scan takes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanResultNode(Node):
+    """A result of a scan, seen from outside it."""
+
+    loop: Scan
+
+
+class StackedNode(ScanResultNode):
+    """The operand's value in every iteration."""
+
+
+class FinalNode(ScanResultNode):
+    """The operand, which is a carry, after the last iteration."""
+
+
 @dataclass(frozen=True)
 class Graph:
-    """`captured` are the closed-over arrays, which follow the arguments among the inputs."""
+    """A whole function."""
 
     outputs: tuple[Node, ...]
-    captured: tuple[Any, ...]
+    captured: tuple[ArrayLike, ...]  # closed-over arrays, which follow the arguments as inputs
     kept: frozenset[Node]  # results that must be stored, since their users would serialise them
     results: dict[str, list[Node]]  # of each operation outside a scan, by its path

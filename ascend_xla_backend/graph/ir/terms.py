@@ -1,100 +1,167 @@
-"""What a kernel computes, in index notation: each term is a value for every point of its axes.
+"""What a kernel computes, in index notation: a term has a value at every point of its loop axes.
 
 Transposes, broadcasts, slices and reshapes are gone: they have become the indices of loads.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from ascend_xla_backend.graph.ir.affine import Axis, Index
-from ascend_xla_backend.graph.ir.nodes import Node, Scan
-
-TermKind = Literal[
-    "load",  # attribute: an Access
-    "state",  # attribute: an Access to a carry
-    "constant",
-    "position",  # attribute: an Affine
-    "map",  # attribute: an Elementwise
-    "choose",  # attribute: (axis, the range of it that each operand fills)
-    "reduce",  # attribute: a name in COMBINATIONS
-    "dot",
-    "along",  # attribute: (function, the result's axis)
-]
+from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex
+from ascend_xla_backend.graph.ir.nodes import AxisFunction, Elementwise, Node, Scan
 
 
 @dataclass(frozen=True)
-class Access:
-    """Elements of a stored node, seen in `shape`."""
+class TensorAccess:
+    """Elements of a stored node, which is viewed in `shape`."""
 
     node: Node
     shape: tuple[int, ...]
-    index: Index
+    index: MultiIndex
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """It varies along `axes`, and consumes its operands' `bound` axes."""
+    """An expression inside a loop nest."""
 
-    kind: TermKind
     operands: tuple["Term", ...]
-    axes: tuple[Axis, ...]
-    bound: tuple[Axis, ...]
+    axes: tuple[LoopAxis, ...]  # the free axes, along which it varies
+    bound: tuple[LoopAxis, ...]  # the axes of its operands that it consumes
     dtype: np.dtype
-    attribute: Any
-    node: Node
+    node: Node  # what it was made from
+
+    is_costly: ClassVar[bool] = False
 
     @property
-    def name(self) -> str:
-        """Of its function, for a map or a reduction."""
-        return self.attribute.name if self.kind == "map" else self.attribute
+    def key(self) -> tuple[Hashable, ...]:
+        """What equal terms share, for hash-consing. A costly one equals only its own node's."""
+        fields = vars(self) | {"node": self.node if self.is_costly else None}
+        values = (x.tobytes() if isinstance(x, np.ndarray) else x for x in fields.values())
+        return type(self), *values
 
     def is_map(self, *names: str) -> bool:
-        return self.kind == "map" and self.name in names
+        """Whether it applies one of these elementwise functions."""
+        return isinstance(self, MapTerm) and self.function.name in names
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoadTerm(Term):
+    """Elements of an input, or of an earlier kernel's result."""
+
+    access: TensorAccess
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CarryTerm(Term):
+    """Elements of a scan's carry."""
+
+    access: TensorAccess
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConstantTerm(Term):
+    """One value."""
+
+    value: np.ndarray  # of no dimensions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PositionTerm(Term):
+    """The value of an index."""
+
+    position: AffineIndex
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapTerm(Term):
+    """An elementwise function of its operands."""
+
+    function: Elementwise
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ChooseTerm(Term):
+    """A concatenation: each operand supplies one range of an axis."""
+
+    axis: LoopAxis
+    ranges: tuple[range, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FoldTerm(Term):
+    """A reduction or a matmul. It can be accumulated block by block along its bound axes."""
+
+    reducer: str  # a key of REDUCERS
+
+    is_costly = True
+
+
+class ReduceTerm(FoldTerm):
+    """A reduction of its operand."""
+
+
+class DotTerm(FoldTerm):
+    """The sum of the products of its two operands."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AlongTerm(Term):
+    """A function of the whole of its one bound axis."""
+
+    function: AxisFunction
+    result_axis: LoopAxis | None  # takes that axis's place, unless the result has one element
+
+    is_costly = True
+
+
+_Kind = TypeVar("_Kind", bound=Term)
 
 
 @dataclass(frozen=True)
 class Store:
-    access: Access
+    """An assignment of a term to the elements of a stored node."""
+
+    access: TensorAccess
     value: Term
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A scan as a loop along `time`: the stores to its carries before it, and in each turn."""
+    """A scan as a loop along `time`: the stores to its carries before it, and in each iteration."""
 
     scan: Scan
-    time: Axis
+    time: LoopAxis
     initial: tuple[Store, ...]
     updates: tuple[Store, ...]
 
 
 @dataclass(frozen=True)
-class Nest:
-    """One kernel. Its `parallel` axes may be dealt out to the cores."""
+class LoopNest:
+    """What one kernel computes. Its `parallel` axes may be dealt out to the cores."""
 
     stores: tuple[Store, ...]
     recurrence: Recurrence | None
-    parallel: tuple[Axis, ...]
+    parallel: tuple[LoopAxis, ...]
 
     @property
     def all_stores(self) -> tuple[Store, ...]:
+        """Its stores, with those to a scan's carries."""
         loop = self.recurrence
         return self.stores + (loop.initial + loop.updates if loop else ())
 
     @cached_property
     def terms(self) -> list[Term]:
-        return below(store.value for store in self.all_stores)
+        return topological_order(store.value for store in self.all_stores)
 
-    def of_kind(self, *kinds: TermKind) -> list[Term]:
-        return [term for term in self.terms if term.kind in kinds]
+    def terms_of(self, kind: type[_Kind]) -> list[_Kind]:
+        return [term for term in self.terms if isinstance(term, kind)]
 
 
-def below(terms: Iterable[Term]) -> list[Term]:
-    """Them and all that they are made from, each after its operands."""
+def topological_order(terms: Iterable[Term]) -> list[Term]:
+    """Returns these terms and all that they are made from, each after its operands."""
     found: dict[Term, None] = {}
 
     def visit(term: Term) -> None:
@@ -108,25 +175,34 @@ def below(terms: Iterable[Term]) -> list[Term]:
     return list(found)
 
 
-def distinct(*groups: Sequence[Axis]) -> tuple[Axis, ...]:
+def distinct(*groups: Sequence[LoopAxis]) -> tuple[LoopAxis, ...]:
+    """Returns each axis of these groups once, in order."""
     return tuple(dict.fromkeys(axis for group in groups for axis in group))
 
 
 def without_casts(term: Term) -> Term:
-    """Those between floating-point types."""
-    while term.is_map("convert", "copy") and term.operands[0].dtype.kind not in "iub":
-        if term.dtype.kind in "iub":
+    """Looks through conversions between floating-point types."""
+    while term.is_map("convert", "copy"):
+        [operand] = term.operands
+        if term.dtype.kind in "iub" or operand.dtype.kind in "iub":
             break
-        [term] = term.operands
+        term = operand
     return term
 
 
-def peak_of(weights: Term, bound: Sequence[Axis]) -> Term | None:
-    """The maximum in exp(x - max(x)), if `weights` is that. A sum of those needs only one pass."""
+def softmax_maximum(weights: Term, bound: Sequence[LoopAxis]) -> ReduceTerm | None:
+    """Returns the maximum in exp(x - max(x)) over the one axis `bound`, if `weights` is that.
+
+    A sum of such weights needs only one pass over x: the online softmax of Milakov and Gimelshein
+    (arXiv:1805.02867).
+    """
     weights = without_casts(weights)
     if not (weights.is_map("exp") and weights.operands[0].is_map("sub")):
         return None
-    x, peak = weights.operands[0].operands
-    peak = peak.operands[0] if peak.is_map("copy") else peak
-    is_peak = (peak.kind, peak.attribute, peak.operands) == ("reduce", "max", (x,))
-    return peak if is_peak and peak.bound == tuple(bound) and len(bound) == 1 else None
+    x, maximum = weights.operands[0].operands
+    if maximum.is_map("copy"):
+        [maximum] = maximum.operands
+    if not isinstance(maximum, ReduceTerm) or maximum.reducer != "max":
+        return None
+    is_over_bound = len(bound) == 1 and maximum.bound == tuple(bound)
+    return maximum if maximum.operands == (x,) and is_over_bound else None

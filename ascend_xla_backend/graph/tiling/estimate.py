@@ -1,154 +1,234 @@
-"""A rough cost of a kernel under many tilings at once, as arithmetic on arrays."""
+"""Estimates a kernel's cycles under many tilings at once, as arithmetic on arrays.
+
+The estimate only ranks tilings, and is not the timing model. Its costs are `chip.estimates`.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import reduce
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.graph.ir.affine import Affine, Axis, axes_of
-from ascend_xla_backend.graph.ir.terms import Access, Term
+from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, axes_of
+from ascend_xla_backend.graph.ir.terms import (
+    AlongTerm,
+    ConstantTerm,
+    DotTerm,
+    FoldTerm,
+    LoadTerm,
+    MapTerm,
+    ReduceTerm,
+    TensorAccess,
+    Term,
+)
 from ascend_xla_backend.graph.tiling.loops import Loops
 
-MAX_PIECES = 500  # instructions, roughly, beyond which compiling is slow
+MAX_INSTRUCTIONS = 500  # roughly, beyond which compiling is slow
 
-# Rough costs in cycles. They only rank tilings, and are not the timing model.
-_START_UP, _TRANSFER, _TURN, _ROUND_TRIP = 40, 120, 400, 1500
-_LANES, _VECTOR_RATE, _CUBE_RATE, _SHORT_ROW = 64, 40, 64, 256
-_PIECE_ROWS = 32
-_STATE_COPIES = 4  # the state itself, and what a turn makes of it
-_EFFORT = dict.fromkeys(("tanh", "erf", "erfc", "pow", "log1p", "expm1"), 16) | {"logistic": 4}
+_LANES = 64  # float32 elements in one repeat of the vector unit
+_REDUCED_ROWS = 32  # that the kernel compiler holds at once, when it reduces along rows
+_CARRY_COPIES = 4  # the carry itself, and what an iteration makes of it
+# The instructions that the kernel compiler expands a function into, where that is more than one.
+_EXPANSIONS = {
+    "tanh": 16,
+    "erf": 16,
+    "erfc": 16,
+    "pow": 16,
+    "log1p": 16,
+    "expm1": 16,
+    "logistic": 4,
+}
 
-Sizes = Mapping[Axis, Any]  # each an array, with one entry for each candidate
-
-
-def estimate(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
-    """In cycles, for the core that takes the most steps."""
-    nest, passes = loops.nest, _passes(loops)
-    trips = {axis: np.ceil(axis.size / sizes[axis]) for axis in loops.axes}
-
-    def repeats(axes: Sequence[Axis], term: Term | None = None) -> Any:
-        """In one step. An axis that is whole needs only one pass."""
-        counts = {x: max(len(passes[term][x]), 1) if term else 1 for x in axes}
-        looped = (axis for axis in axes if axis not in nest.parallel)
-        return _product(np.where(trips[x] > 1, trips[x] * counts[x], 1) for x in looped)
-
-    cube: Any = 0.0
-    costs = []  # on a vector core: cycles, instructions and how often
-    for term in nest.of_kind("dot"):
-        cycles, pieces = _matmul(term, loops, sizes)
-        cube += cycles * repeats(term.axes + term.bound, term)
-        costs.append((_ROUND_TRIP, pieces, repeats(term.axes + term.bound, term)))
-    for term in (x for x in loops.on_vector_cores if x.kind != "constant"):
-        cycles, pieces = _on_vector_core(term, loops, sizes)
-        costs.append(
-            (cycles + _TURN * bool(term.bound), pieces, repeats(term.axes + term.bound, term))
-        )
-    for store in nest.stores if loops.on_vector_cores else ():
-        costs.append((*_transfer(store.access, sizes), repeats(axes_of(store.access.index))))
-
-    steps = _product(trips[axis] for axis in nest.parallel)
-    vector = sum((cycles * times for cycles, _, times in costs), _TURN) * bool(
-        loops.on_vector_cores
-    )
-    vector = vector * _spills(loops, sizes, chip) * np.ceil(steps / (2 * chip.groups))
-    cube = cube * np.ceil(steps / chip.groups)
-    overlapped = np.maximum(cube, vector) + 0.5 * np.minimum(cube, vector)
-
-    # Tails and edges copy the code.
-    irregular = [axis for axis in loops.tiled if axis not in loops.regular]
-    copies = _product(1 + (x.size % sizes[x] > 0) + bool(loops.edges(x)) for x in irregular)
-    code = copies * sum(pieces for _, pieces, _ in costs) / MAX_PIECES
-    return overlapped * np.maximum(1, code) * copies**0.1
+PerTiling = np.ndarray | float  # an entry for each candidate, or one number for them all
 
 
-def _spills(loops: Loops, sizes: Sizes, chip: Chip) -> Any:
-    """A factor for what will not stay in the Unified Buffer: reduced rows, and a scan's state."""
-    nest, room, held = loops.nest, chip.capacity("UB"), 1.0
-    for term in nest.of_kind("reduce", "along"):
-        axes = loops.ordered(term.axes + term.bound)
-        _, rows, columns = _tiles(axes, sizes)
-        rows = np.minimum(rows, _PIECE_ROWS) if axes[-1] in term.bound else rows
-        held = np.maximum(held, 4 * rows * columns)
-    carries = (axes_of(x.access.index) for x in nest.recurrence.updates) if nest.recurrence else ()
-    state = sum(4 * _product(sizes[axis] for axis in axes) for axes in carries)
-    factor = 1 + 0.3 * np.maximum(0, np.log2(2.5 * held / room))
-    return factor * np.where(_STATE_COPIES * state > room, 2, 1)
+class _Work(NamedTuple):
+    """The cost of computing one block, once."""
+
+    cycles: PerTiling
+    instructions: PerTiling
 
 
-def _product(values: Any) -> Any:
-    return reduce(np.multiply, values, 1.0)
+class _Tiles(NamedTuple):
+    """A block as the kernel compiler holds it: `number` matrices of `rows` by `columns`."""
+
+    number: PerTiling
+    rows: PerTiling
+    columns: PerTiling
+
+    @property
+    def instructions(self) -> PerTiling:
+        """The pieces that it is split into, each of which takes an instruction."""
+        least = np.ceil(self.rows / 128) * np.ceil(self.columns / 2048)
+        return self.number * np.maximum(least, np.ceil(self.rows * self.columns / 8192))
 
 
-def _tiles(axes: Sequence[Axis], sizes: Sizes) -> tuple[Any, Any, Any]:
-    """A block as the compiler holds it: how many tiles, and their rows and columns."""
-    count: Any = 1.0
-    rows = columns = count
-    for size in (sizes[axis] for axis in reversed(axes)):
-        count = np.where(rows > 1, count * size, count)
-        rows = np.where((columns > 1) & (rows == 1), size, rows)
-        columns = np.where(columns == 1, size, columns)
-    return count, rows, columns
+def estimate(loops: Loops, sizes: Mapping[LoopAxis, PerTiling], chip: Chip) -> PerTiling:
+    """Returns the cycles of the core that takes the most steps, with `sizes` as block sizes."""
+    return _Estimator(loops, sizes, chip).total()
 
 
-def _pieces(count: Any, rows: Any, columns: Any) -> Any:
-    least = np.ceil(rows / 128) * np.ceil(columns / 2048)
-    return count * np.maximum(least, np.ceil(rows * columns / 8192))
+@dataclass(frozen=True)
+class _Estimator:
+    loops: Loops
+    sizes: Mapping[LoopAxis, PerTiling]
+    chip: Chip
+
+    def total(self) -> PerTiling:
+        loops = self.loops
+        costs = self.chip.estimates
+        cube: PerTiling = 0.0
+        on_vector: list[tuple[_Work, PerTiling]] = []  # each with how often a step does it
+        for dot in loops.nest.terms_of(DotTerm):
+            work = self._matmul(dot)
+            times = self._repeats(dot.axes + dot.bound, dot)
+            cube = cube + work.cycles * times
+            on_vector.append((_Work(costs.tiling_round_trip_cycles, work.instructions), times))
+        for term in loops.on_vector_cores:
+            if not isinstance(term, ConstantTerm):
+                cycles, instructions = self._on_vector_core(term)
+                overhead = costs.tiling_iteration_cycles if term.bound else 0
+                times = self._repeats(term.axes + term.bound, term)
+                on_vector.append((_Work(cycles + overhead, instructions), times))
+        vector: PerTiling = 0.0
+        if loops.on_vector_cores:
+            for store in loops.nest.stores:
+                times = self._repeats(axes_of(store.access.index))
+                on_vector.append((self._transfer(store.access), times))
+            vector = costs.tiling_iteration_cycles
+            for work, times in on_vector:
+                vector = vector + work.cycles * times
+
+        steps = _product(self._trip_count(axis) for axis in loops.nest.parallel)
+        vector = vector * self._spill_factor() * np.ceil(steps / (2 * self.chip.groups))
+        cube = cube * np.ceil(steps / self.chip.groups)
+        overlapped = np.maximum(cube, vector) + 0.5 * np.minimum(cube, vector)
+
+        copies = self._code_copies()
+        code = copies * sum(work.instructions for work, _ in on_vector) / MAX_INSTRUCTIONS
+        return overlapped * np.maximum(1, code) * copies**0.1
+
+    def _trip_count(self, axis: LoopAxis) -> PerTiling:
+        return np.ceil(axis.size / self.sizes[axis])
+
+    def _repeats(self, axes: Sequence[LoopAxis], term: Term | None = None) -> PerTiling:
+        """Returns how often one step computes a block. An untiled axis needs only one pass."""
+        factors = []
+        for axis in axes:
+            if axis not in self.loops.nest.parallel:
+                trips = self._trip_count(axis)
+                passes = max(len(self._passes[term][axis]), 1) if term else 1
+                factors.append(np.where(trips > 1, trips * passes, 1))
+        return _product(factors)
+
+    @cached_property
+    def _passes(self) -> dict[Term, dict[LoopAxis, set[Term | None]]]:
+        """The loops in which each term is computed, along each of its axes.
+
+        A loop is named by the reduction that runs it, or by None if the stores do.
+        """
+        found: dict[Term, dict[LoopAxis, set[Term | None]]] = defaultdict(lambda: defaultdict(set))
+        for store in self.loops.nest.all_stores:
+            for axis in store.value.axes:
+                found[store.value][axis].add(None)
+        for term in reversed(self.loops.nest.terms):
+            owner = self.loops.online_sums.get(term, term) if isinstance(term, FoldTerm) else term
+            for operand in term.operands:
+                for axis in operand.axes:
+                    found[operand][axis] |= {owner} if axis in term.bound else found[term][axis]
+        return found
+
+    def _code_copies(self) -> PerTiling:
+        """Returns how many times the body is emitted: again for each tail and each edge."""
+        loops = self.loops
+        irregular = (axis for axis in loops.tiled if axis not in loops.regular)
+        return _product(1 + (x.size % self.sizes[x] > 0) + bool(loops.edges(x)) for x in irregular)
+
+    def _spill_factor(self) -> PerTiling:
+        """Returns the slowdown if reduced rows or a scan's carries overflow the Unified Buffer."""
+        nest = self.loops.nest
+        capacity = self.chip.capacity("UB")
+        held: PerTiling = 1.0
+        for term in (*nest.terms_of(ReduceTerm), *nest.terms_of(AlongTerm)):
+            axes = self.loops.ordered(term.axes + term.bound)
+            _, rows, columns = self._tiles(axes)
+            if axes[-1] in term.bound:
+                rows = np.minimum(rows, _REDUCED_ROWS)
+            held = np.maximum(held, 4 * rows * columns)
+        updates = nest.recurrence.updates if nest.recurrence else ()
+        carried = sum(4 * self._elements(axes_of(store.access.index)) for store in updates)
+        factor = 1 + 0.3 * np.maximum(0, np.log2(2.5 * held / capacity))
+        return factor * np.where(_CARRY_COPIES * carried > capacity, 2, 1)
+
+    def _elements(self, axes: Sequence[LoopAxis]) -> PerTiling:
+        return _product(self.sizes[axis] for axis in axes)
+
+    def _tiles(self, axes: Sequence[LoopAxis]) -> _Tiles:
+        number: PerTiling = 1.0
+        rows = columns = number
+        for axis in reversed(axes):
+            size = self.sizes[axis]
+            number = np.where(rows > 1, number * size, number)
+            rows = np.where((columns > 1) & (rows == 1), size, rows)
+            columns = np.where(columns == 1, size, columns)
+        return _Tiles(number, rows, columns)
+
+    def _transfer(self, access: TensorAccess) -> _Work:
+        costs = self.chip.estimates
+        axes = axes_of(access.index)
+        tiles = self._tiles(axes)
+        inner = [x for x, size in zip(access.index, access.shape, strict=True) if size > 1][-1:]
+        is_contiguous = any(stride == 1 for x in inner for _, stride in x.strides)
+        run = self.sizes[axes[-1]] if is_contiguous else 1.0
+        run_bytes = np.maximum(run * access.node.dtype.itemsize, costs.tiling_short_row_bytes)
+        moved = tiles.number * tiles.rows * tiles.columns / run * run_bytes
+        instructions = np.where(run > 1, tiles.instructions, 2 * tiles.number * tiles.rows)
+        start_up = instructions * costs.tiling_transfer_cycles
+        return _Work(start_up + moved / costs.tiling_vector_load_rate, instructions)
+
+    def _on_vector_core(self, term: Term) -> _Work:
+        if isinstance(term, LoadTerm):
+            return self._transfer(term.access)
+        if isinstance(term, DotTerm):  # its result comes through the workspace
+            axes = self.loops.ordered(term.axes)
+            shape = tuple(axis.size for axis in axes)
+            return self._transfer(TensorAccess(term.node, shape, tuple(map(AffineIndex.of, axes))))
+        if isinstance(term, MapTerm):
+            expansion = _EXPANSIONS.get(term.function.name, 1)
+        elif isinstance(term, AlongTerm):
+            expansion = 3 * term.bound[0].size.bit_length()
+        else:
+            expansion = 3
+        tiles = self._tiles(self.loops.ordered(term.axes + term.bound))
+        instructions = tiles.instructions * expansion
+        repeats = tiles.number * tiles.rows * (np.ceil(tiles.columns / _LANES) + 0.5)
+        start_up = instructions * self.chip.estimates.tiling_start_up_cycles
+        return _Work(start_up + 1.5 * expansion * repeats, instructions)
+
+    def _matmul(self, term: DotTerm) -> _Work:
+        """Costs a matmul. The cube loads both factors again for each tile of up to 128 by 256."""
+
+        def side(axes: set[LoopAxis]) -> PerTiling:
+            return self.sizes[self.loops.ordered(tuple(axes))[-1]] if axes else 1.0
+
+        costs = self.chip.estimates
+        left, right = term.operands
+        m = side(set(left.axes) - set(right.axes))
+        n = side(set(right.axes) - set(left.axes))
+        k = side(set(term.bound))
+        matmuls = self._elements(term.axes + term.bound) / (m * n * k)
+        m, n, k = (np.ceil(size / 16) * 16 for size in (m, n, k))
+        width = left.dtype.itemsize
+        row_bytes = np.maximum(k * width, costs.tiling_short_row_bytes)
+        loaded = (m * np.ceil(n / 256) + n * np.ceil(m / 128)) * row_bytes
+        arithmetic = m * n * k * width**2 / 16384  # one product of 16-bit fractals a cycle
+        cycles = np.maximum(arithmetic, loaded / costs.tiling_cube_load_rate) + m * n / 16
+        return _Work(matmuls * (cycles + costs.tiling_iteration_cycles), matmuls * 8)
 
 
-def _transfer(access: Access, sizes: Sizes) -> tuple[Any, Any]:
-    """Cycles and instructions."""
-    axes = axes_of(access.index)
-    count, rows, columns = _tiles(axes, sizes)
-    inner = [x for x, size in zip(access.index, access.shape, strict=True) if size > 1][-1:]
-    is_adjacent = any(stride == 1 for x in inner for _, stride in x.strides)
-    run = sizes[axes[-1]] if is_adjacent else 1.0
-    bytes_ = count * rows * columns / run * np.maximum(run * access.node.dtype.itemsize, _SHORT_ROW)
-    pieces = np.where(run > 1, _pieces(count, rows, columns), 2 * count * rows)
-    return pieces * _TRANSFER + bytes_ / _VECTOR_RATE, pieces
-
-
-def _on_vector_core(term: Term, loops: Loops, sizes: Sizes) -> tuple[Any, Any]:
-    if term.kind == "load":
-        return _transfer(term.attribute, sizes)
-    if term.kind == "dot":  # its result comes through the workspace
-        axes = loops.ordered(term.axes)
-        shape, index = tuple(x.size for x in axes), tuple(map(Affine.of, axes))
-        return _transfer(Access(term.node, shape, index), sizes)
-    count, rows, columns = _tiles(loops.ordered(term.axes + term.bound), sizes)
-    effort = _EFFORT.get(term.name, 1) if term.kind == "map" else 3
-    if term.kind == "along":
-        effort = 3 * term.bound[0].size.bit_length()
-    pieces = _pieces(count, rows, columns) * effort
-    repeats = count * rows * (np.ceil(columns / _LANES) + 0.5)
-    return pieces * _START_UP + 1.5 * effort * repeats, pieces
-
-
-def _matmul(term: Term, loops: Loops, sizes: Sizes) -> tuple[Any, Any]:
-    """The cube works in tiles of up to 128 by 256, and loads both factors for each."""
-    left, right = term.operands
-    sides = [
-        loops.ordered((*(set(a.axes) - set(b.axes)),)) for a, b in ((left, right), (right, left))
-    ]
-    m, n, k = (sizes[x[-1]] if x else 1.0 for x in (*sides, loops.ordered(term.bound)))
-    count = _product(sizes[axis] for axis in term.axes + term.bound) / (m * n * k)
-    m, n, k = (np.ceil(x / 16) * 16 for x in (m, n, k))
-    width = left.dtype.itemsize
-    loaded = (m * np.ceil(n / 256) + n * np.ceil(m / 128)) * np.maximum(k * width, _SHORT_ROW)
-    cycles = np.maximum(m * n * k * width**2 / 16384, loaded / _CUBE_RATE) + m * n / 16
-    return count * (cycles + _TURN), count * 8
-
-
-def _passes(loops: Loops) -> dict[Term, dict[Axis, set[object]]]:
-    """The loops in which each term is computed, along each of its axes."""
-    found: dict[Term, dict[Axis, set[object]]] = defaultdict(lambda: defaultdict(set))
-    for store in loops.nest.all_stores:
-        for axis in store.value.axes:
-            found[store.value][axis].add(None)
-    for term in reversed(loops.nest.terms):
-        for operand, axis in ((x, axis) for x in term.operands for axis in x.axes):
-            own = {loops.followers.get(term, term)}
-            found[operand][axis] |= own if axis in term.bound else found[term][axis]
-    return found
+def _product(values: Iterable[PerTiling]) -> PerTiling:
+    return prod(values, start=1.0)

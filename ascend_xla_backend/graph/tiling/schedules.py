@@ -1,13 +1,15 @@
-"""The block sizes that a kernel might take, best first by a rough cost. The tuner times them."""
+"""Proposes a kernel's block sizes, best first by the cost estimate. The tuner times them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.graph.ir.affine import Axis
-from ascend_xla_backend.graph.tiling.estimate import estimate
+from ascend_xla_backend.graph.ir.affine import LoopAxis
+from ascend_xla_backend.graph.ir.terms import DotTerm
+from ascend_xla_backend.graph.tiling.estimate import PerTiling, estimate
 from ascend_xla_backend.graph.tiling.loops import Loops
+from ascend_xla_backend.program.dtypes import ceil_div
 
 TILINGS = 12  # offered to the tuner
 MAX_VARIED = 4  # axes; the others take blocks of 1
@@ -16,12 +18,13 @@ Choice = Sequence[int]  # a block size for each tiled axis, then how many steps 
 
 
 def choices(loops: Loops, chip: Chip) -> list[Choice]:
-    """The first is the default."""
+    """Returns the schedules that are worth timing. The first is the default."""
     tiled = loops.tiled
     varied = {*tiled[-2:], *sorted(tiled[:-2], key=lambda x: -x.size)[: MAX_VARIED - 2]}
     options = [_options(axis, loops, chip) if axis in varied else [1] for axis in tiled]
     columns = [x.ravel().astype(float) for x in np.meshgrid(*options, indexing="ij")]
-    sizes = {axis: float(axis.size) for axis in loops.axes} | dict(zip(tiled, columns, strict=True))
+    sizes: dict[LoopAxis, PerTiling] = {axis: float(axis.size) for axis in loops.axes}
+    sizes.update(zip(tiled, columns, strict=True))
     if recurrence := loops.nest.recurrence:
         sizes[recurrence.time] = 1.0
     best = np.argsort(np.atleast_1d(estimate(loops, sizes, chip)), kind="stable")[:TILINGS]
@@ -35,9 +38,10 @@ def choices(loops: Loops, chip: Chip) -> list[Choice]:
     return found
 
 
-def _options(axis: Axis, loops: Loops, chip: Chip) -> list[int]:
-    """Powers of two, and sizes that share the axis out evenly."""
-    size, unit = axis.size, 16 if axis == loops.axes[-1] or loops.nest.of_kind("dot") else 1
+def _options(axis: LoopAxis, loops: Loops, chip: Chip) -> list[int]:
+    """Returns an axis's block sizes: powers of two, and sizes that share it out evenly."""
+    size = axis.size
+    unit = 16 if axis == loops.axes[-1] or loops.nest.terms_of(DotTerm) else 1
     shares = (2, 3, 4, 5, chip.groups, 2 * chip.groups, 4 * chip.groups)
-    even = {-(-size // (n * unit)) * unit for n in shares}
+    even = {ceil_div(size, n * unit) * unit for n in shares}
     return sorted({size} | {n for n in even | {2**k for k in range(17)} if n < size})

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.graph.plan import Kernel
+from ascend_xla_backend.graph.ir.terms import LoadTerm
+from ascend_xla_backend.graph.plan import FusedKernel
 from ascend_xla_backend.operators.accuracy import measure, programs_of, require_safe
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job
@@ -55,9 +56,9 @@ def run(job: Job, folder: Path) -> str:
     )
 
 
-def time_choices(kernel: Kernel, most: int, journal: Journal) -> list[Trial]:
+def time_choices(kernel: FusedKernel, most: int, journal: Journal) -> list[Trial]:
     """The fastest first. A launch's time does not depend on the others, so each is tuned alone."""
-    nodes = list(dict.fromkeys(x.node for x in kernel.loops.nest.of_kind("load")))
+    nodes = list(dict.fromkeys(x.node for x in kernel.loops.nest.terms_of(LoadTerm)))
 
     def launch(*arrays: Any, choice: tuple[int, ...]) -> Any:
         return list(kernel.run(dict(zip(nodes, arrays, strict=True)), choice).values())
