@@ -1,9 +1,14 @@
 """The shared file reader and writer, raising AscendError."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from ascend_xla_backend.errors import AscendError
 from ling_common import atomic, text
+
+# What can be written as JSON.
+Json: TypeAlias = "float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 read_text = partial(text.read_text, error=AscendError, max_mib=64)
 parse_toml = partial(text.parse_toml, error=AscendError)

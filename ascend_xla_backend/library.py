@@ -39,12 +39,12 @@ def open_library(name: str, sources: Iterable[Path], digest: str) -> ctypes.CDLL
     folders = (spec and spec.submodule_search_locations) or ()
     path = next((x for x in (Path(y, f"lib{name}.so") for y in folders) if x.exists()), None)
     if path is None:
-        raise AscendError(f"The native library {name} has not been built. {_REBUILD}")
+        raise AscendError(f"The native library {name} has not been built.", fix=_REBUILD)
     library = ctypes.CDLL(str(path))
     built_from = library[digest]
     built_from.restype = ctypes.c_char_p
     if built_from().decode() != _digest(sources):
-        raise AscendError(f"{path} was built from other sources than these. {_REBUILD}")
+        raise AscendError(f"{path} was built from other sources than these.", fix=_REBUILD)
     return library
 
 

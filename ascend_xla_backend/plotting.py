@@ -31,9 +31,11 @@ def plain_label(text: object) -> str:
 def check_picture(path: Path, overwrite: bool) -> None:
     """Refuses what `new_figure` would, so that a command can do so before its long part."""
     if path.suffix.lower() not in SUFFIXES:
-        raise AscendError(f"{path} is not a picture's name. End it in {', '.join(SUFFIXES)}.")
+        raise AscendError(
+            f"{path} is not a picture's name.", fix=f"End it in {', '.join(SUFFIXES)}."
+        )
     if not find_spec("matplotlib"):
-        raise AscendError('Pictures need matplotlib. Run: pip install "ling-jax[plot]"')
+        raise AscendError("Pictures need matplotlib.", fix='Run: pip install "ling-jax[plot]"')
     require_new(path, overwrite=overwrite)
 
 

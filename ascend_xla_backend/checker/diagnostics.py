@@ -21,7 +21,7 @@ Severity = Literal["error", "warning", "unproved"]
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """`unproved` marks what depends on values that the checker was not given."""
+    """One finding. The severity `unproved` marks what depends on values that were not given."""
 
     kind: Kind
     message: str

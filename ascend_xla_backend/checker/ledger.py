@@ -9,12 +9,12 @@ import numpy as np
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.program import Instruction
 
-SHELVES = 1024  # a large array's accesses are filed by address, so that few need comparing
-SMALLEST_SHELF = 2**20
+BUCKETS = 1024  # a large array's accesses are filed by address, so that few need comparing
+SMALLEST_BUCKET = 2**20
 
 
 class Region(NamedTuple):
-    """`rows` runs of `width` bytes, `stride` apart."""
+    """A strided set of bytes: `rows` runs of `width`, `stride` apart."""
 
     start: int
     end: int
@@ -29,8 +29,8 @@ class Region(NamedTuple):
             return cls(start, end, 1, end - start, end - start)
         return cls(start, end, rows, width, stride)
 
-    def meets(self, other: "Region") -> bool:
-        """For regions whose spans are known to overlap."""
+    def intersects(self, other: "Region") -> bool:
+        """Whether two regions share a byte, given that their spans overlap."""
         if self.rows == other.rows == 1:
             return True
         if self.stride == other.stride:
@@ -50,6 +50,8 @@ class Region(NamedTuple):
 
 
 class Access(NamedTuple):
+    """A read or a write, at a `time` on its pipe's own clock."""
+
     region: Region
     writes: bool
     group: int
@@ -59,33 +61,36 @@ class Access(NamedTuple):
 
 
 class Ledger:
+    """The shadow of one memory: the accesses that could still race, and the bytes written."""
+
     def __init__(self, size: int, is_written: bool = False) -> None:
-        self._shelf_bytes = max(size // SHELVES, SMALLEST_SHELF)
-        self._shelves: dict[int, list[Access]] = defaultdict(list)
+        self._bucket_bytes = max(size // BUCKETS, SMALLEST_BUCKET)
+        self._buckets: dict[int, list[Access]] = defaultdict(list)
         self._written = None if is_written else np.zeros(size, bool)
 
     def add(self, access: Access, clock: list[int]) -> Iterator[Access]:
         """Yields each earlier access that conflicts with this one and may not have finished."""
-        region, writes, group, pipe = access[:4]
-        start, end = region[:2]
-        for number in range(start // self._shelf_bytes, (end - 1) // self._shelf_bytes + 1):
+        region, writes, group, pipe, _, _ = access
+        start = region.start
+        end = region.end
+        for number in range(start // self._bucket_bytes, (end - 1) // self._bucket_bytes + 1):
             kept = []
-            for other in self._shelves[number]:
+            for other in self._buckets[number]:
                 theirs = other.region
                 if theirs.start < end and start < theirs.end:
                     is_ordered = other.group == group and other.time <= clock[other.pipe]
-                    if not is_ordered and (writes or other.writes) and region.meets(theirs):
+                    if not is_ordered and (writes or other.writes) and region.intersects(theirs):
                         yield other
                     # What must follow this access will then follow that one too.
-                    stands_in = writes or (not other.writes and other.pipe == pipe)
-                    if is_ordered and stands_in and region.covers(theirs):
+                    supersedes = writes or (not other.writes and other.pipe == pipe)
+                    if is_ordered and supersedes and region.covers(theirs):
                         continue
                 kept.append(other)
-            self._shelves[number] = [*kept, access]
+            self._buckets[number] = [*kept, access]
 
     def forget(self) -> None:
-        """For when every access so far has finished before any that is to come."""
-        self._shelves.clear()
+        """Drops every access, once all have finished before any that is to come."""
+        self._buckets.clear()
 
     def mark_written(self, region: Region) -> None:
         if self._written is not None:
@@ -95,5 +100,6 @@ class Ledger:
         return self._written is None or bool(self._view(region).all())
 
     def _view(self, region: Region) -> np.ndarray:
-        shape, strides = (region.rows, region.width), (region.stride, 1)
+        shape = (region.rows, region.width)
+        strides = (region.stride, 1)
         return np.ndarray(shape, bool, self._written, region.start, strides)

@@ -1,19 +1,18 @@
-"""What every compile checks, at a cost independent of trip counts.
+"""Checks a Program's legality. Every compile does, so the cost is independent of trip counts.
 
-That is data paths, types, shapes, alignment, buffer limits, and that flags come in pairs.
+That covers data paths, types, shapes, alignment, buffer limits, and that flags come in pairs.
 """
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError, Source
-from ascend_xla_backend.program.control import Body, If, Let, regions, variables_read, walk
-from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
+from ascend_xla_backend.program.control import Body, If, Let, While, regions, variables_read, walk
+from ascend_xla_backend.program.dtypes import FLOATS, ceil_div, round_up, size_of
 from ascend_xla_backend.program.instructions import (
-    ONE_PITCH,
+    DEFINITIONS,
     PIPES,
     SYNCHRONISATION,
     WORDS,
@@ -26,6 +25,7 @@ from ascend_xla_backend.program.program import (
     BLOCK_BYTES,
     FRACTAL_BYTES,
     Instruction,
+    Operand,
     Program,
     Tile,
     fractal_side,
@@ -34,16 +34,19 @@ from ascend_xla_backend.program.program import (
 from ascend_xla_backend.program.scalars import SIGNATURES, AffineExpr, FloatVariable, names_in
 
 Fault = tuple[Kind, str]
+_FlagName = tuple[Operand, ...]  # its two pipes and its id
 MAX_SIDE = 4095  # the most rows in a transfer, and the longest side of a matmul
 _SCALARS = {"i": (int, AffineExpr), "f": (float, FloatVariable)}
 
 
 def require_legal(program: Program) -> None:
+    """Raises the first fault that `check_legality` finds."""
     for diagnostic in check_legality(program):
         raise AscendError(diagnostic.message, diagnostic.source)
 
 
 def check_legality(program: Program) -> Iterator[Diagnostic]:
+    """Yields each statement's faults, and each stream's unpaired flags."""
     if not 1 <= program.groups <= program.chip.groups:
         chip = program.chip
         yield Diagnostic("illegal", f"{program.groups} groups; the {chip.name} has {chip.groups}.")
@@ -53,8 +56,9 @@ def check_legality(program: Program) -> Iterator[Diagnostic]:
             if isinstance(item, Let | Instruction):
                 for kind, fault in _faults(item, core, program.chip):
                     yield Diagnostic(kind, f"{item.name} {fault}.", item.source)
-            defined.update(names_in(variable_set(item)) if not isinstance(item, Let) else ())
-            if not hasattr(item, "head"):  # a while's condition is set inside it
+            if not isinstance(item, Let):  # the others have their target among their operands
+                defined.update(names_in(variable_set(item)))
+            if not isinstance(item, While):  # a while's condition is set inside it
                 for name in sorted(set(variables_read(item)) - defined):
                     source = getattr(item, "source", None)
                     yield Diagnostic("uninitialised", f"`{name}` is read before it is set.", source)
@@ -69,8 +73,8 @@ def _faults(item: Let | Instruction, core: str, chip: Chip) -> Iterator[Fault]:
         yield from _flag_faults(item, core, chip)
     elif (form := form_of(item)) and form.core == core:
         yield from (("illegal", fault) for fault in _operand_faults(item, form))
-        for operand in item.operands:
-            yield from _tile_faults(operand, chip) if isinstance(operand, Tile) else ()
+        for tile in item.tiles:
+            yield from _tile_faults(tile, chip)
     else:
         places = ", ".join(filter(None, map(place_of, item.operands))) or "no memory"
         yield "illegal", f"has no form on the {core} core with operands in {places}"
@@ -94,13 +98,16 @@ def _scalar_faults(item: Let) -> Iterator[Fault]:
 
 def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
     pairs = list(zip(item.operands, form.operands, strict=True))
-    placed = [(x, wanted.partition(":")[2]) for x, wanted in pairs if ":" in wanted]
-    dtypes, first = tuple(x.dtype for x, _ in placed), item.operands[0]
+    matrices = [(x, wanted) for x, wanted in pairs if isinstance(x, Tile | Window)]
+    placed = [(x, wanted.partition(":")[2]) for x, wanted in matrices if wanted != "tmp"]
+    dtypes = tuple(x.dtype for x, _ in placed)
+    first = item.operands[0]
     if dtypes not in form.dtypes:
         yield f"does not take {', '.join(dtypes)}"
     if item.name == "TCMPS" and "i32" in dtypes and item.operands[-1] != "EQ":
         yield "compares integers only for equality"
-    if item.name in ONE_PITCH and len({x.pitch for x, letters in placed if letters == "rc"}) > 1:
+    pitches = {x.pitch for x, letters in placed if isinstance(x, Tile) and letters == "rc"}
+    if DEFINITIONS[item.name].one_pitch and len(pitches) > 1:
         yield "needs its tiles to have one pitch"
     if isinstance(first, Window) and first.tensor.read_only:
         yield f"writes to `{first.tensor.name}`, which is read-only"
@@ -109,25 +116,27 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
         fits = all(sizes.setdefault(a, n) == n for a, n in zip(letters, x.shape, strict=False))
         if not fits or not 0 < x.rows <= MAX_SIDE or x.columns < 1:
             yield f"does not take shapes {', '.join(f'{x.rows}x{x.columns}' for x, _ in placed)}"
-    if "b" in sizes and sizes["b"] != -(-sizes["c"] // 8):
+    if "b" in sizes and sizes["b"] != ceil_div(sizes["c"], 8):
         yield f"needs a mask of one bit for each of {sizes['c']} columns"
-    if "corner" in form.operands and not _is_window(*item.operands):
+    if "corner" in form.operands and not _is_window(item):
         yield f"needs a window that starts on a fractal and lies inside its {dtypes[1]} source"
-    for x, wanted in pairs:
-        if wanted in WORDS and x not in WORDS[wanted]:
-            yield f"has no {wanted} mode {x}"
-        if wanted in ("scalar", "variable") and not _is_scalar(x, dtypes[-1], wanted):
-            yield f"cannot use {x} as a {wanted} of type {dtypes[-1]}"
-        if wanted == "tmp" and not _is_enough_scratch(x, item):
-            yield f"needs more scratch than {x.rows}x{x.columns} {x.dtype}"
+    for operand, wanted in pairs:
+        if wanted in WORDS and operand not in WORDS[wanted]:
+            yield f"has no {wanted} mode {operand}"
+        if wanted in ("scalar", "variable") and not _is_scalar(operand, dtypes[-1], wanted):
+            yield f"cannot use {operand} as a {wanted} of type {dtypes[-1]}"
+        if wanted == "tmp" and isinstance(operand, Tile) and not _is_enough_scratch(operand, item):
+            yield f"needs more scratch than {operand.rows}x{operand.columns} {operand.dtype}"
 
 
-def _is_window(part: Tile, whole: Tile, *corner: object) -> bool:
+def _is_window(extract: Instruction) -> bool:
+    part, whole = extract.tiles
+    corner = extract.operands[2:]
     return all(
         isinstance(start, int)
-        and 0 <= start <= room - size
+        and 0 <= start <= extent - size
         and start % fractal_side(part.dtype) == 0
-        for start, size, room in zip(corner, part.shape, whole.shape, strict=True)
+        for start, size, extent in zip(corner, part.shape, whole.shape, strict=True)
     )
 
 
@@ -138,16 +147,19 @@ def _is_scalar(x: object, dtype: str, wanted: str) -> bool:
 
 
 def _is_enough_scratch(tmp: Tile, item: Instruction) -> bool:
-    model = item.operands[0 if item.name == "TTRANS" else 1]
+    model = item.tiles[0 if item.name == "TTRANS" else 1]
     fits = tmp.dtype == model.dtype and tmp.rows >= model.rows and tmp.columns >= model.columns
     return tmp.rows > 0 and tmp.columns > 0 and (fits or item.name == "TSEL")
 
 
 def _tile_faults(tile: Tile, chip: Chip) -> Iterator[Fault]:
-    lines, length = tile.shape[::-1] if tile.transposed else tile.shape
-    start, step, end = BLOCK_BYTES, BLOCK_BYTES // size_of(tile.dtype), tile.end
+    lines, length = tile.stored_shape
+    start = BLOCK_BYTES
+    step = BLOCK_BYTES // size_of(tile.dtype)
+    end = tile.end
     if tile.buffer != "UB":
-        start, step = FRACTAL_BYTES, fractal_side(tile.dtype)
+        start = FRACTAL_BYTES
+        step = fractal_side(tile.dtype)
         end = tile.address + round_up(lines, step) * tile.pitch * size_of(tile.dtype)
     if tile.address % start:
         yield (
@@ -177,12 +189,12 @@ def _flag_faults(item: Instruction, core: str, chip: Chip) -> Iterator[Fault]:
 
 
 def _unpaired_flags(stream: Body) -> Iterator[Diagnostic]:
-    """Each way through the stream, and each turn of a loop, must wait as often as it sets."""
-    sources: dict[object, Source | None] = {}
-    unpaired: dict[Any, None] = {}
+    """Finds flags that some path, or some loop's iteration, does not wait for as often as sets."""
+    sources: dict[_FlagName, Source | None] = {}
+    unpaired: dict[_FlagName, None] = {}
 
-    def balance(body: Body) -> Counter[object]:
-        raised: Counter[object] = Counter()
+    def balance(body: Body) -> Counter[_FlagName]:
+        raised: Counter[_FlagName] = Counter()
         for item in body:
             if isinstance(item, Instruction) and item.name in ("set_flag", "wait_flag"):
                 raised[item.operands] += 1 if item.name == "set_flag" else -1

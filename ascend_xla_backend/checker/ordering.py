@@ -1,4 +1,4 @@
-"""Works out what is sure to finish before what, from a group's flags and barriers alone.
+"""Derives the happens-before order of a core group from its flags and barriers alone.
 
 Every pipe has a vector clock: how many statements of each pipe are known to have finished. The
 pipes are advanced in one order that the flags allow, and the clocks speak for all such orders.
@@ -6,18 +6,22 @@ pipes are advanced in one order that the flags allow, and the clocks speak for a
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic
+from ascend_xla_backend.checker.ledger import Region
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.instructions import ALL_PIPES
-from ascend_xla_backend.program.program import Instruction
+from ascend_xla_backend.program.memory import Tensor
+from ascend_xla_backend.program.program import Instruction, Operand
 
 CORES = ("the cube core", "vector core 0", "vector core 1")
 Clock = list[int]
+Memory = Tensor | tuple[int, str]  # an array, or a core and one of its buffers
 
 
 def pipe_number(core: int, pipe: str) -> int:
+    """Numbers a pipe across a group's three cores."""
     return core * len(ALL_PIPES) + ALL_PIPES.index(pipe)
 
 
@@ -26,22 +30,38 @@ def describe_pipe(number: int) -> str:
     return f"{ALL_PIPES[pipe]} of {CORES[core]}"
 
 
+class Touch(NamedTuple):
+    """Bytes that a statement reads or writes."""
+
+    memory: Memory
+    region: Region
+    writes: bool
+
+
 class Issued(NamedTuple):
+    """A statement that a scalar unit has issued to a pipe, with its addresses resolved."""
+
     statement: Let | Instruction
     pipe: int
-    accesses: Any
+    accesses: list[Touch]
 
 
 class _Flag:
     """A flag between pipes, or one direction of a flag between cores."""
 
     def __init__(self) -> None:
-        self.raised: deque[tuple[Clock, Any]] = deque()
+        self.raised: deque[tuple[Clock, Let | Instruction]] = deque()
         self.waits: deque[tuple[int, int]] = deque(maxlen=256)  # the pipe and time of the latest
         self.sets = self.taken = 0
 
 
-class Group:
+class GroupOrdering:
+    """Advances the three streams of one core group, and gathers their flag faults in `faults`.
+
+    `on_access` is told of each access to memory, with its time and its pipe's clock. `on_drained`
+    is told of each core whose pipes have all finished.
+    """
+
     def __init__(
         self,
         streams: list[Iterator[Issued]],
@@ -50,14 +70,16 @@ class Group:
         on_drained: Callable[[int], None],
     ) -> None:
         pipes = len(CORES) * len(ALL_PIPES)
-        self._streams, self._depth = streams, core_flag_depth
-        self._on_access, self._on_drained = on_access, on_drained
+        self._streams = streams
+        self._depth = core_flag_depth
+        self._on_access = on_access
+        self._on_drained = on_drained
         self._next = [next(stream, None) for stream in streams]
         self._clocks = [[0] * pipes for _ in range(pipes)]
         self._times = [0] * pipes
         self._last_issue: list[Clock | None] = [None] * pipes  # the latest that each has learnt
         self._queues: list[deque[tuple[Issued, Clock]]] = [deque() for _ in range(pipes)]
-        self._flags: dict[tuple[Any, ...], _Flag] = defaultdict(_Flag)
+        self._flags: dict[tuple[Operand, ...], _Flag] = defaultdict(_Flag)
         self.faults: list[Diagnostic] = []
 
     def run(self) -> None:
@@ -78,7 +100,8 @@ class Group:
 
     def _advance(self, core: int) -> bool:
         """Issues as far as it can. Says whether anything moved."""
-        scalar, moved = pipe_number(core, "S"), False
+        scalar = pipe_number(core, "S")
+        moved = False
         own = range(scalar + 1, scalar + len(ALL_PIPES))
         while True:
             while any([self._retire(pipe) for pipe in own if self._queues[pipe]]):  # noqa: C419
@@ -88,7 +111,8 @@ class Group:
                 return moved
             if issued.pipe != scalar:
                 self._queues[issued.pipe].append((issued, self._clocks[scalar]))
-            self._next[core], moved = next(self._streams[core], None), True
+            self._next[core] = next(self._streams[core], None)
+            moved = True
 
     def _retire(self, pipe: int) -> bool:
         issued, at_issue = self._queues[pipe][0]
@@ -100,18 +124,19 @@ class Group:
         return done
 
     def _learn(self, pipe: int, clock: Clock) -> None:
-        """Clocks are replaced and never changed, so they can be shared."""
+        """Merges a clock into a pipe's. Clocks are never changed in place, so can be shared."""
         self._clocks[pipe] = list(map(max, self._clocks[pipe], clock))
 
     def _finished(self, pipe: int) -> Clock:
-        """What is known once everything that `pipe` has been given is done."""
+        """Returns the clock that holds once all that `pipe` has been given is done."""
         clock = self._clocks[pipe].copy()
         clock[pipe] = self._times[pipe]
         return clock
 
     def _execute(self, issued: Issued) -> bool:
         statement, pipe, accesses = issued
-        name, core = statement.name, pipe // len(ALL_PIPES)
+        name = statement.name
+        core = pipe // len(ALL_PIPES)
         partners = (1, 2) if core == 0 else (core,)
         if name == "set_flag":
             self._raise(self._flags[core, *statement.operands], 1, issued)
@@ -148,8 +173,9 @@ class Group:
         return True
 
     def _raise(self, flag: _Flag, depth: int, issued: Issued) -> None:
-        """A flag holds `depth` sets, so the wait that makes room must be known to be over."""
-        clock, flag.sets = self._finished(issued.pipe), flag.sets + 1
+        """Sets a flag that holds `depth` sets. If it was full, a wait must be known to be over."""
+        clock = self._finished(issued.pipe)
+        flag.sets = flag.sets + 1
         if flag.sets > depth:
             spare = flag.taken - (flag.sets - depth)
             if spare < 0 or flag.waits[-1 - spare][1] > clock[flag.waits[-1 - spare][0]]:

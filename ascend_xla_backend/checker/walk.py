@@ -1,39 +1,58 @@
-"""One walk through every group's streams, looking at each access to memory."""
+"""Walks every group's streams, checking each access for bounds, races and unwritten bytes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind, Severity
 from ascend_xla_backend.checker.ledger import Access, Ledger, Region
 from ascend_xla_backend.checker.ordering import (
     Clock,
-    Group,
+    GroupOrdering,
     Issued,
+    Memory,
+    Touch,
     describe_pipe,
     pipe_number,
 )
 from ascend_xla_backend.checker.values import ScalarUnit, World
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.dtypes import size_of
-from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, form_of, pipe_of
+from ascend_xla_backend.program.instructions import (
+    ALL_PIPES,
+    DEFINITIONS,
+    accesses,
+    form_of,
+    pipe_of,
+)
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
-from ascend_xla_backend.program.scalars import AffineExpr
 
 MAX_STATEMENTS = 20_000_000
 
 
+class _Footprint(NamedTuple):
+    """A statement's pipe, and what it touches with whether it writes there. Reads come first."""
+
+    pipe: str
+    touched: list[tuple[Window | tuple[str, Region], bool]]  # a window, or bytes of a buffer
+
+
 class Walk:
+    """One pass over a Program with one way of guessing. It adds its diagnostics to `found`."""
+
     def __init__(self, program: Program, world: World, found: dict[object, Diagnostic]) -> None:
-        self.program, self.world, self.found = program, world, found
+        self.program = program
+        self.world = world
+        self.found = found
         self.statements = self.group = 0
-        self.ledgers: dict[object, Ledger] = {
+        self.ledgers: dict[Memory, Ledger] = {
             tensor: Ledger(tensor.size, tensor in program.operands) for tensor in program.results
         }
         self.is_exact = True  # until a write goes to an address that is not known
         self.has_strayed = False  # whether a guessed path has left an array, and so is not real
-        self.races_of_steps: dict[object, tuple[Any, str]] = {}  # which stand only if it has not
-        self.plans: dict[int, tuple[str, list[tuple[Any, bool]]]] = {}
+        # Races between grid steps, which are certain only if no guessed path has strayed.
+        self.races_of_steps: dict[object, tuple[Let | Instruction, str]] = {}
+        self.footprints: dict[int, _Footprint] = {}
 
     @property
     def has_guessed(self) -> bool:
@@ -43,12 +62,11 @@ class Walk:
         program = self.program
         for self.group in range(program.groups):
             self.ledgers[program.workspace] = Ledger(program.workspace.size)
-            for core, buffer in (
-                (c, b) for c in range(3) for b in BUFFERS if (b == "UB") == (c > 0)
-            ):
-                self.ledgers[core, buffer] = Ledger(program.chip.capacity(buffer))
+            for buffer in BUFFERS:
+                for core in (1, 2) if buffer == "UB" else (0,):
+                    self.ledgers[core, buffer] = Ledger(program.chip.capacity(buffer))
             streams = [self._issue(core) for core in range(3)]
-            group = Group(streams, program.chip.core_flag_depth, self._access, self._forget)
+            group = GroupOrdering(streams, program.chip.core_flag_depth, self._access, self._forget)
             group.run()
             if self.statements > MAX_STATEMENTS:
                 message = (
@@ -69,14 +87,15 @@ class Walk:
     def _report(
         self,
         kind: Kind,
-        item: Any,
+        item: Let | Instruction,
         message: str,
         severity: Severity = "error",
         key: object = None,
         is_doubtful: bool = False,
     ) -> None:
         if is_doubtful:
-            severity, message = "unproved", f"on a path that may not be taken, {message}"
+            severity = "unproved"
+            message = f"on a path that may not be taken, {message}"
         diagnostic = Diagnostic(kind, message, item.source, severity)
         self.found.setdefault((kind, severity, key or (item.name, item.source)), diagnostic)
 
@@ -88,35 +107,32 @@ class Walk:
                 return
             if isinstance(item, Let) and item.name != "load":
                 continue
-            if id(item) not in self.plans:
-                self.plans[id(item)] = _plan(item)
-            pipe, touched = self.plans[id(item)]
+            if id(item) not in self.footprints:
+                self.footprints[id(item)] = _footprint(item)
+            pipe, touched = self.footprints[id(item)]
             places = [
-                ((core, x[0]), x[1], writes)
+                Touch((core, x[0]), x[1], writes)
                 if isinstance(x, tuple)
                 else self._locate(x, writes, item, unit)
                 for x, writes in touched
             ]
             yield Issued(item, pipe_number(core, pipe), list(filter(None, places)))
 
-    def _locate(self, window: Window, writes: bool, item: Any, unit: ScalarUnit) -> Any:
-        """The bytes of a window, if they are known, inside their array and able to change."""
-        tensor, size = window.tensor, size_of(window.dtype)
-        offset, rows, columns = parts = [
-            unit.value(whole if part is None else part)
-            for part, whole in zip(
-                (window.offset, window.valid_rows, window.valid_columns),
-                (0, *window.shape),
-                strict=True,
-            )
-        ]
-        if any(isinstance(part, AffineExpr) for part in parts):
-            origins = self.world.origins_of(*parts)
+    def _locate(
+        self, window: Window, writes: bool, item: Let | Instruction, unit: ScalarUnit
+    ) -> Touch | None:
+        """Returns the bytes of a window, if they are known, in bounds and able to change."""
+        tensor = window.tensor
+        size = size_of(window.dtype)
+        offset, rows, columns = map(unit.index, (window.offset, *window.valid_extent))
+        if not (isinstance(offset, int) and isinstance(rows, int) and isinstance(columns, int)):
+            origins = self.world.origins_of(offset, rows, columns)
             message = f"the address in `{tensor.name}` depends on {_blame(origins)}"
             self._report("bounds", item, message, "unproved", (tensor, origins))
             self.is_exact &= not writes
             return None
-        rows, columns = min(rows, window.rows), min(columns, window.columns)
+        rows = min(rows, window.rows)
+        columns = min(columns, window.columns)
         if rows <= 0 or columns <= 0:
             return None
         region = Region.of(offset * size, rows, columns * size, window.stride * size)
@@ -124,11 +140,12 @@ class Walk:
             reach = (
                 f"bytes {region.start} to {region.end} of `{tensor.name}`, which has {tensor.size}"
             )
-            message, guessed = f"{item.name} reaches {reach}. Check the index.", self.has_guessed
+            message = f"{item.name} reaches {reach}. Check the index."
+            guessed = self.has_guessed
             self._report("bounds", item, message, is_doubtful=guessed)
             self.has_strayed |= guessed
             return None
-        return None if tensor.read_only else (tensor, region, writes)
+        return None if tensor.read_only else Touch(tensor, region, writes)
 
     def _access(self, issued: Issued, time: int, clock: Clock) -> None:
         item, pipe, places = issued
@@ -158,21 +175,22 @@ class Walk:
                 ledger.forget()
 
 
-def _plan(item: Let | Instruction) -> tuple[str, list[tuple[Any, bool]]]:
-    """A statement's pipe, and what it reads and then writes: windows, and buffers with regions."""
+def _footprint(item: Let | Instruction) -> _Footprint:
     if isinstance(item, Let):
-        return "S", [(item.operands[0], False)]
-    form = form_of(item)
-    touched = sorted(accesses(item, form), key=lambda access: access[1]) if form else []
-    if item.name == "TMATMUL_ACC":
-        touched.insert(0, (item.operands[0], False))
-    return pipe_of(item), [
-        ((x.buffer, _region(x)) if isinstance(x, Tile) else x, w) for x, w in touched
-    ]
+        return _Footprint("S", [(x, False) for x in item.operands if isinstance(x, Window)])
+    touched = []
+    if form := form_of(item):
+        touched = sorted(accesses(item, form), key=lambda access: access[1])
+        if DEFINITIONS[item.name].accumulates:
+            touched.insert(0, (item.tiles[0], False))
+    return _Footprint(
+        pipe_of(item),
+        [((x.buffer, _region(x)) if isinstance(x, Tile) else x, writes) for x, writes in touched],
+    )
 
 
 def _region(tile: Tile) -> Region:
-    lines, length = tile.shape[::-1] if tile.transposed else tile.shape
+    lines, length = tile.stored_shape
     size = size_of(tile.dtype)
     return Region.of(tile.address, lines, length * size, tile.pitch * size)
 
@@ -194,8 +212,10 @@ def _are_two_steps(a: Access, b: Access) -> bool:
 
 def _describe_race(later: Access, earlier: Access, memory: str) -> str:
     def line(access: Access) -> str:
-        statement, region = access.statement, access.region
-        verb, place = ("reads", "writes")[access.writes], describe_pipe(access.pipe)
+        statement = access.statement
+        region = access.region
+        verb = "writes" if access.writes else "reads"
+        place = describe_pipe(access.pipe)
         return (
             f"  {statement.name} {verb} bytes {region.start} to {region.end} on {place}, "
             f"group {access.group}  ({statement.source})"

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -27,7 +27,7 @@ from ascend_xla_backend.cli.targets import (
     run_launches,
 )
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.files import new_folder
+from ascend_xla_backend.files import Json, new_folder
 from ascend_xla_backend.kernel.compiler import compile_call, kernel_passes, lower_call
 from ascend_xla_backend.kernel.ir.printer import format_kernel
 from ascend_xla_backend.user_code import blaming_the_function, load_function
@@ -100,14 +100,12 @@ def check(
         for program, operands in distinct(run_launches(target, arrays, chip, keywords))
     ]
     if as_json:
-        print(
-            json.dumps(
-                [_as_json(program.name, x) for program, each in found for x in each], indent=1
-            )
-        )
-    for program, diagnostics in () if as_json else found:
-        verdict = f"{program.name} is safe on the {program.chip.name}."
-        print("\n".join(map(str, diagnostics)) or verdict)
+        records = [_as_json(program.name, x) for program, each in found for x in each]
+        print(json.dumps(records, indent=1))
+    else:
+        for program, diagnostics in found:
+            verdict = f"{program.name} is safe on the {program.chip.name}."
+            print("\n".join(map(str, diagnostics)) or verdict)
     if any(x.severity == "error" for _, diagnostics in found for x in diagnostics):
         raise typer.Exit(1)
 
@@ -123,10 +121,8 @@ def export(
     """Write PTO C++, a launcher, a Makefile and test vectors: a folder for each launch."""
     with new_folder(out) as staged:
         launches = distinct(run_launches(target, arrays, chip, keywords))
-        names = [
-            f"{n}_{program.name}" * (len(launches) > 1)
-            for n, (program, _) in enumerate(launches, 1)
-        ]
+        numbered = [f"{n}_{program.name}" for n, (program, _) in enumerate(launches, 1)]
+        names = numbered if len(launches) > 1 else [""]
         for name, (program, operands) in zip(names, launches, strict=True):
             ascend.export(program, staged / name, operands)
     for name, (program, _) in zip(names, launches, strict=True):
@@ -137,8 +133,8 @@ for command in (timing.profile, timing.tune, timing.validate, build):
     app.command()(command)
 
 
-def _as_json(kernel: str, diagnostic: ascend.Diagnostic) -> dict[str, Any]:
+def _as_json(kernel: str, diagnostic: ascend.Diagnostic) -> dict[str, Json]:
     source = diagnostic.source
-    place = {"file": source and source.file, "line": source and source.line}
+    place = {"file": source.file if source else None, "line": source.line if source else None}
     fields = {key: value for key, value in asdict(diagnostic).items() if key != "source"}
     return {"kernel": kernel, **fields, **place}

@@ -9,32 +9,33 @@ from dataclasses import dataclass
 from itertools import combinations
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import PyTree
 from ascend_xla_backend.program.dtypes import NUMPY
+from ascend_xla_backend.tuning.space import Keywords
 
 MAX_ARRAY_BYTES = 2**32
 _DTYPES = {**NUMPY, **{dtype.name: dtype for dtype in NUMPY.values()}, "bool": np.dtype(bool)}
 _EXAMPLES = "such as f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file"
 
 
-def parse_keywords(settings: list[str], option: str = "--set") -> dict[str, Any]:
-    """A value is a Python literal if it reads as one, and otherwise text."""
-    keywords: dict[str, Any] = {}
+def parse_keywords(settings: list[str], option: str = "--set") -> Keywords:
+    """Parses NAME=VALUE settings. A value is a Python literal if it can be, and otherwise text."""
+    keywords: dict[str, PyTree] = {}
     for name, text in _pairs(settings, option + " {} is not NAME=VALUE."):
         if name in keywords:
-            raise AscendError(f"{option} gives `{name}` twice. Drop one.")
+            raise AscendError(f"{option} gives `{name}` twice.", fix="Drop one.")
         keywords[name] = _literal(text)
     return keywords
 
 
-def parse_space(settings: list[str]) -> dict[str, list[Any]]:
-    """Options are parted by the commas that are outside parentheses. A repeated name adds more."""
-    space: dict[str, list[Any]] = {}
+def parse_space(settings: list[str]) -> dict[str, list[PyTree]]:
+    """Parses NAME=A,B,C settings, splitting at commas outside parentheses. A name may repeat."""
+    space: dict[str, list[PyTree]] = {}
     for name, text in _pairs(settings, "--try {} is not NAME=A,B,C."):
         options = re.findall(r"\([^()]*\)|[^,\s][^,]*", text)
         space.setdefault(name, []).extend(_literal(x.strip()) for x in options)
@@ -46,7 +47,9 @@ def require_distinct(**outputs: Path | None) -> None:
     given = [(option, path) for option, path in outputs.items() if path]
     for (first, path), (second, other) in combinations(given, 2):
         if os.path.realpath(path) == os.path.realpath(other):
-            raise AscendError(f"--{first} and --{second} are both {path}. Give each its own file.")
+            raise AscendError(
+                f"--{first} and --{second} are both {path}.", fix="Give each its own file."
+            )
 
 
 def _pairs(settings: list[str], complaint: str) -> Iterator[tuple[str, str]]:
@@ -57,7 +60,7 @@ def _pairs(settings: list[str], complaint: str) -> Iterator[tuple[str, str]]:
         yield name, text
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> PyTree:
     with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
         return ast.literal_eval(text)
     return text
@@ -65,6 +68,8 @@ def _literal(text: str) -> Any:
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """An array as the command line gives it, such as `f32[8]=-5..0`."""
+
     text: str
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -82,7 +87,9 @@ class ArraySpec:
             r"(\w+)\[((?:[1-9]\d{0,9}[,x]?)*+)\](?:=(.+))?", text.replace(" ", ""), re.ASCII
         )
         if not match or match[1] not in _DTYPES:
-            raise AscendError(f"{text} is not an array. Give a type and a shape, {_EXAMPLES}.")
+            raise AscendError(
+                f"{text} is not an array.", fix=f"Give a type and a shape, {_EXAMPLES}."
+            )
         return cls(text, tuple(map(int, re.findall(r"\d+", match[2]))), _DTYPES[match[1]], match[3])
 
     @property
@@ -90,12 +97,12 @@ class ArraySpec:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     def array(self, random: np.random.Generator) -> np.ndarray:
-        """Unless values are given, floats are drawn from -1 to 1, and integers are zero."""
+        """Makes the array. By default floats are drawn from -1 to 1, and integers are zero."""
         if isinstance(self.values, np.ndarray):
             return self._narrowed(self.values)
         if prod(self.shape) * self.dtype.itemsize > MAX_ARRAY_BYTES:
             raise AscendError(
-                f"{self.text} is over {MAX_ARRAY_BYTES >> 30} GiB. Use a smaller shape."
+                f"{self.text} is over {MAX_ARRAY_BYTES >> 30} GiB.", fix="Use a smaller shape."
             )
         is_whole = self.dtype.kind in "iub"
         low, dots, high = (self.values or ("0" if is_whole else "-1..1")).partition("..")
@@ -110,17 +117,18 @@ class ArraySpec:
             elif is_whole:
                 values = random.integers(int(low), int(high), self.shape, endpoint=True)
             else:
-                values = random.random(self.shape, np.float32) * (float(high) - float(low)) + float(
-                    low
-                )
+                width = float(high) - float(low)
+                values = random.random(self.shape, np.float32) * width + float(low)
         except (ValueError, OverflowError):
             raise AscendError(
-                f"The values in {self.text} do not fit. Give one, all of them, or LOW..HIGH."
+                f"The values in {self.text} do not fit.", fix="Give one, all of them, or LOW..HIGH."
             ) from None
         return self._narrowed(np.asarray(values))
 
     def _narrowed(self, values: np.ndarray) -> np.ndarray:
         narrowed = values.astype(self.dtype)
         if self.dtype.kind in "iub" and (narrowed != values).any():
-            raise AscendError(f"The values in {self.text} do not fit {self.dtype}. Correct them.")
+            raise AscendError(
+                f"The values in {self.text} do not fit {self.dtype}.", fix="Correct them."
+            )
         return narrowed

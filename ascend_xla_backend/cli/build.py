@@ -2,11 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.files import Json
 from ascend_xla_backend.operators import orchestrator
 from ascend_xla_backend.operators.endpoint import Endpoint
 from ascend_xla_backend.operators.gate import GateError
@@ -49,7 +50,7 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _outcome(state: State) -> dict[str, Any]:
+def _outcome(state: State) -> Json:
     return {
         "status": state.status,
         "stages": {name: record.status for name, record in state.stages.items()},

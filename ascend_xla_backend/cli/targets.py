@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,14 @@ import typer
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import recording
-from ascend_xla_backend.checker.check import steering_operands
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.files import read_text
+from ascend_xla_backend.program.scalar_operands import scalar_operands
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 
 _T = TypeVar("_T")
-Launch = tuple[ascend.Program, Sequence[Any] | None]
+Launch = tuple[ascend.Program, Sequence[np.ndarray] | None]
 
 Target = Annotated[
     str, typer.Argument(help="file.py:function, module:function, or a program's text file.")
@@ -67,12 +67,12 @@ def run_launches(
 
 
 def distinct(launches: list[Launch]) -> list[Launch]:
-    """Those that differ in their Program, or in the scalars that steer it."""
+    """Keeps the launches that differ in their Program or in its scalar operands."""
     found: dict[object, Launch] = {}
     for program, operands in launches:
-        steering = steering_operands(program)
+        scalars = scalar_operands(program)
         pairs = zip(program.operands, operands or (), strict=False)
-        key = str(program), *(values.tobytes() for x, values in pairs if x in steering)
+        key = str(program), *(values.tobytes() for x, values in pairs if x in scalars)
         found.setdefault(key, (program, operands))
     return list(found.values())
 

@@ -3,12 +3,12 @@
 import inspect
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -33,21 +33,22 @@ from ascend_xla_backend.cli.targets import (
 )
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import require_new
+from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.plotting import check_picture
+from ascend_xla_backend.program.scalar_operands import missing_scalars
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import as_data
-from ascend_xla_backend.timing.steering import missing_scalars
 from ascend_xla_backend.timing.trace import write_trace
 from ascend_xla_backend.tuning.search import default_shape
-from ascend_xla_backend.tuning.space import plain
+from ascend_xla_backend.tuning.space import Plain, plain_value
 from ascend_xla_backend.tuning.sweep import Problem
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 from ascend_xla_backend.validation.picture import write_scatter
 from ascend_xla_backend.validation.predict import Prediction, errors_by_group, predict_all
 from ascend_xla_backend.validation.rows import MEASURED, read_rows
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
@@ -58,7 +59,7 @@ def profile(
     keywords: Keywords = None,
     trace: Annotated[Path | None, typer.Option(help="Write a .json trace for Perfetto.")] = None,
     picture: Annotated[Path | None, typer.Option(help="Draw the timeline: .png or .svg.")] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
     force: Force = False,
 ) -> None:
     """Model each launch's time, and say where it goes."""
@@ -77,7 +78,7 @@ def profile(
     if as_json:
         print(json.dumps([as_data(x) | {"launches": count} for x, count in timed], indent=1))
         return
-    print(*(f"Launched {n:,} times: " * (n > 1) + str(x) for x, n in timed), sep="\n\n")
+    print(*(f"Launched {n:,} times: {x}" if n > 1 else x for x, n in timed), sep="\n\n")
     if (total := sum(count for _, count in timed)) > 1:
         print(f"\n{total:,} launches: {sum(x.time_us * n for x, n in timed):,.1f} us modelled")
 
@@ -85,9 +86,10 @@ def profile(
 def _launches(
     target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
 ) -> list[tuple[Launch, int]]:
-    """With their counts. The function is only traced, unless data steers it or its kernels."""
+    """Returns each launch with its count. The function is run only if data controls them."""
     if not is_text(target):
-        random, specs = np.random.default_rng(0), map(ArraySpec.parse, arrays or ())
+        random = np.random.default_rng(0)
+        specs = map(ArraySpec.parse, arrays or ())
         arguments = [x.array(random) if x.dtype in ("int32", "bool") else x.type for x in specs]
         with blaming_the_function(target), suppress(UnknownLaunchesError):
             problem = Problem(load_function(target), arguments, find_chip(chip or DEFAULT_CHIP), {})
@@ -109,13 +111,14 @@ def tune(
     keywords: Keywords = None,
     tolerance: Annotated[float | None, typer.Option(help="For the relative error.")] = None,
     store: Annotated[Path | None, typer.Option(help="A JSON file; else the user's own.")] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find, verify and store a function's fastest schedule. Run it again to resume."""
-    random, space = np.random.default_rng(0), parse_space(options)
+    random = np.random.default_rng(0)
+    space = parse_space(options)
     fixed = parse_keywords(keywords or [])
     if both := fixed.keys() & space.keys():
-        raise AscendError(f"`{min(both)}` is given to both --set and --try. Drop one.")
+        raise AscendError(f"`{min(both)}` is given to both --set and --try.", fix="Drop one.")
     arguments = [ArraySpec.parse(text).array(random) for text in arrays or ()]
     with blaming_the_function(reference):
         function = load_function(reference)
@@ -134,7 +137,7 @@ def tune(
     print(json.dumps(asdict(tuning), indent=1) if as_json else "\n".join(map(str, tuning.trials)))
 
 
-def _accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted(function: Function, keywords: Mapping[str, PyTree]) -> dict[str, PyTree]:
     accepted = {}
     for name, value in keywords.items():
         with suppress(TypeError, ValueError):  # it has no such keyword, or no signature
@@ -143,9 +146,9 @@ def _accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict
     return accepted
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: PyTree) -> Plain:
     with suppress(AscendError):
-        return plain({"value": value})["value"]
+        return plain_value("value", value)
     return repr(value)
 
 
@@ -154,7 +157,7 @@ def validate(
         Path | None, typer.Argument(help="A table of measured times; else the published ones.")
     ] = None,
     picture: Annotated[Path | None, typer.Option(help="Plot modelled against measured.")] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
     force: Force = False,
 ) -> None:
     """Rebuild measured kernels as Programs, and compare the model's times with theirs."""
@@ -164,7 +167,7 @@ def validate(
     if picture:
         write_scatter(predictions, picture, force)
     if as_json:
-        rows: Any = [{"id": x.row.id, "predicted_us": x.time_us} for x in predictions]
+        rows = [{"id": x.row.id, "predicted_us": x.time_us} for x in predictions]
         print(json.dumps(rows, indent=1))
         return
     print(f"{'id':8}{'kernel':30}{'measured us':>14}{'modelled us':>14}{'error':>8}")
@@ -175,9 +178,10 @@ def validate(
 
 
 def _format_prediction(prediction: Prediction) -> str:
-    row, error = prediction.row, prediction.error
+    row = prediction.row
+    error = prediction.error
     known = f"{row.id:7} {row.kernel:29} " + (f"{row.time_us:14,.2f}" if row.time_us else " " * 14)
     if prediction.time_us is None:
         return f"{known}  {prediction.reason}"
     timed = f"{known}{prediction.time_us:14,.2f}" + ("" if error is None else f"{error:+8.1%}")
-    return timed + "  extrapolated" * prediction.is_extrapolated
+    return f"{timed}  extrapolated" if prediction.is_extrapolated else timed

@@ -4,8 +4,8 @@ from math import prod
 
 from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.dtypes import FLOATS
-from ascend_xla_backend.program.memory import Tensor
-from ascend_xla_backend.program.program import Instruction, Program
+from ascend_xla_backend.program.memory import Tensor, Window
+from ascend_xla_backend.program.program import Instruction, Program, Tile
 
 C_TYPES = {
     "f32": "float", "f16": "half", "bf16": "bfloat16_t",
@@ -16,7 +16,7 @@ _TOLERANCES = {"bf16": 1e-2, "f16": 2e-3, "f32": 1e-5}
 
 
 def arguments_of(program: Program) -> list[Tensor]:
-    """An operand that is also a result appears once."""
+    """Lists the kernel's arrays. An operand that is also a result appears once."""
     return [
         *dict.fromkeys(program.operands + program.results),
         program.constants,
@@ -29,13 +29,15 @@ def pointer_name(tensor: Tensor, dtype: str) -> str:
 
 
 def arguments_header(program: Program) -> str:
+    """Returns the text of arguments.h."""
     casts = (
-        x
+        x.operands[0]
         for stream, names in ((program.vector, ("TCVT",)), (program.cube, ("TMOV", "TSTORE")))
         for x in walk(stream)
         if isinstance(x, Instruction) and x.name in names
     )
-    tolerance = max((_TOLERANCES.get(x.operands[0].dtype, 0) for x in casts), default=0)
+    rounded = (x.dtype for x in casts if isinstance(x, Tile | Window))
+    tolerance = max((_TOLERANCES.get(dtype, 0) for dtype in rounded), default=0)
 
     def row(tensor: Tensor) -> str:
         copies = program.groups if tensor is program.workspace else 1

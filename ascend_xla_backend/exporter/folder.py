@@ -4,30 +4,31 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from ascend_xla_backend.checker.check import check, steering_operands
+from ascend_xla_backend.checker.check import check
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.arguments import arguments_header
 from ascend_xla_backend.exporter.kernel import kernel_header
 from ascend_xla_backend.files import new_folder
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.scalar_operands import scalar_operands
 from ascend_xla_backend.runtime.emulator.launch import run
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def export(
-    program: Program, folder: str | os.PathLike[str], inputs: Sequence[Any] | None = None
+    program: Program, folder: str | os.PathLike[str], inputs: Sequence[ArrayLike] | None = None
 ) -> Path:
     """Writes a Program as PTO C++ into a new or empty folder, unless the checker finds an error.
 
     `inputs` are the test vectors' operands, such as those from `record`. By default they are
-    random, except that those which steer addresses or branches are as the Program holds
+    random, except that those which control addresses or branches are as the Program holds
     them, or else zero.
     """
     with new_folder(Path(folder)) as staged:
@@ -59,7 +60,8 @@ def export(
 
 
 def _random_operands(program: Program) -> list[np.ndarray]:
-    random, steering = np.random.default_rng(0), steering_operands(program)
+    random = np.random.default_rng(0)
+    scalars = scalar_operands(program)
     arrays = []
     values: np.ndarray
     for tensor in program.operands:
@@ -68,6 +70,6 @@ def _random_operands(program: Program) -> list[np.ndarray]:
         elif tensor.dtype in FLOATS:
             values = random.uniform(-1, 1, tensor.shape)
         else:
-            values = random.integers(0, 1 if tensor in steering else 2, tensor.shape)
+            values = random.integers(0, 1 if tensor in scalars else 2, tensor.shape)
         arrays.append(np.asarray(values).astype(NUMPY[tensor.dtype]))
     return arrays

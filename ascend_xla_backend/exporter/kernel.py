@@ -4,16 +4,17 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from ascend_xla_backend.exporter.arguments import C_TYPES, arguments_of, pointer_name
 from ascend_xla_backend.program.control import Body, For, If, Let, While, walk
 from ascend_xla_backend.program.dtypes import round_up
+from ascend_xla_backend.program.instructions import DEFINITIONS
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     Instruction,
+    Operand,
     Program,
     Tile,
     fractal_side,
@@ -23,6 +24,7 @@ from ascend_xla_backend.program.scalars import (
     AffineExpr,
     FloatVariable,
     Index,
+    Scalar,
     names_in,
     wrap_int32,
 )
@@ -60,6 +62,7 @@ class _Tall(Tile):
 
 
 def kernel_header(program: Program) -> str:
+    """Returns the text of kernel.h."""
     names = [f"{tensor.name}_bytes" for tensor in arguments_of(program)]
     parameters = ",\n    ".join(f"__gm__ uint8_t* {name}" for name in names)
     cube, vector = (_Function(program, body).text() for body in (program.cube, program.vector))
@@ -102,8 +105,11 @@ extern "C" __global__ AICORE void KERNEL(uint64_t flags,
 
 
 class _Function:
+    """Writes one core's function, declaring the tiles and pointers that its statements use."""
+
     def __init__(self, program: Program, body: Body) -> None:
-        self.program, self.body = program, body
+        self.program = program
+        self.body = body
         self.tiles: dict[Tile, str] = {}
         self.pointers: dict[str, str] = {}
         targets = [variable_set(item) for item in walk(body) if not isinstance(item, For)]
@@ -120,9 +126,9 @@ class _Function:
             f"{_tile_type(tile)} {name}; TASSIGN({name}, {tile.address});"
             for tile, name in self.tiles.items()
         )
-        return "".join(
-            f"{line}\n" for line in [*(f"  {x}" for x in head), *[""] * bool(head), *code]
-        )
+        declarations = "".join(f"  {line}\n" for line in head)
+        statements = "".join(f"{line}\n" for line in code)
+        return f"{declarations}\n{statements}" if head else statements
 
     def statements(self, body: Body, indent: str) -> Iterator[str]:
         inner = indent + "  "
@@ -134,7 +140,8 @@ class _Function:
             elif isinstance(item, If):
                 yield f"{indent}if ({_scalar(item.condition)}) {{"
                 yield from self.statements(item.body, inner)
-                yield from [f"{indent}}} else {{"] if item.otherwise else ()
+                if item.otherwise:
+                    yield f"{indent}}} else {{"
                 yield from self.statements(item.otherwise, inner)
             elif isinstance(item, While):
                 yield f"{indent}while (true) {{"
@@ -152,8 +159,10 @@ class _Function:
             yield f"{indent}}}"
 
     def let(self, item: Let) -> str:
-        if not isinstance(window := item.operands[0], Window):
-            value = _EXPRESSIONS[item.name].format(*map(_scalar, item.operands))
+        window = item.operands[0]
+        if not isinstance(window, Window):
+            scalars = (_scalar(x) for x in item.operands if not isinstance(x, Window))
+            value = _EXPRESSIONS[item.name].format(*scalars)
             return f"{_index(item.target)} = {value}"
         place = self.place(window)
         value = f"scalar::read_bfloat16({place})" if window.dtype == "bf16" else f"*({place})"
@@ -166,51 +175,55 @@ class _Function:
         )
 
     def instruction(self, item: Instruction) -> str:
-        name, operands = item.name, _as_pto_wants(item)
+        name = item.name
         if name in _SYNCHRONISATION:
-            return _SYNCHRONISATION[name].format(*operands)
+            return _SYNCHRONISATION[name].format(*item.operands)
         if name in ("TLOAD", "TSTORE"):
-            return self.transfer(name[1:].lower(), *operands[:: 1 if name == "TLOAD" else -1])
-        if name == "GETVALUE":
-            return f"{_index(operands[0])} = {self.tile(operands[1])}.GetValue(0)"
-        dtype = [x.dtype for x in operands if isinstance(x, Tile)][-1]
+            return self.transfer(item)
+        if target := variable_set(item):
+            return f"{_index(target)} = {self.tile(item.tiles[0])}.GetValue(0)"
+        arguments = [self.argument(item, operand) for operand in _as_pto_wants(item)]
+        if DEFINITIONS[name].accumulates:  # PTO names the accumulator again as a source
+            arguments.insert(0, arguments[0])
+        if name == "TEXTRACT" and len(arguments) == 2:
+            arguments += ["0", "0"]
+        if name == "TCOLSUM":
+            arguments.append("false")
+        return f"{name}({', '.join(arguments)})"
 
-        def argument(x: Any) -> str:
-            if isinstance(x, Tile):
-                return self.tile(x)
-            if name == "TEXTRACT":
-                return str(x)
-            if isinstance(x, str):
-                return f"RoundMode::CAST_{x}" if name == "TCVT" else f"CmpMode::{x}"
-            is_plain = dtype == "f32" or (dtype == "i32" and isinstance(x, int))
-            return (
-                _scalar(x)
-                if is_plain
-                else f"{C_TYPES[dtype]}({_index(x) if dtype == 'i32' else _scalar(x)})"
-            )
+    def argument(self, item: Instruction, operand: Operand) -> str:
+        assert not isinstance(operand, Window)
+        if isinstance(operand, Tile):
+            return self.tile(operand)
+        if isinstance(operand, str):
+            return f"RoundMode::CAST_{operand}" if item.name == "TCVT" else f"CmpMode::{operand}"
+        if item.name == "TEXTRACT":
+            return str(operand)
+        dtype = item.tiles[-1].dtype
+        if dtype == "f32" or (dtype == "i32" and isinstance(operand, int)):
+            return _scalar(operand)
+        return f"{C_TYPES[dtype]}({_index(operand) if dtype == 'i32' else _scalar(operand)})"
 
-        words = list(map(argument, operands))
-        words += {"TEXTRACT": ["0"] * (4 - len(words)), "TCOLSUM": ["false"]}.get(name, [])
-        return f"{name}({', '.join(words[:1] * (name == 'TMATMUL_ACC') + words)})"
-
-    def transfer(self, verb: str, tile: Tile, window: Window) -> str:
+    def transfer(self, item: Instruction) -> str:
+        [tile] = item.tiles
+        window = item.window
         near = self.tile(tile) if window.is_whole else str(tile.address)
-        ends = ", ".join([near, self.place(window)][:: 1 if verb == "load" else -1])
+        far = self.place(window)
+        verb, ends = (
+            ("load", f"{near}, {far}") if item.name == "TLOAD" else ("store", f"{far}, {near}")
+        )
         if window.is_whole:
             return f"{verb}<{window.stride}>({ends})"
-        rows, columns = (
-            size if room is None else f"scalar::min<int64_t>({_index(room)}, {size})"
-            for size, room in zip(
-                window.shape, (window.valid_rows, window.valid_columns), strict=True
-            )
-        )
-        return (
-            f"{verb}_edge<{_tile_type(tile, '-1, -1')}, {window.stride}>({ends}, {rows}, {columns})"
-        )
+        rows = _clipped(window.rows, window.valid_rows)
+        columns = _clipped(window.columns, window.valid_columns)
+        tile_type = _tile_type(tile, "-1, -1")
+        return f"{verb}_edge<{tile_type}, {window.stride}>({ends}, {rows}, {columns})"
 
     def place(self, window: Window) -> str:
-        tensor, c_type = window.tensor, f"__gm__ {C_TYPES[window.dtype]}*"
-        name, start = pointer_name(tensor, window.dtype), f"{tensor.name}_bytes"
+        tensor = window.tensor
+        c_type = f"__gm__ {C_TYPES[window.dtype]}*"
+        name = pointer_name(tensor, window.dtype)
+        start = f"{tensor.name}_bytes"
         if tensor is self.program.workspace:
             start = f"({start} + group * {tensor.size})"
         self.pointers[name] = f"{c_type} {name} = ({c_type}){start};"
@@ -226,7 +239,7 @@ class _Function:
         return self.tiles[tile]
 
 
-def _as_pto_wants(item: Instruction) -> list[Any]:
+def _as_pto_wants(item: Instruction) -> list[Operand]:
     """Widens some tiles into their own padding, where the packaged headers go wrong otherwise.
 
     On the device, TEXPANDS takes any tile for a contiguous one. The simulator's TCMPS and TSEL
@@ -234,11 +247,11 @@ def _as_pto_wants(item: Instruction) -> list[Any]:
     source as the result has room for.
     """
     if item.name in ("TROWSUM", "TROWMAX"):
-        result, source, tmp = item.operands
+        result, source, tmp = item.tiles
         if source.rows != result.pitch:
             return [result, _Tall(**vars(source), declared_rows=result.pitch), tmp]
 
-    def widened(x: Any) -> Any:
+    def widened(x: Operand) -> Operand:
         if not isinstance(x, Tile):
             return x
         if item.name == "TSEL":
@@ -249,6 +262,10 @@ def _as_pto_wants(item: Instruction) -> list[Any]:
     return list(map(widened, item.operands) if is_affected else item.operands)
 
 
+def _clipped(size: int, valid: Index | None) -> str:
+    return str(size) if valid is None else f"scalar::min<int64_t>({_index(valid)}, {size})"
+
+
 def _tile_type(tile: Tile, valid: str = "") -> str:
     lines = tile.columns if tile.transposed else getattr(tile, "declared_rows", tile.rows)
     lines = lines if tile.buffer == "UB" else round_up(lines, fractal_side(tile.dtype))
@@ -257,8 +274,8 @@ def _tile_type(tile: Tile, valid: str = "") -> str:
     return f"{_TILE_TYPES[tile.buffer, tile.transposed]}<{C_TYPES[tile.dtype]}, {sizes}>"
 
 
-def _index(x: Index | FloatVariable) -> str:
-    """A name of the compiler's own ends in a number. Any other is kept clear of C++'s words."""
+def _index(x: Scalar) -> str:
+    """Spells an expression. A name that the compiler did not make is kept clear of keywords."""
     text = re.sub(r"\b(?!(?:group|lane|job)\b)[a-z]\w*", _variable_name, str(x))
     return re.sub(r"(?<=.)([+*-])", r" \1 ", text)
 
@@ -267,8 +284,8 @@ def _variable_name(match: re.Match[str]) -> str:
     return match[0] if re.fullmatch(r"[a-z]+\d+b?", match[0]) else f"{match[0]}_value"
 
 
-def _scalar(x: Any) -> str:
-    """An operand of scalar arithmetic, which is int32 or float32."""
+def _scalar(x: Scalar) -> str:
+    """Spells an operand of scalar arithmetic, which is int32 or float32."""
     if isinstance(x, float):
         sign = "-" * (math.copysign(1, x) < 0)
         with np.errstate(over="ignore"):

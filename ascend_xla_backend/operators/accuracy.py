@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import compile
 from ascend_xla_backend.checker.check import check
 from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.graph.plan import PlainSchedule, Plan
 from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.program.program import Program
@@ -24,15 +26,17 @@ _REPORT = "This is a fault in the compiler: please report it."
 
 @dataclass(frozen=True)
 class Case:
+    """One set of test inputs, with the float64 results that they should give."""
+
     name: str
     inputs: list[np.ndarray]
     expected: list[np.ndarray]
 
     def save(self, path: Path) -> None:
-        """NumPy's files have no bfloat16, so those inputs are stored as float32."""
+        """Writes a .npz file. NumPy's format has no bfloat16, so those inputs become float32."""
         inputs = [x.astype(np.float32) if x.dtype.kind == "V" else x for x in self.inputs]
-        groups = ("input", inputs), ("expected", self.expected)
-        arrays: Any = {f"{kind}{n}": x for kind, each in groups for n, x in enumerate(each)}
+        arrays: dict[str, Any] = {f"input{n}": x for n, x in enumerate(inputs)}
+        arrays |= {f"expected{n}": x for n, x in enumerate(self.expected)}
         np.savez(path, **arrays)
 
     @classmethod
@@ -44,25 +48,27 @@ class Case:
         return cls(path.stem, inputs, expected)
 
 
-def error_of(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The worst result's. For integers it is the share that differ: a tie may fall either way."""
+def error_of(actual: Sequence[ArrayLike], expected: Sequence[np.ndarray]) -> float:
+    """Returns the error of the worst result.
+
+    For integers it is the share that differ, since a tie may fall either way.
+    """
 
     def error(a: np.ndarray, b: np.ndarray) -> float:
-        return (
-            float((a != b).sum() / max(a.size, 1))
-            if a.dtype.kind in "iub"
-            else relative_error(a, b)
-        )
+        if a.dtype.kind in "iub":
+            return float((a != b).sum() / max(a.size, 1))
+        return relative_error(a, b)
 
     return max(error(np.asarray(a), b) for a, b in zip(actual, expected, strict=True))
 
 
 def runner(
     plan: Plan, schedule: PlainSchedule | None = None, shuffle: int | None = None
-) -> Callable[[Sequence[Any]], list[np.ndarray]]:
+) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    """Returns a function that runs a plan on the emulator."""
     compiled = jax.jit(lambda arrays: plan.run(arrays, schedule))
 
-    def run(arrays: Sequence[Any]) -> list[np.ndarray]:
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with emulate(plan.chip, shuffle=shuffle), faults_as_errors():
             return [np.asarray(x) for x in compiled(arrays)]
 
@@ -70,8 +76,10 @@ def runner(
 
 
 def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[str, float]:
-    """The error on each case. A random order of the pipes must give the very same bits."""
-    in_order, shuffled, errors = runner(plan, schedule), runner(plan, schedule, shuffle=0), {}
+    """Returns the error on each case. A random order of the pipes must give the same bits."""
+    in_order = runner(plan, schedule)
+    shuffled = runner(plan, schedule, shuffle=0)
+    errors = {}
     for case in cases:
         results = in_order(case.inputs)
         pairs = zip(results, shuffled(case.inputs), strict=True)
@@ -82,12 +90,12 @@ def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[
     return errors
 
 
-def programs_of(plan: Plan, schedule: PlainSchedule, types: Sequence[Any]) -> list[Program]:
+def programs_of(plan: Plan, schedule: PlainSchedule, types: Sequence[Shaped]) -> list[Program]:
     return compile(lambda arrays: plan.run(arrays, schedule), types, target=plan.chip)
 
 
 def require_safe(program: Program) -> list[Diagnostic]:
-    """Gives what the checker found that is less than an error."""
+    """Raises the checker's first error, or else returns its lesser findings."""
     diagnostics = check(program)
     for x in (x for x in diagnostics if x.severity == "error"):
         message = f"the checker refuses {program.name}: {x.message}"

@@ -11,7 +11,7 @@ _QUIET = 1 / 64  # of the range
 
 
 def draw(case: str, inputs: Mapping[str, Input]) -> list[np.ndarray]:
-    """The same every time. Each array is within its range, and has its own type."""
+    """Draws a case's inputs, the same every time. Each is within its range and of its own type."""
     return [
         _draw(case, each, np.random.default_rng(zlib.crc32(f"{case} {number}".encode())))
         for number, each in enumerate(inputs.values())
@@ -19,7 +19,8 @@ def draw(case: str, inputs: Mapping[str, Input]) -> list[np.ndarray]:
 
 
 def _draw(case: str, each: Input, random: np.random.Generator) -> np.ndarray:
-    (low, high), dtype = each.range, each.type.dtype
+    low, high = each.range
+    dtype = each.type.dtype
     share = random.random(each.shape)
     if case == "extremes":  # the ends of the range, and in the first row just the top
         share = np.array(share < 0.5, float)

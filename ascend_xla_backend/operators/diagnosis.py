@@ -1,10 +1,10 @@
-"""Finds the first operation that leaves the reference, and what to widen to mend it."""
+"""Finds the first operation that diverges from the reference, and what to widen to repair it."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from ascend_xla_backend.graph.frontend.translate import translate
 from ascend_xla_backend.graph.ir.builder import NARROW
@@ -25,7 +25,7 @@ _MOVES = (InputNode, ConstantNode, ArrangeNode, ReshapeNode, SliceNode)
 
 @dataclass(frozen=True)
 class Divergence:
-    """`earlier` are the paths of the operations before it, and `later` those after."""
+    """An operation's error, with the paths of the operations before and after it."""
 
     operation: Operation
     error: float
@@ -35,15 +35,18 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Remedy:
+    """The operations to compute in float32, and how to tell the user."""
+
     wide: tuple[str, ...]
     description: str
 
 
 def first_divergence(
-    closed: Any, plan: Plan, wide: Collection[str], case: Case, tolerance: float
+    closed: ClosedJaxpr, plan: Plan, wide: Collection[str], case: Case, tolerance: float
 ) -> Divergence:
     """Runs the function as far as each operation in turn. If none diverges, gives the worst."""
-    steps, found = steps_in_float64(closed, case.inputs), []
+    steps = steps_in_float64(closed, case.inputs)
+    found = []
     paths = tuple(operation.path for operation in steps)
     for number, (operation, expected) in enumerate(steps.items()):
         is_move = all(isinstance(x, _MOVES) for x in plan.graph.results[operation.path])
@@ -58,9 +61,9 @@ def first_divergence(
 
 
 def next_remedy(
-    closed: Any, plan: Plan, divergence: Divergence, tried: Sequence[Collection[str]]
+    closed: ClosedJaxpr, plan: Plan, divergence: Divergence, tried: Sequence[Collection[str]]
 ) -> Remedy | None:
-    """The least widening that gives kernels unlike all those `tried`. The last of those failed."""
+    """Returns the least widening that gives kernels unlike all those `tried`, which have failed."""
 
     def kernels(wide: Collection[str]) -> str:
         return str(jax.make_jaxpr(make_plan(closed, plan.chip, "", wide).run)(closed.in_avals))
@@ -70,8 +73,11 @@ def next_remedy(
     return next((x for x in remedies if kernels(x.wide) not in failed), None)
 
 
-def _remedies(closed: Any, divergence: Divergence, wide: Collection[str]) -> Iterator[Remedy]:
-    results, operation = translate(closed).results, divergence.operation
+def _remedies(
+    closed: ClosedJaxpr, divergence: Divergence, wide: Collection[str]
+) -> Iterator[Remedy]:
+    results = translate(closed).results
+    operation = divergence.operation
     narrow = [path for path, nodes in results.items() if any(x.dtype in NARROW for x in nodes)]
     chosen = set(wide)
     for paths, what in (

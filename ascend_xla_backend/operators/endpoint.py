@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
-from typing import Any
 from urllib import request
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
+from ascend_xla_backend.files import Json
 from ascend_xla_backend.operators.gate import GateError
 
 KEY_VARIABLE = "ASCEND_API_KEY"  # not OPENAI_API_KEY, which would then go to any host named
@@ -20,15 +20,16 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`url` is the base, as in http://127.0.0.1:8000/v1."""
+    """An OpenAI-compatible server. `url` is its base, as in http://127.0.0.1:8000/v1."""
 
     url: str
     model: str | None = None
 
     def ask(self, messages: Sequence[Mapping[str, str]]) -> str:
-        body = {"messages": messages, "temperature": 0} | (
-            {"model": self.model} if self.model else {}
-        )
+        """Returns the text of the model's reply."""
+        body: dict[str, Json] = {"messages": messages, "temperature": 0}
+        if self.model:
+            body["model"] = self.model
         try:
             data = self._post(json.dumps(body).encode())
         except HTTPError as error:
@@ -60,9 +61,9 @@ class Endpoint:
 
 
 class _NoRedirects(request.HTTPRedirectHandler):
-    """The words and the key go only where the user said."""
+    """Refuses redirects, so that the words and the key go only where the user said."""
 
-    def redirect_request(self, *_: Any, **__: Any) -> None:
+    def redirect_request(self, *_: object, **__: object) -> None:
         return None
 
 

@@ -1,32 +1,34 @@
-"""A traced function in float64, by XLA. It shares nothing with the tiler but the walk."""
+"""Runs a traced function in float64 on XLA. It shares only the walk with the graph compiler."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import jaxprs_in_params
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
-from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.jaxprs import Operation, interpret
+from ascend_xla_backend.jax_types import JaxprLike, Shaped
+from ascend_xla_backend.jaxprs import Operation, interpret, nested_jaxprs, split_scan
 
 
-def results_in_float64(closed: Any, arguments: Sequence[Any]) -> list[np.ndarray]:
-    """Every cast between floating-point types is left out."""
+def results_in_float64(closed: JaxprLike, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns a function's results, with every cast between floating-point types left out."""
     with jax.enable_x64(True):
         run = jax.jit(partial(_evaluate, closed, Operation()))
         return [np.asarray(x) for x in run(*map(_widened, arguments))]
 
 
-def steps_in_float64(closed: Any, arguments: Sequence[Any]) -> dict[Operation, list[Any]]:
-    """The results of each operation, in order. A scan is one operation."""
+def steps_in_float64(
+    closed: JaxprLike, arguments: Sequence[np.ndarray]
+) -> dict[Operation, list[np.ndarray]]:
+    """Returns the results of each operation, in order. A scan is one operation."""
     steps = {}
 
-    def apply(operation: Operation, equation: Any, operands: list[Any]) -> Sequence[Any]:
+    def apply(operation: Operation, equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         steps[operation] = list(_apply(operation, equation, operands))
         return steps[operation]
 
@@ -35,41 +37,42 @@ def steps_in_float64(closed: Any, arguments: Sequence[Any]) -> dict[Operation, l
         return {operation: [*map(np.asarray, results)] for operation, results in steps.items()}
 
 
-def _is_float(dtype: Any) -> bool:
+def _is_float(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def _widened(x: Any) -> Any:
+def _widened(x: Array | np.ndarray) -> Array:
     return jnp.asarray(x, np.float64 if _is_float(x.dtype) else None)
 
 
-def _constant(value: Any, aval: Any) -> Any:
+def _constant(value: ArrayLike, aval: Shaped) -> Array:
     return _widened(np.asarray(value, aval.dtype))
 
 
-def _evaluate(closed: Any, caller: Operation, *arguments: Any) -> list[Any]:
+def _evaluate(closed: JaxprLike, caller: Operation, *arguments: Array) -> list[Array]:
     return interpret(closed, arguments, _apply, _constant, caller)
 
 
-def _apply(operation: Operation, equation: Any, operands: list[Any]) -> Sequence[Any]:
-    primitive, params = equation.primitive, equation.params
+def _apply(operation: Operation, equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+    primitive = equation.primitive
+    params = equation.params
     if primitive.name == "scan":
-        fixed, carried = jax_internals.scan_counts(params, len(operands))
+        constants, initial, sequences = split_scan(params, operands)
 
-        def turn(state: list[Any], elements: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = _evaluate(params["jaxpr"], operation, *operands[:fixed], *state, *elements)
-            return results[:carried], results[carried:]
+        def iterate(state: list[Array], elements: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = _evaluate(params["jaxpr"], operation, *constants, *state, *elements)
+            return results[: len(state)], results[len(state) :]
 
-        initial, inputs = operands[fixed : fixed + carried], operands[fixed + carried :]
-        state, stacked = lax.scan(turn, initial, inputs, params["length"], params["reverse"])
+        state, stacked = lax.scan(iterate, initial, sequences, params["length"], params["reverse"])
         return [*state, *stacked]
     if primitive.name == "cond":
         branches = [partial(_evaluate, branch, operation) for branch in params["branches"]]
         return list(lax.switch(operands[0], branches, *operands[1:]))
-    if equation.effects or any(True for _ in jaxprs_in_params(params)):
+    if equation.effects or nested_jaxprs(equation):
         raise AscendError(
-            f"`{operation.name}` cannot be part of an operator. Write it with other primitives.",
+            f"`{operation.name}` cannot be part of an operator.",
             operation.source,
+            fix="Write it with other primitives.",
         )
     widened = {key: np.dtype(np.float64) for key, value in params.items() if _is_float(value)}
     results = primitive.bind(*operands, **params | widened)

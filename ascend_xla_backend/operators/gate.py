@@ -1,39 +1,39 @@
-"""How a stage fails."""
+"""The error with which a stage's gate stops a build."""
 
-from typing import Any
+from ascend_xla_backend.errors import AscendError, Source
+from ascend_xla_backend.files import Json
 
-from ascend_xla_backend.errors import AscendError, Source, UserCodeError
+_DEFAULT_FIX = "Mend it, and build again."
 
 
 class GateError(AscendError):
-    """`kind` is a word for programs to match, `fix` says what to do, and `details` are JSON."""
+    """A failed gate. `kind` is a word for programs to match, and `details` go into the JSON."""
 
     def __init__(
-        self, kind: str, message: str, fix: str, source: Source | None = None, **details: Any
+        self, kind: str, message: str, fix: str, source: Source | None = None, **details: Json
     ) -> None:
-        super().__init__(f"{message} {fix}".strip(), source)
-        self.kind, self.finding, self.fix, self.details = kind, message, fix, details
+        super().__init__(message, source, fix=fix)
+        self.kind = kind
+        self.details = details
 
     @classmethod
     def of(cls, error: AscendError, kind: str) -> "GateError":
-        """The backend's errors end with a sentence that gives the fix."""
+        """Returns any error of the backend as a failed gate, with `kind` unless it has one."""
         if isinstance(error, GateError):
             return error
-        message, stop, fix = error.message.rpartition(". ")
-        if not stop or isinstance(error, UserCodeError):
-            return cls(
-                kind, error.message.rstrip(".") + ".", "Mend it, and build again.", error.source
-            )
-        return cls(kind, f"{message}.", fix, error.source)
+        if error.fix:
+            return cls(kind, error.problem, error.fix, error.source)
+        return cls(kind, error.problem.rstrip(".") + ".", _DEFAULT_FIX, error.source)
 
-    def as_data(self, stage: str | None) -> dict[str, Any]:
+    def as_data(self, stage: str | None) -> dict[str, Json]:
+        """Returns the error as `--json` and the state file give it."""
         source = self.source
         return {
             "stage": stage,
             "kind": self.kind,
-            "message": self.finding,
+            "message": self.problem,
             "fix": self.fix,
-            "file": source and source.file,
-            "line": source and source.line,
+            "file": source.file if source else None,
+            "line": source.line if source else None,
             "details": self.details,
         }

@@ -24,7 +24,7 @@ _MODULES = specify, reference, design, construct, verify, tune, package
 
 
 def build(request: Request, folder: Path, options: Options) -> State:
-    """Goes on from whatever is in `folder`. If a gate stops it, the state has an `error`."""
+    """Runs or resumes the build in `folder`. If a gate stops it, the state has an `error`."""
     with open_state(folder) as state:
         refusals = 0
         while True:
@@ -52,8 +52,10 @@ def build(request: Request, folder: Path, options: Options) -> State:
 
 
 def _advance(job: Job, name: str, stage: ModuleType) -> None:
-    state, folder = job.state, job.state.folder / name
-    record, inputs = state.stages[name], digest(stage.needs(job))
+    state = job.state
+    folder = job.state.folder / name
+    record = state.stages[name]
+    inputs = digest(stage.needs(job))
     if record.inputs == inputs and hashes(folder) == record.artefacts:
         job.options.say(f"{name:10} Unchanged.")
     else:

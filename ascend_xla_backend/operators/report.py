@@ -1,28 +1,28 @@
 """A package's report, in Markdown. What a user or a model wrote stands only in code blocks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ascend_xla_backend.graph.describe import describe_plan
-from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.job import Job, TuningResult
 from ascend_xla_backend.operators.state import indented
 from ascend_xla_backend.timing.profile import Profile
 
-PICTURE, TRACE = "timeline.png", "timeline.json"
+PICTURE = "timeline.png"
+TRACE = "timeline.json"
 
 
 def format_report(
-    job: Job, tuning: Mapping[str, Any], profiles: Sequence[Profile], has_picture: bool
+    job: Job, tuning: TuningResult, profiles: Sequence[Profile], has_picture: bool
 ) -> str:
     specification = job.specification
     target = f" The target is {specification.target_us:,g} us." if specification.target_us else ""
-    errors = "\n".join(f"| {case} | {error:.2g} |" for case, error in tuning["errors"].items())
+    errors = "\n".join(f"| {case} | {error:.2g} |" for case, error in tuning.errors.items())
     remedies = (x.text for x in job.state.log if x.topic == job.precision_topic)
     picture = f"![The timeline]({PICTURE})" if has_picture else "A picture needs `ling-jax[plot]`."
     paragraphs = [
         f"# `{specification.name}`",
-        f"It is modelled at **{tuning['time_us']:,.1f} us** on the {job.chip.name}, against a "
-        f"roofline of {tuning['roofline_us']:,.1f} us.{target} It has run on the emulator, and "
+        f"It is modelled at **{tuning.time_us:,.1f} us** on the {job.chip.name}, against a "
+        f"roofline of {tuning.roofline_us:,.1f} us.{target} It has run on the emulator, and "
         "not on a card.",
         "## What it computes",
         *_maths(job),
@@ -36,7 +36,7 @@ def format_report(
             for part in ("An earlier design was repaired:", indented(text))
         ),
         "## Kernels",
-        indented(describe_plan(job.plan, tuning["schedule"])),
+        indented(describe_plan(job.plan, tuning.schedule)),
         "## Timeline",
         picture,
         f"Perfetto opens [the trace]({TRACE}).",

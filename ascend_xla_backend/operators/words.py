@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ascend_xla_backend.chip import shipped_chip
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.files import Json
 from ascend_xla_backend.operators.formula.vocabulary import METHODS, NAMES, PROPERTIES
 from ascend_xla_backend.operators.gate import GateError
 
@@ -33,21 +33,24 @@ Arrays have: {", ".join(sorted(PROPERTIES | METHODS))}."""
 
 
 def conversation(
-    table: Mapping[str, Any], refused: Sequence[tuple[str, str]]
+    table: Mapping[str, Json], refused: Sequence[tuple[str, str]]
 ) -> list[dict[str, str]]:
-    """`table` is the user's request, and `refused` has earlier replies with the gates' errors."""
+    """Returns the messages that ask a model for a specification.
+
+    `table` is the user's request, and `refused` has earlier replies with the gates' errors.
+    """
     fixed = {key: value for key, value in table.items() if key in _KEYS}
-    asked = f"{table['words']}" + f"\n\nThese are fixed: {json.dumps(fixed, default=str)}" * bool(
-        fixed
-    )
+    asked = str(table["words"])
+    if fixed:
+        asked += f"\n\nThese are fixed: {json.dumps(fixed, default=str)}"
     turns = [("system", _INSTRUCTIONS), ("user", asked)]
     for reply, error in refused:
         turns += ("assistant", reply), ("user", f"That was refused: {error}\nReply again, in full.")
     return [{"role": role, "content": content} for role, content in turns]
 
 
-def read_reply(reply: str) -> dict[str, Any]:
-    """A request's table. It can name no file and no module."""
+def read_reply(reply: str) -> dict[str, Json]:
+    """Takes a request's table from a model's reply. It can name no file and no module."""
     answer = reply.rpartition("</think>")[2]
     try:
         table, _ = json.JSONDecoder(strict=False).raw_decode(answer, answer.index("{"))
@@ -62,7 +65,7 @@ def read_reply(reply: str) -> dict[str, Any]:
     if "formula" not in table:
         raise GateError("refused", "the reply has no `formula`.", "Add one.")
     if isinstance(tolerance := table.get("tolerance"), int | float) and tolerance > MAX_TOLERANCE:
-        raise AscendError(f"`tolerance` is {tolerance}. Give at most {MAX_TOLERANCE}.")
+        raise AscendError(f"`tolerance` is {tolerance}.", fix=f"Give at most {MAX_TOLERANCE}.")
     if "chip" in table:
         table["chip"] = shipped_chip(str(table["chip"])).name
     return dict(table)

@@ -33,6 +33,9 @@ class Leaf(Protocol):
     @property
     def operands(self) -> tuple[OnCoreMatrix | Window | Scalar | str, ...]: ...
 
+    @property
+    def source(self) -> Source | None: ...
+
 
 L = TypeVar("L", bound=Leaf, default="Instruction", covariant=True)
 M = TypeVar("M", bound=Leaf, default="Instruction")

@@ -1,10 +1,9 @@
-"""A Program as the words that the native decoder reads (native/program.cc).
+"""Encodes a Program as the words that the native decoder reads (native/program.cc).
 
 Control flow becomes jumps, and variables, memories and strings become numbers.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,25 @@ from ascend_xla_backend.program.control import Body, For, If, Let, While
 from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.instructions import pipe_of
 from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import BUFFERS, GROUP, LANE, Instruction, Program, Tile
+from ascend_xla_backend.program.program import (
+    BUFFERS,
+    GROUP,
+    LANE,
+    Instruction,
+    Operand,
+    Program,
+    Tile,
+    variable_set,
+)
 from ascend_xla_backend.program.scalars import FloatVariable, Index, name_of, variable
+
+JUMPS = ("jump", "jump_unless")  # what control flow becomes
 
 _TEST = variable("loop test")
 
 
 def encode(program: Program) -> tuple[np.ndarray, str]:
-    """The words, and the strings that they refer to.
+    """Returns a Program's words, and the strings that they refer to.
 
     The call's arrays are the constants, the operands and the results, in that order.
     """
@@ -27,22 +37,22 @@ def encode(program: Program) -> tuple[np.ndarray, str]:
 
 
 def flatten(body: Body) -> list[Let | Instruction]:
-    """A stream's statements, as the native code numbers them."""
-    code: list[Any] = []
+    """Lists a stream's statements as the native code numbers them."""
+    code: list[Let | Instruction] = []
     _flatten(body, code)
     return code
 
 
 def arrays_of(program: Program) -> list[Tensor]:
-    """The memories that follow the on-core buffers, in the order of their numbers."""
+    """Lists the memories that follow the on-core buffers, in the order of their numbers."""
     return [program.workspace, program.constants, *program.operands, *program.results]
 
 
-def _flatten(body: Body, code: list[Any]) -> None:
+def _flatten(body: Body, code: list[Let | Instruction]) -> None:
     def jump_unless(condition: Index, region: Body, back_to: int | None = None) -> None:
         """Skips `region` unless `condition` holds."""
         position = len(code)
-        code.append(None)
+        code.append(Instruction("jump_unless", ()))  # its destination is not known yet
         _flatten(region, code)
         if back_to is not None:
             code.append(Instruction("jump", (back_to,)))
@@ -68,6 +78,8 @@ def _flatten(body: Body, code: list[Any]) -> None:
 
 
 class _Encoder:
+    """Numbers a Program's strings, variables and memories as it writes the words."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.strings: dict[str, int] = {}
@@ -76,14 +88,16 @@ class _Encoder:
         self.memories = {x: number for number, x in enumerate([*BUFFERS, *self.tensors])}
 
     def encode(self) -> tuple[np.ndarray, str]:
-        program, streams = self.program, []
+        program = self.program
+        streams = []
         for body in (program.cube, program.vector):
             code = flatten(body)
             streams += [len(code), *(word for item in code for word in self.statement(item))]
         sizes = [(name, program.chip.capacity(name)) for name in BUFFERS]
         sizes += [(tensor.name, tensor.size) for tensor in self.tensors]
         words = [
-            self.string(f"{program.name} on the {program.chip.name}"),
+            self.string(program.name),
+            self.string(program.chip.name),
             *(program.groups, len(self.variables), program.chip.core_flag_depth, len(sizes)),
             *(word for name, size in sizes for word in (self.string(name), size)),
             *streams,
@@ -97,60 +111,57 @@ class _Encoder:
         return self.variables.setdefault(name, len(self.variables))
 
     def statement(self, item: Let | Instruction) -> Iterator[int]:
-        operands: list[Any] = (
-            [item.target, *item.operands] if isinstance(item, Let) else list(item.operands)
-        )
-        on_scalar_unit = isinstance(item, Let) or item.name.startswith("jump")
-        pipe = "S" if on_scalar_unit else pipe_of(item)  # type: ignore[arg-type]
+        pipe = "S" if isinstance(item, Let) or item.name in JUMPS else pipe_of(item)
         yield from map(self.string, (item.name, pipe, str(item.source or "")))
-        yield len(operands)
-        if isinstance(item, Let) or item.name == "GETVALUE":
-            yield from (self.string("target"), self.variable(name_of(operands.pop(0))), 0)
-        for operand in operands:
+        target = variable_set(item)
+        sources = item.operands[1:] if target and isinstance(item, Instruction) else item.operands
+        yield len(sources) + (target is not None)
+        if target:
+            yield from (self.string("target"), self.variable(name_of(target)), 0)
+        for operand in sources:
             yield from self.operand(operand)
 
-    def operand(self, x: Any) -> list[int]:
-        if isinstance(x, str):
-            return [self.string("word"), self.string(x)]
-        if isinstance(x, Tile):
-            return self.memory(x, x.buffer, x.address, x.pitch, x.transposed, None, None)
-        if isinstance(x, Window):
-            address = x.offset * size_of(x.dtype)
-            return self.memory(x, x.tensor, address, x.stride, False, x.valid_rows, x.valid_columns)
-        if isinstance(x, float):
-            x = int(np.float32(x).view(np.int32))
+    def operand(self, operand: Operand) -> list[int]:
+        if isinstance(operand, str):
+            return [self.string("word"), self.string(operand)]
+        if isinstance(operand, Tile | Window):
+            return self.matrix(operand)
+        if isinstance(operand, float):
+            operand = int(np.float32(operand).view(np.int32))
+        elif isinstance(operand, FloatVariable):
+            operand = variable(operand.name)
+        return [self.string("scalar"), *self.affine(operand)]
+
+    def matrix(self, matrix: Tile | Window) -> list[int]:
+        address: Index
+        valid: tuple[Index, Index]
+        if isinstance(matrix, Tile):
+            address = matrix.address
+            memory = self.memories[matrix.buffer]
+            layout = [matrix.transposed, *matrix.shape, matrix.pitch]
+            valid = matrix.shape
+        else:
+            address = matrix.offset * size_of(matrix.dtype)
+            memory = self.memories[matrix.tensor]
+            layout = [False, *matrix.shape, matrix.stride]
+            valid = matrix.valid_extent
         return [
-            self.string("scalar"),
-            *self.sum(variable(x.name) if isinstance(x, FloatVariable) else x),
+            self.string("memory"),
+            *self.affine(address),
+            memory,
+            self.string(matrix.dtype),
+            *layout,
+            *(word for extent in valid for word in self.affine(extent)),
         ]
 
-    def memory(
-        self,
-        x: Tile | Window,
-        memory: Any,
-        address: Index,
-        pitch: int,
-        transposed: bool,
-        *rooms: Any,
-    ) -> list[int]:
-        limits = (size if room is None else room for size, room in zip(x.shape, rooms, strict=True))
-        return [
-            *(
-                self.string("memory"),
-                *self.sum(address),
-                self.memories[memory],
-                self.string(x.dtype),
-            ),
-            *(transposed, x.rows, x.columns, pitch),
-            *(word for limit in limits for word in self.sum(limit)),
-        ]
-
-    def sum(self, x: Index) -> list[int]:
-        if isinstance(x, int):
-            return [x, 0]
-        terms = ((self.variable(name), _wrap(factor)) for name, factor in x.terms)
-        return [_wrap(x.constant), len(x.terms), *(word for term in terms for word in term)]
+    def affine(self, index: Index) -> list[int]:
+        if isinstance(index, int):
+            return [index, 0]
+        words = [_wrap_int64(index.constant), len(index.terms)]
+        for name, coefficient in index.terms:
+            words += self.variable(name), _wrap_int64(coefficient)
+        return words
 
 
-def _wrap(value: int) -> int:
+def _wrap_int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63

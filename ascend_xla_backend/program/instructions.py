@@ -1,19 +1,25 @@
-"""The instruction set: PTO on the A2 and A3, as far as the compiler emits it."""
+"""The instruction set: Huawei's Parallel Tile Operations (PTO), as far as the compiler emits them.
 
-from collections.abc import Iterable
+`DEFINITIONS` is the one table. The checker takes each instruction's legal forms and hazards from
+it, the timing model its cost, and scripts/generate_opcodes.py the C++ opcodes.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import Instruction, Tile
+from ascend_xla_backend.program.program import Instruction, Operand, Tile
 
 PIPES = {"cube": ("S", "MTE2", "MTE1", "M", "FIX", "MTE3"), "vector": ("S", "MTE2", "V", "MTE3")}
 ALL_PIPES = (*PIPES["cube"], "V")
+# The modes that an operand can name.
 WORDS = {
     "compare": ("EQ", "NE", "LT", "LE", "GT", "GE"),
     "rounding": ("RINT", "TRUNC", "FLOOR", "CEIL"),
 }
-# The operands of what has no tiles.
+# The instructions that touch no memory, with their operands.
 SYNCHRONISATION = {
     "set_flag": ("pipe", "pipe", "id"),  # from, to
     "wait_flag": ("pipe", "pipe", "id"),
@@ -40,98 +46,198 @@ class Form:
     in_place: bool = False  # whether the result may take exactly the bytes of a source
 
 
-def _same(dtypes: Iterable[str], count: int) -> list[tuple[str, ...]]:
-    return [(dtype,) * count for dtype in dtypes]
+class Expansion(Enum):
+    """How the PTO headers expand a vector instruction. timing/expansion.py has each rule."""
+
+    ELEMENTWISE = auto()
+    DIVIDE_WITH_SCALAR = auto()
+    FILL = auto()
+    COPY = auto()
+    CONVERT = auto()
+    WITH_COLUMN = auto()
+    WITH_ROW = auto()
+    BROADCAST_COLUMN = auto()
+    BROADCAST_ROW = auto()
+    REDUCE_ROWS = auto()
+    REDUCE_COLUMNS = auto()
+    TRANSPOSE = auto()
+    COMPARE = auto()
+    SELECT = auto()
 
 
-def _form(core: str, pipe: str, operands: str, dtypes: Any, in_place: bool = False) -> Form:
-    """`dtypes` is a list of combinations, or a tuple of types that all operands share."""
-    legal = dtypes if isinstance(dtypes, list) else _same(dtypes, operands.count(":"))
-    return Form(core, pipe, tuple(operands.split()), frozenset(legal), in_place)
+class VectorWork(NamedTuple):
+    """What an instruction does on the vector unit. The chip's file prices the `operation`."""
+
+    operation: str
+    expansion: Expansion = Expansion.ELEMENTWISE
 
 
-def _vector(
-    names: str, operands: str, dtypes: Any, in_place: bool = False
-) -> dict[str, list[Form]]:
-    return {name: [_form("vector", "V", operands, dtypes, in_place)] for name in names.split()}
+@dataclass(frozen=True)
+class Definition:
+    """One row of the instruction table."""
+
+    name: str
+    forms: Sequence[Form]
+    work: VectorWork | None = None  # if it has a form on the V pipe
+    same_as: str | None = None  # an instruction that differs only in how an operand is broadcast
+    one_pitch: bool = False  # whether PTO takes its whole tiles as one C++ type, with one pitch
+    accumulates: bool = False  # whether it also reads its result
+
+    @property
+    def opcode(self) -> str:
+        """The instruction whose code the emulator runs for this one."""
+        return self.same_as or self.name
 
 
-_F = ("f32", "f16")  # the vector unit has no bfloat16 or int8 arithmetic
-_FI = (*_F, "i32")
-_CUBE = (*_F, "bf16", "i8")
-_ANY = (*_FI, "bf16", "i8", "u8")
+_Types = Iterable[str | tuple[str, ...]]  # each a type for all operands, or one for each
+
+
+def _form(core: str, pipe: str, operands: str, dtypes: _Types, in_place: bool = False) -> Form:
+    placed = operands.count(":")
+    legal = frozenset((each,) * placed if isinstance(each, str) else each for each in dtypes)
+    return Form(core, pipe, tuple(operands.split()), legal, in_place)
+
+
+def _vector(operands: str, dtypes: _Types) -> list[Form]:
+    return [_form("vector", "V", operands, dtypes)]
+
+
+def _in_place(operands: str, dtypes: _Types) -> list[Form]:
+    return [_form("vector", "V", operands, dtypes, in_place=True)]
+
+
+_FLOATS = ("f32", "f16")  # the vector unit has no bfloat16 or int8 arithmetic
+_NUMBERS = (*_FLOATS, "i32")
+_CUBE = (*_FLOATS, "bf16", "i8")
+_EVERY = (*_NUMBERS, "bf16", "i8", "u8")
 _PRODUCTS = [("i32" if dtype == "i8" else "f32", dtype, dtype) for dtype in _CUBE]
 _NARROWINGS = [("f16", "f32"), ("bf16", "f32")]
-_CASTS = [("f32", "f16"), ("f32", "bf16"), ("f32", "i32"), ("f16", "i8")]
+_WIDENINGS = [("f32", "f16"), ("f32", "bf16"), ("f32", "i32"), ("f16", "i8")]
+_CASTS = _WIDENINGS + [(source, result) for result, source in _WIDENINGS]
 
-INSTRUCTIONS: dict[str, list[Form]] = {
-    "TLOAD": [
-        _form("vector", "MTE2", "UB:rc GM:rc", _ANY),
-        _form("cube", "MTE2", "L1:rc GM:rc", _CUBE),
-    ],
-    "TSTORE": [
-        _form("vector", "MTE3", "GM:rc UB:rc", _ANY),
-        _form("cube", "FIX", "GM:rc L0C:rc", _same(("f32", "i32"), 2) + _NARROWINGS),
-    ],
-    "TEXTRACT": [
-        _form("cube", "MTE1", f"{buffer}:rc {source}", _CUBE)
-        for buffer in ("L0A", "L0B")
-        for source in ("L1:rc", "L1:rc^", "L1:RC corner corner", "L1:RC^ corner corner")
-    ],
-    "TMATMUL": [_form("cube", "M", "L0C:mn L0A:mk L0B:kn", _PRODUCTS)],
-    "TMATMUL_ACC": [_form("cube", "M", "L0C:mn L0A:mk L0B:kn", _PRODUCTS)],
-    "GETVALUE": [_form("vector", "S", "variable UB:11", ("f32", "i32"))],
-    **_vector("TADD TSUB TMUL TMAX TMIN", "UB:rc UB:rc UB:rc", _FI, True),
-    **_vector("TDIV", "UB:rc UB:rc UB:rc", _F, True),
-    **_vector("TADDS TMULS TMAXS TMINS", "UB:rc UB:rc scalar", _FI, True),
-    "TDIVS": [
-        _form("vector", "V", operands, _F, True)
-        for operands in ("UB:rc UB:rc scalar", "UB:rc scalar UB:rc")
-    ],
-    **_vector("TEXP TLOG TSQRT TABS", "UB:rc UB:rc", _F, True),
-    **_vector("TCVT", "UB:rc UB:rc rounding", _CASTS + [(b, a) for a, b in _CASTS]),
-    "TMOV": [
-        _form("vector", "V", "UB:rc UB:rc", _ANY),
-        _form("cube", "FIX", "L1:rc L0C:rc", _NARROWINGS),
-    ],
-    **_vector("TEXPANDS", "UB:rc scalar", _FI),
-    **_vector("TROWSUM", "UB:r1^ UB:rc tmp", _FI),
-    **_vector("TROWMAX", "UB:r1^ UB:rc tmp", _F),
-    **_vector("TCOLSUM", "UB:1c UB:rc tmp", _FI),
-    **_vector("TCOLMAX", "UB:1c UB:rc", _F),
-    **_vector(
-        "TROWEXPANDADD TROWEXPANDSUB TROWEXPANDMUL TROWEXPANDDIV", "UB:rc UB:rc UB:r1^", _F, True
+_LOAD = [
+    _form("vector", "MTE2", "UB:rc GM:rc", _EVERY),
+    _form("cube", "MTE2", "L1:rc GM:rc", _CUBE),
+]
+_STORE = [
+    _form("vector", "MTE3", "GM:rc UB:rc", _EVERY),
+    _form("cube", "FIX", "GM:rc L0C:rc", ["f32", "i32", *_NARROWINGS]),
+]
+_MOVE = [*_vector("UB:rc UB:rc", _EVERY), _form("cube", "FIX", "L1:rc L0C:rc", _NARROWINGS)]
+_EXTRACT = [
+    _form("cube", "MTE1", f"{buffer}:rc {source}", _CUBE)
+    for buffer in ("L0A", "L0B")
+    for source in ("L1:rc", "L1:rc^", "L1:RC corner corner", "L1:RC^ corner corner")
+]
+_MATMUL = [_form("cube", "M", "L0C:mn L0A:mk L0B:kn", _PRODUCTS)]
+_UNARY = _in_place("UB:rc UB:rc", _FLOATS)
+_BINARY = _in_place("UB:rc UB:rc UB:rc", _NUMBERS)
+_WITH_SCALAR = _in_place("UB:rc UB:rc scalar", _NUMBERS)
+_WITH_COLUMN = _in_place("UB:rc UB:rc UB:r1^", _FLOATS)
+_WITH_ROW = _in_place("UB:rc UB:rc UB:1c", _FLOATS)
+_DIVIDE = _in_place("UB:rc UB:rc UB:rc", _FLOATS)
+_SCALAR_DIVIDE = _in_place("UB:rc UB:rc scalar", _FLOATS) + _in_place("UB:rc scalar UB:rc", _FLOATS)
+# A mask has a bit for each element. Integers can be compared only for equality.
+_COMPARE = _vector("UB:rb UB:rc scalar compare", [("u8", t) for t in _NUMBERS])
+_SELECT = _vector("UB:rc UB:rb UB:rc UB:rc tmp", [(t, "u8", t, t) for t in (*_NUMBERS, "bf16")])
+
+_TABLE = (
+    # Data movement.
+    Definition("GETVALUE", [_form("vector", "S", "variable UB:11", ("f32", "i32"))]),
+    Definition("TLOAD", _LOAD),
+    Definition("TSTORE", _STORE),
+    Definition("TEXTRACT", _EXTRACT),
+    Definition("TMOV", _MOVE, VectorWork("copy", Expansion.COPY), one_pitch=True),
+    Definition(
+        "TTRANS", _vector("UB:cr UB:rc tmp", _EVERY), VectorWork("transpose", Expansion.TRANSPOSE)
     ),
-    **_vector(
-        "TCOLEXPANDADD TCOLEXPANDSUB TCOLEXPANDMUL TCOLEXPANDDIV", "UB:rc UB:rc UB:1c", _F, True
+    Definition(
+        "TCVT", _vector("UB:rc UB:rc rounding", _CASTS), VectorWork("cast", Expansion.CONVERT)
     ),
-    **_vector("TROWEXPAND", "UB:rc UB:r1", _ANY),
-    **_vector("TCOLEXPAND", "UB:rc UB:1c", _ANY),
-    **_vector("TTRANS", "UB:cr UB:rc tmp", _ANY),
-    # A mask has a bit for each element. Integers can be compared only for equality.
-    **_vector("TCMPS", "UB:rb UB:rc scalar compare", [("u8", t) for t in _FI]),
-    **_vector(
-        "TSEL", "UB:rc UB:rb UB:rc UB:rc tmp", [(t, "u8", t, t) for t in (*_FI, "bf16")], False
+    # The cube.
+    Definition("TMATMUL", _MATMUL),
+    Definition("TMATMUL_ACC", _MATMUL, accumulates=True),
+    # Elementwise, on one tile or two.
+    Definition("TEXP", _UNARY, VectorWork("exp")),
+    Definition("TLOG", _UNARY, VectorWork("log")),
+    Definition("TSQRT", _UNARY, VectorWork("sqrt")),
+    Definition("TABS", _UNARY, VectorWork("abs"), one_pitch=True),
+    Definition("TADD", _BINARY, VectorWork("add"), one_pitch=True),
+    Definition("TSUB", _BINARY, VectorWork("add"), one_pitch=True),
+    Definition("TMUL", _BINARY, VectorWork("multiply"), one_pitch=True),
+    Definition("TDIV", _DIVIDE, VectorWork("divide"), one_pitch=True),
+    Definition("TMAX", _BINARY, VectorWork("max"), one_pitch=True),
+    Definition("TMIN", _BINARY, VectorWork("max"), one_pitch=True),
+    Definition("TCMPS", _COMPARE, VectorWork("compare", Expansion.COMPARE)),
+    Definition("TSEL", _SELECT, VectorWork("select", Expansion.SELECT), one_pitch=True),
+    # With a scalar.
+    Definition("TADDS", _WITH_SCALAR, VectorWork("add_scalar"), "TADD"),
+    Definition("TMULS", _WITH_SCALAR, VectorWork("multiply_by_scalar"), "TMUL"),
+    Definition("TDIVS", _SCALAR_DIVIDE, VectorWork("divide", Expansion.DIVIDE_WITH_SCALAR), "TDIV"),
+    Definition("TMAXS", _WITH_SCALAR, VectorWork("max"), "TMAX"),
+    Definition("TMINS", _WITH_SCALAR, VectorWork("max"), "TMIN"),
+    # With a value for each row.
+    Definition("TROWEXPANDADD", _WITH_COLUMN, VectorWork("add", Expansion.WITH_COLUMN), "TADD"),
+    Definition("TROWEXPANDSUB", _WITH_COLUMN, VectorWork("add", Expansion.WITH_COLUMN), "TSUB"),
+    Definition(
+        "TROWEXPANDMUL", _WITH_COLUMN, VectorWork("multiply", Expansion.WITH_COLUMN), "TMUL"
     ),
-}
-# These take their whole-tile operands as one C++ type, and so with one pitch.
-ONE_PITCH = frozenset("TADD TSUB TMUL TDIV TMAX TMIN TABS TSEL TMOV".split())
+    Definition("TROWEXPANDDIV", _WITH_COLUMN, VectorWork("divide", Expansion.WITH_COLUMN), "TDIV"),
+    # With a value for each column.
+    Definition("TCOLEXPANDADD", _WITH_ROW, VectorWork("add", Expansion.WITH_ROW), "TADD"),
+    Definition("TCOLEXPANDSUB", _WITH_ROW, VectorWork("add", Expansion.WITH_ROW), "TSUB"),
+    Definition("TCOLEXPANDMUL", _WITH_ROW, VectorWork("multiply", Expansion.WITH_ROW), "TMUL"),
+    Definition("TCOLEXPANDDIV", _WITH_ROW, VectorWork("divide", Expansion.WITH_ROW), "TDIV"),
+    # Broadcasts.
+    Definition("TEXPANDS", _vector("UB:rc scalar", _NUMBERS), VectorWork("fill", Expansion.FILL)),
+    Definition(
+        "TROWEXPAND",
+        _vector("UB:rc UB:r1", _EVERY),
+        VectorWork("fill", Expansion.BROADCAST_COLUMN),
+        "TEXPANDS",
+    ),
+    Definition(
+        "TCOLEXPAND",
+        _vector("UB:rc UB:1c", _EVERY),
+        VectorWork("copy", Expansion.BROADCAST_ROW),
+        "TEXPANDS",
+    ),
+    # Reductions.
+    Definition(
+        "TROWSUM", _vector("UB:r1^ UB:rc tmp", _NUMBERS), VectorWork("add", Expansion.REDUCE_ROWS)
+    ),
+    Definition(
+        "TROWMAX", _vector("UB:r1^ UB:rc tmp", _FLOATS), VectorWork("max", Expansion.REDUCE_ROWS)
+    ),
+    Definition(
+        "TCOLSUM", _vector("UB:1c UB:rc tmp", _NUMBERS), VectorWork("add", Expansion.REDUCE_COLUMNS)
+    ),
+    Definition(
+        "TCOLMAX", _vector("UB:1c UB:rc", _FLOATS), VectorWork("max", Expansion.REDUCE_COLUMNS)
+    ),
+)
+
+DEFINITIONS = {definition.name: definition for definition in _TABLE}
+# Two of the table's columns.
+INSTRUCTIONS = {definition.name: definition.forms for definition in _TABLE}
+ONE_PITCH = frozenset(definition.name for definition in _TABLE if definition.one_pitch)
 
 
-def place_of(operand: object) -> str | None:
+def place_of(operand: Operand) -> str | None:
+    """Returns the buffer that holds an operand, GM for global memory, or None for a scalar."""
     if isinstance(operand, Tile):
         return operand.buffer
     return "GM" if isinstance(operand, Window) else None
 
 
-def _fits(operand: object, wanted: str) -> bool:
+def _fits(operand: Operand, wanted: str) -> bool:
     place = "UB" if wanted == "tmp" else wanted.partition(":")[0] if ":" in wanted else None
     transposed = isinstance(operand, Tile) and operand.transposed
     return place_of(operand) == place and transposed == wanted.endswith("^")
 
 
 def form_of(instruction: Instruction) -> Form | None:
-    """The form whose operands lie where this instruction's do."""
+    """Returns the form whose operands lie where this instruction's do."""
     for form in INSTRUCTIONS.get(instruction.name, ()):
         same_count = len(form.operands) == len(instruction.operands)
         if same_count and all(map(_fits, instruction.operands, form.operands)):
@@ -140,13 +246,19 @@ def form_of(instruction: Instruction) -> Form | None:
 
 
 def accesses(instruction: Instruction, form: Form) -> list[tuple[Tile | Window, bool]]:
-    """The memory that an instruction touches, and whether it writes there."""
+    """Lists the memory that an instruction touches, and whether it writes there."""
     pairs = enumerate(zip(instruction.operands, form.operands, strict=True))
-    return [(x, number == 0 or wanted == "tmp") for number, (x, wanted) in pairs if place_of(x)]
+    return [
+        (operand, number == 0 or wanted == "tmp")
+        for number, (operand, wanted) in pairs
+        if isinstance(operand, Tile | Window)
+    ]
 
 
 def pipe_of(instruction: Instruction) -> str:
-    name, operands = instruction.name, instruction.operands
+    """Returns the pipe that runs a legal instruction."""
+    name = instruction.name
+    operands = instruction.operands
     if name == "wait_core" or operands == ("ALL",):
         return "S"  # these stop all issue
     if name in SYNCHRONISATION:

@@ -69,6 +69,13 @@ class Window:
     def is_whole(self) -> bool:
         return self.valid_rows is None and self.valid_columns is None
 
+    @property
+    def valid_extent(self) -> tuple[Index, Index]:
+        """The valid rows and columns. Along an axis that cannot overhang, they are its own."""
+        rows = self.rows if self.valid_rows is None else self.valid_rows
+        columns = self.columns if self.valid_columns is None else self.valid_columns
+        return rows, columns
+
     def part(self, row: Index, column: Index, rows: int, columns: int) -> "Window":
         return replace(
             self,

@@ -5,17 +5,17 @@ from base64 import b64decode
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ascend_xla_backend.chip import Chip, extend_chip, shipped_chip
 from ascend_xla_backend.errors import AscendError, Source
-from ascend_xla_backend.program.control import Body, For, If, Let, While
+from ascend_xla_backend.program.control import Body, For, If, Let, Statement, While
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, SYNCHRONISATION
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+from ascend_xla_backend.program.memory import Role, Tensor, Window
+from ascend_xla_backend.program.program import BUFFERS, Instruction, Operand, Program, Tile
 from ascend_xla_backend.program.scalars import (
     SIGNATURES,
     AffineExpr,
@@ -30,7 +30,9 @@ MAX_BYTES = 2**30  # of constants, and of workspace
 MAX_ARRAY_BYTES = 2**36  # the most that a chip has
 _T = TypeVar("_T")
 
-_NAME, _COUNT, _DTYPE = r"[A-Za-z_]\w*", r"\d{1,12}", "|".join(NUMPY)
+_NAME = r"[A-Za-z_]\w*"
+_COUNT = r"\d{1,12}"
+_DTYPE = "|".join(NUMPY)
 _FIGURE = rf"{_COUNT}(?:\.\d+)?(?:e-\d+)?"
 _VARIABLE = r"[a-z]\w*"
 _TERM = rf"(?:(?:\d{{1,30}}\*)?{_VARIABLE}|\d{{1,30}})"
@@ -43,12 +45,12 @@ _WINDOW = re.compile(
 
 
 def parse(text: str, origin: str = "program text") -> Program:
-    """The inverse of `str(program)`. `origin` names the text in errors."""
+    """Reads the text that `str(program)` gives. `origin` names the text in errors."""
     parser = _Parser(text, origin)
     try:
         return parser.program()
     except AscendError as error:
-        raise AscendError(error.message, Source(origin, parser.number)) from None
+        raise AscendError(error.problem, Source(origin, parser.number), fix=error.fix) from None
 
 
 def _index(text: str) -> Index:
@@ -60,27 +62,39 @@ def _index(text: str) -> Index:
     return total
 
 
+class _Line(NamedTuple):
+    number: int
+    indent: int
+    code: str
+    comment: str
+
+
 class _Parser:
+    """A recursive-descent parser over lines. `number` is the line that an error should name."""
+
     def __init__(self, text: str, origin: str) -> None:
-        self.origin, self.number, self.position = origin, 1, 0
-        self.lines: list[tuple[int, int, str, str]] = []  # number, indent, code, comment
+        self.origin = origin
+        self.number = 1
+        self.position = 0
+        self.lines: list[_Line] = []
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
             code, _, comment = line.expandtabs(2).partition("#")
             if code.strip():
                 indent = len(code) - len(code.lstrip())
-                self.lines.append((number, indent, " ".join(code.split()), comment.strip()))
-        self.lines.append((self.lines[-1][0] if self.lines else 1, 0, "", ""))
+                self.lines.append(_Line(number, indent, " ".join(code.split()), comment.strip()))
+        self.lines.append(_Line(self.lines[-1].number if self.lines else 1, 0, "", ""))
         self.tensors: dict[str, Tensor] = {}
-        self.reals: set[str] = set()
+        self.float_variables: set[str] = set()
 
     @property
     def indent(self) -> int:
-        return self.lines[self.position][1]
+        return self.lines[self.position].indent
 
     def accept(self, pattern: str) -> re.Match[str] | None:
         number, _, code, _ = self.lines[self.position]
         if match := code and re.fullmatch(pattern, code, re.ASCII):
-            self.number, self.position = number, self.position + 1
+            self.number = number
+            self.position = self.position + 1
         return match or None
 
     def expect(self, pattern: str, wanted: str) -> re.Match[str]:
@@ -99,8 +113,11 @@ class _Parser:
     def program(self) -> Program:
         version = int(self.expect(rf"format ({_COUNT})", "`format 1`")[1])
         if version != FORMAT_VERSION:
-            raise AscendError(f"this version reads format {FORMAT_VERSION}. Upgrade ling-jax.")
-        name, chip = self.expect(rf"program ({_NAME})", "`program NAME`")[1], self.chip()
+            raise AscendError(
+                f"this version reads format {FORMAT_VERSION}.", fix="Upgrade ling-jax."
+            )
+        name = self.expect(rf"program ({_NAME})", "`program NAME`")[1]
+        chip = self.chip()
         groups = int(self.expect(rf"groups ({_COUNT})", "`groups COUNT`")[1])
         array = rf"({_NAME}) ({_DTYPE})\[((?:{_COUNT}(?:,{_COUNT})*)?)\]"
         operands = self.repeat(rf"operand {array}(?: = ([-\d, ]+))?", self.input)
@@ -110,13 +127,14 @@ class _Parser:
         )
         workspace = self.tensors["workspace"] = Tensor("workspace", "workspace", "u8", (size,))
         heading = (
-            re.fullmatch(rf"constants ({_COUNT}):", line[2], re.ASCII) for line in self.lines
+            re.fullmatch(rf"constants ({_COUNT}):", line.code, re.ASCII) for line in self.lines
         )
         table = np.zeros(min(next((int(m[1]) for m in heading if m), 0), MAX_BYTES), np.uint8)
         constants = self.tensors["constants"] = Tensor(
             "constants", "constant", "u8", table.shape, table
         )
-        cube, vector = self.stream("cube"), self.stream("vector")
+        cube = self.stream("cube")
+        vector = self.stream("vector")
         self.size(self.expect(rf"constants ({_COUNT}):", "`constants BYTES:`"))
         self.repeat(
             rf"({_COUNT}) ((?:[\w+/]{{4}})*[\w+/=]{{4}})", lambda match: _fill(table, match)
@@ -124,10 +142,9 @@ class _Parser:
         self.expect("end", "a row of constants or `end`")
         if self.position < len(self.lines) - 1:
             self.expect("(?!)", "nothing after `end`")
-        arrays = (tuple(self.tensors[name] for name in names) for names in (operands, results))
-        return Program(
-            name, chip, groups, next(arrays), next(arrays), constants, workspace, cube, vector
-        )
+        inputs = tuple(self.tensors[name] for name in operands)
+        outputs = tuple(self.tensors[name] for name in results)
+        return Program(name, chip, groups, inputs, outputs, constants, workspace, cube, vector)
 
     def chip(self) -> Chip:
         match = self.expect(rf"chip (\S+)(?: extends (\S+)((?: \w+={_FIGURE})*))?", "`chip NAME`")
@@ -139,7 +156,8 @@ class _Parser:
     def input(self, match: re.Match[str]) -> str:
         name = self.array(match, "input")
         if match[4]:
-            tensor, words = self.tensors[name], match[4].replace(" ", "").split(",")
+            tensor = self.tensors[name]
+            words = match[4].replace(" ", "").split(",")
             fit = all(re.fullmatch(r"-?\d{1,10}", x) and -(2**31) <= int(x) < 2**31 for x in words)
             if tensor.dtype != "i32" or len(words) != prod(tensor.shape) or not fit:
                 raise AscendError("only an i32 operand takes values, one for each element.")
@@ -147,11 +165,13 @@ class _Parser:
             self.tensors[name] = replace(tensor, data=data)
         return name
 
-    def array(self, match: re.Match[str], role: Any) -> str:
-        name, shape = match[1], tuple(int(size) for size in match[3].split(",") if size)
-        earlier, tensor = self.tensors.get(name), Tensor(name, role, match[2], shape)
+    def array(self, match: re.Match[str], role: Role) -> str:
+        name = match[1]
+        shape = tuple(int(size) for size in match[3].split(",") if size)
+        earlier = self.tensors.get(name)
+        tensor = Tensor(name, role, match[2], shape)
         if name in ("constants", "workspace") or (earlier and earlier.role == role):
-            raise AscendError(f"the name `{name}` is taken. Choose another.")
+            raise AscendError(f"the name `{name}` is taken.", fix="Choose another.")
         if earlier and (earlier.dtype, earlier.shape) != (tensor.dtype, shape):
             raise AscendError(f"result `{name}` must have the type and shape of its operand.")
         if prod(shape) * NUMPY[tensor.dtype].itemsize > MAX_ARRAY_BYTES:
@@ -168,20 +188,21 @@ class _Parser:
 
     def stream(self, core: str) -> Body:
         self.expect(f"{core}:", f"`{core}:`")
-        self.reals = set()
+        self.float_variables = set()
         return self.body(0, 0)
 
     def body(self, outer_indent: int, depth: int) -> Body:
         if depth > MAX_DEPTH:
             raise AscendError(f"loops and branches nest at most {MAX_DEPTH} deep.")
-        statements, indent = [], self.indent
+        statements = []
+        indent = self.indent
         while self.indent > outer_indent:
             if self.indent != indent:
                 self.expect("(?!)", "the indentation of the lines before")
             statements.append(self.statement(lambda: self.body(indent, depth + 1), indent))
         return tuple(statements)
 
-    def statement(self, nested: Callable[[], Body], indent: int) -> Any:
+    def statement(self, nested: Callable[[], Body], indent: int) -> Statement:
         if match := self.accept(
             rf"for ({_VARIABLE}) from ({_INDEX}) to ({_INDEX}) by ([1-9]\d{{0,8}}):"
         ):
@@ -195,9 +216,10 @@ class _Parser:
         if self.accept("loop:"):
             head = nested()
             return While(head, _index(self.expect(rf"while ({_INDEX}):", "`while`")[1]), nested())
-        comment = re.fullmatch(r"(.*):(\d{1,9})", self.lines[self.position][3], re.ASCII)
+        comment = re.fullmatch(r"(.*):(\d{1,9})", self.lines[self.position].comment, re.ASCII)
         match = self.expect(rf"(?:({_VARIABLE}) = )?({_NAME}) (.*[^:])", "a statement")
-        target, name = match[1], match[2]
+        target = match[1]
+        name = match[2]
         source = (
             Source(comment[1], int(comment[2]))
             if comment
@@ -207,33 +229,40 @@ class _Parser:
             raise AscendError(f"there is no {'operation' if target else 'instruction'} `{name}`.")
         operands = tuple(self.operand(word.strip()) for word in match[3].split(","))
         if target:
-            is_real = _holds_floats(operands[0]) if name == "load" else SIGNATURES[name][0] == "f"
-            return Let(self.declare(target, is_real), name, operands, source)
+            is_float = _holds_floats(operands[0]) if name == "load" else SIGNATURES[name][0] == "f"
+            scalars = tuple(x for x in operands if not isinstance(x, Tile | str))
+            if len(scalars) < len(operands):
+                raise AscendError(f"`{name}` takes no tile, pipe or mode.", fix="Give it scalars.")
+            return Let(self.declare(target, is_float), name, scalars, source)
         if name == "GETVALUE" and re.fullmatch(_VARIABLE, target := str(operands[0])):
             operands = self.declare(target, _holds_floats(operands[-1])), *operands[1:]
         return Instruction(name, operands, source)
 
-    def declare(self, name: str, is_real: bool) -> AffineExpr | FloatVariable:
-        self.reals.update([name] * is_real)
-        return FloatVariable(name) if is_real else variable(name)
+    def declare(self, name: str, is_float: bool) -> AffineExpr | FloatVariable:
+        if not is_float:
+            return variable(name)
+        self.float_variables.add(name)
+        return FloatVariable(name)
 
-    def operand(self, text: str) -> Any:
+    def operand(self, text: str) -> Operand:
         if match := _TILE.fullmatch(text):
             address, rows, columns, pitch = (int(match[n]) for n in (2, 4, 5, 6))
             return Tile(match[1], address, match[3], rows, columns, pitch, bool(match[7]))
         if match := _WINDOW.fullmatch(text):
             if match[1] not in self.tensors:
-                raise AscendError(f"there is no array `{match[1]}`. Declare it as an operand.")
+                raise AscendError(
+                    f"there is no array `{match[1]}`.", fix="Declare it as an operand."
+                )
             rows, columns, stride = (int(match[n]) for n in (4, 5, 6))
             window = Window(
                 self.tensors[match[1]], match[3], _index(match[2]), rows, columns, stride
             )
-            rooms = (match[n] and _index(match[n]) for n in (7, 8))
-            return replace(window, valid_rows=next(rooms), valid_columns=next(rooms))  # type: ignore[arg-type]
+            valid_rows, valid_columns = (_index(match[n]) if match[n] else None for n in (7, 8))
+            return replace(window, valid_rows=valid_rows, valid_columns=valid_columns)
         if re.fullmatch(r"-?(inf|nan|\d+\.\d*(e[+-]?\d+)?|\d+e[+-]?\d+)", text, re.ASCII):
             return float(text)
         if re.fullmatch(_INDEX, text, re.ASCII):
-            return FloatVariable(text) if text in self.reals else _index(text)
+            return FloatVariable(text) if text in self.float_variables else _index(text)
         if re.fullmatch("[A-Z][A-Z0-9]*", text):
             return text
         raise AscendError(f"`{text[:60]}` is not a tile, a window, a number or a variable.")

@@ -1,14 +1,16 @@
-"""What the compiler produces, and all that the checker and the emulator read."""
+"""The Program: what the compiler produces, and all that its four consumers read.
+
+Those are the checker, the runtime, the timing model and the exporter.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program.control import Body, For, Let
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
-from ascend_xla_backend.program.memory import Tensor
-from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, variable
+from ascend_xla_backend.program.memory import Tensor, Window
+from ascend_xla_backend.program.scalars import Scalar, Variable, variable
 
 BUFFERS = ("UB", "L1", "L0A", "L0B", "L0C")
 BLOCK_BYTES = 32  # every row in the Unified Buffer starts on such a boundary
@@ -19,12 +21,15 @@ LANE = variable("lane")  # which of the group's two vector cores
 
 
 def natural_pitch(columns: int, dtype: str) -> int:
-    """The least that a row in the Unified Buffer can take, in elements."""
+    """Returns the fewest elements that a row can occupy in the Unified Buffer."""
     return round_up(columns, BLOCK_BYTES // size_of(dtype))
 
 
 def fractal_side(dtype: str) -> int:
-    """A cube tile is whole fractals either way round. An integer result matches its operands."""
+    """Returns the multiple to which both sides of a cube tile are padded.
+
+    An integer result is padded as its operands are.
+    """
     return 16 if dtype in FLOATS else 32
 
 
@@ -45,19 +50,41 @@ class Tile:
         return self.rows, self.columns
 
     @property
+    def stored_shape(self) -> tuple[int, int]:
+        """The number of lines in memory, and the elements in each."""
+        return (self.columns, self.rows) if self.transposed else self.shape
+
+    @property
     def end(self) -> int:
-        lines, length = self.shape[::-1] if self.transposed else self.shape
+        """The address after its last byte."""
+        lines, length = self.stored_shape
         return self.address + ((lines - 1) * self.pitch + length) * size_of(self.dtype)
 
     def may_overlap(self, other: "Tile") -> bool:
         return self.buffer == other.buffer and self.address < other.end and other.address < self.end
 
 
+Operand = Tile | Window | Scalar | str  # text names a pipe or a mode
+
+
 @dataclass(frozen=True)
 class Instruction:
+    """A PTO instruction. The table in `instructions.py` says which operands each one takes."""
+
     name: str
-    operands: tuple[Any, ...]  # tiles, windows, scalars and words, as its table entry says
+    operands: tuple[Operand, ...]
     source: Source | None = None
+
+    @property
+    def tiles(self) -> list[Tile]:
+        """Those of its operands that are tiles, in order."""
+        return [operand for operand in self.operands if isinstance(operand, Tile)]
+
+    @property
+    def window(self) -> Window:
+        """The operand of a legal TLOAD or TSTORE that is in global memory."""
+        [window] = (operand for operand in self.operands if isinstance(operand, Window))
+        return window
 
 
 @dataclass(frozen=True)
@@ -88,9 +115,11 @@ class Program:
         return f"<Program {self.name} for the {self.chip.name}>"
 
 
-def variable_set(statement: object) -> AffineExpr | FloatVariable | None:
-    if isinstance(statement, Instruction):
-        return statement.operands[0] if statement.name == "GETVALUE" else None
+def variable_set(statement: object) -> Variable | None:
+    """Returns the variable that a statement sets, if it sets one."""
+    if isinstance(statement, Instruction) and statement.name == "GETVALUE":
+        target = statement.operands[0]
+        return target if isinstance(target, Variable) else None
     if isinstance(statement, For):
         return statement.index
     return statement.target if isinstance(statement, Let) else None

@@ -2,18 +2,18 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from ascend_xla_backend.program.control import Body, For, If, Let, While
+from ascend_xla_backend.program.control import Body, For, If, Let, M, While
 from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import Program, Tile
+from ascend_xla_backend.program.program import Instruction, Program, Tile
 
 FORMAT_VERSION = 1
 DATA_LINE_BYTES = 72
 
 
 def format_program(program: Program) -> str:
-    chip, data = program.chip, program.constants.data
+    chip = program.chip
+    data = program.constants.data
     assert data is not None
     changes = "".join(f" {key}={value}" for key, value in chip.changes().items())
     lines = [
@@ -34,8 +34,10 @@ def format_program(program: Program) -> str:
     return "\n".join([*lines, "end", ""])
 
 
-def format_body(body: Body, describe: Callable[[Any], str], indent: str = "  ") -> Iterator[str]:
-    def nested(heading: str, region: Body) -> Iterator[str]:
+def format_body(body: Body[M], describe: Callable[[M], str], indent: str = "  ") -> Iterator[str]:
+    """Yields a body's lines. `describe` gives the text of a leaf."""
+
+    def nested(heading: str, region: Body[M]) -> Iterator[str]:
         yield f"{indent}{heading}:"
         yield from format_body(region, describe, indent + "  ")
 
@@ -46,7 +48,8 @@ def format_body(body: Body, describe: Callable[[Any], str], indent: str = "  ") 
             )
         elif isinstance(item, If):
             yield from nested(f"if {item.condition}", item.body)
-            yield from nested("else", item.otherwise) if item.otherwise else ()
+            if item.otherwise:
+                yield from nested("else", item.otherwise)
         elif isinstance(item, While):
             yield from nested("loop", item.head)
             yield from nested(f"while {item.condition}", item.body)
@@ -66,23 +69,23 @@ def format_operand(operand: object) -> str:
         size = f"{operand.rows}x{operand.columns}/{operand.pitch}{'T' * operand.transposed}"
         return f"{operand.buffer}[{operand.address} {operand.dtype} {size}]"
     if isinstance(operand, Window):
-        rooms = {"rows": operand.valid_rows, "columns": operand.valid_columns}
-        limits = "".join(f" {axis}<={room}" for axis, room in rooms.items() if room is not None)
+        extents = {"rows": operand.valid_rows, "columns": operand.valid_columns}
+        limits = "".join(
+            f" {axis}<={valid}" for axis, valid in extents.items() if valid is not None
+        )
         size = f"{operand.rows}x{operand.columns}/{operand.stride}"
         return f"@{operand.tensor.name}[{operand.offset} {operand.dtype} {size}{limits}]"
     return str(operand)
 
 
-def format_instruction(item: Any) -> str:
+def format_instruction(item: Let | Instruction) -> str:
     return f"{item.name} {', '.join(map(format_operand, item.operands))}"
 
 
 def _values(tensor: Tensor) -> str:
-    return (
-        ""
-        if tensor.data is None or not tensor.size
-        else f" = {','.join(map(str, tensor.data.flat))}"
-    )
+    if tensor.data is None or not tensor.size:
+        return ""
+    return f" = {','.join(map(str, tensor.data.flat))}"
 
 
 def _tensor(tensor: Tensor) -> str:

@@ -22,22 +22,22 @@ class Stream(NamedTuple):
     def group(self, row: int) -> int:
         return (self.address + row * self.pitch) // BLOCK_BYTES % GROUPS
 
-    def meets(self, other: "Stream", row: int) -> bool:
+    def shares_group_with(self, other: "Stream", row: int) -> bool:
         ahead = (other.group(row) - self.group(row)) % GROUPS
         return ahead < self.width or GROUPS - ahead < other.width
 
 
 def conflict_share(result: Stream, sources: list[Stream], rows: int) -> float:
-    """The share of repeats that take a second cycle.
+    """Returns the share of repeats that take a second cycle.
 
-    Two reads conflict in one group. A read and the write conflict in one bank, unless their
-    blocks line up exactly.
+    Two reads conflict in one group. A read and the write conflict in one bank, unless their blocks
+    line up exactly.
     """
     beside = [x for x in sources if x.address // BANK_BYTES == result.address // BANK_BYTES]
 
     def conflicts(row: int) -> bool:
-        return any(a.meets(b, row) for a, b in combinations(sources, 2)) or any(
-            x.meets(result, row) and x.group(row) != result.group(row) for x in beside
+        return any(a.shares_group_with(b, row) for a, b in combinations(sources, 2)) or any(
+            x.shares_group_with(result, row) and x.group(row) != result.group(row) for x in beside
         )
 
     period = 1 if len({x.pitch for x in (result, *sources)}) == 1 else min(rows, GROUPS)

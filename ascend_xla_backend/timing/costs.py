@@ -1,19 +1,23 @@
 """What each statement costs, in cycles. The engine adds the traffic with global memory."""
 
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from math import ceil, prod
+from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip, Speeds
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.instructions import INSTRUCTIONS
+from ascend_xla_backend.program.instructions import DEFINITIONS, form_of
 from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, fractal_side
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Operand, Tile, fractal_side
 from ascend_xla_backend.program.scalars import AffineExpr
 from ascend_xla_backend.timing.expansion import BARRIER, REPEAT_BYTES, expand
 
 
 class Cost(NamedTuple):
+    """The cycles that one statement takes, in the order of native/run.h."""
+
     issue: float  # of the scalar unit
     work: float = 0  # until the pipe can start the next
     latency: float = 0  # from then until the result is there
@@ -24,56 +28,65 @@ class Cost(NamedTuple):
 
 
 def cost_of(statement: Let | Instruction, chip: Chip) -> Cost:
-    name, operands, speeds = statement.name, statement.operands, chip.speeds
-    if name == "GETVALUE":
-        return Cost(speeds.scalar_read_cycles)
-    if name not in INSTRUCTIONS:
-        is_slow = name in ("div", "rem", "fdiv") and not isinstance(operands[1], int)
-        sums = sum(max(0, _terms(x) - 1) for x in operands)
-        return Cost((speeds.scalar_divide_cycles if is_slow else 1) + sums)
-    if name in ("TLOAD", "TSTORE"):
-        return _transfer(operands, speeds)
-    if isinstance(operands[0], Tile) and operands[0].buffer == "UB":
-        return _vector(Instruction(name, operands), chip)
-    return _cube(name, operands, speeds)
+    """Returns a statement's cost. Each pipe has one formula, whose figures are the chip's."""
+    speeds = chip.speeds
+    if isinstance(statement, Let) or statement.name not in DEFINITIONS:
+        return _scalar(statement, speeds)
+    form = form_of(statement)
+    assert form, "the Program has not been checked"
+    if any(isinstance(operand, Window) for operand in statement.operands):
+        return _transfer(statement, speeds)
+    match form.pipe:
+        case "S":
+            return Cost(speeds.scalar_read_cycles)
+        case "V":
+            return _vector(replace(statement, source=None), chip)  # so that the cache finds more
+        case "MTE1":
+            result, _ = statement.tiles
+            rate = speeds.l0a_rate if result.buffer == "L0A" else speeds.l0b_rate
+            return Cost(speeds.issue_cycles, speeds.extract_cycles + _fractal_bytes(result) / rate)
+        case "FIX":
+            _, source = statement.tiles
+            moving = _fractal_bytes(source) / speeds.l0c_move_rate
+            return Cost(speeds.issue_cycles, speeds.l0c_move_cycles + moving)
+        case "M":
+            return _matmul(statement, speeds)
+    raise AssertionError(f"{statement.name} has no cost on {form.pipe}")
 
 
-def _terms(x: object) -> int:
-    if isinstance(x, Window):
-        return sum(map(_terms, (x.offset, x.valid_rows, x.valid_columns)))
-    return len(x.terms) if isinstance(x, AffineExpr) else 0
+def _scalar(statement: Let | Instruction, speeds: Speeds) -> Cost:
+    """Costs scalar code, a jump or a flag: a cycle, and one for each addition in an operand."""
+    operands = statement.operands
+    is_slow = statement.name in ("div", "rem", "fdiv") and not isinstance(operands[1], int)
+    additions = sum(max(0, _terms(operand) - 1) for operand in operands)
+    return Cost((speeds.scalar_divide_cycles if is_slow else 1) + additions)
 
 
-def _transfer(operands: tuple[Any, ...], speeds: Speeds) -> Cost:
-    destination, source = operands
-    if isinstance(source, Window):
-        rate = speeds.l2_read_rate
-    else:
+def _terms(operand: Operand | None) -> int:
+    if isinstance(operand, Window):
+        return sum(map(_terms, (operand.offset, operand.valid_rows, operand.valid_columns)))
+    return len(operand.terms) if isinstance(operand, AffineExpr) else 0
+
+
+def _transfer(instruction: Instruction, speeds: Speeds) -> Cost:
+    _, source = instruction.operands
+    if isinstance(source, Tile):
         rate = speeds.ub_store_rate if source.buffer == "UB" else speeds.l0c_store_rate
-    issue = speeds.issue_cycles + _terms(destination) + _terms(source)
+    else:
+        rate = speeds.l2_read_rate
+    issue = speeds.issue_cycles + _terms(instruction.window)
     return Cost(issue, speeds.transfer_cycles, speeds.memory_latency_cycles, rate)
 
 
-def _cube(name: str, operands: tuple[Any, ...], speeds: Speeds) -> Cost:
-    result, issue = operands[0], speeds.issue_cycles
-    if name == "TEXTRACT":
-        rate = speeds.l0a_rate if result.buffer == "L0A" else speeds.l0b_rate
-        return Cost(issue, speeds.extract_cycles + _fractal_bytes(result) / rate)
-    if name == "TMOV":
-        return Cost(
-            issue, speeds.l0c_move_cycles + _fractal_bytes(operands[1]) / speeds.l0c_move_rate
-        )
-    left = operands[1]
+def _matmul(instruction: Instruction, speeds: Speeds) -> Cost:
+    """Costs a cycle for each product of fractals, or two in float32."""
+    result, left, _ = instruction.tiles
     passes = 2 if left.dtype == "f32" else 1
-    sides = (
-        result.rows / 16,
-        result.columns / 16,
-        left.columns * size_of(left.dtype) / BLOCK_BYTES,
-    )
-    m, n, k = (-(-side // 1) for side in sides)
-    work = m * n * k * passes + speeds.matmul_cycles
-    ideal = sides[0] * sides[1] * sides[2] * passes
-    return Cost(issue, work, speeds.matmul_latency_cycles, ideal=ideal)
+    depth = left.columns * size_of(left.dtype) / BLOCK_BYTES
+    fractals = (result.rows / 16, result.columns / 16, depth)
+    work = prod(map(ceil, fractals)) * passes + speeds.matmul_cycles
+    ideal = prod(fractals) * passes
+    return Cost(speeds.issue_cycles, work, speeds.matmul_latency_cycles, ideal=ideal)
 
 
 def _fractal_bytes(tile: Tile) -> int:
@@ -83,13 +96,14 @@ def _fractal_bytes(tile: Tile) -> int:
 
 @lru_cache(maxsize=2**14)
 def _vector(instruction: Instruction, chip: Chip) -> Cost:
-    """A batch's latency is paid at the next barrier, or overlaps whatever follows."""
+    """Costs a vector instruction. A batch's latency is paid at a barrier, or else is hidden."""
     speeds = chip.speeds
     work = latency = on_scalar_unit = slowest = 0.0
     count = 0
     for batch in expand(instruction):
         if batch is BARRIER:
-            work, latency = work + latency, 0
+            work = work + latency
+            latency = 0
             continue
         if batch.operation == "scalar":
             on_scalar_unit += batch.times * speeds.scalar_read_cycles

@@ -13,12 +13,12 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.library import load_library
 from ascend_xla_backend.program.encode import arrays_of, encode, flatten
+from ascend_xla_backend.program.instructions import ALL_PIPES
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.costs import cost_of
 
 CORES = ("cube", "vector0", "vector1")
-PIPES = ("S", "MTE2", "MTE1", "M", "FIX", "MTE3", "V")
 CAUSES = ("issue", "work", "latency", "HBM", "L2", "signal")
 ISSUING = -1  # a span's statement, for any work of the scalar unit
 MAX_EVENTS = 200_000_000  # statements, and 4 for each 16 KiB that is moved
@@ -44,7 +44,7 @@ class _Run(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     """What one run found. Times are in cycles, from the end of the launch overhead."""
 
     cycles: float
@@ -71,11 +71,15 @@ class Simulation:
         values: Mapping[Tensor, np.ndarray],
         bypass_l2: Collection[str] = (),
     ) -> None:
-        self.program, self._values, self._bypass_l2 = program, values, bypass_l2
+        self.program = program
+        self._values = values
+        self._bypass_l2 = bypass_l2
         cube = flatten(program.cube)
-        self.statements, self.cube_statements = cube + flatten(program.vector), len(cube)
+        self.statements = cube + flatten(program.vector)
+        self.cube_statements = len(cube)
         costs = np.array([cost_of(x, program.chip) for x in self.statements], float).reshape(-1, 7)
-        self._costs, self.ideal_cycles = costs[:, :-1].copy(), costs[:, -1]
+        self._costs = costs[:, :-1].copy()
+        self.ideal_cycles = costs[:, -1]
         self._words, self._strings = encode(program)
 
     @property
@@ -83,12 +87,13 @@ class Simulation:
         speeds = self.program.chip.speeds
         return speeds.launch_us + speeds.launch_group_us * self.program.groups
 
-    def run(self, *, find_path: bool = False, traced_group: int | None = None) -> Outcome:
-        """Python sees no Ctrl-C during a native call, so that goes on a thread of its own.
+    def run(self, *, find_path: bool = False, traced_group: int | None = None) -> SimulationResult:
+        """Simulates the launch, and also finds its critical path or one group's spans if asked.
 
-        After an interruption the thread keeps its arrays, and does not hold up the exit.
+        Python sees no Ctrl-C during a native call, so that goes on a thread of its own. After an
+        interruption the thread keeps its arrays, and does not hold up the exit.
         """
-        outcome: Future[Outcome] = Future()
+        outcome: Future[SimulationResult] = Future()
 
         def work() -> None:
             try:
@@ -99,16 +104,17 @@ class Simulation:
         Thread(target=work, daemon=True).start()
         return outcome.result()
 
-    def _run(self, find_path: bool, traced_group: int | None) -> Outcome:
-        statements, tensors = len(self.statements), arrays_of(self.program)
+    def _run(self, find_path: bool, traced_group: int | None) -> SimulationResult:
+        statements = len(self.statements)
+        tensors = arrays_of(self.program)
         arrays = np.zeros(len(tensors), _ARRAY)
         arrays["values"] = [
             self._values[x].ctypes.data if x in self._values else 0 for x in tensors
         ]
         arrays["bypasses_l2"] = [x.name in self._bypass_l2 for x in tensors]
-        busy = np.zeros((self.program.groups, len(CORES), len(PIPES)))
+        busy = np.zeros((self.program.groups, len(CORES), len(ALL_PIPES)))
         counts, guesses = np.zeros((2, statements), np.int64)
-        path = np.zeros((statements * find_path, len(CAUSES)))
+        path = np.zeros((statements if find_path else 0, len(CAUSES)))
         spans = np.empty(0 if traced_group is None else MAX_SPANS, _SPAN)
         run = _Run(
             words=self._words.ctypes.data,
@@ -130,7 +136,9 @@ class Simulation:
             raise AscendError(fault.decode())
         shared = {"L2.read": run.l2_read_busy, "L2.write": run.l2_write_busy, "HBM": run.hbm_busy}
         totals = (run.cycles, shared, run.written_back, run.last_group)
-        return Outcome(*totals, busy, counts, guesses, arrays, path, spans[: run.span_count].copy())
+        return SimulationResult(
+            *totals, busy, counts, guesses, arrays, path, spans[: run.span_count].copy()
+        )
 
 
 def _hardware(chip: Chip) -> tuple[float, ...]:

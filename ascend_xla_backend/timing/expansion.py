@@ -4,10 +4,11 @@ This follows the PTO headers, for tiles as the exporter declares them.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ascend_xla_backend.program.dtypes import size_of
-from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile
+from ascend_xla_backend.program.dtypes import ceil_div, size_of
+from ascend_xla_backend.program.instructions import DEFINITIONS, Expansion
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Operand, Tile
 from ascend_xla_backend.timing.banks import Stream, conflict_share
 
 REPEAT_BYTES = 256
@@ -33,12 +34,11 @@ Batches = Iterator[Batch]
 
 
 def expand(instruction: Instruction) -> list[Batch]:
-    operation, rule = _RULES[instruction.name]
-    return [batch for batch in rule(operation, *instruction.operands) if batch.times]
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+    """Lists the machine instructions of one instruction on the V pipe."""
+    work = DEFINITIONS[instruction.name].work
+    assert work, f"{instruction.name} does not run on the vector unit"
+    batches = _RULES[work.expansion](work.operation, *instruction.operands)
+    return [batch for batch in batches if batch.times]
 
 
 def _row_bytes(tile: Tile) -> int:
@@ -50,7 +50,7 @@ def _pitch_bytes(tile: Tile) -> int:
 
 
 def _row_repeats(tile: Tile) -> int:
-    return _ceil(_row_bytes(tile), REPEAT_BYTES)
+    return ceil_div(_row_bytes(tile), REPEAT_BYTES)
 
 
 def _is_dense(*tiles: Tile) -> bool:
@@ -62,7 +62,7 @@ def _can_stride(*tiles: Tile) -> bool:
 
 
 def _stream(tile: Tile) -> Stream:
-    width = min(REPEAT_BLOCKS, _ceil(_row_bytes(tile), BLOCK_BYTES))
+    width = min(REPEAT_BLOCKS, ceil_div(_row_bytes(tile), BLOCK_BYTES))
     return Stream(tile.address, _pitch_bytes(tile), width)
 
 
@@ -70,7 +70,7 @@ def _stream(tile: Tile) -> Stream:
 
 
 def _as_one_line(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
-    repeats = _ceil(tile.rows * _row_bytes(tile), REPEAT_BYTES)
+    repeats = ceil_div(tile.rows * _row_bytes(tile), REPEAT_BYTES)
     yield Batch(operation, 1, repeats, conflicts, bool(tile.rows * _row_bytes(tile) % REPEAT_BYTES))
 
 
@@ -88,13 +88,14 @@ def _strip_by_strip(operation: str, tile: Tile, conflicts: float = 0) -> Batches
 # The rules. Each takes its machine operation, and then the instruction's operands.
 
 
-def _elementwise(operation: str, result: Tile, *operands: Any) -> Batches:
+def _elementwise(operation: str, result: Tile, *operands: Operand) -> Batches:
     sources = [x for x in operands if isinstance(x, Tile)]
     streams = [_stream(x) for x in (result, *sources)]
     is_narrow = _pitch_bytes(result) < REPEAT_BYTES and result.rows <= MAX_FIELD
     if _is_dense(result, *sources) and not (is_narrow and len(sources) == 2):
-        width = min(REPEAT_BLOCKS, _ceil(result.rows * _row_bytes(result), BLOCK_BYTES))
-        cover, streams = _as_one_line, [Stream(x.address, REPEAT_BYTES, width) for x in streams]
+        width = min(REPEAT_BLOCKS, ceil_div(result.rows * _row_bytes(result), BLOCK_BYTES))
+        cover = _as_one_line
+        streams = [Stream(x.address, REPEAT_BYTES, width) for x in streams]
     elif _pitch_bytes(result) // REPEAT_BYTES < result.rows <= MAX_FIELD:
         cover = _strip_by_strip if _can_stride(result, *sources) else _row_by_row
     else:
@@ -102,14 +103,14 @@ def _elementwise(operation: str, result: Tile, *operands: Any) -> Batches:
     return cover(operation, result, conflict_share(streams[0], streams[1:], result.rows))
 
 
-def _divide_with_scalar(operation: str, result: Tile, *operands: Any) -> Batches:
+def _divide_with_scalar(operation: str, result: Tile, *operands: Operand) -> Batches:
     yield from _elementwise("fill", result)
     yield BARRIER
     yield from _elementwise(operation, result, *operands)
 
 
-def _fill(operation: str, result: Tile, _: object) -> Batches:
-    yield Batch(operation, 1, _ceil(result.rows * _pitch_bytes(result), REPEAT_BYTES))
+def _fill(operation: str, result: Tile, _: Operand) -> Batches:
+    yield Batch(operation, 1, ceil_div(result.rows * _pitch_bytes(result), REPEAT_BYTES))
 
 
 def _copy(operation: str, result: Tile, source: Tile) -> Batches:
@@ -117,7 +118,7 @@ def _copy(operation: str, result: Tile, source: Tile) -> Batches:
     return cover(operation, result, conflict_share(_stream(result), [_stream(source)], result.rows))
 
 
-def _convert(operation: str, result: Tile, source: Tile, _: object) -> Batches:
+def _convert(operation: str, result: Tile, source: Tile, _: Operand) -> Batches:
     """Whole repeats go row by row, even in a dense tile, and what is left goes as one strip."""
     whole, rest = divmod(max(_row_bytes(result), _row_bytes(source)), REPEAT_BYTES)
     yield Batch(operation, result.rows * bool(whole), whole)
@@ -126,7 +127,7 @@ def _convert(operation: str, result: Tile, source: Tile, _: object) -> Batches:
 
 def _with_column(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
     """Each value of the column is first spread over a block of the headers' scratch."""
-    yield Batch("spread", 1, _ceil(result.rows, REPEAT_BLOCKS))
+    yield Batch("spread", 1, ceil_div(result.rows, REPEAT_BLOCKS))
     yield BARRIER
     is_wide = _row_bytes(result) // REPEAT_BYTES > result.rows or not _can_stride(result, source)
     streams = [_stream(source), Stream(3 * 2**16, BLOCK_BYTES, 1)]
@@ -140,20 +141,21 @@ def _with_row(operation: str, result: Tile, source: Tile, row: Tile) -> Batches:
     return (_strip_by_strip if _is_dense(result) else _row_by_row)(operation, result, conflicts)
 
 
-def _repeat_column(operation: str, result: Tile, _: Tile) -> Batches:
+def _broadcast_column(operation: str, result: Tile, _: Tile) -> Batches:
     """The scalar unit reads each value, and fills a row with it."""
     yield Batch("scalar", result.rows, 1)
     yield Batch(operation, 1, result.rows * _row_repeats(result))
 
 
-def _repeat_row(operation: str, result: Tile, _: Tile) -> Batches:
+def _broadcast_row(operation: str, result: Tile, _: Tile) -> Batches:
     return _row_by_row(operation, result)
 
 
 def _reduce_rows(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
-    rows, repeats = source.rows, _row_repeats(source)
+    rows = source.rows
+    repeats = _row_repeats(source)
     if source.dtype == "i32":  # a block at a time, and the scalar unit adds up the last
-        blocks = _ceil(_row_bytes(source), BLOCK_BYTES)
+        blocks = ceil_div(_row_bytes(source), BLOCK_BYTES)
         yield Batch(operation, rows * (blocks + 1), 1, chained=True)
         yield Batch("scalar", rows * (REPEAT_BLOCKS + 1), 1)
         return
@@ -183,14 +185,15 @@ def _transpose(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
     if result.pitch % side:  # the scalar unit moves every element
         yield Batch("scalar", 2 * source.rows * source.columns, 1)
         return
-    strips, passes = _ceil(_row_bytes(source), BLOCK_BYTES), 4 if side == 32 else 1
+    strips = ceil_div(_row_bytes(source), BLOCK_BYTES)
+    passes = 4 if side == 32 else 1
     yield Batch(operation, strips * passes * (source.rows >= side), source.rows // side)
     yield Batch(operation, passes * bool(source.rows % side), strips)
     yield from (BARRIER, Batch("copy", 1, result.rows * _row_repeats(result)))
 
 
-def _compare(operation: str, _: Tile, source: Tile, *__: Any) -> Batches:
-    yield Batch(operation, source.rows, _ceil(_pitch_bytes(source), REPEAT_BYTES))
+def _compare(operation: str, _: Tile, source: Tile, *__: Operand) -> Batches:
+    yield Batch(operation, source.rows, ceil_div(_pitch_bytes(source), REPEAT_BYTES))
 
 
 def _select(operation: str, result: Tile, *_: Tile) -> Batches:
@@ -199,29 +202,19 @@ def _select(operation: str, result: Tile, *_: Tile) -> Batches:
     yield Batch(operation, result.rows, _row_repeats(result), chained=True)
 
 
-_ARITHMETIC = {"ADD": "add", "SUB": "add", "MUL": "multiply", "DIV": "divide"}
-_RULES: dict[str, tuple[str, Callable[..., Batches]]] = {
-    **{f"T{name}": (operation, _elementwise) for name, operation in _ARITHMETIC.items()},
-    **{f"TROWEXPAND{name}": (operation, _with_column) for name, operation in _ARITHMETIC.items()},
-    **{f"TCOLEXPAND{name}": (operation, _with_row) for name, operation in _ARITHMETIC.items()},
-    **dict.fromkeys(("TMAX", "TMIN", "TMAXS", "TMINS"), ("max", _elementwise)),
-    "TADDS": ("add_scalar", _elementwise),
-    "TMULS": ("multiply_by_scalar", _elementwise),
-    "TDIVS": ("divide", _divide_with_scalar),
-    "TEXP": ("exp", _elementwise),
-    "TLOG": ("log", _elementwise),
-    "TSQRT": ("sqrt", _elementwise),
-    "TABS": ("abs", _elementwise),
-    "TCVT": ("cast", _convert),
-    "TMOV": ("copy", _copy),
-    "TEXPANDS": ("fill", _fill),
-    "TROWEXPAND": ("fill", _repeat_column),
-    "TCOLEXPAND": ("copy", _repeat_row),
-    "TROWSUM": ("add", _reduce_rows),
-    "TROWMAX": ("max", _reduce_rows),
-    "TCOLSUM": ("add", _reduce_columns),
-    "TCOLMAX": ("max", _reduce_columns),
-    "TTRANS": ("transpose", _transpose),
-    "TCMPS": ("compare", _compare),
-    "TSEL": ("select", _select),
+_RULES: dict[Expansion, Callable[..., Batches]] = {
+    Expansion.ELEMENTWISE: _elementwise,
+    Expansion.DIVIDE_WITH_SCALAR: _divide_with_scalar,
+    Expansion.FILL: _fill,
+    Expansion.COPY: _copy,
+    Expansion.CONVERT: _convert,
+    Expansion.WITH_COLUMN: _with_column,
+    Expansion.WITH_ROW: _with_row,
+    Expansion.BROADCAST_COLUMN: _broadcast_column,
+    Expansion.BROADCAST_ROW: _broadcast_row,
+    Expansion.REDUCE_ROWS: _reduce_rows,
+    Expansion.REDUCE_COLUMNS: _reduce_columns,
+    Expansion.TRANSPOSE: _transpose,
+    Expansion.COMPARE: _compare,
+    Expansion.SELECT: _select,
 }

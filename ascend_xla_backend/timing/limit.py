@@ -32,7 +32,9 @@ def what_limits(profile: Profile) -> str:
     launch = profile.launch_us / (profile.time_us or 1)
     if launch >= 0.5:
         return f"The launch takes {launch:.0%} of the time: give the kernel more work, or fuse it."
-    busiest, used, groups = profile.busiest, profile.program.groups, profile.program.chip.groups
+    busiest = profile.busiest
+    used = profile.program.groups
+    groups = profile.program.chip.groups
     pipe = next((x for x in _RESOURCES if busiest[x] >= SATURATED), None)
     is_shared = pipe is not None and pipe.startswith(("HBM", "L2"))
     if pipe:
@@ -50,14 +52,15 @@ def what_limits(profile: Profile) -> str:
 
 
 def _is_mostly_start_up(profile: Profile, pipe: str) -> bool:
-    roofline, program = profile.roofline, profile.program
+    roofline = profile.roofline
+    program = profile.program
     at_peak = {"cube.M": roofline.cube_us, "vector.V": roofline.vector_us}
     spent = profile.busy[pipe] * profile.time_us * program.groups / program.chip.groups
     return pipe in at_peak and at_peak[pipe] < spent / 3
 
 
 def _waiting(profile: Profile) -> tuple[str, str]:
-    """For a kernel in which no resource is saturated, so that they must be taking turns."""
+    """Returns the finding and the remedy for a kernel in which no resource is saturated."""
     times: dict[str, float] = defaultdict(float)
     for stall in profile.critical_path:
         times[stall.pipe] += stall.time_us

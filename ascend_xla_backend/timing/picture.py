@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ascend_xla_backend.plotting import new_figure, plain_label
 from ascend_xla_backend.timing.trace import TRACKS
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from ascend_xla_backend.timing.profile import Profile, Span
 
 MAX_LAUNCHES = 8
@@ -26,7 +28,8 @@ OTHER = "0.75"
 def write_picture(profiles: Sequence[Profile], path: Path, overwrite: bool) -> None:
     if len(profiles) > MAX_LAUNCHES:
         raise AscendError(
-            f"A picture holds {MAX_LAUNCHES} launches, not {len(profiles)}. Write a trace instead."
+            f"A picture holds {MAX_LAUNCHES} launches, not {len(profiles)}.",
+            fix="Write a trace instead.",
         )
     with new_figure(path, (12, 6 * len(profiles)), overwrite) as figure:
         panels = figure.subplots(2 * len(profiles), squeeze=False).reshape(-1, 2)
@@ -41,8 +44,9 @@ def write_picture(profiles: Sequence[Profile], path: Path, overwrite: bool) -> N
                 axes.set(ylim=(len(tracks) - 0.5, -0.5), xlabel="modelled time (us)")
 
 
-def _draw_whole(axes: Any, profile: Profile, work: list[Span], tracks: list[str]) -> None:
-    program, end = profile.program, max((x.end_us for x in work), default=profile.time_us)
+def _draw_whole(axes: Axes, profile: Profile, work: list[Span], tracks: list[str]) -> None:
+    program = profile.program
+    end = max((x.end_us for x in work), default=profile.time_us)
     edges = np.linspace(0, end, BINS + 1)
     shares = [_busy_shares([x for x in work if x.track == track], edges) for track in tracks]
     image = axes.imshow(
@@ -57,8 +61,9 @@ def _draw_whole(axes: Any, profile: Profile, work: list[Span], tracks: list[str]
 
 
 def _busy_shares(spans: list[Span], edges: np.ndarray) -> np.ndarray:
-    """In each bin. Time that two spans share counts once."""
-    times, totals = [0.0], [0.0]
+    """Returns the share of each bin that is busy. Time that two spans share counts once."""
+    times = [0.0]
+    totals = [0.0]
     for span in spans:
         start = max(span.start_us, times[-1])
         if span.end_us > start:
@@ -67,12 +72,13 @@ def _busy_shares(spans: list[Span], edges: np.ndarray) -> np.ndarray:
     return np.diff(np.interp(edges, times, totals)) / np.diff(edges)
 
 
-def _draw_close(axes: Any, work: list[Span], tracks: list[str]) -> tuple[float, float]:
-    """Returns the times that it shows."""
+def _draw_close(axes: Axes, work: list[Span], tracks: list[str]) -> tuple[float, float]:
+    """Draws the middle of a launch by source line, and returns the times that it shows."""
     middle = work[max(0, len(work) - CLOSE_SPANS) // 2 :][:CLOSE_SPANS]
     if not middle:
         return 0, 0
-    left, right = middle[0].start_us, middle[-1].end_us
+    left = middle[0].start_us
+    right = middle[-1].end_us
     by_source: dict[str, list[Span]] = defaultdict(list)
     for span in work:
         if span.end_us > left and span.start_us < right:
@@ -81,7 +87,8 @@ def _draw_close(axes: Any, work: list[Span], tracks: list[str]) -> tuple[float, 
     ranked = sorted(by_source.items(), key=lambda x: sum(s.start_us - s.end_us for s in x[1]))
     others += (span for _, spans in ranked[len(COLOURS) :] for span in spans)
     for (label, spans), colour in (*zip(ranked, COLOURS, strict=False), (("other", others), OTHER)):
-        rows, starts = [tracks.index(x.track) for x in spans], [x.start_us for x in spans]
+        rows = [tracks.index(x.track) for x in spans]
+        starts = [x.start_us for x in spans]
         widths = [x.end_us - x.start_us for x in spans]
         axes.barh(rows, widths, 0.8, starts, color=colour, label=label if spans else None)
     axes.set(xlim=(left, right), title="The red box, by source line:")

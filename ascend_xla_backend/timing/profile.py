@@ -9,30 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from ascend_xla_backend.checker.check import Scalars
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program import instructions
 from ascend_xla_backend.program.control import Let
-from ascend_xla_backend.program.encode import arrays_of
+from ascend_xla_backend.program.encode import JUMPS, arrays_of
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
-from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, PIPES, Simulation
+from ascend_xla_backend.program.scalar_operands import Scalars, controlling_values
+from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, Simulation
 from ascend_xla_backend.timing.limit import what_limits
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import format_profile
-from ascend_xla_backend.timing.steering import known_values
 from ascend_xla_backend.timing.trace import write_trace
 
 
 def profile(program: Program, scalars: Scalars | None = None) -> "Profile":
     """Models one launch on the Program's chip, with L2 cold. `scalars` is as for `check`."""
     require_legal(program)
-    return Profile(Simulation(program, known_values(program, scalars)))
+    return Profile(Simulation(program, controlling_values(program, scalars)))
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """In bytes. What is left in L2 at the end is never written to HBM."""
+    """The bytes that a launch moves. What is left in L2 at the end is never written to HBM."""
 
     loaded: int
     stored: int
@@ -77,13 +76,14 @@ class Span:
 
 
 class Profile:
-    """Every time in it is modelled. `print` it for a report.
+    """The modelled time of one launch, and where it goes. `print` it for a report.
 
     `critical_path` and `timeline`, and what uses them, run the model again.
     """
 
     def __init__(self, simulation: Simulation) -> None:
-        self._simulation, self._outcome = simulation, simulation.run()
+        self._simulation = simulation
+        self._outcome = simulation.run()
         self.program = simulation.program
         self.launch_us = simulation.launch_us
         self.time_us = self.launch_us + self._microseconds(self._outcome.cycles)
@@ -104,7 +104,7 @@ class Profile:
     def _shares(self, combine: Callable[[np.ndarray], float], total: float) -> dict[str, float]:
         by_core = {"cube": self._outcome.busy[:, :1], "vector": self._outcome.busy[:, 1:]}
         cycles = {
-            f"{core}.{pipe}": combine(by_core[core][..., PIPES.index(pipe)])
+            f"{core}.{pipe}": combine(by_core[core][..., instructions.ALL_PIPES.index(pipe)])
             for core, pipes in instructions.PIPES.items()
             for pipe in pipes
         } | self._outcome.shared_busy
@@ -127,8 +127,9 @@ class Profile:
 
     @property
     def roofline(self) -> Roofline:
-        """HBM must supply each operand once, and take the results that do not fit in L2."""
-        chip, arrays = self.program.chip, self._outcome.arrays
+        """The roofline. HBM supplies each operand once, and takes results that overflow L2."""
+        chip = self.program.chip
+        arrays = self._outcome.arrays
         work = self._outcome.counts * self._simulation.ideal_cycles
         cube, vector = (x.sum() for x in np.split(work, [self._simulation.cube_statements]))
         sizes = [0, *(x.size for x in arrays_of(self.program)[1:])]
@@ -190,11 +191,11 @@ class Profile:
         return what_limits(self)
 
     def write_trace(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """The timeline as JSON that Perfetto opens."""
+        """Writes the timeline as JSON that Perfetto opens."""
         write_trace([self], Path(path), overwrite)
 
     def write_picture(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """The timeline as a .png, .svg or .pdf file. It needs the `plot` extra."""
+        """Draws the timeline as a .png, .svg or .pdf file. It needs the `plot` extra."""
         write_picture([self], Path(path), overwrite)
 
     def _stall(self, source: Source | None, name: str, pipe: str, cycles: np.ndarray) -> Stall:
@@ -217,7 +218,7 @@ class Profile:
 
 
 def describe(statement: Let | Instruction) -> tuple[str, str]:
-    """A name for a statement, and its pipe."""
-    if isinstance(statement, Let) or statement.name.startswith("jump"):
+    """Returns a name for a statement, and its pipe."""
+    if isinstance(statement, Let) or statement.name in JUMPS:
         return "scalar load" if statement.name == "load" else "scalar code", "S"
     return statement.name, instructions.pipe_of(statement)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ascend_xla_backend.files import Json
+from ascend_xla_backend.program.dtypes import ceil_div
 
 if TYPE_CHECKING:
     from ascend_xla_backend.timing.profile import Profile, Stall
@@ -14,7 +17,8 @@ MIN_SHARE = 0.005
 
 
 def format_profile(profile: Profile) -> str:
-    program, chip = profile.program, profile.program.chip
+    program = profile.program
+    chip = profile.program.chip
     lines = [
         f"{program.name} on the {chip.name}: {profile.time_us:,.1f} us modelled, "
         f"on {program.groups} of {chip.groups} core groups",
@@ -31,7 +35,9 @@ def format_profile(profile: Profile) -> str:
 
 
 def _figures(profile: Profile) -> Iterator[tuple[str, str]]:
-    busy, traffic, roofline = profile.busy, profile.traffic, profile.roofline
+    busy = profile.busy
+    traffic = profile.traffic
+    roofline = profile.roofline
     for title, unit in (("Busy", "cube"), ("", "vector")):
         pipes = (key for key in busy if key.startswith(unit))
         yield title, f"{unit:8}" + "  ".join(f"{x.partition('.')[2]} {busy[x]:.0%}" for x in pipes)
@@ -45,7 +51,7 @@ def _figures(profile: Profile) -> Iterator[tuple[str, str]]:
     yield "", "{hbm_read} read from HBM and {hbm_written} written back".format(**moved)
     capacity = profile.program.chip.capacity
     used = (
-        (name, -(-top // 1024), capacity(name) // 1024) for name, top in profile.buffers.items()
+        (name, ceil_div(top, 1024), capacity(name) // 1024) for name, top in profile.buffers.items()
     )
     yield "Buffers", "  ".join(f"{name} {top}/{size}" for name, top, size in used) + " KiB"
     bounds = f"cube {roofline.cube_us:,.1f}, vector {roofline.vector_us:,.1f}"
@@ -77,7 +83,7 @@ def _bytes(count: int) -> str:
     return f"{count / 1024**power:,.1f} {'KMG'[power - 1]}iB" if power else f"{count} bytes"
 
 
-def as_data(profile: Profile) -> dict[str, Any]:
+def as_data(profile: Profile) -> dict[str, Json]:
     program = profile.program
     return {
         "kernel": program.name,
@@ -91,7 +97,8 @@ def as_data(profile: Profile) -> dict[str, Any]:
         "buffers": profile.buffers,
         "roofline": asdict(profile.roofline),
         "critical_path": [
-            asdict(x) | {"source": x.source and str(x.source)} for x in profile.critical_path
+            asdict(x) | {"source": str(x.source) if x.source else None}
+            for x in profile.critical_path
         ],
-        "guesses": [source and str(source) for source in profile.guesses],
+        "guesses": [str(source) if source else None for source in profile.guesses],
     }

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ascend_xla_backend.files import new_file
+from ascend_xla_backend.files import Json, new_file
 from ascend_xla_backend.program.instructions import PIPES
 from ascend_xla_backend.timing.engine import CORES
 
@@ -18,18 +18,18 @@ TRACKS = [f"{core}.{pipe}" for core in CORES for pipe in PIPES[core.rstrip("01")
 
 
 def write_trace(profiles: Sequence[Profile], path: Path, overwrite: bool) -> None:
-    """The launches follow each other."""
+    """Writes the timelines of launches that follow each other."""
     with new_file(path, overwrite=overwrite) as staged:
         events = ",\n".join(json.dumps(event) for event in _events(profiles))
         staged.write_text(f'{{"displayTimeUnit": "ns", "traceEvents": [\n{events}\n]}}\n')
 
 
-def _events(profiles: Sequence[Profile]) -> Iterator[dict[str, Any]]:
+def _events(profiles: Sequence[Profile]) -> Iterator[dict[str, Json]]:
     title = f"Ascend {profiles[0].program.chip.name}, modelled"
     yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}
     threads = {track: number for number, track in enumerate(["launches", *TRACKS], 1)}
     for track, number in threads.items():
-        about = {"ph": "M", "pid": 1, "tid": number}
+        about: dict[str, Json] = {"ph": "M", "pid": 1, "tid": number}
         yield about | {"name": "thread_name", "args": {"name": track}}
         yield about | {"name": "thread_sort_index", "args": {"sort_index": number}}
 
@@ -37,7 +37,7 @@ def _events(profiles: Sequence[Profile]) -> Iterator[dict[str, Any]]:
     # are counted in the viewers' own whole nanoseconds, so that rounding cannot make them.
     free = dict.fromkeys(threads, 0)
 
-    def piece(track: str, name: str, start_us: float, end_us: float) -> dict[str, Any]:
+    def piece(track: str, name: str, start_us: float, end_us: float) -> dict[str, Json]:
         start = max(free[track], round(start_us * 1000))
         free[track] = max(start, round(end_us * 1000))
         times = {"ts": start / 1000, "dur": (free[track] - start) / 1000}
@@ -50,7 +50,7 @@ def _events(profiles: Sequence[Profile]) -> Iterator[dict[str, Any]]:
             event = piece(
                 span.track, span.instruction, origin + span.start_us, origin + span.end_us
             )
-            details = {"args": {"source": str(span.source)}} if span.source else {}
+            details: dict[str, Json] = {"args": {"source": str(span.source)}} if span.source else {}
             if event["dur"]:
                 yield event | {"cat": "wait" if span.is_wait else "work"} | details
         origin += profile.time_us

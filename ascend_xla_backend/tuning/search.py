@@ -87,7 +87,7 @@ def tune(
     name = name or getattr(getattr(function, "func", function), "__name__", "kernel")
     shape = plain(default_shape(arguments) if shape is None else shape)
     if tolerance is not None and not tolerance >= 0:
-        raise AscendError(f"The tolerance is {tolerance}. Give a number from 0.")
+        raise AscendError(f"The tolerance is {tolerance}.", fix="Give a number from 0.")
     read_store(path)  # a fault in the store or in the reference should come before the long part
     problem = Problem(function, with_values(arguments), chip, scalars or {})
     expected = reference(*problem.arguments)

@@ -22,20 +22,26 @@ def schedules_in(space: Space) -> list[Schedule]:
     if isinstance(space, Mapping):
         for name, options in space.items():
             if isinstance(options, str) or not isinstance(options, Iterable):
-                raise AscendError(f"`{name}` in the space is {options!r}. Give a list of options.")
+                raise AscendError(
+                    f"`{name}` in the space is {options!r}.", fix="Give a list of options."
+                )
         names = list(space)
         choices = (islice(x, MAX_SCHEDULES + 1) for x in space.values())
         space = (dict(zip(names, choice, strict=True)) for choice in product(*choices))
     listed = [plain(schedule) for schedule in islice(space, MAX_SCHEDULES + 1)]
     if not 0 < len(listed) <= MAX_SCHEDULES:
-        raise AscendError(f"A space must have from 1 to {MAX_SCHEDULES:,} schedules. Resize it.")
+        raise AscendError(
+            f"A space must have from 1 to {MAX_SCHEDULES:,} schedules.", fix="Resize it."
+        )
     return list({json.dumps(x, sort_keys=True): x for x in listed}.values())
 
 
 def plain(values: Keywords) -> Schedule:
     """Returns keywords as they will be after a trip through JSON. A list reads back as a tuple."""
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
-        raise AscendError(f"{values!r} is not a dict of names. Give one such as {{'rows': 64}}.")
+        raise AscendError(
+            f"{values!r} is not a dict of names.", fix="Give one such as {'rows': 64}."
+        )
     return {name: plain_value(name, value) for name, value in values.items()}
 
 
@@ -47,7 +53,8 @@ def plain_value(name: str, value: Any) -> Plain:
         value = value.item()
     if value is not None and not isinstance(value, int | float | str):
         raise AscendError(
-            f"`{name}` is {value!r}, which cannot be stored. Use numbers, text or tuples of them."
+            f"`{name}` is {value!r}, which cannot be stored.",
+            fix="Use numbers, text or tuples of them.",
         )
     return value
 

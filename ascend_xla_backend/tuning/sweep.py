@@ -17,7 +17,7 @@ from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.profile import Profile, profile
 from ascend_xla_backend.tuning.journal import Journal, Outcome
-from ascend_xla_backend.tuning.space import Schedule, describe
+from ascend_xla_backend.tuning.space import Keywords, Schedule, describe
 from ascend_xla_backend.version import backend_version
 
 
@@ -47,7 +47,7 @@ class Problem:
     chip: Chip
     scalars: Mapping[str, ArrayLike]
 
-    def trace(self, schedule: Schedule) -> list[TracedCall]:
+    def trace(self, schedule: Keywords) -> list[TracedCall]:
         """Returns a call for each launch.
 
         Integer arrays are taken as constants, since they may control addresses or branches.

@@ -28,7 +28,9 @@ def with_values(arguments: Sequence[PyTree]) -> Sequence[PyTree]:
         if not isinstance(x, jax.ShapeDtypeStruct):
             return x
         if not jnp.issubdtype(x.dtype, jnp.floating):
-            raise AscendError(f"Values cannot be made up for an array of {x.dtype}. Give them.")
+            raise AscendError(
+                f"Values cannot be made up for an array of {x.dtype}.", fix="Give them."
+            )
         return jnp.asarray(random.standard_normal(x.shape, np.float32), x.dtype)
 
     return jax.tree.map(draw, arguments)
@@ -76,5 +78,6 @@ def relative_error(actual: Array | np.ndarray, expected: Array | np.ndarray) -> 
     inexact = np.isfinite(actual) & np.isfinite(expected) & is_float
     if not np.array_equal(actual[~inexact], expected[~inexact], equal_nan=True):
         return np.inf
-    actual, expected = actual[inexact], expected[inexact]
+    actual = actual[inexact]
+    expected = expected[inexact]
     return float(abs(actual - expected).max(initial=0) / (abs(expected).max(initial=0) or 1))

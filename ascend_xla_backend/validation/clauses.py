@@ -34,7 +34,10 @@ class Clauses:
         self._text = _normal(text)
 
     def take(self, pattern: str) -> tuple[str, ...] | None:
-        """The whole clause and then its groups. In a pattern, # is a number and ~ a space or -."""
+        """Removes a clause, and returns it followed by its groups.
+
+        In a pattern, # is a number and ~ is a space or a hyphen.
+        """
         pattern = pattern.replace("#", r"([1-9]\d{0,8})").replace("~", "[ -]?")
         match = re.search(rf"(?<![\w.])(?:{pattern})(?![\w]|\.\d)", self._text)
         if not match:
@@ -56,8 +59,12 @@ class Clauses:
     def number(self, name: str, pattern: str, *default: int) -> int:
         return self.numbers(name, pattern, *default)[0]
 
+    def pair(self, name: str, pattern: str, *default: int) -> tuple[int, int]:
+        first, second = self.numbers(name, pattern, *default)
+        return first, second
+
     def size(self, name: str, *default: int) -> int:
-        """As in `M=1536`."""
+        """Takes a size that is written as `M=1536`."""
         return self.number(name, f"{name.lower()}=#", *default)
 
     def finish(self) -> None:
@@ -74,7 +81,7 @@ class Dtypes:
 
 
 def dtypes_of(text: str) -> Dtypes:
-    """A type alone in a clause goes by its label. Of the others, the operands' comes first."""
+    """Reads a row's types. One alone in a clause goes by its label, or else by its place."""
     named: dict[str, list[str]] = {}
     for clause in re.split("[;,]", _normal(text)):
         names = re.findall(r"\b(?:b?f|fp|b?float|u?int)\d+\w*|\bhalf\b|\bfloat\b", clause)
@@ -89,7 +96,7 @@ def dtypes_of(text: str) -> Dtypes:
 
 
 def chip_of(device: str) -> Chip:
-    """The chip that it names. Failing that, the default or else the first that fits its words."""
+    """Returns the chip that a row names, or else the default or the first that fits its words."""
     text = _normal(device)
     if named := re.search(r"910(?:b\d[\w-]*|_\d{4})", text):
         return shipped_chip(named[0])

@@ -4,15 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd, prod
-from typing import Any
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.program.dtypes import round_up, size_of
+from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.validation.clauses import Clauses, Dtypes, chip_of, dtypes_of
 from ascend_xla_backend.validation.kernels import gated_delta
-from ascend_xla_backend.validation.kernels.attention import Tiling, attention
+from ascend_xla_backend.validation.kernels.attention import AttentionTiling, attention
 from ascend_xla_backend.validation.kernels.elementwise import add, elementwise, gelu
 from ascend_xla_backend.validation.kernels.gemm import gemm
 from ascend_xla_backend.validation.kernels.instruction import repeated
@@ -39,6 +38,8 @@ class Length:
 
 @dataclass(frozen=True)
 class Rebuilt:
+    """A measured kernel as a Program, with how its source timed it."""
+
     program: Program
     bypass_l2: tuple[str, ...] = ()
     on_core: bool = False  # whether the source timed the vector pipe alone, not the launch
@@ -55,20 +56,22 @@ class _Words:
 
 
 def family_of(row: Row) -> str:
-    """The key that its schedule starts with. A lone instruction counts as V4."""
+    """Returns the key that a row's schedule starts with. A lone instruction counts as V4."""
     key = re.match(r"[A-Z]\d+\b|(?:ONE|1) ISOLATED", row.schedule.upper())
     return "" if not key else "V4" if "ISOLATED" in key[0] else key[0]
 
 
 def rebuild(row: Row) -> Rebuilt:
-    """Raises an AscendError that says why, if the row is not one that can be rebuilt."""
-    family, kernel = family_of(row), row.kernel.lower()
+    """Rebuilds a row's kernel, or raises an AscendError that says why it cannot."""
+    family = family_of(row)
+    kernel = row.kernel.lower()
     read = next(
         (x for key, name, x in _READERS if key == family and re.fullmatch(name, kernel)), None
     )
     if read is None:
         raise AscendError("this kernel has not been rebuilt.")
-    shape, schedule = Clauses(row.shape), Clauses(row.schedule)
+    shape = Clauses(row.shape)
+    schedule = Clauses(row.schedule)
     schedule.take(family.lower())
     rebuilt = read(_Words(kernel, chip_of(row.device), shape, dtypes_of(row.dtype), schedule))
     shape.finish()
@@ -91,7 +94,7 @@ def _buffers(schedule: Clauses, default: int) -> int:
 
 
 def _bypassed(schedule: Clauses, inputs: str, results: str = "") -> tuple[str, ...]:
-    """Arrays are named by a letter each."""
+    """Returns the arrays that bypass L2. `inputs` and `results` have a letter for each."""
     schedule.skip("no l2 bypass")
     groups = {
         **dict.fromkeys(("input", "load", "read"), inputs),
@@ -99,7 +102,8 @@ def _bypassed(schedule: Clauses, inputs: str, results: str = "") -> tuple[str, .
         **{name: name for name in inputs + results},
         "all": inputs + results,
     }
-    listed, names = rf"(?:both )?{_ARRAYS}(?:(?:,|,? and) {_ARRAYS})*", ""
+    listed = rf"(?:both )?{_ARRAYS}(?:(?:,|,? and) {_ARRAYS})*"
+    names = ""
     while found := schedule.take(
         rf"(?:{listed} )?(?:bypass(?:es|ing)? (?:the )?l2|l2 bypass)(?: (?:for|on) {listed})?"
     ):
@@ -112,34 +116,40 @@ def _bypassed(schedule: Clauses, inputs: str, results: str = "") -> tuple[str, .
 
 def _gemm(row: _Words) -> Rebuilt:
     schedule = row.schedule
-    shape: Any = tuple(map(row.shape.size, "MNK"))
-    base: Any = schedule.numbers("the base block", "base (?:block )?#x#x#", 128, 256, 64)
+    m, n, k = map(row.shape.size, "MNK")
+    base_m, base_n, base_k = schedule.numbers(
+        "the base block", "base (?:block )?#x#x#", 128, 256, 64
+    )
     schedule.skip("matmul alone")
-    rectangle: Any = _rectangle(row, shape[:2], base[:2])
+    rows, columns = _rectangle(row, (m, n), (base_m, base_n))
     step = _unrolled("the L1 step", schedule.number("the L1 step", "l1 step[ =]#", 4))
     dtypes = row.dtypes.operands, row.dtypes.result
-    return Rebuilt(gemm(row.chip, shape, rectangle, base, step, _buffers(schedule, 2), dtypes))
+    base = base_m, base_n, base_k
+    buffers = _buffers(schedule, 2)
+    return Rebuilt(gemm(row.chip, (m, n, k), (rows, columns), base, step, buffers, dtypes))
 
 
 def _rectangle(row: _Words, shape: tuple[int, ...], base: tuple[int, ...]) -> tuple[int, ...]:
-    """A core's part of the result. A bare count of cores gets the smallest, then the squarest."""
+    """Returns a core's part of the result. A bare count gets the smallest, then the squarest."""
 
     def share(split: tuple[int, ...]) -> tuple[int, ...]:
         sides = zip(shape, split, base, strict=True)
-        return tuple(round_up(-(-size // cores), block) for size, cores, block in sides)
+        return tuple(round_up(ceil_div(size, cores), block) for size, cores, block in sides)
 
     schedule = row.schedule
     split = schedule.numbers("the cores' split", "#x# (?:cube )?cores?", 0, 0)
     count = row.chip.groups if schedule.take("all cores") else schedule.number("cores", _CORES, 0)
     rectangle = schedule.numbers("a core's part", r"#x# (?:per core|each)|\(#x#\)", 0, 0)
     if count and prod(rectangle) == count:  # as in `24 cores (4x6)`
-        split, rectangle = rectangle, (0, 0)
+        split = rectangle
+        rectangle = (0, 0)
     if count > row.chip.groups:
         raise AscendError(f"it needs {count} core groups; the {row.chip.name} has fewer.")
     if all(rectangle):
-        used = tuple(-(-size // side) for size, side in zip(shape, rectangle, strict=True))
+        used = tuple(ceil_div(size, side) for size, side in zip(shape, rectangle, strict=True))
     elif all(split):
-        used, rectangle = split, share(split)
+        used = split
+        rectangle = share(split)
     elif count:
         used = (count, 1)
         shares = (share((down, count // down)) for down in range(1, count + 1))
@@ -157,11 +167,12 @@ def _rectangle(row: _Words, shape: tuple[int, ...], base: tuple[int, ...]) -> tu
 
 
 def _elementwise(row: _Words) -> Rebuilt:
-    schedule, is_add = row.schedule, row.kernel == "add"
+    schedule = row.schedule
+    is_add = row.kernel == "add"
     if schedule.take("scalar loop"):
         raise AscendError("a Program cannot write to UB from the scalar unit.")
     schedule.skip("gelu alone")
-    shape: Any = row.shape.numbers("the shape", "#x#")
+    shape = row.shape.pair("the shape", "#x#")
     cores = schedule.number("the cores", _CORES, 2 * row.chip.groups)
     # The source of the GELU gives neither its tile nor its buffers.
     tile = schedule.number("the tile", "tile[ =]#(?: elements)?", *[] if is_add else [8192])
@@ -176,9 +187,10 @@ def _elementwise(row: _Words) -> Rebuilt:
 
 
 def _loads(row: _Words) -> Rebuilt:
-    schedule, buffer = row.schedule, row.kernel[-2:].upper()
-    shape: Any = row.shape.numbers("the shape", "#x#")
-    tile: Any = schedule.numbers("the tile", "tile[ =]#x#")
+    schedule = row.schedule
+    buffer = row.kernel[-2:].upper()
+    shape = row.shape.pair("the shape", "#x#")
+    tile = schedule.pair("the tile", "tile[ =]#x#")
     cores = schedule.number("the cores", _CORES, row.chip.groups * (2 if buffer == "UB" else 1))
     reads_all = schedule.take(
         "(?:every|each|all) cores? reads? (?:all|everything|the whole matrix)"
@@ -217,7 +229,8 @@ def _pitch(schedule: Clauses, columns: int, line: int) -> int:
 
 
 def _instruction(row: _Words) -> Rebuilt:
-    dtype, times = row.dtypes.operands, row.shape.number("the count", "issued # times", 1)
+    dtype = row.dtypes.operands
+    times = row.shape.number("the count", "issued # times", 1)
     repeats = row.shape.number("the repeats", "# repeats?", 0)
     elements = row.shape.number("the size", "# elements", repeats * 256 // size_of(dtype))
     if found := row.schedule.take(r"1 isolated (\w+)"):
@@ -234,22 +247,27 @@ def _instruction(row: _Words) -> Rebuilt:
 
 
 def _attention(row: _Words) -> Rebuilt:
-    shape, schedule = row.shape, row.schedule
+    shape = row.shape
+    schedule = row.schedule
     shape.skip("non~causal")
     schedule.skip("all cores|non~causal")
     if shape.take("causal") or schedule.take("causal"):
         raise AscendError("causal attention has not been rebuilt.")
-    heads, queries, keys = shape.size("heads", 1), shape.size("Sq"), shape.size("Skv")
-    rows = schedule.number("the queries", "# query rows(?: each| per core)?", Tiling.queries)
+    heads = shape.size("heads", 1)
+    queries = shape.size("Sq")
+    keys = shape.size("Skv")
+    rows = schedule.number(
+        "the queries", "# query rows(?: each| per core)?", AttentionTiling.queries
+    )
     step = schedule.number("the keys", "# keys per matmul", 0)
-    usual = gcd(keys, max(step, Tiling.hand_off_keys))
+    usual = gcd(keys, max(step, AttentionTiling.hand_off_keys))
     span = min(keys, schedule.number("the keys", "#(?: keys)? per hand~off", usual))
-    tiling = Tiling(
+    tiling = AttentionTiling(
         min(queries, rows),
-        min(keys, step) or min(span, Tiling.matmul_keys),
+        min(keys, step) or min(span, AttentionTiling.matmul_keys),
         span,
-        schedule.number("the lead", r"(?:q ?k(?:\^?t)? )?# tiles? ahead", Tiling.ahead),
-        schedule.number("the ring", "ring depth[ =]#", Tiling.ring),
+        schedule.number("the lead", r"(?:q ?k(?:\^?t)? )?# tiles? ahead", AttentionTiling.ahead),
+        schedule.number("the ring", "ring depth[ =]#", AttentionTiling.ring),
     )
     _unrolled("the count of matmuls in a hand-off", span // tiling.matmul_keys)
     cores = schedule.number("the cores", _CORES, row.chip.groups)
@@ -263,14 +281,17 @@ def _heads(shape: Clauses) -> tuple[int, int]:
 
 
 def _recurrent(row: _Words) -> Rebuilt:
-    shape, schedule = row.shape, row.schedule
+    shape = row.shape
+    schedule = row.schedule
     if row.dtypes.state != "f32":
         raise AscendError("only a float32 state has been rebuilt.")
     schedule.skip("vector only|state stays in ub")
     span = _unrolled("the window", schedule.number("the window", "#~token windows?", 8))
     cores = schedule.number("the cores", _CORES, 2 * row.chip.groups)
     dtype = "bf16" if row.dtypes.operands == "f32" else row.dtypes.operands
-    sequences, heads, dims = shape.size("B"), _heads(shape), (shape.size("K"), shape.size("V"))
+    sequences = shape.size("B")
+    heads = _heads(shape)
+    dims = (shape.size("K"), shape.size("V"))
 
     def build(tokens: int) -> Program:
         return recurrent(row.chip, sequences, tokens, heads, dims, cores, span, dtype)
@@ -280,18 +301,21 @@ def _recurrent(row: _Words) -> Rebuilt:
 
 
 def _gated_delta(row: _Words) -> Rebuilt:
-    shape, schedule = row.shape, row.schedule
-    chunk, dim = schedule.size("chunk", 128), shape.size("K")
+    shape = row.shape
+    schedule = row.schedule
+    chunk = schedule.size("chunk", 128)
+    dim = shape.size("K")
     if shape.size("V") != dim or not {chunk, dim} <= {32, 64, 128}:
         raise AscendError("only K = V has been rebuilt, with K and the chunk at 32, 64 or 128.")
     schedule.skip("token~major")
     blocks = schedule.number("the blocks", f"# (?:persistent )?blocks?|{_CORES}", row.chip.groups)
-    sequences, heads = shape.number("seqs", "(?:seqs|b)=#"), _heads(shape)
+    sequences = shape.number("seqs", "(?:seqs|b)=#")
+    heads = _heads(shape)
     stage = getattr(gated_delta, row.kernel.removeprefix("gdn_pto_"))
 
     def build(tokens: int) -> Program:
         sizes = sequences, tokens, *heads, chunk, dim, blocks
-        return stage(row.chip, gated_delta.Problem(*sizes, row.dtypes.operands))
+        return stage(row.chip, gated_delta.Sizes(*sizes, row.dtypes.operands))
 
     length = Length(shape.size("T"), chunk, build)
     return Rebuilt(build(length.value), length=length)

@@ -17,7 +17,9 @@ BAND = 0.25
 def write_scatter(predictions: Sequence[Prediction], path: Path, overwrite: bool) -> None:
     points = [x for x in predictions if x.error is not None]
     if not points:
-        raise AscendError("No row has both times, so there is nothing to plot. Fill in time_us.")
+        raise AscendError(
+            "No row has both times, so there is nothing to plot.", fix="Fill in time_us."
+        )
     measured, modelled = np.array([(x.row.time_us, x.time_us) for x in points]).T
     families = np.array([family_of(x.row) for x in points])
     ends = np.array([min(*measured, *modelled) / 2, max(*measured, *modelled) * 2])
@@ -27,7 +29,8 @@ def write_scatter(predictions: Sequence[Prediction], path: Path, overwrite: bool
         errors.axhspan(-BAND, BAND, color="0.93", label=f"within {BAND:.0%}")
         errors.axhline(0, color="0.6", linewidth=0.8)
         for family, marker in zip(sorted(set(families)), cycle("os^vD<>P"), strict=False):
-            x, y = measured[families == family], modelled[families == family]
+            x = measured[families == family]
+            y = modelled[families == family]
             times.scatter(x, y, 22, marker=marker, zorder=2)
             errors.scatter(x, y / x - 1, 22, marker=marker, label=family, zorder=2)
         times.set(yscale="log", ylim=ends, ylabel="modelled (us)", title="Time")

@@ -19,6 +19,8 @@ WHOLE_EVENTS = 25_000_000  # a longer row is extrapolated if it can be. None in 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A row with its modelled time."""
+
     row: Row
     time_us: float | None
     reason: str = ""  # why there is no time
@@ -26,11 +28,12 @@ class Prediction:
 
     @property
     def error(self) -> float | None:
-        """As a share of the measured time. It is negative where the model is too fast."""
+        """The error as a share of the measured time. It is negative if the model is too fast."""
         return self.time_us / self.row.time_us - 1 if self.time_us and self.row.time_us else None
 
 
 def predict(row: Row) -> Prediction:
+    """Rebuilds a row's kernel and times it."""
     try:
         rebuilt = rebuild(row)
         require_legal(rebuilt.program)
@@ -44,8 +47,9 @@ def predict(row: Row) -> Prediction:
 
 
 def _shorter_length(rebuilt: Rebuilt) -> int | None:
-    """The one to simulate, along with its double, if the whole is too much and they are less."""
-    work, length = _work(rebuilt.program), rebuilt.length
+    """Returns a length to simulate, along with its double, if the whole is too long."""
+    work = _work(rebuilt.program)
+    length = rebuilt.length
     if not length or work <= WHOLE_EVENTS:
         return None
     short = length.step * max(1, length.value * WHOLE_EVENTS // (6 * work * length.step))
@@ -53,7 +57,7 @@ def _shorter_length(rebuilt: Rebuilt) -> int | None:
 
 
 def _work(program: Program) -> int:
-    """In events. The first group has the most, which is enough to tell that a Program is small."""
+    """Counts events. The first group has the most, which can show that a Program is small."""
     most = events_in(program, 0) * program.groups
     groups = range(program.groups)
     return most if most <= WHOLE_EVENTS else sum(events_in(program, group) for group in groups)
@@ -63,26 +67,29 @@ def _time(rebuilt: Rebuilt, program: Program) -> float:
     if (work := _work(program)) > MAX_EVENTS:
         raise AscendError(
             f"it is too large to simulate: about {work // 10**6:,} million events, against a limit "
-            f"of {MAX_EVENTS // 10**6} million. Use a smaller shape."
+            f"of {MAX_EVENTS // 10**6} million.",
+            fix="Use a smaller shape.",
         )
     profile = Profile(Simulation(program, {}, rebuilt.bypass_l2))
     return profile.time_us * (profile.busy["vector.V"] if rebuilt.on_core else 1)
 
 
 def predict_all(rows: Iterable[Row]) -> Iterator[Prediction]:
-    """In order. The native model releases the interpreter's lock, so threads run side by side.
+    """Yields each row's prediction in order, from several threads.
 
-    Unlike an executor's, this pool's threads do not hold up the exit after Ctrl-C.
+    The native model releases the interpreter's lock. Unlike an executor's, this pool's threads do
+    not hold up the exit after Ctrl-C.
     """
     with ThreadPool() as pool:
         yield from pool.imap(predict, rows)
 
 
 def errors_by_group(predictions: Iterable[Prediction]) -> dict[str, list[float]]:
-    """The sizes of the errors of the grade A rows, and of each family."""
+    """Returns the absolute errors of the grade A rows, and of each family."""
     groups: dict[str, list[float]] = defaultdict(list)
     for prediction in predictions:
         if prediction.error is not None:
-            for name in ["grade A"] * (prediction.row.grade == "A") + [family_of(prediction.row)]:
-                groups[name].append(abs(prediction.error))
+            groups[family_of(prediction.row)].append(abs(prediction.error))
+            if prediction.row.grade == "A":
+                groups["grade A"].append(abs(prediction.error))
     return dict(sorted(groups.items(), key=lambda item: (item[0] != "grade A", item[0])))

@@ -19,6 +19,8 @@ _NO_TIME = r"#?n/?a|nan|none|null|[-?\N{EN DASH}\N{EM DASH}]*"
 
 @dataclass(frozen=True)
 class Row:
+    """One measured kernel, in the words of its table."""
+
     id: str
     kernel: str
     device: str
@@ -30,7 +32,7 @@ class Row:
 
 
 def read_rows(path: Path = MEASURED) -> list[Row]:
-    """Lines above the header are skipped, and cells may be parted by commas, semicolons or tabs."""
+    """Reads a CSV file. Lines above its header are skipped, and `;` or a tab may part cells."""
     text = read_text(path)
     for delimiter in ",;\t":
         records = _records(text, delimiter, path)
@@ -38,25 +40,29 @@ def read_rows(path: Path = MEASURED) -> list[Row]:
         if header := next((x for x in names if set(_REQUIRED) <= set(x)), None):
             break
     else:
-        raise AscendError(f"{path} has no header with the columns {', '.join(_REQUIRED)}. Add one.")
+        raise AscendError(
+            f"{path} has no header with the columns {', '.join(_REQUIRED)}.", fix="Add one."
+        )
     if "time_us" not in header and (other := {"time", "time_s", "time_ms", "time_ns"} & {*header}):
-        raise AscendError(f"{path} has a column {min(other)}. Give microseconds, as time_us.")
+        raise AscendError(
+            f"{path} has a column {min(other)}.", fix="Give microseconds, as time_us."
+        )
     rows = []
     for source, cells in records:
         values = dict(zip(header, cells, strict=False))
         if any(cells[len(header) :]) or not set(_REQUIRED) <= set(values):
             counts = f"this row has {len(cells)} cells, and the header {len(header)}"
-            raise AscendError(f"{counts}. Quote any cell with {delimiter!r} in it.", source)
+            raise AscendError(f"{counts}.", source, fix=f"Quote any cell with {delimiter!r} in it.")
         time = _time(values.get("time_us", ""), delimiter, source)
         texts = {name: values[name] for name in _REQUIRED}
         rows.append(Row(**texts, grade=values.get("grade", "").upper(), time_us=time))
         if len(rows) > MAX_ROWS:
-            raise AscendError(f"{path} is over the limit of {MAX_ROWS:,} rows. Split it.")
+            raise AscendError(f"{path} is over the limit of {MAX_ROWS:,} rows.", fix="Split it.")
     return rows
 
 
 def _column(title: str) -> str:
-    """So `Time (us)` is `time_us`."""
+    """Normalises a column's title, so that `Time (us)` is `time_us`."""
     text = title.casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
     name = "_".join(re.findall(r"[^\W_]+", text))
     return "time_us" if re.fullmatch("time_?(in_)?(us|usec|microseconds)", name) else name
@@ -70,11 +76,11 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[Source, li
                 yield Source(str(path), reader.line_num), cells
     except csv.Error as error:
         source = Source(str(path), reader.line_num)
-        raise AscendError(f"this is not CSV: {error}. Check its quotes.", source) from None
+        raise AscendError(f"this is not CSV: {error}.", source, fix="Check its quotes.") from None
 
 
 def _time(cell: str, delimiter: str, source: Source) -> float | None:
-    """A decimal comma is taken only where it cannot be a thousands separator."""
+    """Parses a time. A decimal comma is taken only where it cannot separate thousands."""
     if re.fullmatch(_NO_TIME, cell.lower()):
         return None
     text = cell
@@ -88,5 +94,5 @@ def _time(cell: str, delimiter: str, source: Source) -> float | None:
     except ValueError:
         pass
     raise AscendError(
-        f"time_us is {cell!r}. Give a time such as 1506.5, or leave it empty.", source
+        f"time_us is {cell!r}.", source, fix="Give a time such as 1506.5, or leave it empty."
     )

@@ -1,6 +1,7 @@
 """Plots the throughput and the memory of the layouts in a sweep."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -29,11 +30,11 @@ def plot_throughput(
         for place, (best, marker) in enumerate(zip(timed, cycle("os^vD<>P"), strict=False)):
             own = [point for point in points if point.layout == best.layout]
             line = sorted((x.speed.time_per_token_ms, x.tokens_per_s) for x in own if x.speed)
-            style = {"marker": marker, "label": plain_label(best.name), "zorder": 99 - place}
-            if place >= MOST_NAMED:
-                label = "others" if place == MOST_NAMED else ""
-                style = {"marker": ".", "color": "0.8", "label": label}
-            axes.plot(*zip(*line, strict=True), linewidth=1, markersize=5, **style)
+            plot = partial(axes.plot, *zip(*line, strict=True), linewidth=1, markersize=5)
+            if place < MOST_NAMED:
+                plot(marker=marker, label=plain_label(best.name), zorder=99 - place)
+            else:
+                plot(marker=".", color="0.8", label="others" if place == MOST_NAMED else "")
         if not timed:
             axes.text(0.5, 0.5, "No layout fits.", ha="center", transform=axes.transAxes)
         axes.axvline(limit_ms, color="black", linestyle="--", linewidth=0.8, label="latency limit")

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import extend_chip, find_chip, shipped_names
 from ascend_xla_backend.timing import engine
-from ascend_xla_backend.validation.builder import Builder, window
+from ascend_xla_backend.validation.assembler import Assembler, window
 from ascend_xla_backend.validation.kernels.elementwise import add, elementwise
 from ascend_xla_backend.validation.kernels.gemm import gemm
 from ascend_xla_backend.validation.kernels.instruction import repeated
@@ -53,7 +53,7 @@ def test_a_bank_conflict_doubles_an_adds_repeats(addresses, expected):
 @pytest.mark.parametrize(("dtype", "depth"), [("f16", 16), ("bf16", 16), ("i8", 32), ("f32", 4)])
 def test_the_cube_multiplies_at_its_published_rate(dtype, depth):
     def build(turns):
-        builder = Builder("products", CHIP, 1)
+        builder = Assembler("products", CHIP, 1)
         core = builder.cube
         left, right = core.tile("L0A", dtype, 64, 128), core.tile("L0B", dtype, 128, 64)
         total = core.tile("L0C", "i32" if dtype == "i8" else "f32", 64, 64)
@@ -76,7 +76,7 @@ def test_pipes_overlap_only_where_the_flags_let_them():
 
 def test_each_hand_off_between_cores_costs_its_latency():
     def rally(turns, chip):
-        builder = Builder("rally", chip, 1)
+        builder = Assembler("rally", chip, 1)
         for _ in builder.vector.loop(turns):
             builder.vector.do("signal_core", "MTE3", 0)
             builder.vector.do("wait_core", 1)
@@ -171,14 +171,14 @@ def test_a_loop_that_never_ends_is_stopped(monkeypatch):
 
 
 def test_a_deadlock_and_an_overrun_are_errors():
-    builder = Builder("stuck", CHIP, 1)
+    builder = Assembler("stuck", CHIP, 1)
     builder.cube.do("wait_core", 0)
     builder.vector.do("wait_core", 1)
     builder.cube.do("signal_core", "FIX", 1)
     builder.vector.do("signal_core", "MTE3", 0)
     with pytest.raises(ascend.AscendError, match="deadlock"):
         ascend.profile(builder.program())
-    builder = Builder("astray", CHIP, 1)
+    builder = Assembler("astray", CHIP, 1)
     x, tile = builder.operand("x", "f32", 4, 64), builder.vector.tile("UB", "f32", 1, 64)
     for row in builder.vector.loop(5):
         builder.vector.do("TLOAD", tile, window(x, row, 0, tile.shape))

@@ -40,7 +40,7 @@ class Term:
         """What equal terms share, for hash-consing. A costly one equals only its own node's."""
         fields = vars(self) | {"node": self.node if self.is_costly else None}
         values = (x.tobytes() if isinstance(x, np.ndarray) else x for x in fields.values())
-        return type(self), *values
+        return type(self).__name__, *values
 
     def is_map(self, *names: str) -> bool:
         """Whether it applies one of these elementwise functions."""

@@ -20,14 +20,14 @@ def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Inde
     selection: list[Index | Span] = []
     axes = list(array.axes)
     if len(indices) != len(axes):
-        raise AscendError("pl.BoundedSlice is not supported. Use blocks of a fixed size.")
+        raise AscendError("pl.BoundedSlice is not supported.", fix="Use blocks of a fixed size.")
     for number, (dimension, index) in enumerate(zip(spec.block_shape, indices, strict=True)):
         if isinstance(dimension, pl.Squeezed):
             selection.append(index)
             continue
         size, by_element = dimension.block_size, isinstance(dimension, pl.Element)
         if by_element and dimension.padding[0]:
-            raise AscendError("pl.Element with low padding is not supported. Pad the array.")
+            raise AscendError("pl.Element with low padding is not supported.", fix="Pad the array.")
         selection.append(Span(index if by_element else index * size, size))
         if by_element or axes[number].size % max(size, 1):
             axes[number] = replace(axes[number], room=axes[number].size)

@@ -19,7 +19,7 @@ _DTYPES |= {np.dtype(bool): "bool", np.dtype(np.uint16): "u16"}
 def dtype_name(dtype: Any) -> str:
     if dtype not in _DTYPES:
         known = ", ".join(map(str, _DTYPES))
-        raise AscendError(f"the backend has no {dtype} arrays. Use one of {known}.")
+        raise AscendError(f"the backend has no {dtype} arrays.", fix=f"Use one of {known}.")
     return _DTYPES[dtype]
 
 

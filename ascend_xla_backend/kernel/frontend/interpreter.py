@@ -77,8 +77,9 @@ class Context:
         try:
             if name not in _RULES:
                 raise AscendError(
-                    "the Ascend backend has no rule for this primitive. Write it with others, "
-                    "compute it outside the kernel, or add a rule with `register_rule`."
+                    "the Ascend backend has no rule for this primitive.",
+                    fix="Write it with others, "
+                    "compute it outside the kernel, or add a rule with `register_rule`.",
                 )
             _refuse_uint16_arithmetic(equation)
             context = replace(self, equation=equation)
@@ -89,14 +90,18 @@ class Context:
         except AscendError as error:
             if error.source or not self.follows_source:
                 raise
-            raise AscendError(f"`{name}`: {error.message}", self.builder.source) from None
+            raise AscendError(
+                f"`{name}`: {error.problem}", self.builder.source, fix=error.fix
+            ) from None
         return results if equation.primitive.multiple_results else [results]
 
 
 def _refuse_uint16_arithmetic(equation: Any) -> None:
     dtypes = (getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars))
     if equation.primitive.name not in _MOVES and any(dtype == np.uint16 for dtype in dtypes):
-        raise AscendError("uint16 can only be moved, or bitcast to a 16-bit float. Use int32.")
+        raise AscendError(
+            "uint16 can only be moved, or bitcast to a 16-bit float.", fix="Use int32."
+        )
 
 
 def _empty_rule(equation: Any) -> Rule | None:
@@ -116,7 +121,7 @@ def _empty_rule(equation: Any) -> Rule | None:
     if is_empty(equation.outvars[0]) or name in ("reduce_sum", "reduce_or", "dot_general"):
         return zeros
     if name not in ("concatenate", "pad"):
-        raise AscendError("an empty operand is not supported here. Leave it out.")
+        raise AscendError("an empty operand is not supported here.", fix="Leave it out.")
     return None
 
 

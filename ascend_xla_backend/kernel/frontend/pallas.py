@@ -36,12 +36,12 @@ def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     try:
         return _translate(builder, avals, params)
     except AscendError as error:  # one about the call as a whole points at the kernel's definition
-        raise AscendError(error.message, error.source or source) from None
+        raise AscendError(error.problem, error.source or source, fix=error.fix) from None
 
 
 def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
     if params.get("mesh") is not None:
-        raise AscendError("kernels over a core mesh are not supported. Use a grid.")
+        raise AscendError("kernels over a core mesh are not supported.", fix="Use a grid.")
     mapping = params["grid_mapping"]
     operands, results = _arrays(avals, params)
     dynamic, fixed = mapping.num_dynamic_grid_bounds, len(avals) - mapping.num_inputs

@@ -91,7 +91,9 @@ class Ref:
                 axis = old.pop()
                 is_even = run.size == 1 or axis.stride == run.stride * run.size
                 if not is_even or (axis.room is not None and axis.size != size):
-                    raise AscendError("this view of a ref cannot be reshaped. Load it first.")
+                    raise AscendError(
+                        "this view of a ref cannot be reshaped.", fix="Load it first."
+                    )
                 run = axis if run.size == 1 else Axis(run.size * axis.size, run.stride)
             axes.insert(0, Axis(size, run.stride, run.room))
             run = Axis(run.size // size, run.stride * size)
@@ -111,7 +113,7 @@ class Ref:
 
     def store(self, builder: Builder, block: Block) -> None:
         if self.tensor.read_only:
-            raise AscendError(f"`{self.tensor.name}` is read-only. Alias it to an output.")
+            raise AscendError(f"`{self.tensor.name}` is read-only.", fix="Alias it to an output.")
         if 0 in self.shape:
             return
         block = block.broadcast_to(self.shape)

@@ -19,7 +19,7 @@ def refusal(node: ast.AST | None, what: str) -> GateError:
 
 
 def listed_name(node: ast.expr) -> str | None:
-    """Its key in NAMES, however it spells the module."""
+    """Returns a name's key in NAMES, however it spells the module."""
     parts: list[str] = []
     while isinstance(node, ast.Attribute):
         parts.insert(0, node.attr)
@@ -30,8 +30,12 @@ def listed_name(node: ast.expr) -> str | None:
 
 
 def check_function(definition: ast.FunctionDef, outer: dict[str, bool], depth: int) -> None:
-    """`outer` says whether each name is a function. One cannot see itself, so none can recur."""
-    given, body = definition.args, definition.body
+    """Refuses a function that has anything unlisted.
+
+    `outer` says whether each name is a function. One cannot see itself, so none can recur.
+    """
+    given = definition.args
+    body = definition.body
     names = [x.arg for x in given.args]
     extras = given.posonlyargs, given.kwonlyargs, given.defaults, given.vararg, given.kwarg
     notes = [definition.returns, *(x.annotation for x in given.args)]
@@ -105,7 +109,7 @@ def _is_function(node: ast.expr) -> bool:
 
 
 def _operands_of_call(call: ast.Call, known: dict[str, bool]) -> list[ast.expr]:
-    """A function is never a value, except as the step of a scan."""
+    """Returns a listed call's operands. A function is a value only as the step of a scan."""
     match call.func, call.args:
         case ast.Name(name), arguments if name in known:
             if known[name]:

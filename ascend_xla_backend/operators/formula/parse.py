@@ -2,10 +2,9 @@
 
 import ast
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 from ascend_xla_backend.errors import Source
+from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.operators.formula.allow_list import FILE, check_function, refusal
 from ascend_xla_backend.operators.formula.walk import Walker, bounded_work, signature
 from ascend_xla_backend.operators.gate import GateError
@@ -13,8 +12,8 @@ from ascend_xla_backend.operators.gate import GateError
 MAX_CHARACTERS = 20_000
 
 
-def parse_formula(text: str) -> Callable[..., Any]:
-    """From one `def`, whose body has assignments, inner `def`s and a last `return`."""
+def parse_formula(text: str) -> Function:
+    """Makes a function from one `def`, which has assignments, inner `def`s and a last `return`."""
     if len(text) > MAX_CHARACTERS:
         raise refusal(None, f"a text of over {MAX_CHARACTERS:,} characters")
     try:
@@ -30,10 +29,11 @@ def parse_formula(text: str) -> Callable[..., Any]:
         raise refusal(None, f"{len(body)} functions at its top level")
     check_function(definition, {}, 0)
 
-    def function(*arguments: Any, **named: Any) -> Any:
+    def function(*arguments: PyTree, **named: PyTree) -> PyTree:
         given = signature(definition).bind(*arguments, **named).args
         with bounded_work(definition):
             return Walker().call(definition, {}, *given)
 
-    function.__name__, function.__signature__ = definition.name, signature(definition)  # type: ignore[attr-defined]
+    function.__name__ = definition.name
+    vars(function)["__signature__"] = signature(definition)
     return function

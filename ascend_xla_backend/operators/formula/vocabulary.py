@@ -2,13 +2,14 @@
 
 import ast
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax, nn
+from jax import Array, lax, nn
+from jax.typing import DTypeLike
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import Function, PyTree
 
 MAX_PARTS = 64
 
@@ -23,30 +24,32 @@ softplus swish"""
 _LAX = "conv_general_dilated cummax cummin erf rsqrt top_k"
 
 
-def _arange(size: int, dtype: Any = jnp.int32) -> Any:
+def _arange(size: int, dtype: DTypeLike = jnp.int32) -> Array:
     return lax.iota(dtype, size)
 
 
-def _pad(x: Any, pad_width: Any, constant_values: float = 0) -> Any:
+def _pad(x: Array, pad_width: PyTree, constant_values: float = 0) -> Array:
     return jnp.pad(x, pad_width, constant_values=constant_values)
 
 
-def _repeat(x: Any, repeats: int, axis: int) -> Any:
+def _repeat(x: Array, repeats: int, axis: int) -> Array:
     return jnp.repeat(x, int(repeats), axis)
 
 
-def _roll(x: Any, shift: int, axis: int) -> Any:
+def _roll(x: Array, shift: int, axis: int) -> Array:
     return jnp.roll(x, int(shift), int(axis))
 
 
-def _split(x: Any, parts: Any, axis: int = 0) -> tuple[Any, ...]:
+def _split(x: Array, parts: int | tuple[int, ...], axis: int = 0) -> tuple[Array, ...]:
     if not isinstance(parts, tuple) and parts > MAX_PARTS:
-        raise AscendError(f"`split` makes at most {MAX_PARTS} parts. Reshape the array instead.")
+        raise AscendError(
+            f"`split` makes at most {MAX_PARTS} parts.", fix="Reshape the array instead."
+        )
     return tuple(jnp.split(x, parts, axis))
 
 
-def _scan(step: Any, init: Any, xs: Any, reverse: bool = False) -> Any:
-    """It has no `length`, so it runs only as long as an array."""
+def _scan(step: Function, init: PyTree, xs: PyTree, reverse: bool = False) -> PyTree:
+    """Scans without `length`, so that it runs only as long as an array."""
     return lax.scan(step, init, xs, reverse=reverse)
 
 
@@ -64,7 +67,7 @@ METHODS = frozenset(
     "all any argmax argmin astype clip cumsum max mean min prod reshape squeeze std sum swapaxes "
     "transpose var".split()
 )
-OPERATORS: dict[type, Callable[..., Any]] = {
+OPERATORS: dict[type, Function] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
     ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod,
     ast.Pow: operator.pow, ast.MatMult: operator.matmul,

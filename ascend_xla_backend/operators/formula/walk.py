@@ -26,13 +26,14 @@ Scope = MutableMapping[str, Any]
 
 
 class _Exhausted(BaseException):
-    """Not an Exception, which a library might catch."""
+    """Ends a trace that is too long. It is not an Exception, which a library might catch."""
 
 
 @contextmanager
 def bounded_work(definition: ast.FunctionDef) -> Iterator[None]:
-    """Even a listed function can be made to loop for hours, as by a vast array for a shape."""
-    events, outer = count(), sys.getprofile()
+    """Limits the work inside, since a listed function can loop for hours on a vast shape."""
+    events = count()
+    outer = sys.getprofile()
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
         if next(events) > MAX_EVENTS or (event == "call" and _takes_apart_too_much(frame)):
@@ -64,7 +65,7 @@ def _trampoline(function: Callable[[], Any]) -> Any: return function()  # fmt: s
 
 
 def _at_line(node: ast.AST, function: Callable[[], Any]) -> Any:
-    """Calls it from a frame that bears the formula's line, for errors and profiles to name."""
+    """Calls a function from a frame with the formula's line, for errors and profiles to name."""
     line = getattr(node, "lineno", 1)
     return FunctionType(_trampoline.__code__.replace(co_filename=FILE, co_firstlineno=line), {})(
         function
@@ -72,6 +73,8 @@ def _at_line(node: ast.AST, function: Callable[[], Any]) -> Any:
 
 
 class Walker:
+    """Interprets a checked formula, counting its steps."""
+
     def __init__(self) -> None:
         self._steps = 0
 
@@ -154,7 +157,7 @@ def _array(node: ast.expr, value: Any) -> Any:
 
 
 def _operate(node: ast.expr, op: ast.AST, *operands: Any) -> Any:
-    """Python's own arithmetic has no bound on its results, so that is kept to plain numbers."""
+    """Applies an operator, but only to numbers and arrays: Python's own results have no bound."""
     joins = isinstance(op, ast.Add) and all(isinstance(x, tuple) for x in operands)
     if not (joins or all(isinstance(x, int | float | jax.Array) for x in operands)):
         raise refusal(node, "arithmetic on anything but numbers and arrays")

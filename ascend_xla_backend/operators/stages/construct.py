@@ -1,15 +1,14 @@
 """Stage 4. Gate: each kernel compiles, and the checker finds no error in its Program."""
 
 from pathlib import Path
-from typing import Any
 
 from ascend_xla_backend.operators.accuracy import programs_of, require_safe
-from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.job import Job, Needs
 
 FAILURE = "compile"
 
 
-def needs(job: Job) -> Any:
+def needs(job: Job) -> Needs:
     return job.maths.fingerprint, job.chip, job.made_by("design")
 
 

@@ -5,17 +5,18 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ascend_xla_backend.calls import Call, recording
 from ascend_xla_backend.exporter.folder import export
+from ascend_xla_backend.files import Json
+from ascend_xla_backend.graph.plan import PlainSchedule
 from ascend_xla_backend.operators import entry
 from ascend_xla_backend.operators.accuracy import error_of
 from ascend_xla_backend.operators.gate import GateError
-from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.job import Job, Needs, TuningResult
 from ascend_xla_backend.operators.maths import source_file
 from ascend_xla_backend.operators.report import PICTURE, TRACE, format_report
 from ascend_xla_backend.operators.state import as_json
@@ -35,14 +36,15 @@ from ascend_xla_backend import load_operator as _load_operator
 '''
 
 
-def needs(job: Job) -> Any:
+def needs(job: Job) -> Needs:
     sources = [path.read_bytes() for path in _sources(job)]
     return job.made_by("specify", "reference", "design", "tune"), sources, job.chip, _can_draw()
 
 
 def run(job: Job, folder: Path) -> str:
-    tuning, case = job.artefact("tune", "tuning.json"), next(job.cases())
-    _write_entry_point(job, folder, tuning["schedule"])
+    tuning = job.artefact("tune", "tuning.json", TuningResult)
+    case = next(job.cases())
+    _write_entry_point(job, folder, tuning.schedule)
     case.save(folder / "vectors.npz")
 
     calls: list[Call] = []
@@ -51,7 +53,7 @@ def run(job: Job, folder: Path) -> str:
         results = jax.tree.leaves(operator(*map(jnp.asarray, case.inputs)))
     shapes = [[x.shape for x in arrays] for arrays in (results, case.expected)]
     profiles = [profile(call.program) for call in calls]
-    is_alike = shapes[0] == shapes[1] and sum(x.time_us for x in profiles) == tuning["time_us"]
+    is_alike = shapes[0] == shapes[1] and sum(x.time_us for x in profiles) == tuning.time_us
     if not is_alike or error_of(results, case.expected) > job.tolerance:
         message = "the packaged function does not give the results and the time that were verified."
         raise GateError("package", message, "Make it depend only on its arguments and its file.")
@@ -72,7 +74,7 @@ def _can_draw() -> bool:
 
 
 def _sources(job: Job) -> list[Path]:
-    """The function's file, then the modules beside it that have been imported."""
+    """Lists the function's file, then the modules beside it that have been imported."""
     if not (main := source_file(job.specification, job.request.folder)):
         return []
     files = (getattr(sys.modules.get(x.stem), "__file__", None) for x in main.parent.glob("*.py"))
@@ -80,15 +82,16 @@ def _sources(job: Job) -> list[Path]:
     return [main, *sorted(beside - {main})]
 
 
-def _write_entry_point(job: Job, folder: Path, schedule: Any) -> None:
-    specification, chip = job.specification, job.chip
+def _write_entry_point(job: Job, folder: Path, schedule: PlainSchedule) -> None:
+    specification = job.specification
+    chip = job.chip
     if sources := _sources(job):
         (folder / "source").mkdir()
         for path in sources:
             shutil.copyfile(path, folder / "source" / path.name)
         function = str(specification.function).rpartition(":")[2]
         specification = replace(specification, function=f"source/{sources[0].name}:{function}")
-    manifest = {
+    manifest: Json = {
         "format": entry.FORMAT,
         "specification": specification.as_data(),
         "chip": {"name": chip.name, "base": chip.base, "changes": chip.changes()},

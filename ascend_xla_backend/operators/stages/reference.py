@@ -1,26 +1,27 @@
 """Stage 2. Gate: on every case, the float64 results are numbers that their types can hold."""
 
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from ascend_xla_backend.operators.accuracy import Case
 from ascend_xla_backend.operators.cases import draw
 from ascend_xla_backend.operators.float64 import results_in_float64, steps_in_float64
 from ascend_xla_backend.operators.gate import GateError
-from ascend_xla_backend.operators.job import Job
+from ascend_xla_backend.operators.job import Job, Needs
 
 FAILURE = "unsupported"
 
 
-def needs(job: Job) -> Any:
+def needs(job: Job) -> Needs:
     return job.maths.fingerprint, list(job.specification.inputs.values()), job.specification.cases
 
 
 def run(job: Job, folder: Path) -> str:
-    closed, names = job.maths.closed, job.specification.cases
+    closed = job.maths.closed
+    names = job.specification.cases
     for name in names:
         inputs = draw(name, job.specification.inputs)
         case = Case(name, inputs, results_in_float64(closed, inputs))
@@ -29,8 +30,8 @@ def run(job: Job, folder: Path) -> str:
     return f"Computed float64 results on these inputs: {', '.join(names)}."
 
 
-def _require_numbers(closed: Any, case: Case) -> None:
-    """An infinity is allowed, since masks make them on purpose."""
+def _require_numbers(closed: ClosedJaxpr, case: Case) -> None:
+    """Refuses NaN and overflow. An infinity is allowed, since masks make them on purpose."""
     for number, (x, aval) in enumerate(zip(case.expected, closed.out_avals, strict=True)):
         if x.dtype != np.float64:
             continue

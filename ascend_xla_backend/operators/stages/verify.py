@@ -1,19 +1,21 @@
 """Stage 5. Gate: every case is within the tolerance, in program order and in a random one."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from ascend_xla_backend.files import Json
 from ascend_xla_backend.operators.accuracy import error_of, measure
 from ascend_xla_backend.operators.diagnosis import first_divergence, next_remedy
 from ascend_xla_backend.operators.gate import GateError
-from ascend_xla_backend.operators.job import Job, Retry
+from ascend_xla_backend.operators.job import Job, Needs, Retry, Widening
 from ascend_xla_backend.operators.state import as_json
 
 FAILURE = "emulator"
 
 
-def needs(job: Job) -> Any:
+def needs(job: Job) -> Needs:
     return job.made_by("reference", "design", "construct"), job.tolerance
 
 
@@ -27,16 +29,17 @@ def run(job: Job, folder: Path) -> str:
 
 
 def _send_back(job: Job, name: str, error: float) -> NoReturn:
-    """To design with a remedy, or to the user if none is left."""
-    closed, case, tried = job.maths.closed, job.case(name), job.widenings
+    """Sends the build back to design with a remedy, or stops it if none is left."""
+    closed = job.maths.closed
+    case = job.case(name)
+    tried = job.widenings
     finding = f"the error on the {name} inputs is {error:.2g}, and the tolerance {job.tolerance:g}."
-    details: dict[str, Any] = {"case": name, "error": error if math.isfinite(error) else None}
+    details: dict[str, Json] = {"case": name, "error": error if math.isfinite(error) else None}
     rounded = [x.astype(y.dtype) for x, y in zip(case.expected, closed.out_avals, strict=True)]
     if (least := error_of(rounded, case.expected)) > job.tolerance:
         finding += f" Rounding the exact results to their types already gives {least:.2g}."
-        raise GateError(
-            "accuracy", finding, "Return a wider type, or raise `tolerance`.", **details
-        )
+        fix = "Return a wider type, or raise `tolerance`."
+        raise GateError("accuracy", finding, fix, None, **details)
 
     divergence = first_divergence(closed, job.plan, tried[-1], case, job.tolerance)
     operation = divergence.operation
@@ -45,7 +48,7 @@ def _send_back(job: Job, name: str, error: float) -> NoReturn:
     remedy = next_remedy(closed, job.plan, divergence, tried)
     if remedy and len(tried) <= job.options.rounds:
         text = f"Failed: {finding}\nBack to design, to {remedy.description}."
-        job.note("verify", text, job.precision_topic, {"wide": remedy.wide})
+        job.note("verify", text, job.precision_topic, asdict(Widening(list(remedy.wide))))
         raise Retry
     fix = "Wider types do not mend it: write it in a stabler form, narrow the inputs' ranges"
     if remedy:

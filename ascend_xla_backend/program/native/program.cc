@@ -8,50 +8,16 @@ namespace {
 
 template <class T>
 using Names = std::unordered_map<std::string_view, T>;
-using O = Opcode;
 
-// Instructions that differ only in how an operand is broadcast share an opcode.
-// clang-format off
-const Names<Opcode> kOpcodes = {
-    {"jump", O::kJump}, {"jump_unless", O::kJumpUnless}, {"load", O::kLoad}, {"copy", O::kCopy},
-    {"mul", O::kMul}, {"div", O::kDiv}, {"rem", O::kRem}, {"min", O::kMin}, {"max", O::kMax},
-    {"and", O::kAnd}, {"or", O::kOr}, {"xor", O::kXor}, {"shl", O::kShl}, {"shr", O::kShr},
-    {"eq", O::kEq}, {"ne", O::kNe}, {"lt", O::kLt}, {"le", O::kLe}, {"select", O::kSelect},
-    {"fcopy", O::kFCopy}, {"fadd", O::kFAdd}, {"fsub", O::kFSub}, {"fmul", O::kFMul},
-    {"fdiv", O::kFDiv}, {"fmin", O::kFMin}, {"fmax", O::kFMax}, {"fselect", O::kFSelect},
-    {"float", O::kFloat}, {"feq", O::kFEq}, {"fne", O::kFNe}, {"flt", O::kFLt}, {"fle", O::kFLe},
-    {"int", O::kInt}, {"GETVALUE", O::kGetValue},
-    {"set_flag", O::kSetFlag}, {"wait_flag", O::kWaitFlag}, {"pipe_barrier", O::kPipeBarrier},
-    {"signal_core", O::kSignalCore}, {"wait_core", O::kWaitCore},
-    {"TLOAD", O::kTLoad}, {"TSTORE", O::kTStore}, {"TEXTRACT", O::kTExtract}, {"TMOV", O::kTMov},
-    {"TTRANS", O::kTTrans}, {"TMATMUL", O::kTMatmul}, {"TMATMUL_ACC", O::kTMatmulAcc},
-    {"TADD", O::kTAdd}, {"TADDS", O::kTAdd}, {"TROWEXPANDADD", O::kTAdd}, {"TCOLEXPANDADD", O::kTAdd},
-    {"TSUB", O::kTSub}, {"TROWEXPANDSUB", O::kTSub}, {"TCOLEXPANDSUB", O::kTSub},
-    {"TMUL", O::kTMul}, {"TMULS", O::kTMul}, {"TROWEXPANDMUL", O::kTMul}, {"TCOLEXPANDMUL", O::kTMul},
-    {"TDIV", O::kTDiv}, {"TDIVS", O::kTDiv}, {"TROWEXPANDDIV", O::kTDiv}, {"TCOLEXPANDDIV", O::kTDiv},
-    {"TMAX", O::kTMax}, {"TMAXS", O::kTMax}, {"TMIN", O::kTMin}, {"TMINS", O::kTMin},
-    {"TEXP", O::kTExp}, {"TLOG", O::kTLog}, {"TSQRT", O::kTSqrt}, {"TABS", O::kTAbs},
-    {"TCVT", O::kTCvt}, {"TEXPANDS", O::kTExpand}, {"TROWEXPAND", O::kTExpand},
-    {"TCOLEXPAND", O::kTExpand}, {"TROWSUM", O::kTRowSum}, {"TROWMAX", O::kTRowMax},
-    {"TCOLSUM", O::kTColSum}, {"TCOLMAX", O::kTColMax}, {"TCMPS", O::kTCmp},
-    {"TSEL", O::kTSel},
-};
-const Names<Word> kWords = {
-    {"S", Word::kS}, {"MTE2", Word::kMte2}, {"MTE1", Word::kMte1}, {"M", Word::kM},
-    {"FIX", Word::kFix}, {"MTE3", Word::kMte3}, {"V", Word::kV}, {"ALL", Word::kAll},
-    {"EQ", Word::kEq}, {"NE", Word::kNe}, {"LT", Word::kLt}, {"LE", Word::kLe},
-    {"GT", Word::kGt}, {"GE", Word::kGe},
-    {"RINT", Word::kRint}, {"TRUNC", Word::kTrunc}, {"FLOOR", Word::kFloor}, {"CEIL", Word::kCeil},
-};
-const Names<DType> kDTypes = {
-    {"f32", DType::kF32}, {"f16", DType::kF16}, {"bf16", DType::kBF16},
-    {"i32", DType::kI32}, {"i8", DType::kI8}, {"u8", DType::kU8},
-};
+const Names<Opcode> kOpcodes(std::begin(kOpcodeNames), std::end(kOpcodeNames));
+const Names<Word> kWords(std::begin(kWordNames), std::end(kWordNames));
+const Names<DType> kDTypes(std::begin(kDTypeNames), std::end(kDTypeNames));
 const Names<Operand::Kind> kKinds = {
-    {"scalar", Operand::Kind::kScalar}, {"target", Operand::Kind::kTarget},
-    {"word", Operand::Kind::kWord}, {"memory", Operand::Kind::kMemory},
+    {"scalar", Operand::Kind::kScalar},
+    {"target", Operand::Kind::kTarget},
+    {"word", Operand::Kind::kWord},
+    {"memory", Operand::Kind::kMemory},
 };
-// clang-format on
 
 class Reader {
  public:
@@ -62,7 +28,7 @@ class Reader {
   }
 
   Program ReadProgram() {
-    Program program{String(), int(Next()), int(Next()), int(Next()), {}, {}, {}};
+    Program program{String(), String(), int(Next()), int(Next()), int(Next()), {}, {}, {}};
     for (int64_t count = Next(); count--;) program.memories.push_back({String(), Next()});
     for (auto* stream : {&program.cube, &program.vector}) {
       stream->resize(Next());
@@ -103,14 +69,14 @@ class Reader {
     operand.dtype = Find(kDTypes, String());
     operand.transposed = Next();
     for (int64_t* size : {&operand.rows, &operand.columns, &operand.pitch}) *size = Next();
-    Read(operand.row_room);
-    Read(operand.column_room);
+    Read(operand.valid_rows);
+    Read(operand.valid_columns);
   }
 
-  void Read(Sum& sum) {
-    sum.constant = Next();
-    sum.terms.resize(Next());
-    for (auto& [variable, coefficient] : sum.terms) {
+  void Read(AffineExpr& expression) {
+    expression.constant = Next();
+    expression.terms.resize(Next());
+    for (auto& [variable, coefficient] : expression.terms) {
       variable = Next();
       coefficient = Next();
     }
@@ -129,9 +95,10 @@ Program Decode(const int64_t* words, std::string_view strings) {
 std::runtime_error Fault(const Program& program, const Statement& statement,
                          const std::string& fault) {
   const std::string where = statement.source.empty() ? "" : std::string(statement.source) + ": ";
-  const std::string_view name = statement.opcode <= Opcode::kJumpUnless ? "a loop" : statement.name;
-  return std::runtime_error(where + "in " + std::string(program.name) + ", " + std::string(name) +
-                            " " + fault + ".");
+  const std::string_view name = IsJump(statement.opcode) ? "a loop" : statement.name;
+  return std::runtime_error(where + "in " + std::string(program.name) + " on the " +
+                            std::string(program.chip) + ", " + std::string(name) + " " + fault +
+                            ".");
 }
 
 std::string DescribeOverrun(const Memory& memory, int64_t start, int64_t end) {

@@ -11,7 +11,7 @@ namespace ascend {
 inline int32_t LoadScalar(DType dtype, const std::byte* place) {
   switch (dtype) {
     case DType::kF16: return BitCast<int32_t>(float(*reinterpret_cast<const Half*>(place)));
-    case DType::kBF16: return BitCast<int32_t>(float(*reinterpret_cast<const BFloat16*>(place)));
+    case DType::kBf16: return BitCast<int32_t>(float(*reinterpret_cast<const BFloat16*>(place)));
     case DType::kI8: return *reinterpret_cast<const int8_t*>(place);
     default: return *reinterpret_cast<const int32_t*>(place);
   }
@@ -39,19 +39,19 @@ inline int32_t ComputeScalar(Opcode opcode, int32_t first, int32_t second, int32
     case Opcode::kLt: return a < b;
     case Opcode::kLe: return a <= b;
     case Opcode::kSelect: return a ? b : third;
-    case Opcode::kFCopy: return real(x);
-    case Opcode::kFAdd: return real(x + y);
-    case Opcode::kFSub: return real(x - y);
-    case Opcode::kFMul: return real(x * y);
-    case Opcode::kFDiv: return real(x / y);
-    case Opcode::kFMin: return real(Min(x, y));
-    case Opcode::kFMax: return real(Max(x, y));
-    case Opcode::kFSelect: return a ? second : third;
+    case Opcode::kFcopy: return real(x);
+    case Opcode::kFadd: return real(x + y);
+    case Opcode::kFsub: return real(x - y);
+    case Opcode::kFmul: return real(x * y);
+    case Opcode::kFdiv: return real(x / y);
+    case Opcode::kFmin: return real(Min(x, y));
+    case Opcode::kFmax: return real(Max(x, y));
+    case Opcode::kFselect: return a ? second : third;
     case Opcode::kFloat: return real(a);
-    case Opcode::kFEq: return x == y;
-    case Opcode::kFNe: return x != y;
-    case Opcode::kFLt: return x < y;
-    case Opcode::kFLe: return x <= y;
+    case Opcode::kFeq: return x == y;
+    case Opcode::kFne: return x != y;
+    case Opcode::kFlt: return x < y;
+    case Opcode::kFle: return x <= y;
     case Opcode::kInt: return ToInteger<int32_t>(x);
     default: __builtin_unreachable();
   }

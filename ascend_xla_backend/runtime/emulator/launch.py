@@ -1,6 +1,5 @@
 """Runs a Program on the native emulator, as an XLA custom call."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,8 @@ from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
 
 _HELD_AS = {"bool": NUMPY["i8"], "uint16": NUMPY["bf16"]}  # the types that a Program has for these
+# XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
+_FAULT_TAG = "[ascend emulator] "
 _LEADING_ARRAYS = 2  # the seed and the constants come before a call's operands
 
 
@@ -79,6 +80,7 @@ def launch(
         *operands,
         words=words,
         strings=strings,
+        fault_tag=_FAULT_TAG,
         vector_bits=np.int64(vector_bits),
     )
     return results
@@ -117,14 +119,14 @@ def faults_as_errors() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not (fault := re.search(r"INVALID_ARGUMENT: (.* on the .*)", str(error))):
+        _, tag, fault = str(error).partition(_FAULT_TAG)
+        if not tag:
             raise
-        raise EmulatorFault(fault[1]) from None
+        raise EmulatorFault(fault.splitlines()[0]) from None
 
 
 def launches() -> Counter[tuple[str, str]]:
     """Counts this process's launches on the emulator, by kernel and chip."""
-    lines = (
-        line.split(" ", 4) for line in load_library().AscendLaunchCounts().decode().splitlines()
-    )
-    return Counter({(kernel, chip): int(count) for count, kernel, _, _, chip in lines})
+    lines = load_library().AscendLaunchCounts().decode().split("\n")
+    records = zip(lines[0::3], lines[1::3], lines[2::3], strict=False)
+    return Counter({(kernel, chip): int(count) for kernel, chip, count in records})

@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kScalar = int(Word::kS);
 constexpr int kEventsInBurst = 4;  // a burst takes about as long to model as this many statements
-constexpr int kArrayBits =
-    40;  // each array, and each group's workspace, has this much address space
+// Each array, and each group's workspace, has this many bits of address space.
+constexpr int kArrayBits = 40;
 
 }  // namespace
 
@@ -26,7 +26,7 @@ Core::Core(Shared& shared, int number, Link* links)
       traced_(run_.spans && run_.traced_group == group_),
       next_(first_),
       variables_(shared.program.variables),
-      guessed_turn_(stream_.size()) {
+      in_guessed_loop_(stream_.size()) {
   variables_.Set(kGroupVariable, group_);
   variables_.Set(kLaneVariable, role_ - 1);
   size_t ring = 1;
@@ -66,7 +66,7 @@ bool Core::Issue() {
   const Statement& statement = At(next_);
   const auto& x = statement.operands;
   if (statement.pipe != Word::kS) return Enqueue(statement);
-  if (statement.opcode > Opcode::kGetValue) {
+  if (IsSynchronisation(statement.opcode)) {
     const double reached = now_.time;
     const bool drains = statement.opcode == Opcode::kPipeBarrier && x[0].word == Word::kAll;
     if (!(drains ? Drain(0, kPipes - 1) : Synchronise(next_, now_, now_))) return false;
@@ -74,15 +74,16 @@ bool Core::Issue() {
   }
   Count(next_);
   Spend(run_.costs[next_].issue);
-  if (statement.opcode <= Opcode::kJumpUnless) {
+  if (IsJump(statement.opcode)) {
     Branch(statement);
     return true;
   }
-  if (statement.opcode <= Opcode::kGetValue) {
-    variables_.Set(x[0].value.constant, statement.opcode == Opcode::kGetValue ? std::nullopt
-                                        : statement.opcode == Opcode::kLoad
-                                            ? Load(x[1])
-                                            : variables_.Compute(statement));
+  if (statement.opcode == Opcode::kGetvalue) {
+    variables_.Set(x[0].value.constant, std::nullopt);  // tiles have no data here
+  } else if (statement.opcode == Opcode::kLoad) {
+    variables_.Set(x[0].value.constant, Load(x[1]));
+  } else if (SetsVariable(statement.opcode)) {
+    variables_.Set(x[0].value.constant, variables_.Compute(statement));
   }
   ++next_;
   return true;
@@ -97,11 +98,11 @@ void Core::Branch(const Statement& statement) {
     holds = variables_.Evaluate(statement.operands[1].value);
     if (!holds) {
       ++run_.guesses[next_];
-      holds = !guessed_turn_[here];
+      holds = !in_guessed_loop_[here];
       const bool is_loop = stream_[target - 1].operands[0].value.constant <= here;
-      guessed_turn_[here] = is_loop && *holds;
+      in_guessed_loop_[here] = is_loop && *holds;
     } else if (!*holds) {
-      guessed_turn_[here] = false;
+      in_guessed_loop_[here] = false;
     }
   }
   next_ = int32_t(*holds) ? next_ + 1 : first_ + target;
@@ -137,7 +138,7 @@ bool Core::Enqueue(const Statement& statement) {
   queued.statement = next_;
   queued.transfer.rows = 0;
   if (cost.rate) {
-    const bool writes = statement.opcode == Opcode::kTStore;
+    const bool writes = statement.opcode == Opcode::kTstore;
     Transfer& transfer = queued.transfer = Locate(statement.operands[!writes], writes);
     (writes ? transfer.array->written : transfer.array->read) += transfer.rows * transfer.row_bytes;
   }
@@ -152,19 +153,19 @@ bool Core::Enqueue(const Statement& statement) {
   return true;
 }
 
-// A window whose room is not known is whole, and one whose address is not known misses L2.
+// A window whose valid extent is not known is whole, and one whose address is not known misses L2.
 Transfer Core::Locate(const Operand& window, bool writes) {
   const Value offset = variables_.Evaluate(window.value);
-  const Value row_room = variables_.Evaluate(window.row_room);
-  const Value column_room = variables_.Evaluate(window.column_room);
-  const bool is_known = offset && row_room && column_room;
+  const Value valid_rows = variables_.Evaluate(window.valid_rows);
+  const Value valid_columns = variables_.Evaluate(window.valid_columns);
+  const bool is_known = offset && valid_rows && valid_columns;
   if (!is_known && At(next_).opcode != Opcode::kLoad) ++run_.guesses[next_];
-  auto clip = [](Value room, int64_t size) {
-    return std::clamp<int64_t>(room.value_or(size), 0, size);
+  auto clip = [](Value valid, int64_t size) {
+    return std::clamp<int64_t>(valid.value_or(size), 0, size);
   };
   const int64_t size = SizeOf(window.dtype), stride = window.pitch * size;
-  const int64_t row_bytes = clip(column_room, window.columns) * size;
-  const int64_t rows = row_bytes ? clip(row_room, window.rows) : 0;
+  const int64_t row_bytes = clip(valid_columns, window.columns) * size;
+  const int64_t rows = row_bytes ? clip(valid_rows, window.rows) : 0;
 
   const Memory& memory = shared_.program.memories[window.memory];
   const int64_t start = offset.value_or(0), end = start + (rows - 1) * stride + row_bytes;
@@ -210,7 +211,7 @@ bool Core::Start(int number) {
   if (pipe.next == pipe.end || pipe.in_transfer) return false;
   Queued& queued = pipe.at(pipe.next);
   pipe.free = Later(pipe.free, queued.issued);
-  if (At(queued.statement).opcode < Opcode::kTLoad) {
+  if (IsSynchronisation(At(queued.statement).opcode)) {
     const double reached = pipe.free.time;
     if (!Synchronise(queued.statement, pipe.free, Later(pipe.free, pipe.done))) return false;
     if (At(queued.statement).opcode == Opcode::kWaitFlag) {
@@ -223,8 +224,7 @@ bool Core::Start(int number) {
   queued.started = pipe.free;
   const double work = run_.costs[queued.statement].work;
   pipe.free = shared_.history.After(pipe.free, work, queued.statement, Cause::kWork);
-  pipe.in_transfer = queued.transfer.rows > 0;
-  pipe.in_transfer ? shared_.requests.push({pipe.free.time, number_, number}) : Complete(number);
+  RequestOrComplete(number);
   return true;
 }
 
@@ -237,9 +237,19 @@ bool Core::Serve(int number) {
   pipe.free = shared_.history.After(pipe.free, burst.delay, queued.statement, burst.cause);
   shared_.events += kEventsInBurst;
   CheckLimit(queued.statement);
-  pipe.in_transfer = queued.transfer.rows > 0;
-  pipe.in_transfer ? shared_.requests.push({pipe.free.time, number_, number}) : Complete(number);
+  RequestOrComplete(number);
   return !pipe.in_transfer;
+}
+
+// Asks global memory for the next burst of a pipe's transfer, or completes its instruction.
+void Core::RequestOrComplete(int number) {
+  Pipe& pipe = pipes_[number];
+  pipe.in_transfer = pipe.at(pipe.next).transfer.rows > 0;
+  if (pipe.in_transfer) {
+    shared_.requests.push({pipe.free.time, number_, number});
+  } else {
+    Complete(number);
+  }
 }
 
 // An instruction's latency overlaps the work of those behind it. The pipe counts as busy until

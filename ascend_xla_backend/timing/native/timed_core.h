@@ -87,6 +87,7 @@ class Core {
 
   // The other pipes, and what S shares with them.
   bool Start(int pipe);
+  void RequestOrComplete(int pipe);
   void Complete(int pipe);
   bool Synchronise(int statement, Moment& free, Moment done);
   bool Signal(int statement, int id, Moment done);
@@ -112,7 +113,8 @@ class Core {
   int holding_pipe_ = 0;  // one that must drain before issue goes on, unless it is S
   int64_t open_span_ = -1;
   Variables variables_;
-  std::vector<char> guessed_turn_;  // by statement: whether a loop of unknown length is under way
+  std::vector<char>
+      in_guessed_loop_;  // by statement: whether a loop of unknown length is under way
   std::array<uint64_t, kScalarCacheLines> scalar_cache_{};
   std::array<Pipe, kPipes> pipes_;
   std::optional<Moment> flags_[kPipes][kPipes][kFlagIds];

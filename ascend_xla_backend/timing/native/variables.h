@@ -21,11 +21,11 @@ class Variables {
     unknown_[variable] = !value;
   }
 
-  Value Evaluate(const Sum& sum) const {
-    for (auto [variable, _] : sum.terms) {
+  Value Evaluate(const AffineExpr& expression) const {
+    for (auto [variable, _] : expression.terms) {
       if (unknown_[variable]) return std::nullopt;
     }
-    return sum.Evaluate(values_.data());
+    return expression.Evaluate(values_.data());
   }
 
   // The result of a statement that reads no memory.
@@ -36,7 +36,7 @@ class Variables {
     }
     const Opcode opcode = statement.opcode;
     if (x[0] && x[1] && x[2]) return ComputeScalar(opcode, *x[0], *x[1], *x[2]);
-    if ((opcode == Opcode::kSelect || opcode == Opcode::kFSelect) && x[0]) return x[*x[0] ? 1 : 2];
+    if ((opcode == Opcode::kSelect || opcode == Opcode::kFselect) && x[0]) return x[*x[0] ? 1 : 2];
     if ((opcode == Opcode::kAnd || opcode == Opcode::kMul) && (x[0] == 0 || x[1] == 0)) return 0;
     return std::nullopt;
   }

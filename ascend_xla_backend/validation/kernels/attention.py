@@ -11,8 +11,8 @@ from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import GROUP, LANE, Program, Tile
 from ascend_xla_backend.program.scalars import Index
-from ascend_xla_backend.validation.builder import (
-    Builder,
+from ascend_xla_backend.validation.assembler import (
+    Assembler,
     Core,
     Relay,
     flat,
@@ -28,7 +28,7 @@ SCORES_READY, WEIGHTS_READY, VALUES_READY = range(3)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     """The defaults are those of the source."""
 
     queries: int = 128  # for each cube core
@@ -46,7 +46,7 @@ def attention(
     dim: int,
     dtype: str,
     cores: int,
-    tiling: Tiling,
+    tiling: AttentionTiling,
 ) -> Program:
     require_multiple("Sq", queries, tiling.queries)
     require_multiple("Skv", keys, tiling.hand_off_keys)
@@ -61,7 +61,7 @@ def attention(
     return _Attention(chip, heads, queries, keys, dim, dtype, cores, tiling).program()
 
 
-class _Attention(Builder):
+class _Attention(Assembler):
     def __init__(
         self,
         chip: Chip,
@@ -71,24 +71,24 @@ class _Attention(Builder):
         dim: int,
         dtype: str,
         cores: int,
-        tiling: Tiling,
+        tiling: AttentionTiling,
     ) -> None:
-        rows, span = tiling.queries, tiling.hand_off_keys
+        rows = tiling.queries
+        span = tiling.hand_off_keys
         layout = (("f32", span), (dtype, span), ("f32", dim))
         slot_bytes = sum(rows * columns * size_of(kind) for kind, columns in layout)
         self.blocks = heads * queries // rows
         super().__init__("attention", chip, min(cores, self.blocks), slot_bytes * tiling.ring)
-        self.tiling, self.queries, self.keys, self.dim, self.dtype = (
-            tiling,
-            queries,
-            keys,
-            dim,
-            dtype,
-        )
+        self.tiling = tiling
+        self.queries = queries
+        self.keys = keys
+        self.dim = dim
+        self.dtype = dtype
         self.q = self.operand("q", dtype, heads * queries, dim)
         self.k, self.v = (self.operand(name, dtype, heads * keys, dim) for name in "kv")
         self.o = self.result("o", "f32", heads * queries, dim)
-        byte, rings = 0, []
+        byte = 0
+        rings = []
         for kind, columns in layout:
             size = rows * columns * size_of(kind)
             rings.append(
@@ -101,22 +101,28 @@ class _Attention(Builder):
 
     def _pipeline(self, core: Core, lead: Callable[..., None], follow: Callable[..., None]) -> None:
         """Each stage takes a hand-off's number and its slot in the rings."""
-        count, ring = self.keys // self.tiling.hand_off_keys, self.tiling.ring
+        count = self.keys // self.tiling.hand_off_keys
+        ring = self.tiling.ring
         ahead = min(self.tiling.ahead, count)
         for number in range(ahead):
             lead(number, number)
-        for turn, slot in core.unrolled(count - ahead, ring):
-            lead(turn + ahead, (slot + ahead) % ring)
-            follow(turn, slot)
+        for iteration, slot in core.unrolled(count - ahead, ring):
+            lead(iteration + ahead, (slot + ahead) % ring)
+            follow(iteration, slot)
         for number in range(count - ahead, count):
             follow(number, number % ring)
 
     def _write_cube(self) -> None:
-        core, dim, dtype = self.cube, self.dim, self.dtype
-        rows, step, span = self.tiling.queries, self.tiling.matmul_keys, self.tiling.hand_off_keys
-        width, size = max(step, dim), size_of(dtype)
+        core = self.cube
+        dim = self.dim
+        dtype = self.dtype
+        rows = self.tiling.queries
+        step = self.tiling.matmul_keys
+        span = self.tiling.hand_off_keys
+        width = max(step, dim)
+        size = size_of(dtype)
 
-        def room(buffer: str, each: int, least: int, most: int) -> int:
+        def slots_in(buffer: str, each: int, least: int, most: int) -> int:
             """How many things of `each` bytes to put in what is left of a buffer."""
             return max(least, min(most, (self.chip.capacity(buffer) - core.used(buffer)) // each))
 
@@ -124,21 +130,23 @@ class _Attention(Builder):
             tiles = core.tile("L1", dtype, step, dim), core.tile("L1", dtype, rows, step)
             return *tiles, core.relay("MTE2", "MTE1")
 
-        q, q_relay = core.tile("L1", dtype, rows, dim), core.relay("MTE2", "MTE1")
-        inputs = cycle([staged() for _ in range(room("L1", step * (dim + rows) * size, 1, 4))])
+        q = core.tile("L1", dtype, rows, dim)
+        q_relay = core.relay("MTE2", "MTE1")
+        inputs = cycle([staged() for _ in range(slots_in("L1", step * (dim + rows) * size, 1, 4))])
         totals = cycle(
             [
                 (core.tile("L0C", "f32", rows, width), core.relay("M", "FIX"))
-                for _ in range(room("L0C", rows * width * 4, 1, 2))
+                for _ in range(slots_in("L0C", rows * width * 4, 1, 2))
             ]
         )
         sides = ("L0A", rows), ("L0B", width)
-        depth = 16 * min(room(x, 2 * 16 * side * size, 1, width // 16) for x, side in sides)
+        depth = 16 * min(slots_in(x, 2 * 16 * side * size, 1, width // 16) for x, side in sides)
         multiplier = Multiplier(core, dtype, rows, width, depth)
 
         def score(first_key: Index, number: Index, slot: int) -> None:
             for key in range(0, span, step):
-                (k, _, relay), (total, total_relay) = next(inputs), next(totals)
+                k, _, relay = next(inputs)
+                total, total_relay = next(totals)
                 total = reshaped(total, rows, step)
                 with relay.on("MTE2"):
                     core.do("TLOAD", k, window(self.k, first_key + number * span + key, 0, k.shape))
@@ -175,19 +183,24 @@ class _Attention(Builder):
 
     def _write_vector(self) -> None:
         """A core takes half of the queries, in slices with at most half a matmul's scores."""
-        core, tiling, span = self.vector, self.tiling, self.tiling.hand_off_keys
+        core = self.vector
+        tiling = self.tiling
+        span = self.tiling.hand_off_keys
         rows = tiling.queries // 2
         height = rows * tiling.matmul_keys // span
-        room = self.chip.capacity("UB") - 4 * rows * (2 * self.dim + 3 + tiling.ring)
-        while height * span * (3 * 4 + size_of(self.dtype)) > room and height % 16 == 0:
+        free_bytes = self.chip.capacity("UB") - 4 * rows * (2 * self.dim + 3 + tiling.ring)
+        while height * span * (3 * 4 + size_of(self.dtype)) > free_bytes and height % 16 == 0:
             height //= 2
         inputs = cycle(
             [(core.tile("UB", "f32", height, span), core.relay("MTE2", "V")) for _ in range(2)]
         )
         spare = core.tile("UB", "f32", height, span)
-        p, p_relay = core.tile("UB", self.dtype, height, span), core.relay("V", "MTE3")
-        update, update_relay = core.tile("UB", "f32", rows, self.dim), core.relay("MTE2", "V")
-        o, o_relay = core.tile("UB", "f32", rows, self.dim), core.relay("V", "MTE3")
+        p = core.tile("UB", self.dtype, height, span)
+        p_relay = core.relay("V", "MTE3")
+        update = core.tile("UB", "f32", rows, self.dim)
+        update_relay = core.relay("MTE2", "V")
+        o = core.tile("UB", "f32", rows, self.dim)
+        o_relay = core.relay("V", "MTE3")
         peaks, sums, *decays = (core.tile("UB", "f32", 1, rows) for _ in range(2 + tiling.ring))
         fresh = core.tile("UB", "f32", 1, height)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import cycle
 
 from ascend_xla_backend.program.program import Tile
-from ascend_xla_backend.validation.builder import Core, reshaped
+from ascend_xla_backend.validation.assembler import Core, reshaped
 
 # An L1 tile, or something that fills a tile of L0 from L1 in its own way.
 Factor = Tile | Callable[[Tile], None]
@@ -14,7 +14,8 @@ class Multiplier:
     """Extracts each pair of factors into L0A and L0B, whose slots it takes in turn."""
 
     def __init__(self, core: Core, dtype: str, m: int, n: int, k: int, slots: int = 2) -> None:
-        self._core, self._depth = core, k
+        self._core = core
+        self._depth = k
         self._slots = cycle(
             [
                 (
@@ -29,11 +30,12 @@ class Multiplier:
     def multiply(
         self, total: Tile, a: Factor, b: Factor, add: bool = False, depth: int = 0
     ) -> None:
-        """`depth` is where along k the factors begin in their tiles."""
+        """Emits one product. `depth` is where along k the factors begin in their tiles."""
         left, right, relay = next(self._slots)
         if isinstance(a, Tile):  # the product may be smaller than the slots
             k = min(left.columns, a.columns - depth)
-            left, right = reshaped(left, total.rows, k), reshaped(right, k, total.columns)
+            left = reshaped(left, total.rows, k)
+            right = reshaped(right, k, total.columns)
         with relay.on("MTE1"):
             for slot, factor, corner in ((left, a, (0, depth)), (right, b, (depth, 0))):
                 if isinstance(factor, Tile):
@@ -44,6 +46,6 @@ class Multiplier:
             self._core.do("TMATMUL_ACC" if add else "TMATMUL", total, left, right)
 
     def multiply_whole(self, total: Tile, a: Tile, b: Tile, add: bool = False) -> None:
-        """In as many steps along k as the slots need."""
+        """Emits a product in as many steps along k as the slots need."""
         for depth in range(0, a.columns, self._depth):
             self.multiply(total, a, b, add or depth > 0, depth)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Program, Tile
-from ascend_xla_backend.validation.builder import VECTOR_CORE, Builder, Core
+from ascend_xla_backend.validation.assembler import VECTOR_CORE, Assembler, Core
 
 BANK_GROUP_SPAN = 512  # sources that lie half of this apart never meet in a bank group
 
@@ -38,10 +39,11 @@ def elementwise(
     buffers: int = 1,
     avoid_conflicts: bool = False,
 ) -> Program:
-    """`inputs` has a letter to name each. Rows are split evenly over the cores."""
+    """Builds a kernel that splits rows evenly over the cores. `inputs` has a letter for each."""
     # These kernels are in Ascend C, which may use the part of UB that PTO keeps.
-    build = Builder(compute.__name__, replace(chip, ub_reserved_kib=0), -(-cores // 2))
-    core, (rows, columns) = build.vector, shape
+    build = Assembler(compute.__name__, replace(chip, ub_reserved_kib=0), ceil_div(cores, 2))
+    core = build.vector
+    rows, columns = shape
     arrays = [build.operand(name, dtype, *shape) for name in inputs]
     result = build.result("z", dtype, *shape)
 
@@ -55,12 +57,12 @@ def elementwise(
     slots = [(lay_out(), core.relay("MTE2", "V"), core.relay("V", "MTE3")) for _ in range(buffers)]
     with core.below(VECTOR_CORE, cores):
         start, stop = (core.let("div", (VECTOR_CORE + n) * rows, cores) * columns for n in (0, 1))
-        longest = -(-rows // cores) * columns
-        for number, slot in core.unrolled(-(-longest // tile), buffers):
+        longest = ceil_div(rows, cores) * columns
+        for number, slot in core.unrolled(ceil_div(longest, tile), buffers):
             (*sources, z), loaded, computed = slots[slot]
             offset = start + number * tile
-            room = None if rows % cores == longest % tile == 0 else stop - offset
-            place = Window(result, dtype, offset, 1, tile, tile, valid_columns=room)
+            valid = None if rows % cores == longest % tile == 0 else stop - offset
+            place = Window(result, dtype, offset, 1, tile, tile, valid_columns=valid)
             with loaded.on("MTE2"):
                 for source, array in zip(sources, arrays, strict=True):
                     core.do("TLOAD", source, replace(place, tensor=array))

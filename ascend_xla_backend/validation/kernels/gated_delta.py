@@ -13,8 +13,8 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import FRACTAL_BYTES, GROUP, LANE, Program, Tile
 from ascend_xla_backend.program.scalars import Index
-from ascend_xla_backend.validation.builder import (
-    Builder,
+from ascend_xla_backend.validation.assembler import (
+    Assembler,
     Core,
     flat,
     part,
@@ -30,7 +30,7 @@ FRACTAL = 16
 
 
 @dataclass(frozen=True)
-class Problem:
+class Sizes:
     sequences: int
     tokens: int  # in each
     key_heads: int
@@ -68,30 +68,36 @@ def _half(whole: Window) -> Window:
     return part(whole, LANE * (whole.rows // 2), 0, (whole.rows // 2, whole.columns))
 
 
-def kkt(chip: Chip, problem: Problem) -> Program:
+def kkt(chip: Chip, problem: Sizes) -> Program:
     """A[i, j] = (k_i . k_j) exp(min(g_i + log beta_i - g_j, 0)), under a mask."""
-    side, half, dim, dtype = problem.chunk, problem.chunk // 2, problem.dim, problem.dtype
-    build = Builder("kkt", chip, problem.blocks, 2 * side * side * 2)
+    side = problem.chunk
+    half = problem.chunk // 2
+    dim = problem.dim
+    dtype = problem.dtype
+    build = Assembler("kkt", chip, problem.blocks, 2 * side * side * 2)
     k = build.operand("k", dtype, problem.length, problem.key_heads * dim)
     gates = build.operand("g", "f32", problem.heads, problem.length)
     betas = build.operand("beta", dtype, problem.heads, problem.length)
     masks = build.operand("mask", "f32", side, side)
     a = build.result("a", dtype, problem.length, problem.heads * side)
-    ready, free = 0, 1
+    ready = 0
+    free = 1
 
     def slots(core: Core) -> Iterator[tuple[Index, Index, Window]]:
-        turn = core.let("copy", 0)
+        parity = core.let("copy", 0)
         for token, head in problem.chunks(core):
             yield (
                 token,
                 head,
-                part(build.scratch(0, dtype, side, side), turn * side, 0, (side, side)),
+                part(build.scratch(0, dtype, side, side), parity * side, 0, (side, side)),
             )
-            core.assign(turn, 1 - turn)
+            core.assign(parity, 1 - parity)
 
     core = build.cube
-    keys, total = core.tile("L1", dtype, side, dim), core.tile("L0C", "f32", side, side)
-    left, right = core.tile("L0A", dtype, side, dim), core.tile("L0B", dtype, dim, side)
+    keys = core.tile("L1", dtype, side, dim)
+    total = core.tile("L0C", "f32", side, side)
+    left = core.tile("L0A", dtype, side, dim)
+    right = core.tile("L0B", dtype, dim, side)
     for token, head, slot in slots(core):
         core.do("wait_core", free)
         with core.in_sequence():
@@ -106,7 +112,8 @@ def kkt(chip: Chip, problem: Problem) -> Program:
 
     core = build.vector
     mask, decay, wide = (core.tile("UB", "f32", half, side) for _ in range(3))
-    narrow, beta = core.tile("UB", dtype, half, side), core.tile("UB", dtype, 1, half)
+    narrow = core.tile("UB", dtype, half, side)
+    beta = core.tile("UB", dtype, 1, half)
     g_j, g_i, log_beta = (core.tile("UB", "f32", 1, n) for n in (side, half, half))
     core.do("TLOAD", mask, _half(masks.whole()))
     for _ in range(2):
@@ -135,14 +142,15 @@ def kkt(chip: Chip, problem: Problem) -> Program:
     return build.program()
 
 
-def solve_tril(chip: Chip, problem: Problem) -> Program:
+def solve_tril(chip: Chip, problem: Sizes) -> Program:
     """X = (I + M)^-1 from -M, on the cube alone, where a sum has to be a sum of products.
 
     Diagonal blocks are placed at their fractals' addresses. The emulator does not lay fractals
     out as the cube does, so it cannot check this kernel's numbers.
     """
-    side, dtype = problem.chunk, problem.dtype
-    build = Builder("solve_tril", chip, problem.blocks)
+    side = problem.chunk
+    dtype = problem.dtype
+    build = Assembler("solve_tril", chip, problem.blocks)
     a = build.operand("a", dtype, problem.length, problem.heads * side)
     constants = build.operand("identity_and_zero", dtype, 2 * side, side)
     inverse = build.result("x", "f32", problem.length, problem.heads * side)
@@ -151,7 +159,8 @@ def solve_tril(chip: Chip, problem: Problem) -> Program:
     totals = cycle(
         [(core.tile("L0C", "f32", side, side), core.relay("M", "FIX")) for _ in range(2)]
     )
-    multiplier, m_relay = Multiplier(core, dtype, side, side, side), core.relay("MTE2", "MTE1")
+    multiplier = Multiplier(core, dtype, side, side, side)
+    m_relay = core.relay("MTE2", "MTE1")
 
     def diagonal(source: Tile, size: int, first: int, step: int, slot: Tile) -> None:
         """Fills `slot` with every `step`th block of the diagonal, and zeros."""
@@ -194,11 +203,16 @@ def solve_tril(chip: Chip, problem: Problem) -> Program:
     return build.program()
 
 
-def chunk_h(chip: Chip, problem: Problem) -> Program:
+def chunk_h(chip: Chip, problem: Sizes) -> Program:
     """For each sequence and head, chunk after chunk: V' = U - W S, then S = S decayed + K^T V'."""
-    chunk, dim, dtype, heads = problem.chunk, problem.dim, problem.dtype, problem.heads
-    half, side, count = chunk // 2, max(chunk, dim), problem.tokens // chunk
-    build = Builder("chunk_h", chip, problem.blocks, 3 * side * dim * 2)
+    chunk = problem.chunk
+    dim = problem.dim
+    dtype = problem.dtype
+    heads = problem.heads
+    half = chunk // 2
+    side = max(chunk, dim)
+    count = problem.tokens // chunk
+    build = Assembler("chunk_h", chip, problem.blocks, 3 * side * dim * 2)
     k = build.operand("k", dtype, problem.length, problem.key_heads * dim)
     w, u = (build.operand(name, dtype, problem.length, heads * dim) for name in "wu")
     gates = build.operand("g", "f32", heads, problem.length)
@@ -208,7 +222,8 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
         build.scratch(slot * side * dim * 2, dtype, rows, dim)
         for slot, rows in ((0, dim), (1, chunk), (2, chunk), (2, dim))
     )
-    to_cube, to_vector = 0, 1
+    to_cube = 0
+    to_vector = 1
 
     def walks(core: Core) -> Iterator[tuple[Index, Iterator[Index]]]:
         """Each head, and the numbers of its chunks."""
@@ -217,7 +232,8 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
             yield head, core.loop((sequence + 1) * count, sequence * count)
 
     core = build.cube
-    first, second = core.tile("L1", dtype, chunk, dim), core.tile("L1", dtype, side, dim)
+    first = core.tile("L1", dtype, chunk, dim)
+    second = core.tile("L1", dtype, side, dim)
     slots = core.tile("L0A", dtype, chunk, dim), core.tile("L0B", dtype, side, dim)
     totals = core.tile("L0C", "f32", side, dim)
     for head, numbers in walks(core):
@@ -227,7 +243,8 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
                 (problem.tile_of(w, token, head), shared, first, recalled),
                 (decayed, problem.tile_of(v, token, head), transposed(first), update),
             ):
-                left, total = reshaped(slots[0], *view.shape), reshaped(totals, view.rows, dim)
+                left = reshaped(slots[0], *view.shape)
+                total = reshaped(totals, view.rows, dim)
                 staged, right = (reshaped(x, b.rows, dim) for x in (second, slots[1]))
                 core.do("wait_core", to_cube)
                 with core.in_sequence():
@@ -244,14 +261,13 @@ def chunk_h(chip: Chip, problem: Problem) -> Program:
     staging, keys = (core.tile("UB", dtype, n // 2, dim) for n in (side, chunk))
     other, narrow = (rows_of(x, 0, half) for x in (spare, staging))
     other_state, narrow_state = (rows_of(x, 0, dim // 2) for x in (spare, staging))
-    g, last = core.tile("UB", "f32", 1, half), core.tile("UB", "f32", 1, 1)
+    g = core.tile("UB", "f32", 1, half)
+    last = core.tile("UB", "f32", 1, 1)
     for head, numbers in walks(core):
         core.do("TEXPANDS", state, 0.0)
         for number in numbers:
-            token, snapshot = (
-                number * chunk,
-                window(snapshots, number * dim, head * dim, (dim, dim)),
-            )
+            token = number * chunk
+            snapshot = window(snapshots, number * dim, head * dim, (dim, dim))
             with core.in_sequence():
                 core.do("TCVT", narrow_state, state, "RINT")
                 core.do("TSTORE", _half(shared), narrow_state)

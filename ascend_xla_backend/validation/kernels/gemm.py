@@ -1,9 +1,10 @@
 """G1, and G3's matmul: C = A B^T, with a rectangle of C for each cube core."""
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.program import GROUP, Program
 from ascend_xla_backend.program.scalars import Index
-from ascend_xla_backend.validation.builder import Builder, require_multiple, transposed, window
+from ascend_xla_backend.validation.assembler import Assembler, require_multiple, transposed, window
 from ascend_xla_backend.validation.kernels.cube import Multiplier
 
 
@@ -16,16 +17,21 @@ def gemm(
     buffers: int = 2,
     dtypes: tuple[str, str] = ("f16", "f32"),
 ) -> Program:
-    """Shapes are (M, N, K). Each load brings `l1_step` steps along K into one slot of L1."""
-    (m, n, k), (base_m, base_n, base_k), depth = shape, base, base[2] * l1_step
+    """Builds a GEMM of (M, N, K). Each load brings `l1_step` steps along K into one slot of L1."""
+    m, n, k = shape
+    base_m, base_n, base_k = base
+    depth = base[2] * l1_step
     for name, *sizes in zip("MNK", shape, (base_m, base_n, depth), strict=True):
         require_multiple(name, *sizes)
     for name, *sizes in zip(("a core's M", "a core's N"), rectangle, base, strict=False):
         require_multiple(name, *sizes)
-    down, across = -(-m // rectangle[0]), -(-n // rectangle[1])
-    build = Builder("gemm", chip, down * across)
-    core, dtype = build.cube, dtypes[0]
-    a, b = build.operand("a", dtype, m, k), build.operand("b", dtype, n, k)
+    down = ceil_div(m, rectangle[0])
+    across = ceil_div(n, rectangle[1])
+    build = Assembler("gemm", chip, down * across)
+    core = build.cube
+    dtype = dtypes[0]
+    a = build.operand("a", dtype, m, k)
+    b = build.operand("b", dtype, n, k)
     c = build.result("c", dtypes[1], m, n)
     panels = [
         (
@@ -50,8 +56,10 @@ def gemm(
                 multiplier.multiply(total, left, transposed(right), adds, step * base_k)
 
     j, i = core.divide(GROUP, down)
-    top, edge = i * rectangle[0], j * rectangle[1]
-    bottom, end = core.let("min", top + rectangle[0], m), core.let("min", edge + rectangle[1], n)
+    top = i * rectangle[0]
+    edge = j * rectangle[1]
+    bottom = core.let("min", top + rectangle[0], m)
+    end = core.let("min", edge + rectangle[1], n)
     for row in core.loop(bottom, top, base_m):
         for column in core.loop(end, edge, base_n):
             with total_relay.on("M"):

@@ -7,18 +7,22 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.program.instructions import INSTRUCTIONS
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.validation.builder import Builder
+from ascend_xla_backend.validation.assembler import Assembler
 
 
 def repeated(
     chip: Chip, name: str, dtype: str, elements: int, times: int, addresses: Sequence[int] = ()
 ) -> Program:
-    """`addresses` are the result's and then the sources'. By default they lie back to back."""
+    """Builds a loop of one instruction.
+
+    `addresses` are the result's and then the sources'. By default they lie back to back.
+    """
     kinds = INSTRUCTIONS[name][0].operands if name in INSTRUCTIONS else ("",)
     if not set(kinds) <= {"UB:rc", "scalar"}:
         raise AscendError(f"{name} is not an elementwise instruction.")
-    build = Builder(name.lower(), chip, 1)
-    core, x = build.vector, build.operand("x", dtype, 1, elements)
+    build = Assembler(name.lower(), chip, 1)
+    core = build.vector
+    x = build.operand("x", dtype, 1, elements)
     tiles = [core.tile("UB", dtype, 1, elements) for kind in kinds if kind != "scalar"]
     if addresses:
         tiles = [replace(tile, address=at) for tile, at in zip(tiles, addresses, strict=True)]

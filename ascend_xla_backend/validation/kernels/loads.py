@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Literal
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.program import GROUP, Program
-from ascend_xla_backend.validation.builder import VECTOR_CORE, Builder, require_multiple, window
+from ascend_xla_backend.validation.assembler import VECTOR_CORE, Assembler, require_multiple, window
 
 # Each core reads its own rows, or all rows from the first, or all from its own block of them on.
 Order = Literal["split", "same", "rotated"]
@@ -23,22 +24,27 @@ def loads(
     passes: int = 1,
     pitch: int | None = None,
 ) -> Program:
-    """The columns are cut into `bands`, and each band is read `passes` times before the next."""
-    build = Builder("loads", chip, -(-cores // 2) if buffer == "UB" else cores)
+    """Builds a kernel that reads each of `bands` of columns `passes` times before the next."""
+    build = Assembler("loads", chip, ceil_div(cores, 2) if buffer == "UB" else cores)
     core, number = (build.vector, VECTOR_CORE) if buffer == "UB" else (build.cube, GROUP)
     x = build.operand("x", dtype, shape[0], pitch or shape[1])
     target = core.tile(buffer, dtype, *tile)
-    (rows, columns), width = shape, shape[1] // bands
+    rows, columns = shape
+    width = shape[1] // bands
     require_multiple("the width", columns, bands)
-    share = -(-rows // cores) if order == "split" else rows
-    blocks = -(-share // tile[0])
+    share = ceil_div(rows, cores) if order == "split" else rows
+    blocks = ceil_div(share, tile[0])
     with core.below(number, cores):
         top = number * share if order == "split" else 0
         bottom = core.let("min", top + share, rows)
         for band in core.loop(bands):
             for _ in core.loop(passes):
-                for turn in core.loop(blocks):
-                    block = core.let("rem", turn + number, blocks) if order == "rotated" else turn
+                for iteration in core.loop(blocks):
+                    block = (
+                        core.let("rem", iteration + number, blocks)
+                        if order == "rotated"
+                        else iteration
+                    )
                     row = top + block * tile[0]
                     for column in core.loop(width, step=tile[1]):
                         place = window(x, row, band * width + column, tile)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.program.dtypes import size_of
+from ascend_xla_backend.program.dtypes import ceil_div, size_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Program, Tile
 from ascend_xla_backend.program.scalars import Index
-from ascend_xla_backend.validation.builder import (
+from ascend_xla_backend.validation.assembler import (
     VECTOR_CORE,
-    Builder,
+    Assembler,
     require_multiple,
     reshaped,
     rows_of,
@@ -33,12 +33,15 @@ def recurrent(
 
     If UB has room for two states, one moves while the other is worked on.
     """
-    (key_heads, value_heads), (key_dim, value_dim), span = heads, dims, min(span, tokens)
+    key_heads, value_heads = heads
+    key_dim, value_dim = dims
+    span = min(span, tokens)
     require_multiple("Hv", value_heads, key_heads)
     require_multiple("K", key_dim, 16)
     # This kernel is in Ascend C, which may use the part of UB that PTO keeps.
-    build = Builder("recurrent", replace(chip, ub_reserved_kib=0), -(-cores // 2))
-    core, length = build.vector, sequences * tokens
+    build = Assembler("recurrent", replace(chip, ub_reserved_kib=0), ceil_div(cores, 2))
+    core = build.vector
+    length = sequences * tokens
     queries, keys = (build.operand(name, dtype, length, key_heads * key_dim) for name in "qk")
     values = build.operand("v", dtype, length, value_heads * value_dim)
     gates = build.operand("g", "f32", length, value_heads * key_dim)
@@ -50,10 +53,10 @@ def recurrent(
 
     widths = (key_dim, key_dim, value_dim)
     small = span * (sum(widths) + value_dim) * (4 + size_of(dtype)) + 4 * span * (key_dim + 8)
-    room = build.chip.capacity("UB") - small - 2 * 4 * value_dim
+    free_bytes = build.chip.capacity("UB") - small - 2 * 4 * value_dim
     state_bytes = 4 * key_dim * value_dim
-    copies = 2 if 2.5 * state_bytes <= room else 1
-    pieces = next((n for n in (1, 2, 4) if (copies + 1 / n) * state_bytes <= room), 4)
+    copies = 2 if 2.5 * state_bytes <= free_bytes else 1
+    pieces = next((n for n in (1, 2, 4) if (copies + 1 / n) * state_bytes <= free_bytes), 4)
     slots = [
         (core.tile("UB", "f32", *dims), core.relay("MTE2", "V", "MTE3")) for _ in range(copies)
     ]
@@ -64,8 +67,10 @@ def recurrent(
     )
     delta, partial_sum = (core.tile("UB", "f32", 1, value_dim) for _ in range(2))
     result = core.tile("UB", dtype, span, value_dim)
-    input_relay, result_relay = core.relay("MTE2", "V"), core.relay("V", "MTE3")
-    jobs, half = sequences * value_heads, product.rows // 2
+    input_relay = core.relay("MTE2", "V")
+    result_relay = core.relay("V", "MTE3")
+    jobs = sequences * value_heads
+    half = product.rows // 2
 
     def in_pieces(state: Tile, vector: Tile, rows: int) -> Iterator[tuple[Tile, Tile]]:
         """The state, `rows` at a time, and the part of the vector that is a column for them."""
@@ -94,13 +99,13 @@ def recurrent(
             core.do("TADD", rows, rows, outer)
         read_out(rows_of(o, token), state, rows_of(q, token))
 
-    def home(job: Index) -> Window:
+    def state_window(job: Index) -> Window:
         return window(states, job * key_dim, 0, dims)
 
     def fetch(job: Index, slot: int) -> None:
         state, relay = slots[slot % copies]
         with relay.on("MTE2"), core.below(job, jobs):
-            core.do("TLOAD", state, home(job))
+            core.do("TLOAD", state, state_window(job))
 
     def load(job: Index, first: Index, count: int, head: Index) -> None:
         key_head = core.let("div", head, value_heads // key_heads)
@@ -126,8 +131,10 @@ def recurrent(
 
     def walk(job: Index, slot: int) -> None:
         """A job past the last only passes the flags on."""
-        (state, relay), (sequence, head) = slots[slot], core.divide(job, value_heads)
-        first, last = sequence * tokens, (tokens - 1) // span * span
+        state, relay = slots[slot]
+        sequence, head = core.divide(job, value_heads)
+        first = sequence * tokens
+        last = (tokens - 1) // span * span
         with relay.on("V"):
             for token in core.loop(last, step=span):
                 load(job, first + token, span, head)
@@ -137,7 +144,7 @@ def recurrent(
                 fetch(job + cores, slot + 1)
             steps(job, state, first + last, tokens - last, head)
         with relay.on("MTE3"), core.below(job, jobs):
-            core.do("TSTORE", home(job), state)
+            core.do("TSTORE", state_window(job), state)
         if copies == 1:
             fetch(job + cores, slot)
 

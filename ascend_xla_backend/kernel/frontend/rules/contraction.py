@@ -41,7 +41,7 @@ rule("reduce_max")(partial(_reduce, "amax"))
 @rule("reduce_or")
 def reduce_or(context: Context, x: Block, **params: Any) -> Block:
     if x.dtype != "bool":
-        raise AscendError("the chip has no bitwise reduction. Reduce a mask instead.")
+        raise AscendError("the chip has no bitwise reduction.", fix="Reduce a mask instead.")
     return _reduce("amax", context, x, **params)
 
 
@@ -67,7 +67,8 @@ def dot_general(context: Context, a: Block, b: Block, *, dimension_numbers: Any,
         dtype = "f32"
     else:
         raise AscendError(
-            f"the cube cannot multiply {a.dtype} by {b.dtype}. Use int8 or floating-point operands."
+            f"the cube cannot multiply {a.dtype} by {b.dtype}.",
+            fix="Use int8 or floating-point operands.",
         )
 
     def matrices(x: Block, batch: Sequence[int], summed: Sequence[int], left: bool) -> Block:

@@ -143,7 +143,9 @@ def while_(
     def test() -> None:
         [goes_on] = context.evaluate(cond_jaxpr, *operands[:cond_nconsts], *_read(builder, cells))
         if goes_on.shape:
-            raise AscendError("its condition is an array, as under vmap. Loop on `.any()` of it.")
+            raise AscendError(
+                "its condition is an array, as under vmap.", fix="Loop on `.any()` of it."
+            )
         condition.append(goes_on.index(builder))
 
     def turn() -> None:

@@ -72,7 +72,7 @@ rule("ge")(partial(_swapped, "le"))
 def remainder(context: Context, a: Block, b: Block) -> Block:
     if a.dtype in FLOATS:
         raise AscendError(
-            "the chip has no exact floating-point remainder. Use x - y * floor(x / y)."
+            "the chip has no exact floating-point remainder.", fix="Use x - y * floor(x / y)."
         )
     return _direct("rem", context, a, b)
 

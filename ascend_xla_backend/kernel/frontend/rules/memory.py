@@ -23,7 +23,7 @@ from ascend_xla_backend.program.scalars import Index
 def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
     def position(index: Any) -> Index:
         if isinstance(index, Block) and index.shape:
-            raise AscendError("only a plain read can index a ref by an array. Use a loop.")
+            raise AscendError("only a plain read can index a ref by an array.", fix="Use a loop.")
         return index.index(builder) if isinstance(index, Block) else int(index)
 
     if not isinstance(index, pl.Slice):
@@ -44,7 +44,9 @@ def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
         elif kind == "TransposeTransform":
             ref = ref.permute(transform.permutation)
         else:
-            raise AscendError(f"a ref cannot take a {kind}. Load it, then transform the array.")
+            raise AscendError(
+                f"a ref cannot take a {kind}.", fix="Load it, then transform the array."
+            )
     return ref
 
 

@@ -83,6 +83,6 @@ def roll(
     x: Array, shift: Array, *, axis: int, stride: int | None, stride_axis: int | None
 ) -> Array:
     if stride:
-        raise AscendError("a roll with a stride is not supported. Roll each row by itself.")
+        raise AscendError("a roll with a stride is not supported.", fix="Roll each row by itself.")
     size = x.shape[axis]
     return lax.dynamic_slice_in_dim(lax.concatenate([x, x], axis), size - shift % size, size, axis)

@@ -9,12 +9,12 @@ namespace {
 
 constexpr size_t kQueueDepth = 256;
 
-bool IsTileInstruction(const Issued& issued) { return issued.statement->opcode >= Opcode::kTLoad; }
+bool IsOnTiles(const Issued& issued) { return IsTileInstruction(issued.statement->opcode); }
 
 int32_t RunScalar(const Issued& issued) {
   const auto& [_, a, b, c, unused] = issued.arguments;
   const Opcode opcode = issued.statement->opcode;
-  if (opcode != Opcode::kLoad && opcode != Opcode::kGetValue) {
+  if (opcode != Opcode::kLoad && opcode != Opcode::kGetvalue) {
     return ComputeScalar(opcode, a.integer, b.integer, c.integer);
   }
   return a.data ? LoadScalar(a.dtype, a.data) : 0;  // zero past the array's edge
@@ -49,7 +49,7 @@ bool Core::Issue() {
   for (size_t i = 0; i < statement.operands.size(); ++i) {
     issued.arguments[i] = Resolve(statement.operands[i], statement);
   }
-  if (statement.opcode == Opcode::kJump || statement.opcode == Opcode::kJumpUnless) {
+  if (IsJump(statement.opcode)) {
     next_ = issued.arguments[1].integer ? next_ + 1 : issued.arguments[0].integer;
     return true;
   }
@@ -69,7 +69,7 @@ bool Core::Retire(std::deque<Issued>& queue) {
   auto chosen = queue.begin();
   if (launch_.shuffled() && chosen->statement->pipe == Word::kV) {
     // Vector instructions overlap, unless a barrier or a flag stands between them.
-    const auto run = std::find_if_not(chosen, queue.end(), IsTileInstruction) - chosen;
+    const auto run = std::find_if_not(chosen, queue.end(), IsOnTiles) - chosen;
     if (run > 1) chosen += random_() % run;
   }
   if (!Run(*chosen)) return false;
@@ -79,12 +79,12 @@ bool Core::Retire(std::deque<Issued>& queue) {
 
 bool Core::Run(const Issued& issued) {
   const Statement& statement = *issued.statement;
-  if (statement.opcode <= Opcode::kGetValue) {
+  if (SetsVariable(statement.opcode)) {
     variables_[statement.operands[0].value.constant] = RunScalar(issued);
     return true;
   }
-  if (!IsTileInstruction(issued)) return Synchronise(issued);
-  if (launch_.shuffled() && statement.opcode == Opcode::kTLoad) FillWithNaN(issued.arguments[0]);
+  if (IsSynchronisation(statement.opcode)) return Synchronise(issued);
+  if (launch_.shuffled() && statement.opcode == Opcode::kTload) FillWithNaN(issued.arguments[0]);
   launch_.execute(issued);
   return true;
 }
@@ -103,9 +103,12 @@ bool Core::Synchronise(const Issued& issued) {
     return true;
   }
 
-  const bool cube = lane_ == kCube, signal = statement.opcode == Opcode::kSignalCore;
+  const bool cube = lane_ == kCube;
+  const bool signal = statement.opcode == Opcode::kSignalCore;
   auto& counters = cube == signal ? core_flags_.to_vector : core_flags_.to_cube;
-  const int id = x[signal].integer, first = cube ? 0 : lane_, last = cube ? 1 : lane_;
+  const int id = x[signal ? 1 : 0].integer;
+  const int first = cube ? 0 : lane_;  // the cube deals with both vector cores
+  const int last = cube ? 1 : lane_;
   if (!signal && !(counters[first][id] && counters[last][id])) return false;
   for (int lane = first; lane <= last; ++lane) {
     counters[lane][id] += signal ? 1 : -1;
@@ -127,12 +130,12 @@ Argument Core::Resolve(const Operand& operand, const Statement& statement) const
     argument.real = BitCast<float>(argument.integer);
     return argument;
   }
-  auto clip = [&](const Sum& room, int64_t size) {
-    return std::clamp<int64_t>(room.Evaluate(variables_.data()), 0, size);
+  auto clip = [&](const AffineExpr& valid, int64_t size) {
+    return std::clamp<int64_t>(valid.Evaluate(variables_.data()), 0, size);
   };
   argument.dtype = operand.dtype;
-  argument.rows = clip(operand.row_room, operand.rows);
-  argument.columns = clip(operand.column_room, operand.columns);
+  argument.rows = clip(operand.valid_rows, operand.rows);
+  argument.columns = clip(operand.valid_columns, operand.columns);
   argument.row_step = operand.transposed ? 1 : operand.pitch;
   argument.column_step = operand.transposed ? operand.pitch : 1;
   if (argument.rows == 0 || argument.columns == 0) return argument;

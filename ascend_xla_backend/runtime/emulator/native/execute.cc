@@ -26,32 +26,32 @@ void Execute(const Issued& issued) {
   auto max = [](auto x, auto y) { return Max(x, y); };
   auto divide = [](auto x, auto y) { return float(x) / float(y); };
   switch (issued.statement->opcode) {
-    case Opcode::kTLoad: return Transfer(d, a);
-    case Opcode::kTStore:
-    case Opcode::kTMov: return d.dtype == a.dtype ? Transfer(d, a) : Convert(d, a, Word::kRint);
-    case Opcode::kTExtract: return Transfer(d, From(a, b.integer, c.integer));
-    case Opcode::kTTrans: return Transfer(d, Transposed(a));
-    case Opcode::kTMatmul:
-    case Opcode::kTMatmulAcc:
-      return Multiply<kLanes>(d, a, b, issued.statement->opcode == Opcode::kTMatmulAcc);
-    case Opcode::kTAdd: return Binary(d, a, b, std::plus());
-    case Opcode::kTSub: return Binary(d, a, b, std::minus());
-    case Opcode::kTMul: return Binary(d, a, b, std::multiplies());
-    case Opcode::kTDiv: return Binary(d, a, b, divide);
-    case Opcode::kTMax: return Binary(d, a, b, max);
-    case Opcode::kTMin: return Binary(d, a, b, [](auto x, auto y) { return Min(x, y); });
-    case Opcode::kTExp: return Unary(d, a, [](float x) { return Exp(x); });
-    case Opcode::kTLog: return Unary(d, a, [](float x) { return Log(x); });
-    case Opcode::kTSqrt: return Unary(d, a, [](float x) { return std::sqrt(x); });
-    case Opcode::kTAbs: return Unary(d, a, [](float x) { return std::fabs(x); });
-    case Opcode::kTCvt: return Convert(d, a, b.word);
-    case Opcode::kTExpand: return Expand(d, a);
-    case Opcode::kTRowSum: return ReduceRows(d, a, b, std::plus());
-    case Opcode::kTRowMax: return ReduceRows(d, a, b, max);
-    case Opcode::kTColSum: return ReduceColumns(d, a, std::plus());
-    case Opcode::kTColMax: return ReduceColumns(d, a, max);
-    case Opcode::kTSel: return Select(d, a, b, c);
-    case Opcode::kTCmp:
+    case Opcode::kTload: return Transfer(d, a);
+    case Opcode::kTstore:
+    case Opcode::kTmov: return d.dtype == a.dtype ? Transfer(d, a) : Convert(d, a, Word::kRint);
+    case Opcode::kTextract: return Transfer(d, From(a, b.integer, c.integer));
+    case Opcode::kTtrans: return Transfer(d, Transposed(a));
+    case Opcode::kTmatmul:
+    case Opcode::kTmatmulAcc:
+      return Multiply<kLanes>(d, a, b, issued.statement->opcode == Opcode::kTmatmulAcc);
+    case Opcode::kTadd: return Binary(d, a, b, std::plus());
+    case Opcode::kTsub: return Binary(d, a, b, std::minus());
+    case Opcode::kTmul: return Binary(d, a, b, std::multiplies());
+    case Opcode::kTdiv: return Binary(d, a, b, divide);
+    case Opcode::kTmax: return Binary(d, a, b, max);
+    case Opcode::kTmin: return Binary(d, a, b, [](auto x, auto y) { return Min(x, y); });
+    case Opcode::kTexp: return Unary(d, a, [](float x) { return Exp(x); });
+    case Opcode::kTlog: return Unary(d, a, [](float x) { return Log(x); });
+    case Opcode::kTsqrt: return Unary(d, a, [](float x) { return std::sqrt(x); });
+    case Opcode::kTabs: return Unary(d, a, [](float x) { return std::fabs(x); });
+    case Opcode::kTcvt: return Convert(d, a, b.word);
+    case Opcode::kTexpands: return Expand(d, a);
+    case Opcode::kTrowsum: return ReduceRows(d, a, b, std::plus());
+    case Opcode::kTrowmax: return ReduceRows(d, a, b, max);
+    case Opcode::kTcolsum: return ReduceColumns(d, a, std::plus());
+    case Opcode::kTcolmax: return ReduceColumns(d, a, max);
+    case Opcode::kTsel: return Select(d, a, b, c);
+    case Opcode::kTcmps:
       if (c.word == Word::kEq) Compare(d, a, b, std::equal_to());
       if (c.word == Word::kNe) Compare(d, a, b, std::not_equal_to());
       if (c.word == Word::kLt) Compare(d, a, b, std::less());
@@ -59,7 +59,8 @@ void Execute(const Issued& issued) {
       if (c.word == Word::kGt) Compare(d, a, b, std::greater());
       if (c.word == Word::kGe) Compare(d, a, b, std::greater_equal());
       return;
-    default: __builtin_unreachable();  // the core runs scalar statements and flags itself
+    default:  // the core runs scalar statements and flags itself
+      throw std::runtime_error("The emulator lacks " + std::string(issued.statement->name) + ".");
   }
 }
 

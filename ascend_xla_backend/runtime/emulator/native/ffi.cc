@@ -36,11 +36,13 @@ class GroupQueue {
     }
   }
 
-  ffi::Error Wait() {
+  // Returns the fault of the lowest group that had one, after `tag`.
+  ffi::Error Wait(std::string_view tag) {
     std::unique_lock lock(mutex_);
     all_finished_.wait(lock, [&] { return finished_ == groups_; });
-    return faults_.empty() ? ffi::Error::Success()
-                           : ffi::Error::InvalidArgument(faults_.begin()->second);
+    return faults_.empty()
+               ? ffi::Error::Success()
+               : ffi::Error::InvalidArgument(std::string(tag) + faults_.begin()->second);
   }
 
  private:
@@ -54,11 +56,11 @@ class GroupQueue {
 };
 
 std::mutex counts_mutex;
-std::map<std::string, int64_t> launch_counts;
+std::map<std::pair<std::string, std::string>, int64_t> launch_counts;  // by kernel and chip
 
 ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::RemainingArgs operands,
                    ffi::RemainingRets results, ffi::Span<const int64_t> words,
-                   std::string_view strings, int64_t vector_bits) try {
+                   std::string_view strings, std::string_view fault_tag, int64_t vector_bits) try {
   const Program program = Decode(words.begin(), strings);
   Launch launch{program, {}, ChooseExecutor(vector_bits), *seed.typed_data()};
   auto add = [&](const ffi::AnyBuffer& array) {
@@ -75,7 +77,7 @@ ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::Rema
   }
   {
     const std::lock_guard lock(counts_mutex);
-    ++launch_counts[std::string(program.name)];
+    ++launch_counts[{std::string(program.name), std::string(program.chip)}];
   }
 
   auto queue = std::make_shared<GroupQueue>(launch);
@@ -83,7 +85,7 @@ ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::Rema
       launch.shuffled() ? 1 : std::min<int64_t>(pool.num_threads(), program.groups);
   for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([queue] { queue->Work(); });
   queue->Work();
-  return queue->Wait();
+  return queue->Wait(fault_tag);
 } catch (const std::exception& error) {
   return ffi::Error::Internal(error.what());
 }
@@ -101,15 +103,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(AscendEmulate, ascend::Emulate,
                                   .RemainingRets()
                                   .Attr<xla::ffi::Span<const int64_t>>("words")
                                   .Attr<std::string_view>("strings")
+                                  .Attr<std::string_view>("fault_tag")
                                   .Attr<int64_t>("vector_bits"));
 
-// A line for each program that has run: how many times, then its name.
+// Returns three lines for each Program that has run: its name, its chip and its count of launches.
 extern "C" const char* AscendLaunchCounts() {
   thread_local std::string text;
   text.clear();
   const std::lock_guard lock(ascend::counts_mutex);
-  for (auto& [name, count] : ascend::launch_counts)
-    text += std::to_string(count) + " " + name + "\n";
+  for (auto& [key, count] : ascend::launch_counts) {
+    text += key.first + "\n" + key.second + "\n" + std::to_string(count) + "\n";
+  }
   return text.c_str();
 }
 

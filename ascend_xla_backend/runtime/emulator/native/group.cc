@@ -75,7 +75,7 @@ void RunInOrder(const std::vector<Worker>& workers) {
   }
 }
 
-// Fair turns would keep the pipes near program order, which hides most races. So a few workers
+// Round-robin would keep the pipes near program order, which hides most races. So a few workers
 // at a time are starved: they move only when nothing else can.
 void RunShuffled(std::vector<Worker> workers, std::mt19937_64& random) {
   for (bool moved = true; moved;) {
@@ -99,7 +99,11 @@ void RunGroup(const Launch& launch, int group) {
   for (Core& core : cores) {
     for (int pipe = 0; pipe < kPipes; ++pipe) workers.push_back({&core, pipe});
   }
-  launch.shuffled() ? RunShuffled(workers, random) : RunInOrder(workers);
+  if (launch.shuffled()) {
+    RunShuffled(workers, random);
+  } else {
+    RunInOrder(workers);
+  }
   for (const Core& core : cores) core.CheckFinished();
 }
 

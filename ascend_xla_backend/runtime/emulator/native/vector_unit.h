@@ -139,9 +139,9 @@ inline void Convert(const Argument& d, const Argument& a, Word mode) {
   auto exact = [](auto x) { return float(x); };
   auto is = [&](DType to, DType from) { return d.dtype == to && a.dtype == from; };
   if (is(DType::kF16, DType::kF32)) Map<Half, float>(d, a, exact);
-  if (is(DType::kBF16, DType::kF32)) Map<BFloat16, float>(d, a, exact);
+  if (is(DType::kBf16, DType::kF32)) Map<BFloat16, float>(d, a, exact);
   if (is(DType::kF32, DType::kF16)) Map<float, Half>(d, a, exact);
-  if (is(DType::kF32, DType::kBF16)) Map<float, BFloat16>(d, a, exact);
+  if (is(DType::kF32, DType::kBf16)) Map<float, BFloat16>(d, a, exact);
   if (is(DType::kF32, DType::kI32)) Map<float, int32_t>(d, a, exact);
   if (is(DType::kF16, DType::kI8)) Map<Half, int8_t>(d, a, exact);
   if (is(DType::kI32, DType::kF32)) RoundToInteger<int32_t, float>(d, a, mode);

@@ -1,30 +1,30 @@
-"""Writes Programs by hand, flags and all, so that no change to the compiler can move them."""
+"""Assembles Programs by hand, flags and all, so that no change to the compiler can move them."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.program.control import Body, For, If, Let
+from ascend_xla_backend.program.control import Body, For, If, Let, Statement
 from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.instructions import pipe_of
-from ascend_xla_backend.program.memory import Tensor, Window
+from ascend_xla_backend.program.memory import Role, Tensor, Window
 from ascend_xla_backend.program.program import (
     GROUP,
     LANE,
     Instruction,
+    Operand,
     Program,
     Tile,
     fractal_side,
     natural_pitch,
 )
-from ascend_xla_backend.program.scalars import Index, variable
+from ascend_xla_backend.program.scalars import AffineExpr, Index, variable
 
 VECTOR_CORE = GROUP * 2 + LANE
 MAX_HBMS = 16  # a source may reuse buffers that are kept apart here, so arrays may exceed HBM
@@ -34,7 +34,7 @@ class Core:
     """The stream of one kind of core. Its buffers are handed out back to back."""
 
     def __init__(self) -> None:
-        self._body: list[Any] = []
+        self._body: list[Statement] = []
         self._primed: list[tuple[str, str, int]] = []
         self._tops: Counter[str] = Counter()
         self._flag_ids: Counter[tuple[str, str]] = Counter()
@@ -49,11 +49,11 @@ class Core:
         return tile
 
     def used(self, buffer: str) -> int:
-        """In bytes."""
+        """Returns the bytes of a buffer that have been handed out."""
         return self._tops[buffer]
 
-    def do(self, name: str, *operands: Any) -> None:
-        """A vector instruction is followed by a barrier, as in most hand-written kernels."""
+    def do(self, name: str, *operands: Operand) -> None:
+        """Emits an instruction. One on V gets a barrier after it, as in hand-written kernels."""
         instruction = Instruction(name, operands)
         pipe = pipe_of(instruction)
         if self._last_pipe and name[0].isupper():
@@ -64,11 +64,11 @@ class Core:
         if pipe == "V" and name[0].isupper():
             self.do("pipe_barrier", "V")
 
-    def let(self, name: str, *operands: Index) -> Index:
+    def let(self, name: str, *operands: Index) -> AffineExpr:
         self._body.append(Let(target := self._variable(), name, operands))
         return target
 
-    def assign(self, target: Any, value: Index) -> None:
+    def assign(self, target: AffineExpr, value: Index) -> None:
         self._body.append(Let(target, "copy", (value,)))
 
     def divide(self, value: Index, divisor: int) -> tuple[Index, Index]:
@@ -83,7 +83,7 @@ class Core:
         self._body.append(For(index, start, stop, step, tuple(body)))
 
     def unrolled(self, count: int, copies: int) -> Iterator[tuple[Index, int]]:
-        """Gives each turn's number, and its remainder by `copies`, which can choose a buffer."""
+        """Yields each iteration's number, and its remainder by `copies` to choose a buffer."""
         whole = count - count % copies
         for first in self.loop(whole, step=copies) if whole else ():
             yield from ((first + copy, copy) for copy in range(copies))
@@ -125,13 +125,14 @@ class Core:
         )
         return (*sets, *self._body, *waits)
 
-    def _variable(self) -> Any:
+    def _variable(self) -> AffineExpr:
         self._variables += 1
         return variable(f"s{self._variables}")
 
     @contextmanager
-    def _region(self) -> Iterator[list[Any]]:
-        outer, self._body = self._body, []
+    def _region(self) -> Iterator[list[Statement]]:
+        outer = self._body
+        self._body = []
         yield self._body
         self._body = outer
 
@@ -156,12 +157,17 @@ class Relay:
         self.give(pipe)
 
 
-class Builder:
+class Assembler:
+    """Collects a Program's arrays and its two streams."""
+
     def __init__(self, name: str, chip: Chip, groups: int, workspace_bytes: int = 0) -> None:
         if not 1 <= groups <= chip.groups:
             raise AscendError(f"it needs {groups} core groups; the {chip.name} has {chip.groups}.")
-        self.name, self.chip, self.groups = name, chip, groups
-        self.cube, self.vector = Core(), Core()
+        self.name = name
+        self.chip = chip
+        self.groups = groups
+        self.cube = Core()
+        self.vector = Core()
         self.workspace = Tensor("workspace", "workspace", "u8", (workspace_bytes,))
         self._operands: list[Tensor] = []
         self._results: list[Tensor] = []
@@ -172,10 +178,11 @@ class Builder:
 
     def result(self, name: str, dtype: str, *shape: int, in_place: bool = False) -> Tensor:
         self._results.append(self._array(name, "output", dtype, shape))
-        self._operands += self._results[-1:] * in_place
+        if in_place:
+            self._operands.append(self._results[-1])
         return self._results[-1]
 
-    def _array(self, name: str, role: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    def _array(self, name: str, role: Role, dtype: str, shape: tuple[int, ...]) -> Tensor:
         if (gib := prod(shape) * size_of(dtype) >> 30) > MAX_HBMS * self.chip.hbm_gib:
             raise AscendError(
                 f"`{name}` takes {gib:,} GiB; the {self.chip.name} has {self.chip.hbm_gib} GiB."
