@@ -61,7 +61,7 @@ Variable = AffineExpr | FloatVariable  # an integer variable is an expression of
 
 
 def variable(name: str) -> AffineExpr:
-    """The integer variable called `name`."""
+    """Returns the integer variable called `name`."""
     return AffineExpr(((name, 1),))
 
 
@@ -70,7 +70,7 @@ def name_of(target: Variable) -> str:
 
 
 def names_in(value: object) -> list[str]:
-    """The variables in a scalar. Anything else has none."""
+    """Returns the variables in a scalar. Anything else has none."""
     if isinstance(value, AffineExpr):
         return [name for name, _ in value.terms]
     return [value.name] if isinstance(value, FloatVariable) else []

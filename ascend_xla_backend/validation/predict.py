@@ -1,8 +1,8 @@
 """The modelled time of each row, and the errors against those that were measured."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 
 from ascend_xla_backend.checker.legality import require_legal
@@ -32,14 +32,19 @@ class Prediction:
         return self.time_us / self.row.time_us - 1 if self.time_us and self.row.time_us else None
 
 
-def predict(row: Row) -> Prediction:
-    """Rebuilds a row's kernel and times it."""
+def predict(row: Row, speeds: Mapping[str, float] | None = None) -> Prediction:
+    """Rebuilds a row's kernel and times it. `speeds` replace those of its chip, by name."""
+
+    def time_of(program: Program) -> float:
+        chip = replace(program.chip, speeds=replace(program.chip.speeds, **speeds or {}))
+        return _time(rebuilt, replace(program, chip=chip))
+
     try:
         rebuilt = rebuild(row)
         require_legal(rebuilt.program)
         if not (rebuilt.length and (short := _shorter_length(rebuilt))):
-            return Prediction(row, _time(rebuilt, rebuilt.program))
-        second, first = (_time(rebuilt, rebuilt.length.build(n * short)) for n in (2, 1))
+            return Prediction(row, time_of(rebuilt.program))
+        second, first = (time_of(rebuilt.length.build(n * short)) for n in (2, 1))
     except AscendError as error:
         return Prediction(row, None, str(error))
     time = first + (second - first) * (rebuilt.length.value / short - 1)

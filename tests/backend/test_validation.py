@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import leave_one_out
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ from ascend_xla_backend.validation.rows import MEASURED, read_rows
 from tests.support import ROOT
 
 ROWS = {row.id: row for row in read_rows()}
+MANUAL = (ROOT / "docs/timing.md").read_text()
 HEADER = "id,kernel,device,shape,dtype,schedule,time_us"
 ADD = 'a,add,A2 910B1,64x8192,fp16,"V1; 48 cores; tile 4096; single buffer",'
 
@@ -33,6 +35,38 @@ def test_the_model_is_as_close_to_the_hardware_as_the_manual_says():
     assert {group: len(errors[group]) for group in counts} == counts
     assert statistics.median(errors["grade A"]) <= 0.10 and max(errors["grade A"]) <= 0.25
     assert all(statistics.median(errors[family]) <= 0.25 for family in ("F1", "K3", "K4"))
+    for group, sizes in errors.items():
+        figures = f"| {len(sizes)} | {statistics.median(sizes):.1%} | {max(sizes):.1%} |"
+        assert re.search(rf"(?im)^\| {group} \|.*{re.escape(figures)}$", MANUAL), (group, figures)
+
+
+@pytest.mark.slow
+def test_the_leave_one_out_errors_are_those_of_the_manual_and_the_readme():
+    """If the model has changed, run scripts/leave_one_out.py and copy its table."""
+    sizes = []
+    for line, name, cell in re.findall(r"(?m)^(\| (m\d+) \| (.*?) \|.*)$", MANUAL):
+        row = ROWS[name]
+        refitted = {key: float(value) for key, value in re.findall(r"`(\w+)` ([^,]+)", cell)}
+        assert list(refitted) == leave_one_out.constants_resting_on(row)
+        error = predict(row, refitted).error
+        result = leave_one_out.HeldOut(row, predict(row).error, error, refitted)
+        assert leave_one_out.format_result(result) == line
+        sizes.append(abs(error))
+    assert len(sizes) == 13
+    summary = f"{statistics.median(sizes):.0%} at the median and {max(sizes):.0%} at worst"
+    for text in (MANUAL, (ROOT / "README.md").read_text()):
+        assert summary in " ".join(text.split())
+
+
+def test_a_fit_finds_a_constant_without_seeing_the_row_that_is_held_out():
+    def made_up(name, cost):
+        return replace(ROWS[name], time_us=predict(ROWS[name], {"hbm_write_cost": cost}).time_us)
+
+    held_out = made_up("m071", 1.2)
+    other = replace(made_up("m071", 2.2), id="other")
+    result = leave_one_out.hold_out(held_out, [held_out, other])
+    assert result.refitted == {"hbm_write_cost": pytest.approx(2.2, rel=0.03)}
+    assert result.error > 0.1
 
 
 @pytest.mark.parametrize("name", ["m028", "m037", "m050", "m060", "m071", "m076", "m088"])

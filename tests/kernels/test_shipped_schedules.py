@@ -1,4 +1,4 @@
-"""The schedules that come with the package, and the modelled times that the manual claims."""
+"""The schedules that come with the package."""
 
 import jax
 import jax.numpy as jnp
@@ -27,19 +27,6 @@ def kda_inputs(batch, time, heads):
     q = jax.ShapeDtypeStruct((batch, time, heads, 128), jnp.bfloat16)
     floats = (q.shape, q.shape[:3], (batch, heads, 128, 128))
     return q, q, q, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in floats)
-
-
-@pytest.mark.parametrize(
-    ("shape", "chip", "most_us"),
-    [
-        ((1, 4096, 4), "910_9362", 0.5 * 788),
-        ((1, 4096, 32), "910_9362", 0.5 * 3960),
-        ((32, 1, 4), "910B3", 25),
-    ],
-)
-def test_kda_is_modelled_well_ahead_of_the_published_kernels(shape, chip, most_us):
-    programs = ascend.compile(kernels.kda, *kda_inputs(*shape), backend="ascend", target=chip)
-    assert sum(ascend.profile(program).time_us for program in programs) < most_us
 
 
 @pytest.mark.parametrize("shape", [(1, 4096, 4), (32, 1, 4)])

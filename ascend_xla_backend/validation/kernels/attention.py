@@ -29,7 +29,7 @@ SCORES_READY, WEIGHTS_READY, VALUES_READY = range(3)
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    """The defaults are those of the source."""
+    """The block sizes and the pipeline's depth. The defaults are those of the source."""
 
     queries: int = 128  # for each cube core
     matmul_keys: int = 128
@@ -123,7 +123,7 @@ class _Attention(Assembler):
         size = size_of(dtype)
 
         def slots_in(buffer: str, each: int, least: int, most: int) -> int:
-            """How many things of `each` bytes to put in what is left of a buffer."""
+            """Returns how many slots of `each` bytes to put in what is left of a buffer."""
             return max(least, min(most, (self.chip.capacity(buffer) - core.used(buffer)) // each))
 
         def staged() -> tuple[Tile, Tile, Relay]:

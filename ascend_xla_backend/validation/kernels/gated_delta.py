@@ -50,7 +50,7 @@ class Sizes:
         return self.sequences * self.tokens
 
     def chunks(self, core: Core) -> Iterator[tuple[Index, Index]]:
-        """The first token and the head of each chunk that falls to this block."""
+        """Yields the first token and the head of each chunk that falls to this block."""
         for job in core.loop(self.length // self.chunk * self.heads, GROUP, self.blocks):
             chunk, head = core.divide(job, self.heads)
             yield chunk * self.chunk, head
@@ -226,7 +226,7 @@ def chunk_h(chip: Chip, problem: Sizes) -> Program:
     to_vector = 1
 
     def walks(core: Core) -> Iterator[tuple[Index, Iterator[Index]]]:
-        """Each head, and the numbers of its chunks."""
+        """Yields each head, with the numbers of its chunks."""
         for job in core.loop(problem.sequences * heads, GROUP, problem.blocks):
             sequence, head = core.divide(job, heads)
             yield head, core.loop((sequence + 1) * count, sequence * count)
