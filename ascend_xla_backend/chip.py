@@ -7,7 +7,7 @@ where it comes from.
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -139,8 +139,11 @@ class Chip:
     core_flag_depth: int
     queue_depth: int
     speeds: Speeds
-    vector_costs: tuple[VectorCost, ...]  # in the order of VECTOR_OPERATIONS
-    estimates: Estimates
+    # By default these two are the default chip's. The costs are in the order of VECTOR_OPERATIONS.
+    vector_costs: tuple[VectorCost, ...] = field(
+        default_factory=lambda: _default_chip().vector_costs
+    )
+    estimates: Estimates = field(default_factory=lambda: _default_chip().estimates)
 
     def capacity(self, buffer: str) -> int:
         """Returns the bytes of an on-core buffer that a kernel may use."""
@@ -177,6 +180,7 @@ def find_chip(chip: ChipLike) -> Chip:
 
 
 def shipped_names() -> list[str]:
+    """Lists the chips that come with the package."""
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
@@ -191,6 +195,10 @@ def shipped_chip(name: str) -> Chip:
     own = _read_keys(_FOLDER / f"{wanted}.toml")
     core = _read_keys(_FOLDER / "cores" / f"{own.pop('core')}.toml")
     return _make_chip(wanted, wanted, core | own)
+
+
+def _default_chip() -> Chip:
+    return shipped_chip(DEFAULT_CHIP)
 
 
 def extend_chip(name: str, base: str, changes: Mapping[str, JsonValue]) -> Chip:
@@ -215,11 +223,11 @@ def _schema() -> type[Table]:
     for key, (least, most) in _SIZES.items():
         types[key] = Annotated[Whole, whole_from(least, most)]
     costs = [f"{name}_{part}" for name in VECTOR_OPERATIONS for part in VectorCost._fields]
-    for key in [field.name for field in fields(Speeds)] + costs:
+    for key in [x.name for x in fields(Speeds)] + costs:
         is_delay = key.endswith(("_cycles", "_us", "_cost"))
         types[key] = Annotated[Number, number_from(0 if is_delay else 0.01, 10**6)]
-    for field in fields(Estimates):
-        types[field.name] = Annotated[Whole, whole_from(1, 10**6)]
+    for estimate in fields(Estimates):
+        types[estimate.name] = Annotated[Whole, whole_from(1, 10**6)]
     return create_model("ChipFigures", __base__=Table, **types)
 
 
@@ -232,9 +240,9 @@ def _make_chip(name: str, base: str, values: Mapping[str, JsonValue]) -> Chip:
     return Chip(
         name,
         base,
-        speeds=Speeds(*(figures[field.name] for field in fields(Speeds))),
+        speeds=Speeds(*(figures[x.name] for x in fields(Speeds))),
         vector_costs=vector_costs,
-        estimates=Estimates(*(figures[field.name] for field in fields(Estimates))),
+        estimates=Estimates(*(figures[x.name] for x in fields(Estimates))),
         **{key: figures[key] for key in _SIZES},
     )
 

@@ -7,12 +7,12 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 import typer
 
+from ascend_xla_backend.jax_types import PyTree
 from ling_jax import kernels
 
 
@@ -24,7 +24,7 @@ def random_inputs(tokens: int, heads: int, width: int = 128) -> list[jax.Array]:
     return jax.device_put([q, k, v, g, random.random(q.shape[:3], np.float32)])
 
 
-def prepare(backend: str, tokens: int, heads: int) -> tuple[Callable[[], Any], float]:
+def prepare(backend: str, tokens: int, heads: int) -> tuple[Callable[[], PyTree], float]:
     """A compiled call, and the seconds that tracing and lowering took."""
     inputs = random_inputs(tokens, heads)
     started = time.perf_counter()
@@ -33,7 +33,7 @@ def prepare(backend: str, tokens: int, heads: int) -> tuple[Callable[[], Any], f
     return partial(lowered.compile(), *inputs), seconds
 
 
-def seconds_of(call: Callable[[], Any]) -> float:
+def seconds_of(call: Callable[[], PyTree]) -> float:
     started = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - started

@@ -11,12 +11,12 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from flash_attention import flash_attention
@@ -30,7 +30,7 @@ from ascend_xla_backend.cli.arguments import parse_keywords, parse_space, requir
 from ascend_xla_backend.files import new_file, require_new
 from ascend_xla_backend.plotting import check_picture, new_figure, plain_label
 from ascend_xla_backend.tuning.journal import Journal
-from ascend_xla_backend.tuning.space import describe, schedules_in
+from ascend_xla_backend.tuning.space import Keywords, Schedule, describe, schedules_in
 from ascend_xla_backend.tuning.sweep import Problem, ranked, sweep
 from ascend_xla_backend.validation.predict import predict
 from ling_jax.cli.app import run_command
@@ -69,7 +69,9 @@ class Result:
 
 
 def bench(
-    kernel: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(KERNELS)}.")] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(help=f"One or more of {', '.join(KERNELS)}.")
+    ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="Such as tokens=512,heads=16.")] = None,
     chip: Annotated[list[str] | None, typer.Option(help="A name or a .toml file.")] = None,
     options: Annotated[
@@ -105,8 +107,8 @@ def bench(
         draw([shown(results, top) for results in sweeps], plot, force)
 
 
-def make_workload(kernel: str, sizes: str) -> tuple[Workload, dict[str, Any]]:
-    """And its whole shape."""
+def make_workload(kernel: str, sizes: str) -> tuple[Workload, Schedule]:
+    """Returns a kernel's workload at these sizes, and its whole shape."""
     if kernel not in KERNELS:
         raise AscendError(f"There is no kernel {kernel!r}. Choose from {', '.join(KERNELS)}.")
     shape = {name: x.default for name, x in inspect.signature(KERNELS[kernel]).parameters.items()}
@@ -122,7 +124,7 @@ def make_workload(kernel: str, sizes: str) -> tuple[Workload, dict[str, Any]]:
 
 
 def run_sweep(
-    workload: Workload, shape: Mapping[str, Any], chip: Chip, options: Mapping[str, Any]
+    workload: Workload, shape: Keywords, chip: Chip, options: Keywords
 ) -> Iterator[Result]:
     case, started = (workload.kernel, describe(shape), chip.name), time.perf_counter()
     problem = Problem(workload.function, workload.arguments, chip, {})

@@ -7,7 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from ascend_xla_backend.jax_types import Function, PyTree
 from ling_jax import kernels
 from ling_jax.kernels import KdaSchedule
 from ling_jax.kernels.attention.api import attend
@@ -21,14 +23,14 @@ from ling_jax.kernels.sparse import api as sparse
 from ling_jax.kernels.sparse.schedule import GatherSchedule, ScoreSchedule, TopKSchedule
 from ling_jax.kernels.weight import Weight, to_storage
 
-Case = tuple[Callable[..., Any], tuple[Any, ...]]
+Case = tuple[Function, tuple[PyTree, ...]]
 
 
 def normal(seed: int, *shape: int) -> Array:
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
-def kda(time: int, schedule: KdaSchedule | None, dtype: Any, backend: Backend) -> Case:
+def kda(time: int, schedule: KdaSchedule | None, dtype: DTypeLike, backend: Backend) -> Case:
     q, k, v, g = normal(0, 4, 1, time, 3, 32)
     q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
     inputs = (
@@ -42,7 +44,9 @@ def kda(time: int, schedule: KdaSchedule | None, dtype: Any, backend: Backend) -
     )
 
 
-def attention(is_decode: bool, schedule: AttentionSchedule, dtype: Any, backend: Backend) -> Case:
+def attention(
+    is_decode: bool, schedule: AttentionSchedule, dtype: DTypeLike, backend: Backend
+) -> Case:
     """Three sequences and a padding row. Pages hold NaN wherever no sequence has written."""
     lengths = np.array([1, 1, 1, 0] if is_decode else [11, 1, 20, 0], np.int32)
     positions, starts = np.array([37, 0, 15, 0], np.int32), lengths.cumsum(dtype=np.int32) - lengths
@@ -58,7 +62,7 @@ def attention(is_decode: bool, schedule: AttentionSchedule, dtype: Any, backend:
     return function, (q, to_storage(jnp.asarray(pages, dtype)), rows, table)
 
 
-def index_scores(dtype: Any, backend: Backend) -> Case:
+def index_scores(dtype: DTypeLike, backend: Backend) -> Case:
     """Two sequences with a draft each, and a padding row."""
     index, lengths, positions = np.array([[0, 1, 2], [2, 2, 0], [300, 40, 0]], np.int32)
     table = np.random.default_rng(0).permutation(15).reshape(3, 5).astype(np.int32)
@@ -71,13 +75,13 @@ def index_scores(dtype: Any, backend: Backend) -> Case:
     return function, (q, normal(1, 6, 4), keys, rows, table, counts)
 
 
-def top_k(dtype: Any, backend: Backend) -> Case:
+def top_k(dtype: DTypeLike, backend: Backend) -> Case:
     """Rounded scores, so that many tie. One token has fewer than k."""
     function = partial(sparse.top_k, k=150, backend=backend, schedule=TopKSchedule(8, 8))
     return function, (jnp.round(4 * normal(0, 2, 2500)), np.array([2400, 90], np.int32))
 
 
-def gathered(pool: int, dtype: Any, backend: Backend) -> Case:
+def gathered(pool: int, dtype: DTypeLike, backend: Backend) -> Case:
     """The last token has chosen nothing."""
     starts = (
         np.random.default_rng(0).integers(64 // pool, size=(3, 40 // pool), dtype=np.int32) * pool
@@ -91,7 +95,7 @@ def gathered(pool: int, dtype: Any, backend: Backend) -> Case:
     )
 
 
-def experts(dtype: Any, backend: Backend) -> Case:
+def experts(dtype: DTypeLike, backend: Backend) -> Case:
     """Expert 1 has most of the tokens, expert 2 none, and one token chooses none."""
     chosen = np.random.default_rng(0).choice([0, 1, 1, 1, 3], (21, 2)).astype(np.int32)
     chosen[5] = 4
@@ -103,13 +107,13 @@ def experts(dtype: Any, backend: Backend) -> Case:
     return partial(mix_experts, backend=backend, **options), arguments
 
 
-def matmul(dtype: Any, backend: Backend) -> Case:
+def matmul(dtype: DTypeLike, backend: Backend) -> Case:
     weight = Weight((normal(1, 150, 384) / 16).astype(jnp.bfloat16), format="bfloat16")
     options = {"dtype": jnp.dtype(dtype), "schedule": MatmulSchedule(16, 128, 128)}
     return partial(project, backend=backend, **options), (normal(0, 20, 384), weight)
 
 
-CASES: dict[str, Callable[[Any, Backend], Case]] = {
+CASES: dict[str, Callable[[DTypeLike, Backend], Case]] = {
     "kda_chunked": partial(kda, 70, KdaSchedule()),
     "kda_staged": partial(kda, 70, KdaSchedule("staged", value_split=2)),
     "kda_recurrent": partial(kda, 2, None),

@@ -1,9 +1,8 @@
 """Times that others measured on hardware, for the shapes that the workloads have."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
+from ascend_xla_backend.tuning.space import Keywords
 from ascend_xla_backend.validation.rows import Row, read_rows
 
 # From the operator guide of the Ling-3.0-flash recipe in cann/cann-recipes-infer.
@@ -19,8 +18,8 @@ _COUNTERPARTS = {
 }
 
 
-def published_rows(kernel: str, shape: Mapping[str, Any]) -> list[Row]:
-    """On any device and in any type, fastest first."""
+def published_rows(kernel: str, shape: Keywords) -> list[Row]:
+    """Returns the rows that measured a workload, on any device and in any type, fastest first."""
     if kernel not in _COUNTERPARTS:
         return []
     name, sizes = _COUNTERPARTS[kernel]

@@ -37,6 +37,7 @@ Keywords = Annotated[
 
 
 def is_text(target: str) -> bool:
+    """Whether a target names a file of Program text, and not a function."""
     return ":" not in target and not target.endswith(".py")
 
 
@@ -78,6 +79,7 @@ def distinct(launches: list[Launch]) -> list[Launch]:
 
 
 def at_least_one(calls: list[_T], target: str) -> list[_T]:
+    """Returns the calls, or refuses a function that makes none."""
     if not calls:
         raise AscendError(f"{target} makes no pallas_call on these arguments.")
     return calls

@@ -91,6 +91,7 @@ def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[
 
 
 def programs_of(plan: Plan, schedule: PlainSchedule, types: Sequence[Shaped]) -> list[Program]:
+    """Compiles a plan's kernels under a schedule."""
     return compile(lambda arrays: plan.run(arrays, schedule), types, target=plan.chip)
 
 

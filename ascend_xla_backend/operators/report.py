@@ -14,6 +14,7 @@ TRACE = "timeline.json"
 def format_report(
     job: Job, tuning: TuningResult, profiles: Sequence[Profile], has_picture: bool
 ) -> str:
+    """Returns the text of report.md."""
     specification = job.specification
     target = f" The target is {specification.target_us:,g} us." if specification.target_us else ""
     errors = "\n".join(f"| {case} | {error:.2g} |" for case, error in tuning.errors.items())

@@ -15,6 +15,7 @@ FLOATS = ("f32", "f16", "bf16")
 
 
 def size_of(dtype: str) -> int:
+    """Returns the bytes in one element."""
     return NUMPY[dtype].itemsize
 
 

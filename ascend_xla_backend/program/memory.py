@@ -1,4 +1,4 @@
-"""Arrays in global memory (GM), and rectangular windows on them."""
+"""Arrays in global memory (GM), rectangular windows on them, and tiles in a core's buffers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -148,9 +148,42 @@ class Window:
         return terms, start, start + span
 
 
+@dataclass(frozen=True)
+class Tile:
+    """A matrix in an on-core buffer. Rows lie `pitch` elements apart, or columns if transposed."""
+
+    buffer: str
+    address: int
+    dtype: str
+    rows: int
+    columns: int
+    pitch: int
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        """The number of lines in memory, and the elements in each."""
+        return (self.columns, self.rows) if self.transposed else self.shape
+
+    @property
+    def end(self) -> int:
+        """The address after its last byte."""
+        lines, length = self.stored_shape
+        return self.address + ((lines - 1) * self.pitch + length) * size_of(self.dtype)
+
+    def may_overlap(self, other: "Tile") -> bool:
+        return self.buffer == other.buffer and self.address < other.end and other.address < self.end
+
+
 def temporary(shape: tuple[int, int], dtype: str) -> Window:
+    """Returns the whole of a new temporary array."""
     return Tensor("temporary", "temporary", dtype, shape).whole()
 
 
 def constant_window(values: np.ndarray, dtype: str) -> Window:
+    """Returns the whole of a new constant array."""
     return Tensor("constant", "constant", dtype, values.shape, values).whole()

@@ -9,8 +9,9 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program.control import Body, For, Let
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
-from ascend_xla_backend.program.memory import Tensor, Window
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
 from ascend_xla_backend.program.scalars import Scalar, Variable, variable
+from ascend_xla_backend.program.text import format_program
 
 BUFFERS = ("UB", "L1", "L0A", "L0B", "L0C")
 BLOCK_BYTES = 32  # every row in the Unified Buffer starts on such a boundary
@@ -31,37 +32,6 @@ def fractal_side(dtype: str) -> int:
     An integer result is padded as its operands are.
     """
     return 16 if dtype in FLOATS else 32
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A matrix in an on-core buffer. Rows lie `pitch` elements apart, or columns if transposed."""
-
-    buffer: str
-    address: int
-    dtype: str
-    rows: int
-    columns: int
-    pitch: int
-    transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows, self.columns
-
-    @property
-    def stored_shape(self) -> tuple[int, int]:
-        """The number of lines in memory, and the elements in each."""
-        return (self.columns, self.rows) if self.transposed else self.shape
-
-    @property
-    def end(self) -> int:
-        """The address after its last byte."""
-        lines, length = self.stored_shape
-        return self.address + ((lines - 1) * self.pitch + length) * size_of(self.dtype)
-
-    def may_overlap(self, other: "Tile") -> bool:
-        return self.buffer == other.buffer and self.address < other.end and other.address < self.end
 
 
 Operand = Tile | Window | Scalar | str  # text names a pipe or a mode
@@ -107,8 +77,6 @@ class Program:
 
     def __str__(self) -> str:
         """The text form, which `parse` reads back."""
-        from ascend_xla_backend.program.text import format_program
-
         return format_program(self)
 
     def __repr__(self) -> str:

@@ -66,6 +66,7 @@ def variable(name: str) -> AffineExpr:
 
 
 def name_of(target: Variable) -> str:
+    """Returns a variable's name."""
     return target.name if isinstance(target, FloatVariable) else target.terms[0][0]
 
 

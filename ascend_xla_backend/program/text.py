@@ -1,17 +1,23 @@
-"""A Program as text."""
+"""Formats a Program as text."""
+
+from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from ascend_xla_backend.program.control import Body, For, If, Let, M, While
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import Instruction, Program, Tile
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
+
+if TYPE_CHECKING:
+    from ascend_xla_backend.program.program import Instruction, Program
 
 FORMAT_VERSION = 1
 DATA_LINE_BYTES = 72
 
 
 def format_program(program: Program) -> str:
+    """Returns the text that `parse` reads back."""
     chip = program.chip
     data = program.constants.data
     assert data is not None
@@ -65,6 +71,7 @@ def format_body(body: Body[M], describe: Callable[[M], str], indent: str = "  ")
 
 
 def format_operand(operand: object) -> str:
+    """Spells a tile, a window, a scalar or a word."""
     if isinstance(operand, Tile):
         size = f"{operand.rows}x{operand.columns}/{operand.pitch}{'T' * operand.transposed}"
         return f"{operand.buffer}[{operand.address} {operand.dtype} {size}]"

@@ -29,6 +29,7 @@ _RESOURCES = {
 
 
 def what_limits(profile: Profile) -> str:
+    """Names the first resource that is saturated, or else the pipes that wait the most."""
     launch = profile.launch_us / (profile.time_us or 1)
     if launch >= 0.5:
         return f"The launch takes {launch:.0%} of the time: give the kernel more work, or fuse it."

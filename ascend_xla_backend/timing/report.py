@@ -17,6 +17,7 @@ MIN_SHARE = 0.005
 
 
 def format_profile(profile: Profile) -> str:
+    """Returns the report that printing a profile gives."""
     program = profile.program
     chip = profile.program.chip
     lines = [
@@ -84,6 +85,7 @@ def _bytes(count: int) -> str:
 
 
 def as_data(profile: Profile) -> dict[str, Json]:
+    """Returns a profile as `--json` gives it."""
     program = profile.program
     return {
         "kernel": program.name,

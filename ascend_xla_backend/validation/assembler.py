@@ -207,6 +207,7 @@ def window(array: Tensor, row: Index, column: Index, shape: tuple[int, int]) -> 
 
 
 def part(whole: Window, row: Index, column: Index, shape: tuple[int, int]) -> Window:
+    """Returns a block of a window."""
     offset = whole.offset + row * whole.stride + column
     return replace(whole, offset=offset, rows=shape[0], columns=shape[1])
 
@@ -217,6 +218,7 @@ def transposed(tile: Tile) -> Tile:
 
 
 def rows_of(tile: Tile, first: int, rows: int = 1) -> Tile:
+    """Returns some rows of a tile."""
     return replace(tile, address=tile.address + first * tile.pitch * size_of(tile.dtype), rows=rows)
 
 

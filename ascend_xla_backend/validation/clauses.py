@@ -75,6 +75,8 @@ class Clauses:
 
 @dataclass(frozen=True)
 class Dtypes:
+    """The types of a measured kernel's operands, result and recurrent state."""
+
     operands: str
     result: str
     state: str

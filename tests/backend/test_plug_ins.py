@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.chip import find_chip
 from tests.backend.support import as_kernel, normal
 
 A, B = normal(100, 300), normal(300, 200, seed=1) / 16
@@ -51,3 +52,20 @@ def test_what_cannot_be_cut_to_fit_is_an_error_that_lists_the_tiles(tmp_path):
 def test_a_bad_chip_file_is_refused_by_name(tmp_path, text, message):
     with pytest.raises(ascend.AscendError, match=f"mine.toml.*{message}"):
         ascend.compile(as_kernel(layer), A, B, target=chip_file(tmp_path, text + "\n"))
+
+
+def test_a_chip_can_be_made_without_its_vector_costs_and_estimates():
+    chip = find_chip("910B1")
+    figures = {k: v for k, v in vars(chip).items() if k not in ("vector_costs", "estimates")}
+    assert ascend.Chip(**figures) == chip
+
+
+def test_a_chips_file_sets_a_vector_operations_cost(tmp_path):
+    (tmp_path / "slow.toml").write_text("exp = { cycles = 20 }")
+
+    def time_on(chip):
+        [program] = ascend.compile(as_kernel(jax.lax.exp), normal(64, 128), target=chip)
+        return ascend.profile(program).time_us
+
+    extra_us = (20 - 2) * (64 * 128 * 4 / 256) / 1800  # for each repeat of 256 bytes
+    assert time_on(tmp_path / "slow.toml") - time_on("910B3") == pytest.approx(extra_us, rel=0.05)

@@ -13,6 +13,7 @@ MAX_ARGUMENTS = 10
 
 
 def refusal(node: ast.AST | None, what: str) -> GateError:
+    """Returns the error for a formula that has `what` at a node."""
     fix = "Use only assignments, the allowed array functions, lax.scan and a last return."
     source = Source(FILE, getattr(node, "lineno", 1))
     return GateError("refused", f"a formula may not have {what}.", fix, source)

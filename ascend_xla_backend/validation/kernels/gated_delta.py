@@ -31,6 +31,8 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class Sizes:
+    """The shape of a problem, and how it is split into chunks and blocks."""
+
     sequences: int
     tokens: int  # in each
     key_heads: int
