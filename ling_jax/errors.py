@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ling_common.errors import UserError
 from sharding import ShardingError
 
 
-class LingError(ValueError):
+class LingError(UserError):
     """A checkpoint, option or prompt that cannot be used. Its message says why, and the fix."""
 
 

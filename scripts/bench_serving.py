@@ -20,7 +20,7 @@ PERCENTILES = (50, 90, 99)
 PLAIN_IDS = 256  # any byte-level vocabulary begins with this many ordinary tokens
 
 
-def _option(text: str, **more: Any) -> Any:
+def _option(text: str, **more: Any) -> typer.models.OptionInfo:
     return typer.Option(help=text, **more)
 
 

@@ -19,10 +19,10 @@ from jax import ShapeDtypeStruct as Shaped
 import ascend_xla_backend as ascend
 from ascend_xla_backend.plotting import new_figure, plain_label
 from ling_jax import LingError
-from ling_jax.checkpoint.write import new_folder, write_json
 from ling_jax.cli.app import run_command
 from ling_jax.cli.display import note
 from ling_jax.engine.limits import pages_for
+from ling_jax.files import new_folder, write_json
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.sparse.api import attend_gathered, index_scores, top_k
 from ling_jax.models.ling3.config import LingConfig

@@ -17,10 +17,10 @@ import typer
 
 from ling_jax import LingError
 from ling_jax.checkpoint.location import find_config
-from ling_jax.checkpoint.write import new_folder, write_json
 from ling_jax.cli import plan as options
 from ling_jax.cli.app import run_command
 from ling_jax.cli.display import note
+from ling_jax.files import new_folder, write_json
 from ling_jax.planner import partitioners, pictures, sweep, trial
 from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.report import JSON_FORMAT, format_bytes, table
@@ -30,7 +30,7 @@ Limits = tuple[float, float]  # on the time per token, and to the first
 Trials = dict[Layout, trial.Trial]
 
 
-def _option(text: str) -> Any:
+def _option(text: str) -> typer.models.OptionInfo:
     return typer.Option(help=text)
 
 

@@ -22,6 +22,7 @@ import typer
 from demo_tasks import training_conversation
 from flax import nnx
 from jax import Array
+from pydantic import JsonValue
 from tokenizers import Tokenizer
 
 import ling_jax
@@ -37,7 +38,7 @@ END, PAD = "<|role_end|>", "<|endoftext|>"
 _TAGGED = ("think", "tool_call", "tool_response", "arg_key", "arg_value")
 REPLY_TAGS = sorted(f"<{slash}{name}>" for name in _TAGGED for slash in ("", "/"))
 _RENDERER = jinja2.Template(TEMPLATE, trim_blocks=True, lstrip_blocks=True)
-CONFIG: dict[str, Any] = {
+CONFIG: dict[str, JsonValue] = {
     "architectures": ["BailingMoeV3ForCausalLM"],
     "model_type": "bailing_hybrid",
     "torch_dtype": "bfloat16",
@@ -167,7 +168,9 @@ def learning_rate(step: int, progress: float) -> float:
 def make_optimiser() -> optax.GradientTransformation:
     """Muon for the hidden matrices, and Adam for the rest."""
 
-    def matrix_axes(path: Any, x: Array) -> Any:
+    def matrix_axes(
+        path: jax.tree_util.KeyPath[Any], x: Array
+    ) -> optax.contrib.MuonDimensionNumbers | None:
         name = jax.tree_util.keystr(path)
         hidden = x.ndim > 1 and not re.search("conv1d|embed_tokens|lm_head|'gate'", name)
         return optax.contrib.MuonDimensionNumbers(x.ndim - 1, x.ndim - 2) if hidden else None
@@ -188,9 +191,9 @@ def train(model: CausalLM, tokenizer: Tokenizer, steps: int, minutes: float, see
 
     @jax.jit
     def update(
-        state: Any, moments: Any, ids: Array, written: Array, rate: float
-    ) -> tuple[Any, ...]:
-        def objective(state: Any) -> tuple[Array, tuple[Array, Array]]:
+        state: optax.Params, moments: optax.OptState, ids: Array, written: Array, rate: float
+    ) -> tuple[optax.Params, optax.OptState, tuple[Array, Array]]:
+        def objective(state: optax.Params) -> tuple[Array, tuple[Array, Array]]:
             main, mtp = losses(nnx.merge(graph, state), ids, written)
             return main + MTP_WEIGHT * mtp, (main, mtp)
 

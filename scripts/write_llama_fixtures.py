@@ -13,7 +13,7 @@ import torch
 import transformers
 import typer
 
-from ling_jax.checkpoint.write import new_folder
+from ling_jax.files import new_folder
 
 REPLY = 24  # tokens
 _SMALL: dict[str, Any] = {"vocab_size": 128, "hidden_size": 48, "intermediate_size": 64}

@@ -2,8 +2,8 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import jax
 import numpy as np
@@ -67,7 +67,7 @@ def to_host(x: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(x, tiled=True)
 
 
-def _mesh(devices: list[Any], layout: Layout) -> Mesh:
+def _mesh(devices: Sequence[jax.Device] | Sequence[Sequence[jax.Device]], layout: Layout) -> Mesh:
     abstract = abstract_mesh(layout)
     return Mesh(np.reshape(devices, abstract.axis_sizes), abstract.axis_names, abstract.axis_types)
 

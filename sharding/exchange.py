@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from sharding.layout import Layout
 # From tokens [tokens, embed] and which are real, to each one's distinct experts and their weights,
 # both [tokens, k]. An id equal to the number of experts chooses none.
 Router = Callable[[Array, Array], tuple[Array, Array]]
+_Rows = tuple[Array, Array]  # tokens, and the id of the expert for each
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _by_all_to_all(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _dispatch(ranks: Group, x: Array, ids: Array) -> tuple[Array, Array]:
+def _dispatch(ranks: Group, x: Array, ids: Array) -> _Rows:
     """Exchanges rows and their experts' ids. An id rides behind its row, to save a collective."""
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
     rows = ranks.all_to_all(jnp.column_stack([bits, ids.astype(bits.dtype)]))
@@ -109,7 +109,7 @@ def _dispatch(ranks: Group, x: Array, ids: Array) -> tuple[Array, Array]:
 
 
 @_dispatch.defjvp
-def _dispatch_jvp(ranks: Group, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _dispatch_jvp(ranks: Group, primals: _Rows, tangents: _Rows) -> tuple[_Rows, _Rows]:
     """JAX would take the derivative through the bits to be zero."""
     x_tangent, ids_tangent = tangents
     return _dispatch(ranks, *primals), (ranks.all_to_all(x_tangent), ids_tangent)

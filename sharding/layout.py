@@ -208,7 +208,7 @@ def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) ->
                 yield layout
 
 
-def _setting(part: str) -> tuple[str, Any]:
+def _setting(part: str) -> tuple[str, int | str | None]:
     key, _, value = (text.strip() for text in part.partition("="))
     key = key.lower().replace("-", "_")
     if key in DEGREES and value:

@@ -14,11 +14,12 @@ from jax.sharding import NamedSharding
 from sharding.devices import compiler_options
 from sharding.partitioning import Partitioning
 
+Specs = Any  # a pytree of PartitionSpec
 Function = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
 def partition(
-    function: Function, partitioning: Partitioning, weight_specs: Any, cache_specs: Any
+    function: Function, partitioning: Partitioning, weight_specs: Specs, cache_specs: Specs
 ) -> Function:
     """Returns `function` over whole arrays, by the layout's partitioner. It is not yet jitted."""
     if partitioning.layout.devices == 1:
@@ -38,8 +39,8 @@ def partition(
 
 
 def jit_partitioned(
-    function: Function, partitioning: Partitioning, weight_specs: Any, cache_specs: Any
-) -> Any:
+    function: Function, partitioning: Partitioning, weight_specs: Specs, cache_specs: Specs
+) -> jax.stages.Wrapped:
     """Partitions and jits `function`. Its caches are donated."""
     options: dict[str, Any] = {"compiler_options": compiler_options(partitioning.mesh)}
     if partitioning.is_auto and (mesh := partitioning.mesh):

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import JsonValue
+
 Schema = Mapping[str, Any]
 MAX_ALTERNATIVES = 1024  # expansion stops here, so that no schema can stall the engine
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
@@ -32,7 +34,7 @@ def listed(schema: Any, key: str) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 
-def type_of(value: Any) -> str:
+def type_of(value: JsonValue) -> str:
     """Returns the JSON Schema type of a value. Integers count as numbers."""
     return _TYPES.get(type(value), "number")
 

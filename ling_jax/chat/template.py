@@ -10,6 +10,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import JsonValue
 
 from ling_jax.chat.messages import Message, Tool, check_tools, normalise_messages
 from ling_jax.errors import LingError
@@ -101,7 +102,7 @@ class ChatTemplate:
         return self.render(marked(checked), marked(tools), **options).split(separator)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: JsonValue, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own filter, this keeps key order and escapes neither HTML nor Unicode."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 

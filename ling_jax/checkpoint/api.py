@@ -5,20 +5,21 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.location import ASSET_FILES, find_config, locate
 from ling_jax.checkpoint.memory import check_memory
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.stored import DTYPES
-from ling_jax.checkpoint.write import Parts, as_published, new_folder, write_json, write_weights
+from ling_jax.checkpoint.write import Parts, as_published, write_weights
 from ling_jax.errors import LingError, as_ling_errors
+from ling_jax.files import JsonObject, new_folder, write_json
 from ling_jax.kernels.backend import check_backend, dtype_name, resolve_backend
 from ling_jax.kernels.weight import Weight
 from ling_jax.models.abstract import abstract_model, extents
@@ -37,7 +38,7 @@ PathLike = str | os.PathLike[str]
 @as_ling_errors()
 def load_model(
     model: PathLike | None = None,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     backend: str = "xla",
     layout: str | Layout | None = None,
 ) -> CausalLM:
@@ -61,10 +62,10 @@ def load_model(
 
 @as_ling_errors()
 def create_model(
-    config: PathLike | Mapping[str, Any],
+    config: PathLike | JsonObject,
     *,
     rngs: nnx.Rngs,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     layout: str | Layout | None = None,
 ) -> CausalLM:
     """Creates a model with fresh float32 parameters, on the xla backend.
@@ -97,7 +98,7 @@ def create_model(
     return model
 
 
-def save_model(model: CausalLM, folder: PathLike, *, dtype: Any = None) -> None:
+def save_model(model: CausalLM, folder: PathLike, *, dtype: DTypeLike | None = None) -> None:
     """Writes a new checkpoint in the published layout, which `LLM` and transformers can load.
 
     The tokenizer and chat template go with it, if the model came from a folder that has them.
@@ -129,7 +130,7 @@ def save_model(model: CausalLM, folder: PathLike, *, dtype: Any = None) -> None:
 
 
 def _abstract_on_devices(
-    config: ModelConfig, backend: str, dtype: Any, layout: str | Layout | None
+    config: ModelConfig, backend: str, dtype: DTypeLike, layout: str | Layout | None
 ) -> CausalLM:
     check_backend(backend)
     parsed = parse_layout(layout)

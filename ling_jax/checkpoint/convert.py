@@ -21,9 +21,9 @@ from ling_jax.checkpoint.quantise import FORMAT, resolve_width
 from ling_jax.checkpoint.shards import INDEX_FILE
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import common_packing, read_parameter, stored_dtype, stored_tensors
-from ling_jax.checkpoint.write import new_folder, write_json, write_weights
+from ling_jax.checkpoint.write import write_weights
 from ling_jax.errors import LingError
-from ling_jax.files import read_json_object
+from ling_jax.files import new_folder, read_json_object, write_json
 from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import OWN_QUANTISATION

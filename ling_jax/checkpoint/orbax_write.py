@@ -11,8 +11,8 @@ import jax
 import orbax.checkpoint as ocp
 
 from ling_jax.checkpoint.orbax_read import ARRAYS_FOLDER, FORMAT, MANIFEST_FILE
-from ling_jax.checkpoint.write import write_json
 from ling_jax.errors import LingError
+from ling_jax.files import write_json
 from ling_jax.models.causal_lm import CausalLM
 
 CHUNK_BYTES = 2**20  # small, so that a rank of any layout reads little more than its slice

@@ -4,43 +4,16 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from ling_jax.checkpoint.formats import QUANTISATIONS, Block, Quantisation
 from ling_jax.checkpoint.stored import DTYPES, FLOATS, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
 from ling_jax.kernels.weight import Format, Weight, values_in_element
 
-Block = tuple[int, int]  # the outputs and the inputs that share one scale
-
-
-class _Storage(NamedTuple):
-    """How a format names and types its two tensors. The first type of each is the published one."""
-
-    data_suffix: str
-    data_dtypes: tuple[str, ...]
-    scale_suffix: str
-    scale_dtypes: tuple[str, ...]
-
-    def matches(self, name: str, data: StoredTensor, scales: StoredTensor) -> bool:
-        """Returns whether these tensors hold the matrix called `name` in this format."""
-        return (
-            data.name == name + self.data_suffix
-            and data.dtype in self.data_dtypes
-            and scales.name == name + self.scale_suffix
-            and scales.dtype in self.scale_dtypes
-        )
-
-
-_STORAGE: dict[Format, _Storage] = {
-    "fp8": _Storage("", ("F8_E4M3",), "_scale_inv", ("F32", "BF16", "F16", "F8_E8M0", "U8")),
-    "mxfp4": _Storage("", ("U8", "I8"), "_scale_inv", ("U8", "F8_E8M0")),
-    "int8": _Storage("", ("I8",), "_scale", ("BF16", "F16", "F32")),
-    "int4": _Storage("_packed", ("I32",), "_scale", ("BF16", "F16", "F32")),
-}
 _UNSUPPORTED = ("_zero_point", "_g_idx")
 
 
@@ -177,9 +150,7 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
         data = tensors.get(f"{name}_packed") or tensors.get(name)
         if data is None:
             continue
-        formats = [
-            format for format, storage in _STORAGE.items() if storage.matches(name, data, scales)
-        ]
+        formats = [x.format for x in QUANTISATIONS.values() if _holds(x, name, data, scales)]
         if not formats or min(len(data.shape), len(scales.shape)) < 2:
             raise LingError(
                 f"{data.where} is {data.dtype}{list(data.shape)}, with scales of "
@@ -189,16 +160,26 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
         yield name, formats[0], data, scales
 
 
+def _holds(storage: Quantisation, name: str, data: StoredTensor, scales: StoredTensor) -> bool:
+    """Returns whether two tensors hold the matrix called `name` in this format."""
+    return (
+        data.name == name + storage.data_suffix
+        and data.dtype in storage.data_dtypes
+        and scales.name == name + storage.scale_suffix
+        and scales.dtype in storage.scale_dtypes
+    )
+
+
 def published_suffixes(format: Format) -> list[str]:
     """Returns what a format's tensors add to a matrix's name. INT4 also stores the shape."""
-    storage = _STORAGE[format]
+    storage = QUANTISATIONS[format]
     suffixes = [storage.data_suffix, storage.scale_suffix]
     return [*suffixes, "_shape"] if format == "int4" else suffixes
 
 
 def publish(format: Format, data: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
     """Returns packed bytes and their scales as the published arrays, by name suffix."""
-    dtype = DTYPES[_STORAGE[format].data_dtypes[0]]
+    dtype = DTYPES[QUANTISATIONS[format].data_dtypes[0]]
     *stack, outputs, width = data.shape
     shape = np.tile(np.array([outputs, 2 * width], np.int64), (*stack, 1))
     parts = np.ascontiguousarray(data).view(dtype), np.ascontiguousarray(scales), shape

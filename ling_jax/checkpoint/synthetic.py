@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ling_jax.checkpoint.names import Parameter
-from ling_jax.checkpoint.write import as_published, new_folder, write_json, write_weights
+from ling_jax.checkpoint.write import as_published, write_weights
+from ling_jax.files import JsonObject, new_folder, write_json
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.registry import parse_config
 from ling_jax.modules.parameters import fan_in_uniform
 
 
 def write_random_checkpoint(
-    config: Mapping[str, Any], path: Path, seed: int = 0, shard_bytes: int = 2**29
+    config: JsonObject, path: Path, seed: int = 0, shard_bytes: int = 2**29
 ) -> None:
     """Draws each parameter as its module would, with about one shard in memory at a time."""
     model = abstract_model(parse_config(config))

@@ -82,7 +82,10 @@ def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | Non
 
 
 def _describe_packed(
-    weight: Weight, packed: PackedTensor, local_shape: tuple[int, ...], shaped: Callable[..., Any]
+    weight: Weight,
+    packed: PackedTensor,
+    local_shape: tuple[int, ...],
+    shaped: Callable[..., jax.ShapeDtypeStruct],
 ) -> Weight:
     """Returns the shapes of a quantised weight's data and scales.
 
@@ -134,7 +137,9 @@ def _on_devices(
     return jax.tree.unflatten(structure, arrays)
 
 
-def _read(described: Any, stored: list[StoredTensor], index: Index) -> list[np.ndarray]:
+def _read(
+    described: Weight | jax.ShapeDtypeStruct, stored: list[StoredTensor], index: Index
+) -> list[np.ndarray]:
     """Reads one device's slice of each of a parameter's arrays."""
     weight = described if isinstance(described, Weight) else Weight(described)
     arrays = [

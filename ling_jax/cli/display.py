@@ -9,6 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+from pydantic import JsonValue
+
 from ling_jax.chat.reply import Text
 from ling_jax.errors import LingError
 from ling_jax.llm.outputs import Output, Stream
@@ -50,7 +52,7 @@ def write_json(value: Any) -> None:
 
 
 def show_reply(
-    stream: Stream, params: SamplingParams, output_format: OutputFormat, reply_id: Any = None
+    stream: Stream, params: SamplingParams, output_format: OutputFormat, reply_id: JsonValue = None
 ) -> Output:
     """Runs a reply to its end, writes it in the chosen format, and returns it."""
     if output_format == "text":

@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import JsonValue
+
 from ling_jax.chat.messages import Message, Tool, check_tools
 from ling_jax.errors import LingError
 from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
@@ -24,7 +26,7 @@ class Job:
     prompt: Prompt
     params: SamplingParams
     origin: str = ""  # the file and line that it came from
-    id: Any = None
+    id: JsonValue = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Holds the help texts and helpers that several subcommands share."""
 
-from typing import Any
+from collections.abc import Callable
 
 import typer
+from typer.models import OptionInfo
 
 QUANTIZE_HELP = "int8 or int4: quantise the float matrices as they are read."
 CHECKPOINT_HELP = "A checkpoint's folder or hub id. By default, the bundled demo model."
@@ -12,7 +13,7 @@ LAYOUT_HELP = "a2, a3, or degrees such as dp=2,tp=4,ep=8 or tp=8,cp=8."
 ROPE_HELP = 'Replaces the config\'s RoPE scaling, as in {"rope_type":"yarn","factor":4}.'
 
 
-def panel(title: str) -> Any:
+def panel(title: str) -> Callable[..., OptionInfo]:
     """Returns a function that makes options, which --help lists under `title`."""
     return lambda help, *names, **more: typer.Option(
         *names, help=help, rich_help_panel=title, **more

@@ -86,7 +86,7 @@ def _last(x: Array, rows: Rows) -> Array:
     return jnp.where(rows.lengths[:, None] > 0, x[rows.starts + rows.lengths - 1], 0)
 
 
-def weights_of(model: CausalLM) -> list[Any]:
+def weights_of(model: CausalLM) -> list[Array]:
     """Returns the model's arrays as a flat list, which is how a step takes them."""
     return jax.tree.leaves(nnx.state(model))
 
@@ -96,14 +96,16 @@ def on_each_rank(model: CausalLM, function: StepFunction) -> spmd.Function:
     return spmd.partition(*_for_partitioner(model, function, drafts=0))
 
 
-def jit_on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -> Any:
+def jit_on_each_rank(
+    model: CausalLM, function: StepFunction, drafts: int = 0
+) -> jax.stages.Wrapped:
     """Jits `on_each_rank`, for caches that were sized for `drafts`. They are donated."""
     return spmd.jit_partitioned(*_for_partitioner(model, function, drafts))
 
 
 def _for_partitioner(
     model: CausalLM, function: StepFunction, drafts: int
-) -> tuple[spmd.Function, Partitioning, Any, Any]:
+) -> tuple[spmd.Function, Partitioning, spmd.Specs, spmd.Specs]:
     """Returns one rank's function, the partitioning, and the weights' and caches' specs."""
     graph, state = nnx.split(model)
     structure = jax.tree.structure(state)

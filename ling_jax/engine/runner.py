@@ -53,7 +53,7 @@ class Runner:
         self._replicas = limits.replicas
         self._table_width = -(-limits.max_model_len // size.page_size)
         self._weights = programs.weights_of(model)
-        self._programs: dict[programs.StepFunction, Any] = {}
+        self._programs: dict[programs.StepFunction, jax.stages.Wrapped] = {}
         self._copy = partial(programs.copy, drafts=size.drafts)
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0

@@ -6,12 +6,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 import ascend_xla_backend as ascend
 from ling_jax.chat.messages import Message, Tool
 from ling_jax.checkpoint.quantise import resolve_width
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
+from ling_jax.files import JsonObject
 from ling_jax.kernels.backend import check_backend, dtype_name
 from ling_jax.llm import loading, options
 from ling_jax.llm.outputs import Output, Stream
@@ -54,13 +56,13 @@ class LLM:
         self,
         model: str | os.PathLike[str] | None = None,
         backend: str = "auto",
-        dtype: Any = "bfloat16",
+        dtype: DTypeLike = "bfloat16",
         layout: str | Layout | None = None,
         *,
         quantize: str | None = None,
         chip: str | ascend.Chip | None = None,
         max_model_len: int | None = None,
-        rope_scaling: Mapping[str, Any] | str | None = None,
+        rope_scaling: JsonObject | str | None = None,
         max_num_seqs: int = 16,
         prefill_chunk: int = 512,
         drafts: int = 0,

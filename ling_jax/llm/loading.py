@@ -1,10 +1,8 @@
 """The stages in which an `LLM` opens a checkpoint. The cheap ones, which can refuse, come first."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import ascend_xla_backend as ascend
 from ling_jax.checkpoint.assets import Assets, read_assets
@@ -13,6 +11,7 @@ from ling_jax.checkpoint.location import Location, locate
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.limits import Limits, sequence_bytes, size_caches
+from ling_jax.files import JsonObject
 from ling_jax.kernels.backend import resolve_backend
 from ling_jax.llm.options import check_drafts
 from ling_jax.llm.prompts import PromptEncoder
@@ -35,7 +34,7 @@ class Checkpoint:
 
 
 def read_checkpoint(
-    model: str | os.PathLike[str] | None, rope_scaling: Mapping[str, Any] | str | None
+    model: str | os.PathLike[str] | None, rope_scaling: JsonObject | str | None
 ) -> Checkpoint:
     location = locate(model)
     config = read_config(location.folder / "config.json", rope_scaling)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
 from ling_jax.models.registry import family_of
 from ling_jax.modules.base import configure, extents_of
-from ling_jax.modules.parameters import counting_rngs
+from ling_jax.modules.parameters import State, counting_rngs
 from sharding.layout import Extent, Layout
 from sharding.partitioning import Partitioning
 
@@ -52,8 +51,8 @@ def extents(config: ModelConfig) -> tuple[Extent, ...]:
 @lru_cache(maxsize=8)
 def _traced(
     build: Callable[..., CausalLM], config: ModelConfig
-) -> tuple[nnx.GraphDef[CausalLM], nnx.State[Any, Any]]:
-    def split() -> Any:
+) -> tuple[nnx.GraphDef[CausalLM], State]:
+    def split() -> tuple[nnx.GraphDef[CausalLM], *tuple[State, ...]]:
         return nnx.split(build(config, rngs=counting_rngs(nnx.Rngs(0))), nnx.Param, ...)
 
     graph, parameters, others = jax.eval_shape(split)

@@ -26,7 +26,7 @@ from ling_jax.modules.cache import (
     cache_shapes,
     empty_local_caches,
 )
-from ling_jax.modules.parameters import weight_specs
+from ling_jax.modules.parameters import State, weight_specs
 from ling_jax.modules.step import Step, dense_step
 from sharding.spmd import partition
 
@@ -170,7 +170,7 @@ class CausalLM(Module):
 
 @partial(jax.jit, static_argnums=0)  # so that layers of a kind share one trace and lowering
 def _forward_layer(
-    graph: nnx.GraphDef[Layer], state: nnx.State[Any, Any], x: Array, step: Step, cache: Caches
+    graph: nnx.GraphDef[Layer], state: State, x: Array, step: Step, cache: Caches
 ) -> tuple[Array, Caches]:
     return nnx.merge(graph, state).forward(x, step, cache)
 
@@ -179,14 +179,16 @@ def _forward_layer(
 def _run_partitioned(
     method: Callable[..., Array],
     graph: nnx.GraphDef[CausalLM],
-    state: nnx.State[Any, Any],
+    state: State,
     arrays: Sequence[Array],
 ) -> Array:
     """Runs `method(model, *arrays)` on every rank, with the batch dealt out among the replicas."""
     partitioning = nnx.merge(graph, state).partitioning
     weights, structure = jax.tree.flatten(state)
 
-    def on_rank(weights: list[Array], no_caches: tuple[()], arrays: Any) -> tuple[Array, Any]:
+    def on_rank(
+        weights: list[Array], no_caches: tuple[()], arrays: list[Array]
+    ) -> tuple[Array, tuple[()]]:
         model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
         return method(model, *arrays), no_caches
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
+from pydantic import JsonValue
+
 from ling_jax.errors import LingError
-from ling_jax.files import parse_json
+from ling_jax.files import JsonObject, parse_json
 from ling_jax.models.keys import ConfigKeys, is_whole
 from ling_jax.modules.rope import LinearScaling, Llama3Scaling, Scaling, Yarn
 
@@ -40,7 +42,7 @@ class ModelConfig:
     fp8_block: tuple[int, int]
     num_nextn_predict_layers: int = 0
     family: str = ""
-    source: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    source: JsonObject = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def yarn(self) -> Yarn | None:
@@ -85,9 +87,7 @@ def common_fields(
     }
 
 
-def with_rope_scaling(
-    raw: Mapping[str, Any], scaling: Mapping[str, Any] | str | None
-) -> Mapping[str, Any]:
+def with_rope_scaling(raw: JsonObject, scaling: JsonObject | str | None) -> JsonObject:
     """Puts the user's `rope_scaling`, an object or its JSON, in place of a config's own."""
     if scaling is None:
         return raw
@@ -102,7 +102,7 @@ def with_rope_scaling(
     return {**raw, "rope_scaling": {**theta, **given}}
 
 
-def _gives_theta(rope: object) -> TypeGuard[dict[str, Any]]:
+def _gives_theta(rope: JsonValue) -> TypeGuard[dict[str, JsonValue]]:
     return isinstance(rope, dict) and "rope_theta" in rope
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ling_jax.chat.format import ChatFormat
+from ling_jax.files import JsonObject
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
 from ling_jax.models.keys import ConfigKeys
@@ -69,7 +70,7 @@ class Preset:
     yarn_note: str | None = None
 
 
-def _two_layers(raw: Mapping[str, Any], ranks: int) -> Mapping[str, Any]:
+def _two_layers(raw: JsonObject, ranks: int) -> JsonObject:
     return {**raw, "num_hidden_layers": 2}
 
 
@@ -94,4 +95,4 @@ class Family:
     tensors: TensorNames = field(default_factory=TensorNames)
     chat_format: ChatFormat = field(default_factory=ChatFormat)
     presets: Mapping[str, Preset] = field(default_factory=dict)
-    shrink: Callable[[Mapping[str, Any], int], Mapping[str, Any]] = _two_layers
+    shrink: Callable[[JsonObject, int], JsonObject] = _two_layers

@@ -6,16 +6,16 @@ packages. A checkpoint only ever names a family: none of its own code is run.
 
 import json
 import pkgutil
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+
+from pydantic import JsonValue
 
 from ling_jax.errors import LingError
-from ling_jax.files import read_json_object
+from ling_jax.files import JsonObject, read_json_object
 from ling_jax.models.config import ModelConfig, with_rope_scaling
 from ling_jax.models.family import Family, Preset
 from ling_jax.models.keys import ConfigKeys
@@ -65,12 +65,12 @@ def presets() -> dict[str, Preset]:
     return {name: x for family in _families().values() for name, x in family.presets.items()}
 
 
-def read_config(path: Path, rope_scaling: Mapping[str, Any] | str | None = None) -> ModelConfig:
+def read_config(path: Path, rope_scaling: JsonObject | str | None = None) -> ModelConfig:
     """Reads a config.json. `rope_scaling`, an object or its JSON, replaces the file's own."""
     return parse_config(with_rope_scaling(read_json_object(path), rope_scaling), str(path))
 
 
-def parse_config(raw: Mapping[str, Any], origin: str = "config.json") -> ModelConfig:
+def parse_config(raw: JsonObject, origin: str = "config.json") -> ModelConfig:
     """Has a config read by its family, which checks every value that matters."""
     family = _find_family(raw.get("architectures"), origin)
     config = family.parse_config(ConfigKeys(raw, origin))
@@ -81,7 +81,7 @@ def _owner(architecture: object) -> Family | None:
     return next((x for x in _families().values() if architecture in x.architectures), None)
 
 
-def _find_family(architectures: Any, origin: str) -> Family:
+def _find_family(architectures: JsonValue, origin: str) -> Family:
     names = architectures if isinstance(architectures, list) else []
     if not any(map(_owner, names)):
         _load_entry_points(names)
@@ -95,7 +95,7 @@ def _find_family(architectures: Any, origin: str) -> Family:
     )
 
 
-def _load_entry_points(architectures: list[Any]) -> None:
+def _load_entry_points(architectures: list[JsonValue]) -> None:
     """An entry point is named after its architecture, so no other package's code is imported."""
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         if entry.name not in architectures:

@@ -13,6 +13,7 @@ from ling_jax.kernels.weight import Format, Weight
 from sharding.partitioning import Partitioning
 
 Axis = tuple[str | None, int]  # a logical name, or None for an axis that is never split, and a size
+State = nnx.State[Any, Any]  # Flax gives a state's keys and leaves no narrower type
 Width = Literal["int8", "int4"]
 
 
@@ -119,7 +120,7 @@ def axes_of(variable: nnx.Variable[Any]) -> tuple[str | None, ...]:
     return tuple(variable.get_metadata().get("axes", unnamed))
 
 
-def weight_specs(state: nnx.State[Any, Any], partitioning: Partitioning) -> list[PartitionSpec]:
+def weight_specs(state: State, partitioning: Partitioning) -> list[PartitionSpec]:
     """Returns the partition spec of each leaf of a model's state, in order."""
     variables = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable))
     return [partitioning.spec(axes_of(x)) for x in variables for _ in jax.tree.leaves(x)]

@@ -1,9 +1,9 @@
 """Counts the memory that weights take in the formats of the official releases."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ling_jax.checkpoint.formats import FP8, INT4, MXFP4, Quantisation
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import Parameter
 from ling_jax.models.causal_lm import CausalLM
@@ -11,33 +11,21 @@ from sharding.layout import Extent
 
 
 @dataclass(frozen=True)
-class Packing:
-    """A quantisation that stores values of `bits`, with a scale for each block [out, in]."""
-
-    bits: int
-    block: tuple[int, int]
-    scale_bytes: int
-
-
-@dataclass(frozen=True)
 class WeightFormat:
     """How a release packs the matrices that its family quantises. None leaves them in bfloat16."""
 
     name: str
-    experts: Packing | None = None
-    projections: Packing | None = None
+    experts: Quantisation | None = None
+    projections: Quantisation | None = None
 
 
-_BLOCK_FP8 = Packing(8, (128, 128), 4)
-_INT4 = Packing(4, (1, 32), 2)
-_MXFP4 = Packing(4, (1, 32), 1)
 FORMATS = {
     weight_format.name: weight_format
     for weight_format in (
         WeightFormat("bfloat16"),
-        WeightFormat("fp8", _BLOCK_FP8, _BLOCK_FP8),
-        WeightFormat("int4", _INT4, _INT4),
-        WeightFormat("fp4", _MXFP4, _BLOCK_FP8),
+        WeightFormat("fp8", FP8, FP8),
+        WeightFormat("int4", INT4, INT4),
+        WeightFormat("fp4", MXFP4, FP8),
     )
 }
 
@@ -46,10 +34,7 @@ def packed_bytes(parameter: Parameter, model: CausalLM, weight_format: WeightFor
     """Returns a parameter's bytes on one rank. A block that ranks share has its scale on each."""
     if not (packing := _packing(parameter, model, weight_format)):
         return rank_bytes(parameter.array)
-    shape = parameter.array.sharding.shard_shape(parameter.shape)
-    blocks = (-(-size // side) for size, side in zip(shape[-2:], packing.block, strict=True))
-    scales = math.prod((*shape[:-2], *blocks))
-    return math.prod(shape) * packing.bits // 8 + scales * packing.scale_bytes
+    return packing.published_bytes(parameter.array.sharding.shard_shape(parameter.shape))
 
 
 def block_extents(extents: Sequence[Extent], weight_format: WeightFormat) -> list[Extent]:
@@ -61,7 +46,9 @@ def block_extents(extents: Sequence[Extent], weight_format: WeightFormat) -> lis
     return [Extent(x.axis, -(-x.count // side), things) for x in extents if x.axis == "expert_mlp"]
 
 
-def _packing(parameter: Parameter, model: CausalLM, weight_format: WeightFormat) -> Packing | None:
+def _packing(
+    parameter: Parameter, model: CausalLM, weight_format: WeightFormat
+) -> Quantisation | None:
     """Returns a parameter's quantisation, if any. The embedding and the head never have one."""
     if not parameter.usage or "vocab" in parameter.axes:
         return None

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
-from typing import Any, Literal
+from typing import Literal
 
-from jax.extend import core
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Literal as JaxprLiteral
+from jax.typing import ArrayLike
 
-from ascend_xla_backend.jax_internals import open_jaxpr, scan_counts
+from ascend_xla_backend.jax_internals import type_of
+from ascend_xla_backend.jax_types import JaxprLike
+from ascend_xla_backend.jaxprs import evaluate, inputs_of, split_scan
 from ling_jax.errors import LingError
 
 # Weights and caches are persistent: they outlive the step. An index depends only on the ragged
@@ -25,7 +29,7 @@ class Value:
     size: int  # in bytes
     role: Role
     origin: "Origin | None" = None  # set only for an index that is computed
-    constant: Any = None
+    constant: ArrayLike | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Origin:
     With no equation, it is the slice of its one input that a loop's middle iteration takes.
     """
 
-    equation: Any
+    equation: JaxprEqn | None
     inputs: tuple[Value, ...]
     number: int = 0
 
@@ -44,7 +48,7 @@ class Origin:
 class Call:
     """An operation of `ling_jax.kernels`: a jitted function that launches kernels."""
 
-    equation: Any
+    equation: JaxprEqn
     inputs: tuple[Value, ...]
 
 
@@ -52,7 +56,7 @@ class Call:
 class Node:
     """One equation of the jaxpr, with the values that it reads and writes."""
 
-    equation: Any
+    equation: JaxprEqn
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     scope: str  # the named scopes that it was traced in, joined by slashes
@@ -65,12 +69,13 @@ class Node:
         return self.equation.primitive.name
 
 
-def size_of(aval: Any) -> int:
-    """Returns the bytes of an abstract value."""
+def size_of(atom: Var | JaxprLiteral) -> int:
+    """Returns the bytes of one of a jaxpr's values."""
+    aval = type_of(atom)
     return math.prod(aval.shape) * aval.dtype.itemsize
 
 
-def flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+def flatten(jaxpr: JaxprLike, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
     """Returns a jaxpr's operations in order, and its results.
 
     Views, and arithmetic on indices, are free and so are left out.
@@ -81,50 +86,47 @@ def flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Node], list[Value
 
 
 def _inline(
-    closed: Any, inputs: Sequence[Value], scope: str, call: Call | None, nodes: list[Node]
+    closed: JaxprLike, inputs: Sequence[Value], scope: str, call: Call | None, nodes: list[Node]
 ) -> list[Value]:
     """Appends the operations of a jaxpr to `nodes`, and returns its results."""
-    jaxpr, constants = open_jaxpr(closed)
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    for x, constant in zip_longest(jaxpr.constvars, constants):
-        values[x] = Value(size_of(x.aval), "index", constant=constant)
 
-    def read(atoms: Sequence[Any]) -> tuple[Value, ...]:
-        return tuple(
-            Value(0, "index", constant=x.val) if isinstance(x, core.Literal) else values[x]
-            for x in atoms
-        )
-
-    for equation in jaxpr.eqns:
+    def apply(equation: JaxprEqn, given: list[Value]) -> Sequence[Value]:
         name = equation.primitive.name
         params = equation.params
-        operands = read(equation.invars)
+        operands = tuple(given)
         inside = f"{scope}/{equation.source_info.name_stack}"
-        results: Sequence[Value]
         if name in _VIEWS:
-            results = operands
-        elif name == "jit":
-            results = _inline(params["jaxpr"], operands, inside, Call(equation, operands), nodes)
-        elif all(x.role == "index" for x in operands):
-            results = [
-                Value(size_of(x.aval), "index", Origin(equation, operands, number))
+            return operands
+        if name == "jit":
+            return _inline(params["jaxpr"], operands, inside, Call(equation, operands), nodes)
+        if all(x.role == "index" for x in operands):
+            return [
+                Value(size_of(x), "index", Origin(equation, operands, number))
                 for number, x in enumerate(equation.outvars)
             ]
-        elif name == "custom_jvp_call":
-            results = _inline(params["call_jaxpr"], operands, inside, call, nodes)
-        elif params.get("branches_platforms"):  # the last is for any platform but those named
-            results = _inline(params["branches"][-1], operands[1:], inside, call, nodes)
-        elif name == "scan" and not scan_counts(params, len(operands))[1]:
-            results = _inline_map(Node(equation, operands, (), inside, call), nodes)
-        elif name in ("while", "scan", "cond"):
+        if name == "custom_jvp_call":
+            return _inline(params["call_jaxpr"], operands, inside, call, nodes)
+        if params.get("branches_platforms"):  # the last is for any platform but those named
+            return _inline(params["branches"][-1], operands[1:], inside, call, nodes)
+        if name == "scan" and not split_scan(params, given).carries:
+            return _inline_map(Node(equation, operands, (), inside, call), nodes)
+        if name in ("while", "scan", "cond"):
             raise LingError(
                 f"The planner cannot count the iterations of a `{name}` outside a kernel."
             )
-        else:
-            results = _results(equation, operands)
-            nodes.append(Node(equation, operands, results, inside, call))
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(read(jaxpr.outvars))
+        results = _results(equation, operands)
+        nodes.append(Node(equation, operands, results, inside, call))
+        return results
+
+    # Constants that a traced function closed over may have become its leading inputs.
+    unbound = inputs_of(closed)[: len(inputs_of(closed)) - len(inputs)]
+    arguments = [*(Value(size_of(x), "index") for x in unbound), *inputs]
+    return evaluate(closed, arguments, apply, _constant)
+
+
+def _constant(array: ArrayLike, aval: ShapedArray) -> Value:
+    """A scalar is part of the instruction that uses it, and so takes no memory."""
+    return Value(aval.size * aval.dtype.itemsize if aval.shape else 0, "index", constant=array)
 
 
 def _inline_map(loop: Node, nodes: list[Node]) -> tuple[Value, ...]:
@@ -134,9 +136,7 @@ def _inline_map(loop: Node, nodes: list[Node]) -> tuple[Value, ...]:
     """
     params = loop.equation.params
     trip_count = params["length"]
-    constant_count, _ = scan_counts(params, len(loop.inputs))
-    constants = loop.inputs[:constant_count]
-    scanned = loop.inputs[constant_count:]
+    constants, _, scanned = map(tuple, split_scan(params, list(loop.inputs)))
     slices = tuple(Value(x.size // trip_count, x.role, Origin(None, (x,))) for x in scanned)
     body: list[Node] = []
     body_results = _inline(params["jaxpr"], constants + slices, loop.scope, loop.call, body)
@@ -147,7 +147,7 @@ def _inline_map(loop: Node, nodes: list[Node]) -> tuple[Value, ...]:
     return results
 
 
-def _results(equation: Any, operands: Sequence[Value]) -> tuple[Value, ...]:
+def _results(equation: JaxprEqn, operands: Sequence[Value]) -> tuple[Value, ...]:
     """Returns an equation's results. One that updates a cache in place is persistent too."""
     roles: list[Role] = ["activation"] * len(equation.outvars)
     in_place = equation.params.get("input_output_aliases", ())
@@ -156,4 +156,4 @@ def _results(equation: Any, operands: Sequence[Value]) -> tuple[Value, ...]:
     for operand, result in in_place:
         if operands[operand].role == "persistent":  # caches are donated
             roles[result] = "persistent"
-    return tuple(Value(size_of(x.aval), y) for x, y in zip(equation.outvars, roles, strict=True))
+    return tuple(Value(size_of(x), y) for x, y in zip(equation.outvars, roles, strict=True))

@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
+from ascend_xla_backend.jax_internals import type_of
 from ling_jax.planner.graph import Call, Origin, Value
 from ling_jax.planner.tracing import Batch, Trace
 from sharding import Layout
@@ -25,11 +27,13 @@ class Indices:
         """Rescanned a call's int32 operands, and None for any other or any that is unknown."""
         pairs = zip(call.inputs, call.equation.invars, strict=True)
         return [
-            self._as_array(value, variable.aval) if variable.aval.dtype == np.int32 else None
+            self._as_array(value, type_of(variable))
+            if type_of(variable).dtype == np.int32
+            else None
             for value, variable in pairs
         ]
 
-    def _as_array(self, value: Value, aval: Any) -> np.ndarray | None:
+    def _as_array(self, value: Value, aval: ShapedArray) -> np.ndarray | None:
         found = self._find(value)
         return None if found is None else np.asarray(found, aval.dtype).reshape(aval.shape)
 
@@ -48,7 +52,8 @@ class Indices:
             axes = axis if isinstance(axis, tuple) else (axis,)
             return self._layout.size(set(axes) & set(self._layout.degree_axes("sp"))) - 1
         operands = [
-            self._as_array(x, y.aval) for x, y in zip(origin.inputs, equation.invars, strict=True)
+            self._as_array(x, type_of(y))
+            for x, y in zip(origin.inputs, equation.invars, strict=True)
         ]
         if any(x is None for x in operands):
             return None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import JsonValue
+
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import find_chip
 from ling_jax.checkpoint.location import find_config
@@ -153,7 +155,7 @@ def _check_range(name: str, value: int, most: int, why: str = "", least: int = 1
         raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
 
 
-def _declared_format(quantisation: Any) -> str:
+def _declared_format(quantisation: JsonValue) -> str:
     """Returns the weight format that a config's `quantization_config` describes."""
     if not isinstance(quantisation, dict):
         return "bfloat16"

@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.jax_internals import type_of
 from ling_jax.engine.limits import page_size
 from ling_jax.engine.programs import StepFunction
 from ling_jax.kernels.attention.api import attend
@@ -44,14 +47,14 @@ class _Launches:
     text: str
     chip: ascend.Chip
     known: tuple[bytes | None, ...]  # the int32 operands that control addresses or branches
-    equation: Any = field(compare=False)
+    equation: JaxprEqn = field(compare=False)
 
     def programs(self) -> list[ascend.Program]:
         """Compiles the call, with the known operands as constants."""
         equation = self.equation
-        avals = [variable.aval for variable in equation.invars]
+        avals = [type_of(variable) for variable in equation.invars]
 
-        def call(*unknown: Any) -> Any:
+        def call(*unknown: Array) -> Sequence[Array]:
             operands = (
                 x if data is None else np.frombuffer(data, np.int32).reshape(x.shape)
                 for x, data in zip(unknown, self.known, strict=True)
@@ -116,14 +119,14 @@ class _CallTimer:
 
     def shape(self, number: int) -> tuple[int, ...]:
         """Returns the shape of one of the call's operands."""
-        return tuple(self.call.equation.invars[number].aval.shape)
+        return tuple(type_of(self.call.equation.invars[number]).shape)
 
     def hint(self, name: str) -> int:
         """Returns the amount of some data-dependent work, from the module that declares it."""
         hints = (module.work_hints() for module in modules_in(deployed_model(self.deployment)))
         return next(each[name] for each in hints if name in each)
 
-    def time_us(self, changes: Mapping[int, Any]) -> float:
+    def time_us(self, changes: Mapping[int, np.ndarray | int]) -> float:
         """Returns the call's time, given new values for some operands by their position."""
         equation = self.call.equation
         operands = list(self.operands)
@@ -207,7 +210,7 @@ def _extrapolated(time: Callable[[int], float], size: int, far: int) -> float:
     return time(far) + (time(far) - time(far // 2)) * (size - far) / (far - far // 2)
 
 
-def _name(jitted: Any) -> str:
+def _name(jitted: Callable[..., Array | tuple[Array, ...]]) -> str:
     return str(jitted.__name__)
 
 
@@ -220,7 +223,7 @@ _BY_CONTEXT = {
 }
 
 
-def _text(equation: Any) -> str:
+def _text(equation: JaxprEqn) -> str:
     return _jaxpr_text(equation.params["jaxpr"])
 
 

@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 
 from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.engine import programs
 from ling_jax.engine.limits import page_size
+from ling_jax.files import JsonObject
 from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.config import ModelConfig
 from ling_jax.models.registry import parse_config
@@ -50,7 +51,7 @@ class Compiled:
     refusal: str | None = None
 
 
-def compare_partitioners(raw: Mapping[str, Any], layout: Layout) -> dict[str, Compiled]:
+def compare_partitioners(raw: JsonObject, layout: Layout) -> dict[str, Compiled]:
     """Compiles a small model of this structure on the xla backend. It needs no weights.
 
     Sizes are counted in values, since XLA's CPU compiler runs bfloat16 collectives in float32.
@@ -90,7 +91,7 @@ def _traffic(config: ModelConfig, layout: Layout) -> Iterator[Traffic]:
         hlo = forward.lower(programs.weights_of(model), caches, arguments).compile().as_text()
         counts = Counter[str]()
         values = Counter[str]()
-        for result, kind in _INSTRUCTION.findall(hlo):
+        for result, kind in _INSTRUCTION.findall(hlo or ""):
             shapes = (re.findall(r"\d+", shape) for shape in _SHAPE.findall(result))
             counts[kind] += 1
             values[kind] += sum(math.prod(map(int, shape)) for shape in shapes)

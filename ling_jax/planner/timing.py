@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.jax_internals import type_of
 from ling_jax.engine.programs import StepFunction
 from ling_jax.modules.base import Module, modules_in
 from ling_jax.planner.graph import Value
@@ -153,10 +154,10 @@ def _glue_us(task: Task, chip: ascend.Chip) -> float:
     equation = task.node.equation
     cube_us = 0.0
     if task.node.name == "dot_general":
-        left = equation.invars[0].aval
+        left = type_of(equation.invars[0])
         (contracted, _), _ = equation.params["dimension_numbers"]
-        products = equation.outvars[0].aval.size * math.prod(left.shape[x] for x in contracted)
-        is_wide = any(x.aval.dtype.itemsize > 2 for x in equation.invars)
+        products = type_of(equation.outvars[0]).size * math.prod(left.shape[x] for x in contracted)
+        is_wide = any(type_of(x).dtype.itemsize > 2 for x in equation.invars)
         cube_us = products / (_CUBE_PRODUCTS[4 if is_wide else 2] * chip.groups * chip.clock_mhz)
     groups = min(chip.groups, math.ceil(traffic / _GROUP_BYTES))
     launch_us = chip.speeds.launch_us + groups * chip.speeds.launch_group_us

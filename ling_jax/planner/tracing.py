@@ -1,5 +1,6 @@
 """Traces the real model under a layout, with no devices and no weights."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.jax_types import Shaped
+from ascend_xla_backend.tuning.store import revision
 from ling_jax.checkpoint.weights import describe_weights
 from ling_jax.engine import programs
 from ling_jax.engine.limits import page_size
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.tuned import SHIPPED
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import CacheSize
@@ -71,7 +75,7 @@ def deployed_model(deployment: Deployment) -> CausalLM:
     return model
 
 
-def for_every_replica(x: Any, layout: Layout) -> jax.ShapeDtypeStruct:
+def for_every_replica(x: Shaped, layout: Layout) -> jax.ShapeDtypeStruct:
     """Returns the shape of every replica's x, laid end to end."""
     return jax.ShapeDtypeStruct((layout.dp * x.shape[0], *x.shape[1:]), x.dtype)
 
@@ -79,11 +83,19 @@ def for_every_replica(x: Any, layout: Layout) -> jax.ShapeDtypeStruct:
 def trace(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
     """Returns the tasks of one rank in one run of `program`. Recent traces are cached."""
     # The position is data and not a shape, so one trace serves for every position.
-    return _trace(deployment, program, replace(batch, position=0))
+    return _cached_trace(deployment, program, replace(batch, position=0), revision([SHIPPED]))
 
 
 @lru_cache(maxsize=8)
-def _trace(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
+def _cached_trace(
+    deployment: Deployment, program: programs.StepFunction, batch: Batch, schedules: Hashable
+) -> Trace:
+    """`schedules` is only a key: a trace holds the schedules that were stored when it was made."""
+    return trace_afresh(deployment, program, batch)
+
+
+def trace_afresh(deployment: Deployment, program: programs.StepFunction, batch: Batch) -> Trace:
+    """Returns what `trace` does, but always runs the model's code."""
     model = deployed_model(deployment)
     layout = deployment.layout
     size = CacheSize(batch.rows, batch.rows * batch.pages, page_size(layout))
@@ -103,6 +115,6 @@ def _trace(deployment: Deployment, program: programs.StepFunction, batch: Batch)
         [partitioned] = jaxpr.eqns
         jaxpr = partitioned.params["jaxpr"]
         roles[:0] = ["index"] * (len(jaxpr.invars) - len(roles))  # constants go first
-    inputs = [Value(size_of(x.aval), role) for x, role in zip(jaxpr.invars, roles, strict=True)]
+    inputs = [Value(size_of(x), role) for x, role in zip(jaxpr.invars, roles, strict=True)]
     nodes, results = flatten(jaxpr, inputs)
     return Trace(find_tasks(nodes, results, layout), inputs[-step_leaves:], results)

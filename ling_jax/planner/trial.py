@@ -2,14 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ling_jax.checkpoint.synthetic import write_random_checkpoint
+from ling_jax.files import JsonObject
 from ling_jax.llm import LLM
 from ling_jax.models.registry import family_of, parse_config
 from ling_jax.sampling import SamplingParams
@@ -40,7 +40,7 @@ def make_devices(layouts: Sequence[Layout]) -> None:
     make_mesh(max(layouts, key=lambda layout: layout.devices))
 
 
-def try_layouts(config: Mapping[str, Any], layouts: Sequence[Layout]) -> Iterator[Trial]:
+def try_layouts(config: JsonObject, layouts: Sequence[Layout]) -> Iterator[Trial]:
     """Runs each layout in float32, and compares it with one device."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
@@ -52,7 +52,7 @@ def try_layouts(config: Mapping[str, Any], layouts: Sequence[Layout]) -> Iterato
             yield Trial(layout, float(np.abs(found_logits - logits).max()), found_tokens == tokens)
 
 
-def small_config(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+def small_config(config: JsonObject, ranks: int) -> JsonObject:
     """Returns the config of a small model that so many ranks split as they would this one."""
     plain = {**config, "quantization_config": None, "eos_token_id": None}
     small = family_of(parse_config(plain)).shrink(plain, ranks)

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from ling_jax.llm.prompts import Conversation, Prompt
 from ling_jax.sampling import MAX_LOGPROBS, SamplingParams
@@ -16,7 +16,7 @@ _IGNORED = frozenset(
     "request_id".split()
 )
 # These parameters are not supported, but clients send them with the values that ask for nothing.
-_NEUTRAL: dict[str, Any] = {
+_NEUTRAL: dict[str, JsonValue] = {
     "add_generation_prompt": True,
     "best_of": 1,
     "continue_final_message": False,
@@ -88,7 +88,7 @@ class Body(_Strict):
     def read(cls, given: dict[str, Any]) -> Self:
         """Validates a parsed body. A null is the same as leaving the parameter out."""
 
-        def asks_nothing(key: str, value: Any) -> bool:
+        def asks_nothing(key: str, value: JsonValue) -> bool:
             is_neutral = key not in cls.model_fields and value == _NEUTRAL.get(key)
             return value is None or key in _IGNORED or is_neutral
 

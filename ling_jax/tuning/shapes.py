@@ -6,7 +6,7 @@ from ling_jax.engine import programs
 from ling_jax.engine.limits import pages_for
 from ling_jax.kernels.tuned import wanted_schedules
 from ling_jax.planner.inputs import Deployment
-from ling_jax.planner.tracing import Batch, trace
+from ling_jax.planner.tracing import Batch, trace_afresh
 from ling_jax.tuning.workload import Workload
 from ling_jax.tuning.workloads import WORKLOADS
 
@@ -26,7 +26,7 @@ def workloads_of(
     batches += (Batch(1, n, 0, pages, is_decode=False) for n in prompts)
     with wanted_schedules() as keys:
         for batch in batches:
-            trace(deployment, programs.forward, batch)
+            trace_afresh(deployment, programs.forward, batch)
     for kernel, shape in keys:
         more = {"ranks": deployment.layout.ep} if kernel == "experts" else {}
         yield WORKLOADS[kernel](**shape, **more)

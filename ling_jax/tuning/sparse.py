@@ -32,7 +32,9 @@ def index_scores(
     table = np.arange(tokens * pages, dtype=np.int32).reshape(tokens, pages)
     counts = np.full(tokens, pages * page, np.int32)
 
-    def run(backend: Backend, schedule: Any, q: Array, weights: Array, keys: Array) -> Array:
+    def run(
+        backend: Backend, schedule: ScoreSchedule | None, q: Array, weights: Array, keys: Array
+    ) -> Array:
         held = to_storage(keys), rows, table, counts
         scores: Array = api.index_scores(q, weights, *held, backend, schedule)
         return scores[:, : pages * page]
@@ -80,7 +82,9 @@ def gathered(
     starts: Any = blocks * pool
     counts = np.full(tokens, budget, np.int32)
 
-    def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
+    def run(
+        backend: Backend, schedule: GatherSchedule | None, q: Array, pages: Array
+    ) -> tuple[Array, Array]:
         chosen = to_storage(pages), starts, counts, pool
         return api.attend_gathered(q, *chosen, rank, width**-0.5, backend, schedule)
 

@@ -49,12 +49,14 @@ def _kda(
         q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
         return q, k, v, LOWER_BOUND * jax.nn.sigmoid(3 * g - 3), jax.nn.sigmoid(beta)
 
-    def function(inputs: tuple[Array, ...], state: Array, **schedule: Any) -> Any:
-        options: Any = {"backend": "ascend", "schedule": kda_schedule.KdaSchedule(**schedule)}
+    def function(inputs: tuple[Array, ...], state: Array, **schedule: Any) -> tuple[Array, Array]:
+        chosen = kda_schedule.KdaSchedule(**schedule)
         q, k, v, g, beta = in_range(*inputs)
-        return delta_rule.kda(q, k, v, g, beta, state, None, LOWER_BOUND, **options)
+        return delta_rule.kda(
+            q, k, v, g, beta, state, None, LOWER_BOUND, backend="ascend", schedule=chosen
+        )
 
-    def reference(inputs: tuple[Array, ...], state: Array) -> Any:
+    def reference(inputs: tuple[Array, ...], state: Array) -> tuple[Array, Array]:
         q, k, v, g, beta = in_range(*inputs)
         return recurrence(q, k, v, g, beta, state, jnp.full(batch, time))
 
@@ -86,7 +88,12 @@ def _mla(
     """Returns the workload of multi-head latent attention (MLA) over a paged cache."""
     rows, table = _paged_rows(is_decode, tokens, context, page)
 
-    def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
+    def run(
+        backend: Backend,
+        schedule: attention_schedule.AttentionSchedule | None,
+        q: Array,
+        pages: Array,
+    ) -> tuple[Array, Array]:
         stored = to_storage(pages)
         return attention.attend(q, stored, rows, table, rank, width**-0.5, backend, schedule)
 
@@ -117,7 +124,12 @@ def _gqa(
     """
     rows, table = _paged_rows(is_decode, tokens, context, page)
 
-    def run(backend: Backend, schedule: Any, q: Array, pages: Array) -> Any:
+    def run(
+        backend: Backend,
+        schedule: attention_schedule.AttentionSchedule | None,
+        q: Array,
+        pages: Array,
+    ) -> tuple[Array, Array]:
         return attend_grouped(q, to_storage(pages), rows, table, width**-0.5, backend, schedule)
 
     q: Any = Shaped((tokens, heads, width), dtype)
@@ -149,7 +161,9 @@ def matmul(
 ) -> Workload:
     """Returns the workload of a dense projection."""
 
-    def run(backend: Backend, schedule: Any, x: Array, matrix: Array) -> Array:
+    def run(
+        backend: Backend, schedule: matmul_schedule.MatmulSchedule | None, x: Array, matrix: Array
+    ) -> Array:
         return dense.project(x, _weight(matrix), x.dtype, backend, schedule)
 
     arguments: Any = Shaped((tokens, inputs), dtype), Shaped((outputs, inputs), dtype)
@@ -184,7 +198,13 @@ def experts(
     )
     chosen = np.minimum(drawn, experts).astype(np.int32)
 
-    def run(backend: Backend, schedule: Any, x: Array, weights: Array, *stacks: Array) -> Array:
+    def run(
+        backend: Backend,
+        schedule: matmul_schedule.MatmulSchedule | None,
+        x: Array,
+        weights: Array,
+        *stacks: Array,
+    ) -> Array:
         matrices = tuple(map(_weight, stacks))
         return mix_experts(x, chosen, weights, matrices, None, x.dtype, backend, schedule)
 

@@ -13,7 +13,7 @@ from ling_jax import LLM, LingError
 from ling_jax.checkpoint import convert
 from ling_jax.checkpoint.convert import convert_checkpoint
 from ling_jax.checkpoint.names import parameters
-from ling_jax.checkpoint.write import new_folder
+from ling_jax.files import new_folder
 from sharding import Layout, parse_layout
 from tests.support import DATA, ROOT, edit_json, edit_tensors, small_checkpoint
 

@@ -19,6 +19,7 @@ from ling_jax.tuning.shapes import workloads_of
 from ling_jax.tuning.workloads import WORKLOADS
 from sharding import parse_layout
 from tests.backend.test_export import assert_passes_both_checks, needs_headers
+from tests.support import DATA
 
 ENTRIES = read_store(SHIPPED)
 
@@ -53,6 +54,12 @@ def test_pallas_comes_close_to_the_hand_scheduled_programs(row, chip, workload, 
     [program] = ascend.compile(workload.function, *workload.arguments, target=chip, **schedule)
     [by_hand] = (predict(x).time_us for x in read_rows() if x.id == row)
     assert ascend.profile(program).time_us < 1.15 * by_hand
+
+
+def test_asking_again_for_a_models_workloads_finds_the_same():
+    deployment = find_deployment(str(DATA / "qwen3"), parse_layout("tp=2"))
+    first, again = ([(x.kernel, x.shape) for x in workloads_of(deployment, [1], [])] for _ in "12")
+    assert first == again and "gqa_decode" in dict(first)
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import JsonValue
+
 from ling_jax.chat.lark import Rules, literal, text_without
 from ling_jax.chat.messages import Function, Tool, function_of
 from ling_jax.chat.schema import Schema, alternatives, listed, load_strict_json, lookup, type_of
@@ -88,7 +90,7 @@ def _allowed_types(tools: Sequence[Tool], name: str, key: str) -> set[str]:
     return set()
 
 
-def _read_value(text: str, types: set[str]) -> Any:
+def _read_value(text: str, types: set[str]) -> JsonValue:
     """Reads a value as JSON, unless it is not JSON or the allowed types make it a string."""
     try:
         value = load_strict_json(text)

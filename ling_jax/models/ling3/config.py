@@ -1,10 +1,9 @@
 """Ling-3.0's config.json."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from ling_jax.files import JsonObject
 from ling_jax.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig, common_fields
 from ling_jax.models.keys import ConfigKeys, is_number
 from ling_jax.modules.mla import Gate
@@ -25,7 +24,7 @@ _RESAVED_NAMES = {
 }
 
 # Keys that describe fixed behaviour: any other value would be a different model.
-_FIXED: dict[str, Any] = {
+_FIXED: JsonObject = {
     "hidden_act": "silu",
     "score_function": "sigmoid",
     "scoring_func": "sigmoid",
@@ -133,7 +132,7 @@ def parse_config(keys: ConfigKeys) -> LingConfig:
     return config
 
 
-def shrink(raw: Mapping[str, Any], ranks: int) -> Mapping[str, Any]:
+def shrink(raw: JsonObject, ranks: int) -> JsonObject:
     """Keeps the heads, experts and routing, in two narrow layers: KDA and dense, MLA and MoE."""
     widths = ("hidden_size", "kv_lora_rank", "head_dim", "linear_head_dim", "v_head_dim")
     split = ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size")

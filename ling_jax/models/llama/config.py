@@ -1,9 +1,9 @@
 """The config.json of a Llama-style model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ling_jax.files import JsonObject
 from ling_jax.models.config import MAX_LAYERS, ModelConfig, common_fields
 from ling_jax.models.keys import ConfigKeys
 
@@ -50,7 +50,7 @@ def llama_fields(keys: ConfigKeys) -> dict[str, Any]:
     }
 
 
-def shrink(raw: Mapping[str, Any], ranks: int) -> Mapping[str, Any]:
+def shrink(raw: JsonObject, ranks: int) -> JsonObject:
     """Keeps the heads, in two narrow layers."""
     widths = {"hidden_size": 16, "head_dim": 16, "intermediate_size": 4 * ranks}
     return {**raw, **widths, "num_hidden_layers": 2}

@@ -1,9 +1,8 @@
 """The config.json of Qwen3 and Qwen3-MoE."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from ling_jax.files import JsonObject
 from ling_jax.models.config import MAX_EXPERTS
 from ling_jax.models.keys import ConfigKeys, is_whole
 from ling_jax.models.llama import config as llama
@@ -41,9 +40,13 @@ def parse_config(keys: ConfigKeys) -> Qwen3Config:
     return Qwen3Config(**fields, mixture=mixture)
 
 
-def shrink(raw: Mapping[str, Any], ranks: int) -> Mapping[str, Any]:
+def shrink(raw: JsonObject, ranks: int) -> JsonObject:
     """Keeps the heads, experts and routing, in two narrow layers of which the first is dense."""
-    experts = {"moe_intermediate_size": 4 * ranks, "decoder_sparse_step": 1, "mlp_only_layers": [0]}
+    experts: JsonObject = {
+        "moe_intermediate_size": 4 * ranks,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [0],
+    }
     return {**llama.shrink(raw, ranks), **experts}
 
 
