@@ -39,7 +39,8 @@ def bench(
     first, *others = chunk or [2048]
     config = read_json_object(MODEL / "config.json") | (CUT if cut else {})
     kda_layers = config["num_hidden_layers"] // 6 * 5
-    kda = {"num_hidden_layers": kda_layers, "layer_types": ["linear_attention"] * kda_layers}
+    kda: dict[str, Any] = {"num_hidden_layers": kda_layers}
+    kda["layer_types"] = ["linear_attention"] * kda_layers
     scaling = {
         "rope_type": "yarn",
         "factor": max(1, (tokens + REPLY + 1) / config["max_position_embeddings"]),
