@@ -85,6 +85,6 @@ def _how_to_get(count: int) -> str:
     if jax.default_backend() != "cpu":
         return "Use a smaller layout, or set JAX_PLATFORMS=cpu to try this one on the CPU."
     return (
-        "It can make more on the CPU only before its first computation. Load this layout first, "
-        f"or start Python with JAX_NUM_CPU_DEVICES={count} in the environment."
+        "It can make more on the CPU only before its first computation. Start Python with "
+        f"JAX_NUM_CPU_DEVICES={count} in the environment, or load this layout first."
     )

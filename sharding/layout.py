@@ -115,6 +115,11 @@ class Layout:
             return self.degree_axes("dp")
         if axis == "pages":
             return self.degree_axes("dp", "sp", "tp")
+        if axis is not None and axis not in self.rules:
+            raise ShardingError(
+                f"An array has the logical axis {axis!r:.40}, for which there is no rule. Name it "
+                f"one of {', '.join(self.rules)}, or None to replicate it."
+            )
         degree = None if axis is None else self.rules[axis]
         taken = self.mesh_axes("experts") if axis == "expert_mlp" else ()
         return tuple(x for x in self.degree_axes(degree) if x not in taken) if degree else ()

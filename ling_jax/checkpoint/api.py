@@ -74,8 +74,13 @@ def create_model(
         config: A config.json, its contents, a preset such as `tiny`, or a checkpoint's folder or
             hub id. No weights are read.
         dtype: `float32` or `bfloat16`, for the operands of the matrix products.
-        layout: As for `LLM`. The parameters are then sharded arrays.
+        layout: As for `LLM`. The parameters are then sharded arrays. Making `rngs` starts JAX, so
+            on a CPU the devices must come from `JAX_NUM_CPU_DEVICES`.
     """
+    if not isinstance(rngs, nnx.Rngs):
+        raise LingError(f"rngs is {rngs!r:.40}. Give Flax's streams, as in rngs=nnx.Rngs(0).")
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise LingError(f"config is {config!r:.40}. Give a config.json, its contents or a preset.")
     if isinstance(config, Mapping):
         raw, origin, folder = dict(config), "The config", None
     else:
@@ -119,6 +124,7 @@ def save_model(model: CausalLM, folder: PathLike, *, dtype: DTypeLike | None = N
         return {"": np.ascontiguousarray(values, None if dtype is None else DTYPES["F32"])}
 
     config = {key: x for key, x in model.config.source.items() if key != "quantization_config"}
+    config["tie_word_embeddings"] = model.config.tie_word_embeddings
     stored_type = "bfloat16" if is_rounded or is_exact_bfloat16 else "float32"
     config.update({key: stored_type for key in ("dtype", "torch_dtype") if key in config})
     with new_folder(Path(folder).expanduser()) as staged:

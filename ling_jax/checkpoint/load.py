@@ -15,6 +15,7 @@ from ling_jax.checkpoint.memory import check_memory, local_bytes
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import fold_companions
 from ling_jax.checkpoint.quantise import quantise_tensors
+from ling_jax.checkpoint.spellings import in_one_spelling, tie_head
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
 from ling_jax.models.abstract import with_config
@@ -67,8 +68,9 @@ def open_checkpoint(
     """Returns the model with its weights described but not read, and the tensors to fill it."""
     location.fetch_weights()
     reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
-    tensors = fold_companions(reader.find_tensors(location.folder), described.config.fp8_block)
-    model = with_config(described, _fit_config(described, tensors, location.name))
+    stored = fold_companions(reader.find_tensors(location.folder), described.config.fp8_block)
+    config, tensors = _fit_config(described, in_one_spelling(stored), location.name)
+    model = with_config(described, config)
     check_tensors(model, tensors, location.name)
     if width:
         tensors = quantise_tensors(model, tensors, width)
@@ -76,15 +78,19 @@ def open_checkpoint(
     return model, tensors
 
 
-def _fit_config(model: CausalLM, tensors: Tensors, origin: str) -> ModelConfig:
-    """Returns the model's config without the optional parts that the checkpoint lacks."""
+def _fit_config(model: CausalLM, tensors: Tensors, origin: str) -> tuple[ModelConfig, Tensors]:
+    """Returns the config with just the optional parts that are stored, and the tensors for it."""
     config = model.config
     naming = family_of(config).tensors
     mtp = naming.name(("mtp",), model) + "."
     if model.mtp and not any(name.startswith(mtp) for name in tensors):
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", origin)
         config = replace(config, num_nextn_predict_layers=0)
-    return naming.fit_config(config, tensors, origin)
+    if config.tie_word_embeddings:
+        embedding, head = (naming.name((x, "weight"), model) for x in ("embed_tokens", "lm_head"))
+        tensors = tie_head(tensors, embedding, head)
+        config = replace(config, tie_word_embeddings=head not in tensors)
+    return naming.fit_config(config, tensors, origin), tensors
 
 
 @contextmanager

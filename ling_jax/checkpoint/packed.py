@@ -155,7 +155,7 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
             raise LingError(
                 f"{data.where} is {data.dtype}{list(data.shape)}, with scales of "
                 f"{scales.dtype}{list(scales.shape)}. That is not block FP8, INT4 or MXFP4 as they "
-                "are published. Use an official release of this model."
+                "are published. Use an official release of this model, or unquantised weights."
             )
         yield name, formats[0], data, scales
 

@@ -154,7 +154,12 @@ class CausalLM(Module):
     def _checked_ids(self, token_ids: ArrayLike) -> Array:
         """Checks what can be read: under a JAX transformation, the ids have no values yet."""
         is_traced = isinstance(token_ids, jax.core.Tracer)
-        ids: Any = token_ids if is_traced else np.asarray(token_ids)
+        try:
+            ids: Any = token_ids if is_traced else np.asarray(token_ids)
+        except ValueError:
+            raise LingError(
+                "The rows of token ids differ in length. Pad them on the right."
+            ) from None
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise LingError(
                 f"The token ids are {ids.dtype}{list(ids.shape)}. Give integers [batch, time], "

@@ -110,7 +110,7 @@ def _with_rope_at_top_level(keys: ConfigKeys) -> ConfigKeys:
     """transformers 5 writes `rope_parameters`. A `rope_scaling` beside it overrides that."""
     values = dict(keys.values)
     for rope in (keys.get("rope_parameters"), keys.get("rope_scaling")):
-        if rope is not None:
+        if rope not in (None, {}):
             values["rope_scaling"] = rope
         if _gives_theta(rope):
             values["rope_theta"] = rope["rope_theta"]

@@ -74,6 +74,13 @@ def parse_config(raw: JsonObject, origin: str = "config.json") -> ModelConfig:
     """Has a config read by its family, which checks every value that matters."""
     family = _find_family(raw.get("architectures"), origin)
     config = family.parse_config(ConfigKeys(raw, origin))
+    try:
+        hash(config)  # it is a key of JAX's caches
+    except TypeError as error:
+        raise LingError(
+            f"The {family.name} family's config cannot be hashed ({error}). Make it a frozen "
+            "dataclass, with tuples in place of lists."
+        ) from None
     return replace(config, family=family.name, source=raw)
 
 

@@ -49,12 +49,20 @@ class Module(nnx.Module):
         """Tells the planner the amounts of data-dependent work that no shape reveals."""
         return {}
 
+    def _check_whole(self) -> None:
+        if self.partitioning.ranks.devices > 1:
+            raise LingError(
+                f"This {type(self).__name__} is one rank's part of a sharded model, so it cannot "
+                "be called alone. Call the model, or load it with no layout."
+            )
+
 
 class FeedForward(Module):
     """A module that treats each token alone. A subclass implements `forward`."""
 
     def __call__(self, x: Array) -> Array:
         """Maps x [..., hidden] to float32 of the same shape."""
+        self._check_whole()
         tokens = jnp.asarray(x, jnp.float32).reshape(-1, x.shape[-1])
         return self.forward(tokens, Rows.dense(1, len(tokens))).reshape(x.shape)
 
@@ -80,11 +88,7 @@ class StatefulModule(Module, Generic[Cache]):
         """Maps x [batch, time, hidden] to float32 of the same shape. Each row starts afresh."""
         if x.ndim != 3:
             raise LingError(f"{type(self).__name__} takes [batch, time, hidden], not {x.shape}.")
-        if self.partitioning.ranks.devices > 1:
-            raise LingError(
-                f"This {type(self).__name__} is one rank's part of a sharded model, so it cannot "
-                "be called alone. Call the model, or load it with no layout."
-            )
+        self._check_whole()
         step, size = dense_step(jnp.zeros(x.shape[:2], jnp.int32), self.partitioning)
         cache = empty_local_caches(self.cache_spec(drafts=0), size, self.partitioning, self.backend)
         tokens = rearrange(jnp.asarray(x, jnp.float32), "batch time d -> (batch time) d")

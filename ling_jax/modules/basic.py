@@ -14,6 +14,7 @@ from ling_jax.modules.parameters import (
     ZEROS,
     Uniform,
     Usage,
+    fan_in_uniform,
     float32_parameter,
     matrix,
 )
@@ -92,7 +93,8 @@ class Embedding(Module):
             ("vocab", vocab_size),
             ("embed", hidden_size),
             usage=_TIED if is_tied else SLICED,
-            initialiser=Uniform(-1.5, 1.5),
+            # As an output head, a table of unit scale would start with very large logits.
+            initialiser=fan_in_uniform(hidden_size) if is_tied else Uniform(-1.5, 1.5),
             rngs=rngs,
         )
 

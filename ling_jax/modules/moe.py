@@ -46,6 +46,10 @@ class Routing:
     normalise: bool = True
     scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        if self.score not in ("softmax", "sigmoid"):
+            raise LingError(f"A routing's score is {self.score!r:.40}. Choose softmax or sigmoid.")
+
 
 _SOFTMAX = Routing()
 

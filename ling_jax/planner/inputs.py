@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import find_chip
+from ling_jax.chat.schema import lookup
 from ling_jax.checkpoint.location import find_config
 from ling_jax.errors import LingError
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
@@ -162,4 +163,10 @@ def _declared_format(quantisation: JsonValue) -> str:
     if quantisation.get("routed_experts_quant_method") == "mxfp4":
         return "fp4"
     method = str(quantisation.get("quant_method"))
-    return "int4" if method == "compressed-tensors" else method
+    if method != "compressed-tensors":
+        return method
+    # That method also covers 8-bit formats. A config that lists no groups is Ling's INT4 release.
+    groups = lookup(quantisation, "config_groups")
+    schemes = [lookup(x, "weights") for x in groups.values()] if isinstance(groups, dict) else []
+    kinds = {f"{lookup(x, 'type') or 'int'}{lookup(x, 'num_bits')}" for x in schemes}
+    return "int4" if kinds <= {"int4"} else f"compressed-tensors {' and '.join(sorted(kinds))}"

@@ -78,6 +78,20 @@ def test_sparse_attention_runs_alone_and_is_dense_within_its_budget():
     assert difference[:4].max() < 1e-5 < difference[4:].min()
 
 
+def test_a_fresh_model_with_a_tied_head_starts_near_the_loss_of_a_uniform_guess():
+    config = read_json(DATA / "qwen3" / "config.json") | {"num_hidden_layers": 1}
+    model = ling_jax.create_model(config, rngs=nnx.Rngs(0))
+    ids = np.random.default_rng(0).integers(128, size=(2, 33))
+    assert model.lm_head is None and loss_of(model, ids) == pytest.approx(np.log(128), abs=0.5)
+
+
+def test_one_ranks_layer_cannot_be_called_alone():
+    layer = ling_jax.load_model(DATA / "qwen3", layout="tp=2").layers[0]
+    for part in (layer.mixer, layer.mlp):
+        with pytest.raises(LingError, match="one rank's part"):
+            part(np.ones((1, 2, 48)))
+
+
 def test_a_seed_decides_the_initial_values():
     first, again, other = (MLP(8, 8, rngs=nnx.Rngs(seed))(X[..., :8]) for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.allclose(first, other)
@@ -200,7 +214,7 @@ def test_the_demos_training_script_writes_a_checkpoint_with_the_demos_tokenizer(
     assert LLM(tmp_path / "demo", drafts=1).encode(chat) == LLM().encode(chat)
 
 
-@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[512]], [[-1]], [[]]])
+@pytest.mark.parametrize("ids", [[1, 2], [[1, 2], [3]], [[0.5]], [[512]], [[-1]], [[]]])
 def test_bad_token_ids_are_refused(ids):
     model = nnx.eval_shape(lambda: ling_jax.create_model(small_config(), rngs=nnx.Rngs(0)))
     with pytest.raises(LingError, match=r"[Tt]oken ids"):

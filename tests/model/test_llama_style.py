@@ -86,6 +86,7 @@ def test_a_cached_prefix_gives_the_same_reply_with_no_recurrent_state():
         ("llama", {"num_key_value_heads": 2}, "`num_key_value_heads` is 2.*divisor"),
         ("llama", {"hidden_act": "gelu"}, "`hidden_act`"),
         ("llama", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "`partial_rotary_factor`"),
         ("llama", {"head_dim": 7}, "`head_dim` is 7"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "`rope_scaling`"),
         ("qwen3", {"use_sliding_window": True}, "sliding windows"),
@@ -97,6 +98,11 @@ def test_a_cached_prefix_gives_the_same_reply_with_no_recurrent_state():
 def test_a_config_that_would_be_computed_wrongly_is_refused(name, changes, message):
     with pytest.raises(LingError, match=message):
         parse_config(read_json(DATA / name / "config.json") | changes)
+
+
+def test_an_empty_rope_scaling_leaves_rope_parameters_in_force():
+    raw = read_json(DATA / "llama3" / "config.json")
+    assert parse_config(raw | {"rope_scaling": {}}).rope_scaling.factor == 8
 
 
 def test_a_context_that_cannot_be_spread_over_the_heads_is_refused():

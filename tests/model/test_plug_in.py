@@ -18,6 +18,7 @@ import ling_jax
 from ling_jax import LLM, LingError, SamplingParams
 from ling_jax.checkpoint.location import DEMO_FOLDER
 from ling_jax.models import registry
+from ling_jax.modules import Linear
 from tests.server.conftest import in_this_process
 from tests.support import ROOT, read_json
 
@@ -101,6 +102,22 @@ def test_a_mixer_that_was_not_written_for_sequence_parallelism_is_refused_under_
 def test_an_architecture_belongs_to_one_family(family):
     with pytest.raises(LingError, match="LlamaForCausalLM already belongs to the family Llama"):
         ling_jax.register_model(replace(family, architectures=("LlamaForCausalLM",)))
+
+
+def test_a_familys_own_mistakes_are_explained(family, monkeypatch):
+    def create(**changes):
+        monkeypatch.setitem(registry._families(), "Toy", replace(family, **changes))
+        return LLM(EXAMPLE, "xla")
+
+    def with_an_unknown_axis(config, rngs):
+        model = family.build(config, rngs=rngs)
+        model.extra = Linear(4, 4, axes=("channels", None), rngs=rngs)
+        return model
+
+    with pytest.raises(LingError, match=r"'channels'.*one of heads"):
+        create(build=with_an_unknown_axis)
+    with pytest.raises(LingError, match="tuples in place of lists"):
+        create(parse_config=lambda keys: replace(family.parse_config(keys), eos_token_ids=[1]))
 
 
 def test_a_broken_plug_in_is_named_and_troubles_no_other_family(installed, monkeypatch):

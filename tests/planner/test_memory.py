@@ -13,7 +13,7 @@ from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.memory import fit_memory
 from ling_jax.planner.tracing import deployed_model
 from sharding import Layout, ShardingError, parse_layout
-from tests.support import DATA, edit_json, read_json, small_checkpoint
+from tests.support import DATA, edit_json, read_json, small_checkpoint, small_config
 
 GIB, MIB = 2**30, 2**20
 
@@ -91,3 +91,15 @@ def test_a_config_declares_its_own_format(tmp_path):
     edit_json(path, quantization_config={"quant_method": "awq"})
     with pytest.raises(LingError, match=r"'awq'\. Choose bfloat16, fp8"):
         find_deployment(str(path), Layout())
+
+
+def test_an_eight_bit_compressed_tensors_checkpoint_is_not_planned_as_int4(tmp_path):
+    def declared(**weights):
+        groups = {"group_0": {"weights": weights}}
+        quantisation = {"quant_method": "compressed-tensors", "config_groups": groups}
+        edit_json(tmp_path / "config.json", **small_config(), quantization_config=quantisation)
+        return find_deployment(str(tmp_path), parse_layout(None)).weights
+
+    assert declared(num_bits=4, type="int") == "int4"
+    with pytest.raises(LingError, match="compressed-tensors float8"):
+        declared(num_bits=8, type="float")

@@ -9,6 +9,7 @@ from ling_jax.models.keys import ConfigKeys
 
 # Keys that describe fixed behaviour: any other value would be a different model.
 _FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1}
+_WHY_FIXED = "the only value that is implemented"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,9 @@ def parse_config(keys: ConfigKeys) -> LlamaConfig:
 
 def llama_fields(keys: ConfigKeys) -> dict[str, Any]:
     """Reads the fields of LlamaConfig, as keywords for it or for a subclass."""
-    keys.require(_FIXED, "the only value that is implemented")
+    keys.require(_FIXED, _WHY_FIXED)
+    if isinstance(rope := keys.get("rope_parameters"), dict):  # where transformers 5 keeps some
+        ConfigKeys(rope, f"{keys.origin}, in rope_parameters").require(_FIXED, _WHY_FIXED)
     heads = keys.integer("num_attention_heads")
     kv_heads = keys.integer("num_key_value_heads", heads)
     if heads % kv_heads:
