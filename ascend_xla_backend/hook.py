@@ -86,7 +86,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
         return jax_internals.lower_as_jax_does(context, *operands, **params)
     chip, runtime = _DEVICES[metadata[_MARK]]
     runtime.check_platforms(context.platforms or context.module_context.platforms)
-    program = compile_call(context.avals_in, params, chip)
+    program = compile_call(jax_internals.operand_types(context), params, chip)
 
     def launch(*arrays: Array) -> Sequence[Array]:
         return runtime.launch(program, arrays, context.avals_out)

@@ -43,6 +43,12 @@ def metadata_at_trace_time(context: mlir.LoweringRuleContext) -> Mapping[str, st
     return equation.xla_metadata or {} if equation else {}
 
 
+def operand_types(context: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    """Returns the types of the operands of the equation being lowered, which are arrays."""
+    avals: Any = context.avals_in  # JAX declares only the base class
+    return avals
+
+
 def source_of(equation: JaxprEqn) -> Source | None:
     """Returns an equation's innermost frame outside JAX: a line of the user's kernel."""
     frame = source_info_util.user_frame(equation.source_info.traceback)

@@ -12,6 +12,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["ASCEND_VERIFY_IR"] = "1"  # check the kernel compiler's IR after every pass
 jax.config.update("jax_num_cpu_devices", 8)  # for layouts; it is too late once a test has run
 # Compiling is most of the tests' time. The variables reach the processes that they start.
 for option, value in (

@@ -10,7 +10,6 @@ import typer
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import trace_calls
-from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
 from ascend_xla_backend.cli import timing
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.cli.buffer_map import format_buffer_map
@@ -28,11 +27,11 @@ from ascend_xla_backend.cli.targets import (
 )
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import Json, new_folder
-from ascend_xla_backend.kernel.compiler import compile_call, kernel_passes, lower_call
+from ascend_xla_backend.kernel.compiler import PASS_NAMES, RELEASED_NAMES, compile_call, lower_call
 from ascend_xla_backend.kernel.ir.printer import format_kernel
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 
-PASSES = list(kernel_passes(find_chip(DEFAULT_CHIP)))
+PASSES = list(PASS_NAMES)
 
 app = typer.Typer(
     help="Inspect, check, time, tune and export Pallas kernels for Huawei Ascend, or build them.",
@@ -65,6 +64,7 @@ def inspect(
     buffers: Annotated[bool, typer.Option("--buffers", help="Print the buffer map.")] = False,
 ) -> None:
     """Print each kernel's Program, its IR after a pass, or its buffer map. Nothing is run."""
+    after = after and RELEASED_NAMES.get(after, after)
     if after is not None and (after not in PASSES or buffers or is_text(target)):
         raise AscendError(
             f"--after takes a function, no --buffers, and one of {', '.join(PASSES)}."

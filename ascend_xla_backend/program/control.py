@@ -120,7 +120,7 @@ def walk(body: Body[M]) -> Iterator[Statement[M]]:
                 yield from walk(region)
 
 
-def _runs(body: Body[M]) -> Iterator[BasicBlock[M] | ControlFlow[M]]:
+def blocks_and_control(body: Body[M]) -> Iterator[BasicBlock[M] | ControlFlow[M]]:
     """Yields a body's own basic blocks, and the control flow between them."""
     block: list[Let | M] = []
     for statement in body:
@@ -137,7 +137,7 @@ def _runs(body: Body[M]) -> Iterator[BasicBlock[M] | ControlFlow[M]]:
 
 def basic_blocks(body: Body[M]) -> Iterator[BasicBlock[M]]:
     """Yields each longest run of statements with no control flow, in program order."""
-    for run in _runs(body):
+    for run in blocks_and_control(body):
         if isinstance(run, tuple):
             yield run
         else:
@@ -148,7 +148,7 @@ def basic_blocks(body: Body[M]) -> Iterator[BasicBlock[M]]:
 def map_basic_blocks(body: Body[L], change: Callable[[BasicBlock[L]], Body[M]]) -> Body[M]:
     """The body with each basic block changed, in program order."""
     changed: list[Statement[M]] = []
-    for run in _runs(body):
+    for run in blocks_and_control(body):
         if isinstance(run, tuple):
             changed += change(run)
         else:

@@ -12,7 +12,7 @@ from ascend_xla_backend.kernel.frontend.grid import Copying
 from ascend_xla_backend.kernel.frontend.refs import Ref, Span
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.program.control import If
-from ascend_xla_backend.program.scalars import Index
+from ascend_xla_backend.program.scalars import Index, as_index
 
 
 def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Index]) -> Ref:
@@ -63,7 +63,7 @@ class BlockCopy:
     def write_back(self) -> None:
         if self._copying.writes_back:
             builder = self._builder
-            is_held, *indices = map(builder.snapshot, self._held)
+            is_held, *indices = (as_index(builder.snapshot(cell)) for cell in self._held)
             body = builder.region(
                 lambda: self._locate(indices).store(builder, self.ref.load(builder))
             )

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Op, Shape, Value
+from ascend_xla_backend.kernel.ir.operations import Op, Shape, Value
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.scalars import AffineExpr, Index, Scalar
 

@@ -20,8 +20,8 @@ from ascend_xla_backend.kernel.frontend.interpreter import Context
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Kernel
-from ascend_xla_backend.program.control import For
+from ascend_xla_backend.kernel.ir.kernels import KernelInterface, ParallelAxis, TileKernel
+from ascend_xla_backend.program.control import For, Let
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.scalars import AffineExpr, Index, variable
 
@@ -29,7 +29,7 @@ DEFAULT_BUFFERS = 2  # as in Pallas's own pipeline
 PIN_SCRATCH = {"ascend_scratch": "UB"}  # as a pallas_call's metadata
 
 
-def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
+def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> TileKernel:
     """`avals` are the call's operands: dynamic grid extents, prefetched scalars, then inputs."""
     builder = Builder()
     builder.source = source = jax_internals.source_of_kernel(params["jaxpr"])
@@ -39,7 +39,7 @@ def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
         raise AscendError(error.problem, error.source or source, fix=error.fix) from None
 
 
-def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]) -> Kernel:
+def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]) -> TileKernel:
     if params.get("mesh") is not None:
         raise AscendError("kernels over a core mesh are not supported.", fix="Use a grid.")
     mapping = params["grid_mapping"]
@@ -88,12 +88,17 @@ def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]
         for copy in copies.values():
             copy.write_back()
 
-    return Kernel(
+    interface = KernelInterface(
         kernel_name(params),
         tuple(ref.tensor for ref in operands),
         tuple(ref.tensor for ref in results),
-        prologue,
-        tuple((counters[axis], extents[axis]) for axis in parallel),
+    )
+    lets = tuple(statement for statement in prologue if isinstance(statement, Let))
+    assert lets == prologue, "an extent is read by the scalar unit"
+    return TileKernel(
+        interface,
+        lets,
+        tuple(ParallelAxis(counters[axis], extents[axis]) for axis in parallel),
         builder.region(job),
         _buffers(mapping),
     )

@@ -9,7 +9,7 @@ import numpy as np
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Op, Value
+from ascend_xla_backend.kernel.ir.operations import Op, Value
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.scalars import Index
 

@@ -13,11 +13,11 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
 from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
 from ascend_xla_backend.kernel.frontend.rules.shapes import reshaped, transposed
-from ascend_xla_backend.kernel.ir.tiles import Op
+from ascend_xla_backend.kernel.ir.operations import Kind, Op
 from ascend_xla_backend.program.dtypes import FLOATS
 
 
-def _reduce(name: str, context: Context, x: Block, *, axes: Sequence[int], **_: Any) -> Block:
+def _reduce(kind: Kind, context: Context, x: Block, *, axes: Sequence[int], **_: Any) -> Block:
     builder, rank = context.builder, len(x.shape)
     wide = "f32" if x.dtype in (*FLOATS, "bool") else "i32"
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -25,24 +25,26 @@ def _reduce(name: str, context: Context, x: Block, *, axes: Sequence[int], **_: 
     def reduced(index: tuple[int, ...]) -> Op:
         ranges = [range(x.shape[axis]) if axis in axes else [i] for axis, i in enumerate(index)]
         tiles = (builder.convert(x.tile(builder, i), wide) for i in product(*ranges))
-        tile = reduce(partial(builder.elementwise, "add" if name == "sum" else "max"), tiles)
+        tile = reduce(
+            partial(builder.elementwise, Kind.ADD if kind is Kind.SUM else Kind.MAX), tiles
+        )
         for axis in (0, 1):
             if axis + rank - 2 in axes:
-                tile = builder.reduce(name, tile, axis)
+                tile = builder.reduce(kind, tile, axis)
         return builder.convert(tile, held_as(x.dtype))
 
     return reshaped(builder, Block.build(kept, x.dtype, reduced), context.shape)
 
 
-rule("reduce_sum")(partial(_reduce, "sum"))
-rule("reduce_max")(partial(_reduce, "amax"))
+rule("reduce_sum")(partial(_reduce, Kind.SUM))
+rule("reduce_max")(partial(_reduce, Kind.AMAX))
 
 
 @rule("reduce_or")
 def reduce_or(context: Context, x: Block, **params: Any) -> Block:
     if x.dtype != "bool":
         raise AscendError("the chip has no bitwise reduction.", fix="Reduce a mask instead.")
-    return _reduce("amax", context, x, **params)
+    return _reduce(Kind.AMAX, context, x, **params)
 
 
 @decomposition("reduce_and")

@@ -13,8 +13,8 @@ from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.variables import Body
-from ascend_xla_backend.program.control import For, If, While
+from ascend_xla_backend.kernel.ir.operations import Op
+from ascend_xla_backend.program.control import Body, For, If, While
 from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, Index
 
@@ -73,7 +73,7 @@ def cond(context: Context, which: Block, *operands: Any, branches: Any, **_: Any
         return context.evaluate(branches[chosen], *operands)
     cells = [Cell.like(builder, result) for result in context.equation.outvars]
 
-    def branch(number: int) -> Body:
+    def branch(number: int) -> Body[Op]:
         return builder.region(
             lambda: _write(builder, cells, context.evaluate(branches[number], *operands))
         )

@@ -1,6 +1,6 @@
 """Elementwise primitives that the IR has directly. Scalars stay on the scalar unit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
 from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import UNARY, Op, Value
+from ascend_xla_backend.kernel.ir.operations import UNARY, Kind, Op, Value
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.scalars import Scalar
+from ascend_xla_backend.program.scalars import Scalar, as_index
 
 
 def each(
@@ -29,43 +29,71 @@ def each(
     return Block.build(shape, dtype, at)
 
 
-def apply(builder: Builder, name: str, *operands: Block) -> Value:
-    dtype, values = operands[-1].dtype, [operand.first for operand in operands]
-    on_scalar_unit = dtype in ("i32", "bool", "f32") and name not in UNARY
-    if on_scalar_unit and not any(isinstance(value, Op) for value in values):
-        return _scalar(builder, name, dtype, *values)
+# The primitives that are one operation of the IR.
+_KINDS = {
+    "add": Kind.ADD,
+    "add_any": Kind.ADD,
+    "sub": Kind.SUB,
+    "mul": Kind.MUL,
+    "div": Kind.DIV,
+    "max": Kind.MAX,
+    "min": Kind.MIN,
+    "and": Kind.AND,
+    "or": Kind.OR,
+    "xor": Kind.XOR,
+    "shift_left": Kind.SHL,
+    "shift_right_arithmetic": Kind.SHR,
+    "eq": Kind.EQ,
+    "ne": Kind.NE,
+    "lt": Kind.LT,
+    "le": Kind.LE,
+    "exp": Kind.EXP,
+    "log": Kind.LOG,
+    "sqrt": Kind.SQRT,
+    "floor": Kind.FLOOR,
+    "ceil": Kind.CEIL,
+}
+_ON_MASKS = {Kind.AND: Kind.MUL, Kind.OR: Kind.MAX, Kind.XOR: Kind.NE}  # which hold 0.0 and 1.0
+
+
+def apply(builder: Builder, kind: Kind, *operands: Block) -> Value:
+    """Emits one elementwise operation, on the scalar unit if that can do it."""
+    dtype = operands[-1].dtype
+    scalars = [x.first for x in operands if not isinstance(x.first, Op)]
+    if len(scalars) == len(operands) and dtype in ("i32", "bool", "f32") and kind not in UNARY:
+        return _on_scalar_unit(builder, kind, dtype, scalars)
     values = [operand.operand(builder, ()) for operand in operands]
     if not isinstance(values[-1], Op):  # the last operand gives the result its type
         values[-1] = builder.expand(values[-1], (1, 1), held_as(dtype))
     if dtype == "bool":
-        name = {"and": "mul", "or": "max", "xor": "ne"}.get(name, name)
-    return builder.elementwise(name, *values)
+        kind = _ON_MASKS.get(kind, kind)
+    return builder.elementwise(kind, *values)
 
 
-def _scalar(builder: Builder, name: str, dtype: str, *values: Any) -> Scalar:
+def _on_scalar_unit(builder: Builder, kind: Kind, dtype: str, values: Sequence[Scalar]) -> Scalar:
+    """A scalar operation has the name of its kind, with an `f` before it for floats."""
     if dtype == "f32":
-        return builder.let(f"f{name}", *values)
-    if name in ("add", "sub"):
-        result: Scalar = values[0] + values[1] if name == "add" else values[0] - values[1]
-        return result
-    return builder.product(*values) if name == "mul" else builder.let(name, *values)
+        return builder.let(f"f{kind.value}", *values)
+    if kind not in (Kind.ADD, Kind.SUB, Kind.MUL):
+        return builder.let(kind.value, *values)
+    a, b = map(as_index, values)
+    if kind is Kind.MUL:
+        return builder.product(a, b)
+    return a + b if kind is Kind.ADD else a - b
 
 
-def _direct(name: str, context: Context, *operands: Block, **_: Any) -> Block:
-    return each(context.shape, context.dtype, partial(apply, context.builder, name), *operands)
+def _direct(kind: Kind, context: Context, *operands: Block, **_: Any) -> Block:
+    return each(context.shape, context.dtype, partial(apply, context.builder, kind), *operands)
 
 
-def _swapped(name: str, context: Context, a: Block, b: Block) -> Block:
-    return _direct(name, context, b, a)
+def _swapped(kind: Kind, context: Context, a: Block, b: Block) -> Block:
+    return _direct(kind, context, b, a)
 
 
-for _name in "add sub mul div max min and or xor eq ne lt le exp log sqrt floor ceil".split():
-    rule(_name)(partial(_direct, _name))
-rule("add_any")(partial(_direct, "add"))
-rule("shift_left")(partial(_direct, "shl"))
-rule("shift_right_arithmetic")(partial(_direct, "shr"))
-rule("gt")(partial(_swapped, "lt"))
-rule("ge")(partial(_swapped, "le"))
+for _primitive, _kind in _KINDS.items():
+    rule(_primitive)(partial(_direct, _kind))
+rule("gt")(partial(_swapped, Kind.LT))
+rule("ge")(partial(_swapped, Kind.LE))
 
 
 @rule("rem")
@@ -74,20 +102,20 @@ def remainder(context: Context, a: Block, b: Block) -> Block:
         raise AscendError(
             "the chip has no exact floating-point remainder.", fix="Use x - y * floor(x / y)."
         )
-    return _direct("rem", context, a, b)
+    return _direct(Kind.REM, context, a, b)
 
 
 @rule("abs")
 def absolute(context: Context, x: Block) -> Any:
     if x.dtype in FLOATS:
-        return _direct("abs", context, x)
+        return _direct(Kind.ABS, context, x)
     return context.call(lambda x: jnp.maximum(x, -x), x)
 
 
 @rule("round")
 def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -> Any:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return _direct("round", context, x)
+        return _direct(Kind.ROUND, context, x)
 
     def away_from_zero(x: Array) -> Array:
         whole = jnp.floor(abs(x))
@@ -99,7 +127,7 @@ def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -
 @rule("select_n")
 def select_n(context: Context, which: Block, *cases: Block) -> Any:
     if which.dtype == "bool":
-        return _direct("select", context, which, cases[-1], cases[0])
+        return _direct(Kind.SELECT, context, which, cases[-1], cases[0])
 
     def chain(which: Array, chosen: Array, *others: Array) -> Array:
         for number, case in enumerate(others, 1):
@@ -123,7 +151,7 @@ def cast(builder: Builder, x: Block, new: str) -> Block:
         if old == new:
             return value
         if new == "bool":
-            return apply(builder, "ne", part, Block.of(0.0 if old in FLOATS else 0, old))
+            return apply(builder, Kind.NE, part, Block.of(0.0 if old in FLOATS else 0, old))
         if isinstance(value, int | float) and new in FLOATS:
             with np.errstate(over="ignore"):
                 return float(np.asarray(value).astype(NUMPY[new]))

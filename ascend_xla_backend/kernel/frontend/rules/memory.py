@@ -15,7 +15,7 @@ from ascend_xla_backend.kernel.frontend.refs import Ref, Span
 from ascend_xla_backend.kernel.frontend.rules.elementwise import cast
 from ascend_xla_backend.kernel.frontend.rules.gather import gather_by_arrays
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Op
+from ascend_xla_backend.kernel.ir.operations import Kind, Op
 from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.scalars import Index
 
@@ -78,7 +78,7 @@ def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -
 @rule("addupdate")
 def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> list[Block]:
     view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
-    total = _combine(context.builder, "add", view.shape, value, view.load(context.builder))
+    total = _combine(context.builder, Kind.ADD, view.shape, value, view.load(context.builder))
     view.store(context.builder, total)
     return []
 
@@ -110,15 +110,15 @@ def _where(builder: Builder, mask: Block, chosen: Block, other: Block) -> Block:
     """`jnp.where`, with the shape and the type of `chosen`."""
     mask = cast(builder, mask, "bool")
     other = cast(builder, other, chosen.dtype)
-    return _combine(builder, "select", chosen.shape, mask, chosen, other)
+    return _combine(builder, Kind.SELECT, chosen.shape, mask, chosen, other)
 
 
-def _combine(builder: Builder, name: str, shape: tuple[int, ...], *operands: Block) -> Block:
+def _combine(builder: Builder, kind: Kind, shape: tuple[int, ...], *operands: Block) -> Block:
     """An elementwise operation on operands that are first broadcast to `shape`."""
     spread = [operand.broadcast_to(shape) for operand in operands]
 
     def combined(index: tuple[int, ...]) -> Op:
-        return builder.elementwise(name, *(x.tile(builder, index) for x in spread))
+        return builder.elementwise(kind, *(x.tile(builder, index) for x in spread))
 
     return Block.build(shape, operands[-1].dtype, combined)
 

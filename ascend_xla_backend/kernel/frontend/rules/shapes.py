@@ -12,7 +12,7 @@ from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, til
 from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
 from ascend_xla_backend.kernel.frontend.refs import Ref, Span
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Op, Value
+from ascend_xla_backend.kernel.ir.operations import Op, Value
 
 
 def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:

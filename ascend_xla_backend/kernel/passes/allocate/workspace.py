@@ -1,18 +1,21 @@
 """Packs scratch arrays into one workspace, and constant tiles into one table.
 
-Each vector core has its own half of its group's workspace. Temporaries take turns round a ring,
+Each vector core has its own half of its group's workspace. Temporaries are placed round a ring,
 since reusing bytes at once would make one step wait for another.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ascend_xla_backend.kernel.ir.tiles import Kernel
-from ascend_xla_backend.kernel.ir.variables import Body
-from ascend_xla_backend.program.control import Let, basic_blocks, map_basic_blocks
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.fences import fenced_blocks
+from ascend_xla_backend.kernel.ir.kernels import MachineKernel, PackedArrays
+from ascend_xla_backend.kernel.ir.machine import MachineOp, map_operands
+from ascend_xla_backend.program.control import Body, Let, map_basic_blocks
 from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import LANE
@@ -22,76 +25,102 @@ ALIGNMENT = 512  # global memory moves fastest from such a boundary
 RING_BYTES = 2**19  # small enough that every core's ring stays in the L2 cache
 
 
-def pack(kernel: Kernel) -> tuple[Kernel, Tensor, Tensor]:
-    """The kernel, its constants and its workspace."""
-    table, offsets = _pack_constants(kernel.body)
+class _Position(NamedTuple):
+    """A statement's place in the kernel."""
+
+    block: int
+    statement: int
+
+
+class _LiveRange(NamedTuple):
+    first: _Position
+    last: _Position
+
+
+def pack(kernel: MachineKernel, chip: Chip) -> MachineKernel:
+    live_ranges = _live_ranges(kernel.body)
+    table, constant_offsets = _pack_constants([x for x in live_ranges if x.role == "constant"])
+    scratch = {x: live for x, live in live_ranges.items() if x.role in ("workspace", "temporary")}
+    lane_bytes, scratch_offsets = _pack_scratch(scratch)
     constants = Tensor("constants", "constant", "u8", table.shape, table)
-    size, scratch_offsets = _pack_workspace(kernel.body)
-    workspace = Tensor("workspace", "workspace", "u8", (2 * size,))
+    workspace = Tensor("workspace", "workspace", "u8", (2 * lane_bytes,))
 
-    def moved(x: Any, lane: Index) -> Any:
-        if not isinstance(x, Window) or x.tensor.role in ("input", "output", "resident"):
-            return x
-        element = size_of(x.dtype)
-        if x.tensor in offsets:
-            return replace(x, tensor=constants, offset=x.offset + offsets[x.tensor] // element)
-        start = lane * (size // element) + scratch_offsets[x.tensor] // element
-        return replace(x, tensor=workspace, offset=x.offset + start)
+    def moved(lane: Index, window: Window) -> Window:
+        element = size_of(window.dtype)
+        if window.tensor in constant_offsets:
+            offset = window.offset + constant_offsets[window.tensor] // element
+            return replace(window, tensor=constants, offset=offset)
+        if window.tensor in scratch_offsets:
+            start = lane * (lane_bytes // element) + scratch_offsets[window.tensor] // element
+            return replace(window, tensor=workspace, offset=window.offset + start)
+        return window
 
-    def move(item: Any) -> Any:
-        lane = 0 if isinstance(item, Let) else LANE  # every core reads a shared scalar's one copy
-        return replace(item, operands=tuple(moved(x, lane) for x in item.operands))
+    def move(statement: Let | MachineOp) -> Let | MachineOp:
+        lane = 0 if isinstance(statement, Let) else LANE  # a broadcast scalar has only one copy
+        return map_operands(statement, partial(moved, lane))
 
-    def move_segment(segment: Body) -> Body:
-        return tuple(map(move, segment))
-
-    return replace(kernel, body=map_basic_blocks(kernel.body, move_segment)), constants, workspace
+    body = map_basic_blocks(kernel.body, lambda block: tuple(map(move, block)))
+    return replace(kernel, body=body, packed=PackedArrays(constants, workspace))
 
 
-def _uses(segment: Body, *roles: str) -> Iterator[tuple[int, Tensor]]:
-    for time, item in enumerate(segment):
-        for x in item.operands:
-            if isinstance(x, Window) and x.tensor.role in roles:
-                yield time, x.tensor
+def _live_ranges(body: Body[MachineOp]) -> dict[Tensor, _LiveRange]:
+    """Each array's first and last use, in order of first use."""
+    ranges: dict[Tensor, _LiveRange] = {}
+    for number, block in enumerate(fenced_blocks(body)):
+        for time, statement in enumerate(block):
+            for x in statement.operands:
+                if isinstance(x, Window):
+                    here = _Position(number, time)
+                    first = ranges[x.tensor].first if x.tensor in ranges else here
+                    ranges[x.tensor] = _LiveRange(first, here)
+    return ranges
 
 
-def _pack_constants(body: Body) -> tuple[np.ndarray, dict[Tensor, int]]:
-    table, offsets, seen = bytearray(), {}, dict[bytes, int]()
-    for segment in basic_blocks(body):
-        for _, tensor in _uses(segment, "constant"):
-            assert tensor.data is not None
-            data = tensor.data.tobytes()
-            if data not in seen:
-                seen[data] = len(table)
-                table += data.ljust(round_up(len(data), ALIGNMENT), b"\0")
-            offsets[tensor] = seen[data]
+def _pack_constants(tensors: Iterable[Tensor]) -> tuple[np.ndarray, dict[Tensor, int]]:
+    """The table's bytes, and each constant's offset in it. Equal constants share their bytes."""
+    table = bytearray()
+    offsets: dict[Tensor, int] = {}
+    seen: dict[bytes, int] = {}
+    for tensor in tensors:
+        assert tensor.data is not None
+        data = tensor.data.tobytes()
+        if data not in seen:
+            seen[data] = len(table)
+            table += data.ljust(round_up(len(data), ALIGNMENT), b"\0")
+        offsets[tensor] = seen[data]
     return np.frombuffer(bytes(table), np.uint8), offsets
 
 
-def _pack_workspace(body: Body) -> tuple[int, dict[Tensor, int]]:
-    lives: dict[Tensor, list[tuple[int, int]]] = {}
-    for number, segment in enumerate(basic_blocks(body)):
-        for time, tensor in _uses(segment, "workspace", "temporary"):
-            lives.setdefault(tensor, []).append((number, time))
-    brief = {t for t, life in lives.items() if t.role == "temporary" and life[0][0] == life[-1][0]}
+def _pack_scratch(ranges: Mapping[Tensor, _LiveRange]) -> tuple[int, dict[Tensor, int]]:
+    """The bytes that one vector core needs, and each array's offset in them.
 
-    offsets, floor = {}, 0
-    for tensor in lives:
-        if tensor not in brief:
-            offsets[tensor] = floor
-            floor += round_up(tensor.size, ALIGNMENT)
-    size, cursor, current, alive = floor, floor, 0, list[Tensor]()
-    for tensor in (tensor for tensor in lives if tensor in brief):
-        alive = sorted(
-            (t for t in alive if lives[t][-1] >= lives[tensor][0]), key=offsets.__getitem__
-        )
-        is_new = not alive and lives[tensor][0][0] != current
-        start = floor if is_new or cursor + tensor.size > floor + RING_BYTES else cursor
-        for other in alive:
+    Temporaries that live within one basic block share the ring. The rest lie below it.
+    """
+    offsets: dict[Tensor, int] = {}
+    brief = []
+    ring_start = 0
+    for tensor, (first, last) in ranges.items():
+        if tensor.role == "temporary" and first.block == last.block:
+            brief.append(tensor)
+        else:
+            offsets[tensor] = ring_start
+            ring_start += round_up(tensor.size, ALIGNMENT)
+
+    size = cursor = ring_start
+    block = 0
+    live: list[Tensor] = []
+    for tensor in brief:
+        born = ranges[tensor].first
+        live = [other for other in live if ranges[other].last >= born]
+        is_new_block = not live and born.block != block
+        wraps = cursor + tensor.size > ring_start + RING_BYTES
+        start = ring_start if is_new_block or wraps else cursor
+        for other in sorted(live, key=offsets.__getitem__):
             if start + tensor.size > offsets[other]:
                 start = max(start, round_up(offsets[other] + other.size, ALIGNMENT))
-        offsets[tensor], current = start, lives[tensor][0][0]
-        alive.append(tensor)
+        offsets[tensor] = start
+        block = born.block
+        live.append(tensor)
         cursor = round_up(start + tensor.size, ALIGNMENT)
         size = max(size, cursor)
     return size, offsets

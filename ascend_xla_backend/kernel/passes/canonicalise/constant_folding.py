@@ -1,68 +1,92 @@
-"""Evaluates operations on tiles that are known at compile time."""
+"""Constant folding: evaluates operations on tiles that are known at compile time."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from ascend_xla_backend.kernel.ir.tiles import Op, Shape
+from ascend_xla_backend.kernel.ir.operations import REDUCTIONS, Kind, Op, Operand, Value
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 
 
-def _divide(a: np.ndarray, b: np.ndarray) -> Any:
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Integer division rounds towards zero, and gives -1 for a zero divisor, as XLA's does."""
     if a.dtype.kind == "f":
         return a / b
-    return np.where(b == 0, -1, abs(a) // np.maximum(abs(b), 1) * np.sign(a) * np.sign(b))
+    magnitude = abs(a) // np.maximum(abs(b), 1)
+    return np.where(b == 0, -1, magnitude * np.sign(a) * np.sign(b))
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide,
-    "max": np.maximum, "min": np.minimum, "abs": np.abs,
-    "exp": np.exp, "log": np.log, "sqrt": np.sqrt,
-    "floor": np.floor, "ceil": np.ceil, "round": np.rint,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "rem": lambda a, b: a - b * _divide(a, b),
-    "shl": lambda a, b: np.where((b >= 0) & (b < 32), a << (b & 31), 0),
-    "shr": lambda a, b: a >> np.where((b >= 0) & (b < 32), b, 31),
-    "select": np.where, "convert": np.asarray, "broadcast": np.asarray, "transpose": np.transpose,
-}  # fmt: skip
+_EVALUATORS: dict[Kind, Callable[..., np.ndarray]] = {
+    Kind.ADD: np.add,
+    Kind.SUB: np.subtract,
+    Kind.MUL: np.multiply,
+    Kind.DIV: _divide,
+    Kind.MAX: np.maximum,
+    Kind.MIN: np.minimum,
+    Kind.AND: np.bitwise_and,
+    Kind.OR: np.bitwise_or,
+    Kind.XOR: np.bitwise_xor,
+    Kind.SHL: lambda a, b: np.where((b >= 0) & (b < 32), a << (b & 31), 0),
+    Kind.SHR: lambda a, b: a >> np.where((b >= 0) & (b < 32), b, 31),
+    Kind.REM: lambda a, b: a - b * _divide(a, b),
+    Kind.EQ: np.equal,
+    Kind.NE: np.not_equal,
+    Kind.LT: np.less,
+    Kind.LE: np.less_equal,
+    Kind.SELECT: np.where,
+    Kind.ABS: np.abs,
+    Kind.EXP: np.exp,
+    Kind.LOG: np.log,
+    Kind.SQRT: np.sqrt,
+    Kind.CONVERT: np.asarray,
+    Kind.FLOOR: np.floor,
+    Kind.CEIL: np.ceil,
+    Kind.ROUND: np.rint,
+    Kind.BROADCAST: np.asarray,
+    Kind.TRANSPOSE: np.transpose,
+}
+_FOLDABLE = frozenset({*_EVALUATORS, Kind.SLICE, Kind.CONCAT, *REDUCTIONS})
 
 
-def is_known(value: object) -> bool:
-    if isinstance(value, Op):
-        return value.name == "constant" or (value.name == "fill" and is_known(value.operands[0]))
-    return isinstance(value, int | float)
+def is_known(operand: Operand) -> bool:
+    """Whether an operand is a compile-time constant."""
+    if not isinstance(operand, Op):
+        return isinstance(operand, int | float)
+    if operand.kind is Kind.FILL:
+        return is_known(operand.operands[0])
+    return operand.kind is Kind.CONSTANT
 
 
-def values_of(value: Any) -> np.ndarray:
-    """A known value as float32 or int64, either of which holds it exactly."""
+def values_of(value: Value) -> np.ndarray:
+    """A compile-time constant as float32 or int64, either of which holds it exactly."""
     if not isinstance(value, Op):
         return np.asarray(value, np.float32 if isinstance(value, float) else np.int64)
-    held = value.attribute if value.name == "constant" else values_of(value.operands[0])
+    held = value.elements if value.kind is Kind.CONSTANT else values_of(value.values[0])
     wide = np.asarray(held, np.float32 if value.dtype in FLOATS else np.int64)
     return np.broadcast_to(wide, value.shape)
 
 
-def fold(
-    name: str, operands: Sequence[Any], shape: Shape, dtype: str, attribute: Any
-) -> np.ndarray | None:
+def fold(op: Op) -> np.ndarray | None:
     """The operation's values, if they can be computed now."""
-    if not operands or not all(map(is_known, operands)):
+    if op.kind not in _FOLDABLE or not all(map(is_known, op.operands)):
         return None
-    arrays = [values_of(operand) for operand in operands]
     with np.errstate(all="ignore"):
-        if name in _ELEMENTWISE:
-            result = _ELEMENTWISE[name](*arrays)
-        elif name == "slice":
-            result = arrays[0][attribute[0] :, attribute[1] :][: shape[0], : shape[1]]
-        elif name == "concat":
-            result = np.concatenate(arrays, attribute)
-        elif name in ("sum", "amax"):
-            result = getattr(np, name)(arrays[0], attribute, keepdims=True)
-        else:
-            return None
-        if result.dtype.kind == "f" and dtype not in FLOATS:  # XLA saturates, and makes NaN zero
-            limits = np.iinfo(NUMPY[dtype])
+        result = _evaluate(op, [values_of(x) for x in op.values])
+        if result.dtype.kind == "f" and op.dtype not in FLOATS:  # XLA saturates, and NaN gives 0
+            limits = np.iinfo(NUMPY[op.dtype])
             result = np.nan_to_num(result.astype(np.float64)).clip(limits.min, limits.max)
-        return np.broadcast_to(result.astype(NUMPY[dtype]), shape)
+        return np.broadcast_to(result.astype(NUMPY[op.dtype]), op.shape)
+
+
+def _evaluate(op: Op, arrays: list[np.ndarray]) -> np.ndarray:
+    if op.kind is Kind.SLICE:
+        row, column = op.corner
+        rows, columns = op.shape
+        return arrays[0][row : row + rows, column : column + columns]
+    if op.kind is Kind.CONCAT:
+        return np.concatenate(arrays, op.axis)
+    if op.kind is Kind.SUM:
+        return arrays[0].sum(op.axis, keepdims=True)
+    if op.kind is Kind.AMAX:
+        return arrays[0].max(op.axis, keepdims=True)
+    return _EVALUATORS[op.kind](*arrays)

@@ -1,14 +1,17 @@
-"""Removes what nothing depends on."""
+"""Dead code elimination and dead store elimination."""
 
 from collections import defaultdict
-from typing import Any
 
-from ascend_xla_backend.kernel.ir.tiles import EFFECTS, Op
-from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
+from ascend_xla_backend.kernel.ir.operations import EFFECTS, Kind, Op, operations
 from ascend_xla_backend.program.control import (
+    BasicBlock,
+    Body,
     Control,
+    Leaf,
     Let,
-    map_basic_blocks,
+    M,
+    Statement,
     map_regions,
     regions,
     variables_read,
@@ -18,7 +21,8 @@ from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.scalars import name_of
 
 
-def prune(body: Body) -> Body:
+def remove_dead_code(body: Body[M]) -> Body[M]:
+    """Removes the tiles, variables and control flow that no effect depends on, in any dialect."""
     live: set[Op | str] = set()
     while True:  # a loop can read a variable above the line that sets it
         known = len(live)
@@ -27,48 +31,53 @@ def prune(body: Body) -> Body:
             return kept
 
 
-def prune_stores(body: Body) -> Body:
-    """Also removes stores that are overwritten unread, and those to scratch that nothing reads."""
-    read = {x.operands[0].tensor for x in walk(body) if getattr(x, "name", None) == "load"}
-
-    def prune_segment(segment: Body) -> Body:
-        kept, overwritten = [], defaultdict[Tensor, set[Window]](set)
-        for item in reversed(segment):
-            window = item.operands[0] if item.name in ("load", "store") else None
-            later = overwritten[window.tensor] if window else set()
-            if window and item.name == "load":
-                later -= {other for other in later if other.may_overlap(window)}
-            elif window:
-                if window in later or (
-                    window.tensor not in read and window.tensor.role != "output"
-                ):
-                    continue
-                later.add(window)
-            kept.append(item)
-        return tuple(reversed(kept))
-
-    return prune(map_basic_blocks(body, prune_segment))
-
-
-def _keep_live(body: Body, live: set[Op | str]) -> Body:
-    kept = []
+def _keep_live(body: Body[M], live: set[Op | str]) -> Body[M]:
+    kept: list[Statement[M]] = []
     for statement in reversed(body):
         if isinstance(statement, Control):
             statement = map_regions(statement, lambda region: _keep_live(region, live))
         if _is_needed(statement, live):
             kept.append(statement)
             live.update(variables_read(statement))
-            live.update(statement.tiles if isinstance(statement, Op) else ())
+            if isinstance(statement, Op):
+                live.update(statement.tiles)
     return tuple(reversed(kept))
 
 
-def _is_needed(statement: Any, live: set[Op | str]) -> bool:
-    if isinstance(statement, Control):
-        return any(regions(statement))
+def _is_needed(statement: Statement[Leaf], live: set[Op | str]) -> bool:
+    if isinstance(statement, Op):
+        if statement.kind is Kind.EXTRACT:
+            return name_of(statement.target) in live
+        return statement.kind in EFFECTS or statement in live
     if isinstance(statement, Let):
         return name_of(statement.target) in live
-    if isinstance(statement, Op):
-        if statement.name == "extract":
-            return name_of(statement.operands[0]) in live
-        return statement.name in EFFECTS or statement in live
+    if isinstance(statement, Control):
+        return any(regions(statement))
     return True
+
+
+def remove_dead_stores(body: Body[Op]) -> Body[Op]:
+    """Removes stores that are overwritten unread, and stores to scratch that nothing loads."""
+    loaded = {op.window.tensor for op in operations(body, Kind.LOAD)}
+    for statement in walk(body):
+        if isinstance(statement, Let):
+            loaded.update(x.tensor for x in statement.operands if isinstance(x, Window))
+
+    def remove_from(block: BasicBlock[Op]) -> Body[Op]:
+        kept = []
+        overwritten: dict[Tensor, set[Window]] = defaultdict(set)  # further on in the block
+        for statement in reversed(block):
+            if isinstance(statement, Op) and statement.kind is Kind.STORE:
+                window = statement.window
+                is_observed = window.tensor in loaded or window.tensor.role == "output"
+                if window in overwritten[window.tensor] or not is_observed:
+                    continue
+                overwritten[window.tensor].add(window)
+            else:
+                for window in (x for x in statement.operands if isinstance(x, Window)):
+                    later = overwritten[window.tensor]
+                    later -= {other for other in later if other.may_overlap(window)}
+            kept.append(statement)
+        return tuple(reversed(kept))
+
+    return remove_dead_code(map_fenced_blocks(body, remove_from))

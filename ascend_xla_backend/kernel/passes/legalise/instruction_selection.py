@@ -1,202 +1,254 @@
-"""Rewrites arithmetic as PTO instructions, in the types that the vector unit has."""
+"""Instruction selection: rewrites arithmetic as PTO instructions, in the vector unit's types."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from ascend_xla_backend.kernel.ir.tiles import (
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.kernels import TileKernel
+from ascend_xla_backend.kernel.ir.operations import (
     BINARY,
     COMPARISONS,
     ELEMENTWISE,
     REDUCTIONS,
-    Kernel,
+    Kind,
     Op,
+    Pto,
     Shape,
     Value,
+    is_column,
 )
 from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import is_known, values_of
-from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, is_column, rewrite
-from ascend_xla_backend.program.dtypes import FLOATS
+from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
+from ascend_xla_backend.program.dtypes import FLOATS, ceil_div
 from ascend_xla_backend.program.scalars import FloatVariable
 
-_COMMUTATIVE = ("add", "mul", "max", "min")
-_BROADCASTING = ("add", "sub", "mul", "div")  # these take a row or a column as it is
-_ROUNDINGS = {"floor": "FLOOR", "ceil": "CEIL", "round": "RINT"}
-_MIRRORED = {"LT": "GT", "LE": "GE"}
+
+class _BinaryOpcodes(NamedTuple):
+    """The instructions for one binary operation, by the form of its second operand."""
+
+    tile: str
+    scalar: str | None
+    column: str | None = None  # one value for each row
+    row: str | None = None  # one value for each column
+
+
+_BINARY = {
+    Kind.ADD: _BinaryOpcodes("TADD", "TADDS", "TROWEXPANDADD", "TCOLEXPANDADD"),
+    Kind.SUB: _BinaryOpcodes("TSUB", None, "TROWEXPANDSUB", "TCOLEXPANDSUB"),
+    Kind.MUL: _BinaryOpcodes("TMUL", "TMULS", "TROWEXPANDMUL", "TCOLEXPANDMUL"),
+    Kind.DIV: _BinaryOpcodes("TDIV", "TDIVS", "TROWEXPANDDIV", "TCOLEXPANDDIV"),
+    Kind.MAX: _BinaryOpcodes("TMAX", "TMAXS"),
+    Kind.MIN: _BinaryOpcodes("TMIN", "TMINS"),
+}
+_UNARY = {Kind.ABS: "TABS", Kind.EXP: "TEXP", Kind.LOG: "TLOG", Kind.SQRT: "TSQRT"}
+_REDUCTIONS = {Kind.SUM: ("TCOLSUM", "TROWSUM"), Kind.AMAX: ("TCOLMAX", "TROWMAX")}  # by axis
+_ROUNDING_MODES = {Kind.FLOOR: "FLOOR", Kind.CEIL: "CEIL", Kind.ROUND: "RINT"}
+_COMPARISON_MODES = {Kind.EQ: "EQ", Kind.NE: "NE", Kind.LT: "LT", Kind.LE: "LE"}
+_MIRRORED_MODES = {"LT": "GT", "LE": "GE"}
+_COMMUTATIVE = (Kind.ADD, Kind.MUL, Kind.MAX, Kind.MIN)
+_PROMOTIONS = {"bf16": "f32", "i8": "i32"}  # the vector unit has no arithmetic in these
 _LARGEST = float(np.finfo(np.float32).max)
 _FEW_ROWS = 16
-_WIDER = {"bf16": "f32", "i8": "i32"}
 
 
-def legalise(kernel: Kernel) -> Kernel:
+def select_instructions(kernel: TileKernel, chip: Chip) -> TileKernel:
     return rewrite(kernel, _rule)
 
 
 def _rule(builder: Simplifier, op: Op) -> Op:
-    if op.name in REDUCTIONS:
-        return _reduce(builder, op.name, op.operands[0], op.attribute)
-    if op.name not in ELEMENTWISE:
+    if op.kind in REDUCTIONS:
+        return _reduce(builder, op.kind, op.input, op.axis)
+    if op.kind not in ELEMENTWISE:
         return builder.copy(op)
     if not is_column(op.shape):
-        return Selector(builder, op.shape).elementwise(op.name, op.dtype, *op.operands)
-    rows = [builder.transpose(x) if isinstance(x, Op) else x for x in op.operands]
-    selector = Selector(builder, (1, op.shape[0]))
-    return builder.transpose(selector.elementwise(op.name, op.dtype, *rows))
+        return _Selector(builder, op.shape).elementwise(op.kind, op.dtype, op.values)
+    rows = [builder.transpose(x) if isinstance(x, Op) else x for x in op.values]
+    selector = _Selector(builder, (1, op.shape[0]))
+    return builder.transpose(selector.elementwise(op.kind, op.dtype, rows))
 
 
-def _reduce(builder: Simplifier, name: str, x: Op, axis: int) -> Op:
+def _reduce(builder: Simplifier, kind: Kind, x: Op, axis: int) -> Op:
     if is_column(x.shape):
-        x, axis = builder.transpose(x), 1
-    # TCOLSUM and TCOLMAX take a machine instruction for each row.
+        x = builder.transpose(x)
+        axis = 1
+    # TCOLSUM and TCOLMAX take a machine instruction for each row, so the rows are halved first.
+    combine = Pto("TADD" if kind is Kind.SUM else "TMAX")
     while axis == 0 and x.shape[0] > 1 and x.shape[0] % 2 == 0:
         half = x.shape[0] // 2, x.shape[1]
-        top, bottom = (builder.slice(x, row, 0, *half) for row in (0, half[0]))
-        x = builder.emit("TADD" if name == "sum" else "TMAX", [top, bottom], half, x.dtype)
+        top = builder.slice(x, 0, 0, *half)
+        bottom = builder.slice(x, half[0], 0, *half)
+        x = builder.instruction(combine, [top, bottom], half, x.dtype)
     if x.shape[0] == 1 and axis == 0:
         return x
-    instruction = ("TCOL", "TROW")[axis] + ("SUM" if name == "sum" else "MAX")
-    line = builder.emit(instruction, [x], (1, x.shape[1 - axis]), x.dtype)
+    line = builder.instruction(Pto(_REDUCTIONS[kind][axis]), [x], (1, x.shape[1 - axis]), x.dtype)
     return builder.transpose(line) if axis else line
 
 
-class Selector:
+class _Selector:
     """Chooses instructions for elementwise operations whose results have one shape."""
 
     def __init__(self, builder: Simplifier, shape: Shape) -> None:
-        self.builder, self.shape = builder, shape
+        self.builder = builder
+        self.shape = shape
 
-    def elementwise(self, name: str, dtype: str, *operands: Any) -> Op:
-        if name == "broadcast":
-            return self.full(operands[0], dtype)
-        if name == "convert":
-            return self.convert(operands[0], dtype)
-        if name == "select" and dtype != "i8":
+    def elementwise(self, kind: Kind, dtype: str, operands: Sequence[Value]) -> Op:
+        tiles = [x for x in operands if isinstance(x, Op)]
+        if kind is Kind.BROADCAST:
+            return self.full(tiles[0], dtype)
+        if kind is Kind.CONVERT:
+            return self.convert(tiles[0], dtype)
+        if kind is Kind.SELECT and dtype != "i8":
             return self.select(dtype, *operands)
-        given = dtype if name == "select" else next(x.dtype for x in operands if isinstance(x, Op))
-        if given in _WIDER or (name in _ROUNDINGS and given != "f32"):
-            wide = _WIDER.get(given, "f32")
-            widened = [
-                self.convert(x, wide) if isinstance(x, Op) and x.dtype == given else x
-                for x in operands
-            ]
-            result = self.elementwise(name, dtype if name in COMPARISONS else wide, *widened)
-            return self.convert(result, dtype)
-        if name in COMPARISONS:
-            return self.compare(name, given, *operands)
-        if name in BINARY:
-            return self.binary(name, dtype, *operands)
-        if name in _ROUNDINGS:
-            return self.round(_ROUNDINGS[name], operands[0])
-        return self.emit(f"T{name.upper()}", dtype, self.full(operands[0], dtype))
+        given = dtype if kind is Kind.SELECT else tiles[0].dtype
+        if given in _PROMOTIONS or (kind in _ROUNDING_MODES and given != "f32"):
+            return self.promoted(kind, dtype, operands, given)
+        if kind in COMPARISONS:
+            return self.compare(kind, given, *operands)
+        if kind in BINARY:
+            return self.binary(kind, dtype, *operands)
+        if kind in _ROUNDING_MODES:
+            return self.round(_ROUNDING_MODES[kind], tiles[0])
+        return self.emit(_UNARY[kind], dtype, self.full(tiles[0], dtype))
 
-    def emit(self, instruction: str, dtype: str, *operands: Any) -> Op:
-        return self.builder.emit(instruction, operands, self.shape, dtype)
+    def promoted(self, kind: Kind, dtype: str, operands: Sequence[Value], given: str) -> Op:
+        """Computes in a wider type than the `given` one, and converts the result to `dtype`."""
+        wide = _PROMOTIONS.get(given, "f32")
+        widened = [
+            self.convert(x, wide) if isinstance(x, Op) and x.dtype == given else x for x in operands
+        ]
+        result = self.elementwise(kind, dtype if kind in COMPARISONS else wide, widened)
+        return self.convert(result, dtype)
+
+    def emit(self, opcode: str, dtype: str, *operands: Value) -> Op:
+        return self.builder.instruction(Pto(opcode), operands, self.shape, dtype)
 
     def is_full(self, x: Value) -> bool:
         return isinstance(x, Op) and x.shape == self.shape
 
     def full(self, x: Value, dtype: str) -> Op:
         """`x` with its broadcast carried out."""
-        if not isinstance(x, Op) or x.shape == self.shape or x.name == "fill":
+        if not isinstance(x, Op) or x.shape == self.shape or x.kind is Kind.FILL:
             return self.builder.expand(x, self.shape, dtype)
         if x.shape[0] < self.shape[0]:
-            row = Selector(self.builder, (1, self.shape[1])).full(x, dtype)
+            x = self.full_row(x, dtype)
             if dtype not in ("f32", "f16") or self.shape[0] < _FEW_ROWS:
-                return self.emit("TCOLEXPAND", dtype, row)
-            x = row
+                return self.emit("TCOLEXPAND", dtype, x)
         if dtype in ("f32", "f16"):  # either expansion costs a machine instruction for each row
-            return self.binary("mul", dtype, self.full(1.0, dtype), x)
+            return self.binary(Kind.MUL, dtype, self.full(1.0, dtype), x)
         return self.emit("TROWEXPAND", dtype, x)
 
-    def binary(self, name: str, dtype: str, a: Any, b: Any) -> Op:
-        if name in _COMMUTATIVE and not self.is_full(a):
-            a, b = b, a
-        if not isinstance(a, Op) and name == "div":
-            return self.emit("TDIVS", dtype, a, self.full(b, dtype))
-        if name == "sub" and not self.is_full(a) and self.is_full(b) and dtype != "i32":
-            return self.binary("add", dtype, self.emit("TMULS", dtype, b, -1.0), a)
-        a = self.full(a, dtype)
-        if not isinstance(b, Op) and name != "sub":
-            return self.emit(f"T{name.upper()}S", dtype, a, b)
-        if not isinstance(b, Op | FloatVariable):
-            return self.emit("TADDS", dtype, a, b * -1)
-        if isinstance(b, Op) and not self.is_full(b) and name in _BROADCASTING and dtype != "i32":
-            if b.shape == (self.shape[0], 1):
-                return self.emit(f"TROWEXPAND{name.upper()}", dtype, a, self.builder.transpose(b))
-            row = Selector(self.builder, (1, self.shape[1])).full(b, dtype)
-            return self.emit(f"TCOLEXPAND{name.upper()}", dtype, a, row)
-        return self.emit(f"T{name.upper()}", dtype, a, self.full(b, dtype))
+    def full_row(self, x: Op, dtype: str) -> Op:
+        return _Selector(self.builder, (1, self.shape[1])).full(x, dtype)
 
-    def compare(self, name: str, dtype: str, a: Any, b: Any) -> Op:
-        """Always against a scalar: Huawei's simulator gets TCMP wrong, so it cannot be checked."""
-        mode, yes, no = name.upper(), 1.0, 0.0
+    def binary(self, kind: Kind, dtype: str, a: Value, b: Value) -> Op:
+        opcodes = _BINARY[kind]
+        if kind in _COMMUTATIVE and not self.is_full(a):
+            a, b = b, a
+        if kind is Kind.DIV and not isinstance(a, Op):
+            return self.emit("TDIVS", dtype, a, self.full(b, dtype))
+        if kind is Kind.SUB and not self.is_full(a) and self.is_full(b) and dtype != "i32":
+            return self.binary(Kind.ADD, dtype, self.emit("TMULS", dtype, b, -1.0), a)
+        a = self.full(a, dtype)
+        if not isinstance(b, Op):
+            if opcodes.scalar:
+                return self.emit(opcodes.scalar, dtype, a, b)
+            if not isinstance(b, FloatVariable):  # a subtraction, of what can be negated now
+                return self.emit("TADDS", dtype, a, b * -1)
+        elif not self.is_full(b) and opcodes.column and opcodes.row and dtype != "i32":
+            if b.shape == (self.shape[0], 1):
+                return self.emit(opcodes.column, dtype, a, self.builder.transpose(b))
+            return self.emit(opcodes.row, dtype, a, self.full_row(b, dtype))
+        return self.emit(opcodes.tile, dtype, a, self.full(b, dtype))
+
+    def compare(self, kind: Kind, dtype: str, a: Value, b: Value) -> Op:
+        """Compares with a scalar, always. Huawei's simulator gets TCMP wrong, so it is not used."""
+        mode = _COMPARISON_MODES[kind]
+        is_inverted = False
         if dtype == "i32":  # only equality exists: a <= b where max(a, b) == b
-            if name in ("le", "lt"):
-                a, b = self.binary("max", dtype, a, b), b if name == "le" else a
-            mode, yes, no = ("EQ", no, yes) if name in ("ne", "lt") else ("EQ", yes, no)
-        elif a is b and name != "lt":  # a test for NaN
-            b, mode, yes, no = math.inf, "LE", *((no, yes) if name == "ne" else (yes, no))
+            if kind in (Kind.LE, Kind.LT):
+                larger = self.binary(Kind.MAX, dtype, a, b)
+                b = b if kind is Kind.LE else a
+                a = larger
+            mode = "EQ"
+            is_inverted = kind in (Kind.NE, Kind.LT)
+        elif a is b and kind is not Kind.LT:  # a test for NaN
+            b = math.inf
+            mode = "LE"
+            is_inverted = kind is Kind.NE
         if not isinstance(a, Op):
-            a, b, mode = b, a, _MIRRORED.get(mode, mode)
-        if isinstance(b, Op):
-            if dtype != "i32" and name != "lt":
-                a, b, dtype = self.made_finite(a), self.made_finite(b), "f32"
-            a, b = self.binary("sub", dtype, a, b), 0 if dtype == "i32" else 0.0
-        return self.choose(self.bits(mode, dtype, a, b), "f32", yes, no)
+            a, b = b, a
+            mode = _MIRRORED_MODES.get(mode, mode)
+        if isinstance(a, Op) and isinstance(b, Op):
+            if dtype != "i32" and kind is not Kind.LT:
+                a = self.made_finite(a)
+                b = self.made_finite(b)
+                dtype = "f32"
+            a = self.binary(Kind.SUB, dtype, a, b)
+            b = 0 if dtype == "i32" else 0.0
+        bits = self.bits(mode, dtype, a, b)
+        return self.choose(bits, "f32", float(not is_inverted), float(is_inverted))
 
     def made_finite(self, x: Op) -> Op:
-        """Keeps the order of values, but lets equal infinities cancel."""
+        """Maps values to finite ones in the same order, so that equal infinities cancel."""
         if is_column(x.shape):
             return self.builder.transpose(self.made_finite(self.builder.transpose(x)))
-        own, x = Selector(self.builder, x.shape), self.convert(x, "f32")
-        halved = own.binary("mul", "f32", x, 0.5)
-        return own.binary("max", "f32", own.binary("min", "f32", halved, _LARGEST), -_LARGEST)
+        own = _Selector(self.builder, x.shape)
+        halved = own.binary(Kind.MUL, "f32", self.convert(x, "f32"), 0.5)
+        capped = own.binary(Kind.MIN, "f32", halved, _LARGEST)
+        return own.binary(Kind.MAX, "f32", capped, -_LARGEST)
 
     def bits(self, mode: str, dtype: str, a: Value, b: Value) -> Op:
-        shape = self.shape[0], -(-self.shape[1] // 8)
-        return self.builder.emit("TCMPS", [self.full(a, dtype), b, mode], shape, "u8")
+        """Compares `a` with the scalar `b`, and gives a bit for each element."""
+        shape = self.shape[0], ceil_div(self.shape[1], 8)
+        return self.builder.instruction(Pto("TCMPS", mode), [self.full(a, dtype), b], shape, "u8")
 
     def choose(self, bits: Op, dtype: str, a: Value, b: Value) -> Op:
         return self.emit("TSEL", dtype, bits, self.full(a, dtype), self.full(b, dtype))
 
-    def select(self, dtype: str, mask: Any, a: Value, b: Value) -> Op:
+    def select(self, dtype: str, mask: Value, a: Value, b: Value) -> Op:
         if is_known(mask):
             truth = np.broadcast_to(values_of(mask) != 0, self.shape)
             bits = self.builder.constant(np.packbits(truth, axis=1, bitorder="little"), "u8")
-        elif (
-            self.is_full(mask) and mask.name == "TSEL" and all(map(_is_uniform, mask.operands[1:]))
-        ):
-            bits = mask.operands[0]  # a comparison's own
-            a, b = (a if choice.operands[0] else b for choice in mask.operands[1:])
+        elif isinstance(mask, Op) and self.is_full(mask) and _is_comparison(mask):
+            bits, *choices = mask.tiles
+            a, b = (a if choice.operands[0] else b for choice in choices)
         else:
             bits = self.bits("NE", "f32", mask, 0.0)
         return self.choose(bits, dtype, a, b)
 
-    def convert(self, x: Op, dtype: str) -> Op:
-        def cast(x: Op, dtype: str, rounding: str = "RINT") -> Op:
-            return (
-                x if x.dtype == dtype else self.builder.emit("TCVT", [x, rounding], x.shape, dtype)
-            )
+    def cast(self, x: Op, dtype: str, rounding: str = "RINT") -> Op:
+        """One conversion that the chip has."""
+        if x.dtype == dtype:
+            return x
+        return self.builder.instruction(Pto("TCVT", rounding), [x], x.shape, dtype)
 
+    def convert(self, x: Op, dtype: str) -> Op:
+        """Any conversion, as a chain of casts."""
         if x.dtype == dtype:
             return x
         if is_column(x.shape):
             return self.builder.transpose(self.convert(self.builder.transpose(x), dtype))
         if x.dtype == "i8":
-            return self.convert(cast(x, "f16"), dtype)
-        x = cast(x, "f32")
+            return self.convert(self.cast(x, "f16"), dtype)
+        x = self.cast(x, "f32")
         if dtype in FLOATS:
-            return cast(x, dtype)
-        whole = cast(x, "i32", "TRUNC")
-        return whole if dtype == "i32" else cast(cast(cast(whole, "f32"), "f16"), "i8")
+            return self.cast(x, dtype)
+        x = self.cast(x, "i32", "TRUNC")
+        return x if dtype == "i32" else reduce(self.cast, ("f32", "f16", "i8"), x)
 
     def round(self, mode: str, x: Op) -> Op:
-        """Through int32. A float32 too large for that is already whole."""
-        rounded = self.emit("TCVT", "f32", self.emit("TCVT", "i32", x, mode), "RINT")
-        small = self.bits("LT", "f32", self.emit("TABS", "f32", x), 2.0**23)
-        return self.choose(small, "f32", rounded, x)
+        """Rounds by way of int32. A float32 that is too large for that is already whole."""
+        rounded = self.cast(self.cast(x, "i32", mode), "f32")
+        is_small = self.bits("LT", "f32", self.emit("TABS", "f32", x), 2.0**23)
+        return self.choose(is_small, "f32", rounded, x)
 
 
-def _is_uniform(x: Op) -> bool:
-    return x.name == "fill" and is_known(x)
+def _is_comparison(mask: Op) -> bool:
+    """Whether a mask is a choice between two constants, whose bits can be used again."""
+    if mask.opcode != "TSEL":
+        return False
+    return all(x.kind is Kind.FILL and is_known(x) for x in mask.tiles[1:])

@@ -4,11 +4,12 @@ It can add, subtract, multiply and compare int32, and convert it to and from flo
 division, and so shifts and bitwise operations by a constant. Anything else is refused.
 """
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
 
+from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.kernel.ir.tiles import BINARY, INTEGER_ONLY, Kernel, Op, Value
+from ascend_xla_backend.kernel.ir.kernels import TileKernel
+from ascend_xla_backend.kernel.ir.operations import BINARY, INTEGER_ONLY, Kind, Op, Value
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 from ascend_xla_backend.program.scalars import wrap_int32
 
@@ -16,109 +17,117 @@ from ascend_xla_backend.program.scalars import wrap_int32
 UNDERESTIMATE = 1 - 2.0**-21
 
 
-def expand_integers(kernel: Kernel) -> Kernel:
+_PRIMITIVES = {Kind.SHL: "shift_left", Kind.SHR: "shift_right_arithmetic"}  # as JAX names them
+
+
+def expand_integers(kernel: TileKernel, chip: Chip) -> TileKernel:
     return rewrite(kernel, _rule)
 
 
 def _rule(builder: Simplifier, op: Op) -> Op:
-    integers = Integers(builder)
-    if op.name == "convert" and (op.operands[0].dtype, op.dtype) == ("i32", "i8"):
-        return integers.wrap_to_int8(op.operands[0])
-    if op.name == "amax" and op.dtype == "i32":
-        return integers.maximum(op.operands[0], op.attribute)
-    if op.dtype not in ("i32", "i8") or op.name not in BINARY | INTEGER_ONLY:
+    integers = _Integers(builder)
+    if op.kind is Kind.CONVERT and (op.input.dtype, op.dtype) == ("i32", "i8"):
+        return integers.wrap_to_int8(op.input)
+    if op.kind is Kind.AMAX and op.dtype == "i32":
+        return integers.maximum(op.input, op.axis)
+    if op.dtype not in ("i32", "i8") or op.kind not in BINARY | INTEGER_ONLY:
         return builder.copy(op)
-    a, b = (builder.convert(x, "i32") if isinstance(x, Op) else x for x in op.operands)
-    result = builder.expand(integers.binary(op.name, a, b), op.shape, "i32")
+    a, b = (builder.convert(x, "i32") if isinstance(x, Op) else x for x in op.values)
+    result = builder.expand(integers.binary(op.kind, a, b), op.shape, "i32")
     return result if op.dtype == "i32" else integers.wrap_to_int8(result)
 
 
-@dataclass(frozen=True)
-class Integers:
-    builder: Simplifier
+class _Integers:
+    """Emits int32 arithmetic."""
 
-    def binary(self, name: str, a: Value, b: Value) -> Op:
-        if name in ("div", "rem"):
+    def __init__(self, builder: Simplifier) -> None:
+        self.builder = builder
+        self.add = partial(builder.elementwise, Kind.ADD)
+        self.sub = partial(builder.elementwise, Kind.SUB)
+        self.mul = partial(builder.elementwise, Kind.MUL)
+        self.less = partial(builder.elementwise, Kind.LT)
+        self.select = partial(builder.elementwise, Kind.SELECT)
+        self.apply = builder.elementwise
+
+    def binary(self, kind: Kind, a: Value, b: Value) -> Op:
+        if kind in (Kind.DIV, Kind.REM):
             quotient = self.divide(self.tile(a), self.tile(b))
-            return quotient if name == "div" else self.do("sub", a, self.do("mul", quotient, b))
-        if name not in INTEGER_ONLY:
-            return self.do(name, a, b)
-        if isinstance(a, int) and name in ("and", "or", "xor"):
+            return quotient if kind is Kind.DIV else self.sub(a, self.mul(quotient, b))
+        if kind not in INTEGER_ONLY:
+            return self.apply(kind, a, b)
+        if isinstance(a, int) and kind in (Kind.AND, Kind.OR, Kind.XOR):
             a, b = b, a
         if not isinstance(b, int):
-            self.refuse(name)
-        x, is_shift_valid = self.tile(a), 0 <= b < 32
-        if name == "shl":
-            return self.do("mul", x, wrap_int32(1 << b) if is_shift_valid else 0)
-        if name == "shr":
-            return self.shift_right(x, b if is_shift_valid else 31)
-        common = self.keep_bits(x, b)
-        if name == "and":
+            raise AscendError(
+                f"`{_PRIMITIVES.get(kind, kind)}`: the chip has no bitwise instructions for tiles. "
+                "Make the second operand one constant number, or do this on scalars.",
+                self.builder.source,
+            )
+        return self.bitwise(kind, self.tile(a), b)
+
+    def bitwise(self, kind: Kind, x: Op, constant: int) -> Op:
+        is_valid_shift = 0 <= constant < 32
+        if kind is Kind.SHL:
+            return self.mul(x, wrap_int32(1 << constant) if is_valid_shift else 0)
+        if kind is Kind.SHR:
+            return self.shift_right(x, constant if is_valid_shift else 31)
+        common = self.keep_bits(x, constant)
+        if kind is Kind.AND:
             return common
-        return self.do(
-            "sub", self.do("add", x, b), self.do("mul", common, 1 if name == "or" else 2)
-        )
+        # A sum counts the common bits twice. `or` wants them once, and `xor` not at all.
+        return self.sub(self.add(x, constant), self.mul(common, 1 if kind is Kind.OR else 2))
 
     def divide(self, a: Op, b: Op) -> Op:
-        """Rounds towards zero. Magnitudes are kept negative, since -2^31 has no positive twin."""
-        rest, divisor = (self.do("min", x, self.do("mul", x, -1)) for x in (a, b))
+        """a / b, rounded towards zero. Magnitudes are kept negative, as -2^31 has no opposite."""
+        rest = self.apply(Kind.MIN, a, self.mul(a, -1))
+        divisor = self.apply(Kind.MIN, b, self.mul(b, -1))
         quotient: Value = 0
-        for _ in range(2):  # each estimate settles 20 bits, and never overshoots
-            ratio = self.do("div", self.real(rest), self.real(divisor))
-            estimate = self.whole(self.do("mul", ratio, UNDERESTIMATE))
-            quotient = self.do("add", quotient, estimate)
-            rest = self.do("sub", rest, self.do("mul", estimate, divisor))
-        size = self.do("add", quotient, self.whole(self.do("le", rest, divisor)))
-        signs_differ = self.do("ne", self.do("lt", a, 0), self.do("lt", b, 0))
-        signed = self.do("select", signs_differ, self.do("mul", size, -1), size)
-        return self.do("select", self.do("eq", b, 0), -1, signed)
+        for _ in range(2):  # each estimate finds 20 bits, and never overshoots
+            ratio = self.apply(Kind.DIV, self.to_float(rest), self.to_float(divisor))
+            estimate = self.to_int(self.mul(ratio, UNDERESTIMATE))
+            quotient = self.add(quotient, estimate)
+            rest = self.sub(rest, self.mul(estimate, divisor))
+        magnitude = self.add(quotient, self.to_int(self.apply(Kind.LE, rest, divisor)))
+        signs_differ = self.apply(Kind.NE, self.less(a, 0), self.less(b, 0))
+        signed = self.select(signs_differ, self.mul(magnitude, -1), magnitude)
+        return self.select(self.apply(Kind.EQ, b, 0), -1, signed)
 
     def shift_right(self, x: Op, bits: int) -> Op:
+        """x >> bits, which is a division that rounds down."""
         if bits == 31:
-            return self.do("mul", self.whole(self.do("lt", x, 0)), -1)
+            return self.mul(self.to_int(self.less(x, 0)), -1)
         quotient = self.divide(x, self.tile(1 << bits))
-        rounded_up = self.do("lt", x, self.do("mul", quotient, 1 << bits))
-        return self.do("sub", quotient, self.whole(rounded_up))
+        rounded_up = self.less(x, self.mul(quotient, 1 << bits))
+        return self.sub(quotient, self.to_int(rounded_up))
 
     def keep_bits(self, x: Op, mask: int) -> Op:
-        """x & mask: at each edge of a run of ones, add or take away the bits from there up."""
-        total = self.do("mul", x, mask & 1)
+        """x & mask. At each edge of a run of ones, it adds or takes away the bits from there up."""
+        total = self.mul(x, mask & 1)
         for bit in range(1, 32):
-            if edge := (mask >> bit & 1) - (mask >> bit - 1 & 1):
-                upper = self.do("mul", self.shift_right(x, bit), wrap_int32(edge << bit))
-                total = self.do("add", total, upper)
+            edge = ((mask >> bit) & 1) - ((mask >> (bit - 1)) & 1)
+            if edge:
+                upper = self.mul(self.shift_right(x, bit), wrap_int32(edge << bit))
+                total = self.add(total, upper)
         return total
 
     def wrap_to_int8(self, x: Op) -> Op:
-        wrapped = self.do("sub", self.keep_bits(self.do("add", x, 128), 255), 128)
-        return self.builder.convert(self.real(wrapped), "i8")
+        wrapped = self.sub(self.keep_bits(self.add(x, 128), 255), 128)
+        return self.builder.convert(self.to_float(wrapped), "i8")
 
     def maximum(self, x: Op, axis: int) -> Op:
-        """Sixteen bits at a time, which float32 holds exactly."""
-        high = self.real(self.shift_right(x, 16))
-        best = self.builder.reduce("amax", high, axis)
-        low = self.do(
-            "select", self.do("eq", high, best), self.real(self.keep_bits(x, 0xFFFF)), 0.0
-        )
-        best_low = self.whole(self.builder.reduce("amax", low, axis))
-        return self.do("add", self.do("mul", self.whole(best), 1 << 16), best_low)
-
-    def do(self, name: str, *operands: Any) -> Op:
-        return self.builder.elementwise(name, *operands)
+        """The maximum along an axis, found 16 bits at a time, which float32 holds exactly."""
+        high = self.to_float(self.shift_right(x, 16))
+        best_high = self.builder.reduce(Kind.AMAX, high, axis)
+        is_best = self.apply(Kind.EQ, high, best_high)
+        low = self.select(is_best, self.to_float(self.keep_bits(x, 0xFFFF)), 0.0)
+        best_low = self.to_int(self.builder.reduce(Kind.AMAX, low, axis))
+        return self.add(self.mul(self.to_int(best_high), 1 << 16), best_low)
 
     def tile(self, x: Value) -> Op:
         return x if isinstance(x, Op) else self.builder.expand(x, (1, 1), "i32")
 
-    def real(self, x: Op) -> Op:
+    def to_float(self, x: Op) -> Op:
         return self.builder.convert(x, "f32")
 
-    def whole(self, x: Op) -> Op:
+    def to_int(self, x: Op) -> Op:
         return self.builder.convert(x, "i32")
-
-    def refuse(self, name: str) -> NoReturn:
-        primitive = {"shl": "shift_left", "shr": "shift_right_arithmetic"}.get(name, name)
-        raise AscendError(
-            f"`{primitive}`: the chip has no bitwise instructions for tiles. Make the second "
-            "operand one constant number, or do this on scalars.",
-            self.builder.source,
-        )

@@ -1,47 +1,82 @@
-"""Leaves to the cube what it can do as it multiplies: sums of products, narrowing and storing.
+"""Epilogue fusion: leaves sums of products, narrowing and storing to the cube.
 
-Each saves a hand-off. A matmul is merged only into the sole user of its result.
+Each saves a trip through global memory. A matmul is merged only into the sole user of its result.
 """
 
-from typing import Any
+from collections.abc import Iterator
 
-from ascend_xla_backend.kernel.ir.tiles import Kernel, Op
-from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, is_column, rewrite
-from ascend_xla_backend.program.control import walk
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.kernels import TileKernel
+from ascend_xla_backend.kernel.ir.operations import Kind, Op, Value, is_column, operations
+from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 
 
-def fuse(kernel: Kernel) -> Kernel:
-    has_matmul = any(isinstance(x, Op) and x.name == "matmul" for x in walk(kernel.body))
-    return rewrite(kernel, _rule) if has_matmul else kernel
+def fuse_matmuls(kernel: TileKernel, chip: Chip) -> TileKernel:
+    return rewrite(kernel, _rule) if any(operations(kernel.body, Kind.MATMUL)) else kernel
 
 
 def _rule(builder: Simplifier, op: Op) -> Op:
-    def is_open(x: Any, name: str = "matmul") -> bool:
-        is_sole = isinstance(x, Op) and builder.users[x] == 1
-        return is_sole and x.name == name and x.shape == op.shape
+    fuse = _FUSIONS.get(op.kind)
+    fused = fuse(builder, op) if fuse else None
+    return fused or builder.copy(op)
 
-    def is_wide_product(x: Any) -> bool:
-        return is_open(x) and x.dtype in ("f32", "i32")
 
-    def joined(*products: Op) -> Op:
-        factors = [x for product in products for x in product.operands]
-        return builder.emit("matmul", factors, op.shape, op.dtype)
+def _only_feeds(builder: Simplifier, x: Op, user: Op) -> bool:
+    return builder.users[x] == 1 and x.shape == user.shape
 
-    if op.name == "convert" and op.dtype in ("f16", "bf16"):
-        [x] = op.operands
-        return joined(x) if is_open(x) and x.dtype == "f32" else builder.copy(op)
-    if op.name == "store" and is_open(x := op.operands[1]) and not is_column(op.shape):
-        return builder.emit("gemm", [op.operands[0], *x.operands], op.shape, op.dtype)
-    for x, product in (op.operands, op.operands[::-1]) if op.name == "add" else ():
-        if not is_wide_product(product):
-            continue
-        if not isinstance(x, Op) and x == 0:
-            return product
-        if is_wide_product(x):
-            return joined(x, product)
-        for earlier, rest in (x.operands, x.operands[::-1]) if is_open(x, "add") else ():
-            if is_wide_product(earlier):
-                total = joined(earlier, product)
+
+def _is_fusible(builder: Simplifier, x: Op, user: Op) -> bool:
+    return x.kind is Kind.MATMUL and _only_feeds(builder, x, user)
+
+
+def _is_summable(builder: Simplifier, x: Op, user: Op) -> bool:
+    """Whether `x` is a fusible product that still has the accumulator's type."""
+    return _is_fusible(builder, x, user) and x.dtype in ("f32", "i32")
+
+
+def _joined(builder: Simplifier, user: Op, *products: Op) -> Op:
+    """One matmul that sums `products`, in the type of `user`."""
+    factors = [factor for product in products for factor in product.operands]
+    return builder.emit(Kind.MATMUL, factors, user.shape, user.dtype)
+
+
+def _fuse_narrowing(builder: Simplifier, op: Op) -> Op | None:
+    narrows = op.input.dtype == "f32" and op.dtype in ("f16", "bf16")
+    return (
+        _joined(builder, op, op.input) if narrows and _is_fusible(builder, op.input, op) else None
+    )
+
+
+def _fuse_store(builder: Simplifier, op: Op) -> Op | None:
+    if is_column(op.shape) or not _is_fusible(builder, op.input, op):
+        return None
+    return builder.emit(Kind.STORE_MATMUL, [op.window, *op.input.operands], op.shape, op.dtype)
+
+
+def _fuse_sum(builder: Simplifier, op: Op) -> Op | None:
+    for other, product in _summable_terms(builder, op, op):
+        if not isinstance(other, Op):
+            if other == 0:
+                return product
+        elif _is_summable(builder, other, op):
+            return _joined(builder, op, other, product)
+        elif other.kind is Kind.ADD and _only_feeds(builder, other, op):
+            # (rest + earlier) + product becomes rest + (earlier + product).
+            for rest, earlier in _summable_terms(builder, other, op, first_term_first=True):
+                total = _joined(builder, op, earlier, product)
                 builder.users[total] = 1
-                return builder.emit("add", [rest, total], op.shape, op.dtype)
-    return builder.copy(op)
+                return builder.emit(Kind.ADD, [rest, total], op.shape, op.dtype)
+    return None
+
+
+def _summable_terms(
+    builder: Simplifier, add: Op, user: Op, first_term_first: bool = False
+) -> Iterator[tuple[Value, Op]]:
+    """Yields each term of `add` that the cube could sum, after the other term."""
+    a, b = add.values
+    for other, term in ((b, a), (a, b)) if first_term_first else ((a, b), (b, a)):
+        if isinstance(term, Op) and _is_summable(builder, term, user):
+            yield other, term
+
+
+_FUSIONS = {Kind.CONVERT: _fuse_narrowing, Kind.STORE: _fuse_store, Kind.ADD: _fuse_sum}

@@ -1,94 +1,110 @@
-"""Puts several steps into one segment, so that one's transfers and matmuls hide behind another's.
+"""Unroll and jam: puts several steps in one basic block, so that their work can overlap.
 
-`kernel.buffers` says how many. They are turns of an innermost loop or, in a kernel with no such
-loop, neighbours along a parallel axis. Each gets its own buffers from the allocator, and what one
-turn stores for the next stays on the core.
+This is the compiler's multiple buffering, and `kernel.buffers` says how many steps are joined.
+They are iterations of an innermost loop or, in a kernel with no such loop, neighbours along a
+parallel axis. Each gets its own buffers from the allocator, and what one iteration stores for the
+next stays on the core.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 from math import prod
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.tiles import Kernel, Op
-from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.kernel.ir.kernels import ParallelAxis, TileKernel
+from ascend_xla_backend.kernel.ir.operations import Kind, Op, operations
 from ascend_xla_backend.kernel.passes.canonicalise.cloning import (
     Cloner,
-    Diverges,
-    Step,
+    DivergentCopies,
+    Renaming,
     is_straight,
 )
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import simplify
-from ascend_xla_backend.program.control import For, walk
+from ascend_xla_backend.program.control import Body, For, walk
+from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.scalars import Index, name_of
 
 MAX_STATEMENTS = 2000  # in all the copies together, which bounds the time to compile
 MAX_IMBALANCE = 1.15  # fewer and longer jobs share out less evenly
 
 
-def interleave(kernel: Kernel, chip: Chip) -> Kernel:
-    together = kernel.buffers
-    if together == 1:
+def unroll_and_jam(kernel: TileKernel, chip: Chip) -> TileKernel:
+    factor = kernel.buffers
+    if factor == 1:
         return kernel
-    if any(_is_worth_unrolling(x, together) for x in walk(kernel.body) if isinstance(x, For)):
-        return simplify(replace(kernel, body=_Unroller(kernel.body, together).run()))
-    if not (_is_small(kernel.body, together) and _stays_balanced(kernel, 2 * chip.groups)):
+    if any(_is_worth_unrolling(x, factor) for x in walk(kernel.body) if isinstance(x, For)):
+        return simplify(replace(kernel, body=_Unroller(kernel.body, factor).run()), chip)
+    if not (_is_small(kernel.body, factor) and _stays_balanced(kernel, 2 * chip.groups)):
         return kernel
-    # With matmuls, leave the axis a factor of two, by which to pair the vector cores.
-    multiple = together * (2 if _has(kernel.body, "matmul") else 1)
-    for number, (index, extent) in reversed(list(enumerate(kernel.parallel))):
-        if isinstance(extent, int) and extent % multiple == 0:
-            steps = [Step({name_of(index): index * together + n}) for n in range(together)]
-            axes = list(kernel.parallel)
-            axes[number] = index, extent // together
-            with suppress(Diverges):
-                body = Cloner(kernel.body, steps).run()
-                return simplify(replace(kernel, parallel=tuple(axes), body=body))
+    for axis in reversed(kernel.parallel):
+        jammed = _jam(kernel, axis)
+        if jammed:
+            return simplify(jammed, chip)
     return kernel
 
 
-def _has(body: Body, name: str) -> bool:
-    return any(isinstance(item, Op) and item.name == name for item in walk(body))
+def _jam(kernel: TileKernel, axis: ParallelAxis) -> TileKernel | None:
+    """The kernel with neighbouring steps along `axis` joined, if they can be."""
+    factor = kernel.buffers
+    # With matmuls, leave the axis a factor of two, by which to pair the vector cores.
+    multiple = 2 * factor if _has(kernel.body, Kind.MATMUL) else factor
+    if not isinstance(axis.extent, int) or axis.extent % multiple:
+        return None
+    positions = (axis.variable * factor + number for number in range(factor))
+    copies = [Renaming({name_of(axis.variable): position}) for position in positions]
+    try:
+        body = Cloner(kernel.body, copies).run()
+    except DivergentCopies:
+        return None
+    shorter = ParallelAxis(axis.variable, axis.extent // factor)
+    parallel = tuple(shorter if other == axis else other for other in kernel.parallel)
+    return replace(kernel, parallel=parallel, body=body)
 
 
-def _is_small(body: Body, together: int) -> bool:
-    return together * sum(1 for _ in walk(body)) <= MAX_STATEMENTS
+def _has(body: Body[Op], kind: Kind) -> bool:
+    return any(operations(body, kind))
 
 
-def _stays_balanced(kernel: Kernel, cores: int) -> bool:
-    extents = [extent for _, extent in kernel.parallel if isinstance(extent, int)]
+def _is_small(body: Body[Op], factor: int) -> bool:
+    return factor * sum(1 for _ in walk(body)) <= MAX_STATEMENTS
+
+
+def _stays_balanced(kernel: TileKernel, cores: int) -> bool:
+    """Whether the busiest core would have few more steps than it has now."""
+    extents = [axis.extent for axis in kernel.parallel if isinstance(axis.extent, int)]
     if len(extents) < len(kernel.parallel):
         return False
-    alone, together = (-(-prod(extents) // (cores * n)) * n for n in (1, kernel.buffers))
-    return together <= MAX_IMBALANCE * alone
+    now = ceil_div(prod(extents), cores)
+    jammed = ceil_div(prod(extents), cores * kernel.buffers) * kernel.buffers
+    return jammed <= MAX_IMBALANCE * now
 
 
-def _is_worth_unrolling(loop: For, together: int) -> bool:
-    count = loop.stop - loop.start
+def _is_worth_unrolling(loop: For[Op], factor: int) -> bool:
+    trip_count = loop.stop - loop.start
     return (
-        (not isinstance(count, int) or count >= together)
+        (not isinstance(trip_count, int) or trip_count >= factor)
         and is_straight(loop.body)
-        and _is_small(loop.body, together)
-        and _has(loop.body, "load")
-        and not _has(loop.body, "extract")  # the scalar unit would wait for each turn anyway
+        and _is_small(loop.body, factor)
+        and _has(loop.body, Kind.LOAD)
+        and not _has(loop.body, Kind.EXTRACT)  # the scalar unit would wait for each one anyway
     )
 
 
 class _Unroller(Cloner):
-    def __init__(self, body: Body, together: int) -> None:
+    def __init__(self, body: Body[Op], factor: int) -> None:
         super().__init__(body)
-        self.together = together
+        self.factor = factor
 
-    def loop(self, loop: For, start: Index, stop: Index) -> None:
-        if not _is_worth_unrolling(loop, self.together):
+    def loop(self, loop: For[Op], start: Index, stop: Index) -> None:
+        if not _is_worth_unrolling(loop, self.factor):
             return super().loop(loop, start, stop)
-        builder, count = self.builder, stop - start
-        if not isinstance(count, int):
-            builder.append(self.rolled(loop, start, stop, self.together))
-            left = builder.index("rem", builder.index("max", count, 0), self.together)
-            return super().loop(loop, stop - left, stop)
-        looped = 0 if count < 2 * self.together else count - count % self.together
+        builder = self.builder
+        trip_count = stop - start
+        if not isinstance(trip_count, int):
+            builder.append(self.rolled(loop, start, stop, self.factor))
+            remainder = builder.index("rem", builder.index("max", trip_count, 0), self.factor)
+            return super().loop(loop, stop - remainder, stop)
+        looped = 0 if trip_count < 2 * self.factor else trip_count - trip_count % self.factor
         if looped:
-            builder.append(self.rolled(loop, start, start + looped, self.together))
-        for position in range(looped, count):
-            self.turn(loop, start + position)
+            builder.append(self.rolled(loop, start, start + looped, self.factor))
+        for position in range(looped, trip_count):
+            self.iteration(loop, start + position)

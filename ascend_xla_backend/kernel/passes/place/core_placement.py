@@ -1,35 +1,45 @@
 """Deals a kernel's parallel steps to core groups, and splits it into cube and vector streams.
 
-A group's two vector cores each take a step of their own, and its cube serves both. The cube
-signals both at once, so two steps can be paired only if they reach the same matmuls in the same
-order. A vector core with no step must still answer the cube. A kernel that needs only one kind of
-core leaves the other alone.
+A group's two vector cores, its lanes, each take a step of their own, and its cube serves both. The
+cube signals both at once, so two steps can be paired only if they reach the same matmuls in the
+same order. A lane with no step must still take part in the handshakes. A kernel that needs only
+one kind of core leaves the other alone.
+
+Both streams keep each call to the cube. `lower_matmuls` turns the cube's into instructions, and
+`synchronise` turns the vector cores' into flags.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.tiles import Kernel, Op
-from ascend_xla_backend.kernel.ir.variables import Body, rename
-from ascend_xla_backend.kernel.passes.canonicalise.dead_code import prune
-from ascend_xla_backend.kernel.passes.place.gemm_lowering import CubeEmitter
-from ascend_xla_backend.kernel.passes.place.handshakes import (
-    OPERANDS_READY,
-    RESULT_READY,
-    by_exchange,
-    plan_exchanges,
+from ascend_xla_backend.kernel.ir.builder import ScalarBuilder
+from ascend_xla_backend.kernel.ir.fences import is_fence, map_fenced_blocks
+from ascend_xla_backend.kernel.ir.kernels import MachineKernel, ParallelAxis, PlacedKernel
+from ascend_xla_backend.kernel.ir.machine import (
+    JOB,
+    CallKind,
+    CubeCall,
+    MachineOp,
+    has_cube_call,
+    has_instruction,
+    rename,
 )
+from ascend_xla_backend.kernel.passes.canonicalise.dead_code import remove_dead_code
+from ascend_xla_backend.kernel.passes.place.handshakes import plan_handshakes
 from ascend_xla_backend.program.control import (
+    BasicBlock,
+    Body,
     Control,
+    ControlFlow,
     For,
     If,
     Let,
+    Statement,
     map_basic_blocks,
     map_regions,
     regions,
@@ -37,181 +47,204 @@ from ascend_xla_backend.program.control import (
     walk,
 )
 from ascend_xla_backend.program.program import GROUP, LANE, Instruction, variable_set
-from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, Index, name_of, variable
+from ascend_xla_backend.program.scalars import FloatVariable, Index, Scalar, name_of, variable
 
-JOB = variable("job")
-Axes = list[tuple[AffineExpr, Index]]
-
-
-def place(kernel: Kernel, chip: Chip) -> tuple[int, Body, Body]:
-    """How many groups to launch, the cube's stream and the vector cores'.
-
-    The vector stream keeps each `gemm`, for `synchronise` to turn into flags.
-    """
-    if not any(isinstance(item, Op) for item in walk(kernel.body)):
-        groups, vector = _alone(kernel, chip, lanes=2)
-        return groups, (), vector
-    if not any(isinstance(item, Instruction) for item in walk(kernel.body)):
-        groups, cube = _alone(kernel, chip, lanes=1)
-        return groups, _serve(rename(cube, {name_of(LANE): 0}), chip, signals=False), ()
-    body = map_basic_blocks(kernel.body, partial(plan_exchanges, chip=chip))
-    return _together(replace(kernel, body=body), chip)
+_Builder = ScalarBuilder[MachineOp]
+_FIRST_LANE = {name_of(LANE): 0}
 
 
-def _groups(jobs: Index, chip: Chip) -> int:
+class _Streams(NamedTuple):
+    groups: int
+    cube: Body[MachineOp]
+    vector: Body[MachineOp]
+
+
+class _Counts(NamedTuple):
+    """The sizes of a grid whose steps are taken in pairs. A job is one pair."""
+
+    steps: Index  # along the paired axes
+    pairs: Index
+    jobs: Index
+
+
+class _Job(NamedTuple):
+    """What a core group works out at the start of each job."""
+
+    positions: dict[str, Index]  # of this lane's step, along each parallel axis
+    has_step: Index  # whether this lane has one
+    both_have_steps: Index
+
+
+def place(kernel: MachineKernel, chip: Chip) -> PlacedKernel:
+    if not has_cube_call(kernel.body):
+        groups, vector = _on_one_kind_of_core(kernel, chip, lanes=2)
+        streams = _Streams(groups, (), vector)
+    elif not has_instruction(kernel.body):
+        groups, cube = _on_one_kind_of_core(kernel, chip, lanes=1)
+        streams = _Streams(groups, rename(cube, _FIRST_LANE), ())
+    else:
+        body = map_fenced_blocks(kernel.body, _isolate_barrier)
+        body = map_basic_blocks(body, partial(plan_handshakes, chip=chip))
+        streams = _on_both_kinds_of_core(replace(kernel, body=body), chip)
+    assert kernel.packed, "`pack` comes first"
+    return PlacedKernel(kernel.interface, kernel.packed, *streams)
+
+
+def _isolate_barrier(block: BasicBlock[MachineOp]) -> Body[MachineOp]:
+    """Gives a barrier a region of its own, since a core drains its pipes at a region's edges."""
+    return (If(1, block),) if is_fence(block[0]) else block
+
+
+def _group_count(jobs: Index, chip: Chip) -> int:
     return max(1, min(chip.groups, jobs)) if isinstance(jobs, int) else chip.groups
 
 
-def _count(builder: Builder, axes: Axes) -> Index:
-    return reduce(builder.product, [1, *(extent for _, extent in axes)])
+def _step_count(builder: _Builder, axes: Sequence[ParallelAxis]) -> Index:
+    return reduce(builder.product, [1, *(axis.extent for axis in axes)])
 
 
-def _positions(builder: Builder, index: Index, axes: Axes) -> dict[str, Index]:
-    digits = builder.unravel(index, [extent for _, extent in axes])
-    return {name_of(axis): digit for (axis, _), digit in zip(axes, digits, strict=True)}
+def _positions(builder: _Builder, step: Index, axes: Sequence[ParallelAxis]) -> dict[str, Index]:
+    digits = builder.unravel(step, [axis.extent for axis in axes])
+    return {name_of(axis.variable): digit for axis, digit in zip(axes, digits, strict=True)}
 
 
-def _alone(kernel: Kernel, chip: Chip, lanes: int) -> tuple[int, Body]:
-    """For `lanes` cores of each group, which have no need to keep in step."""
-    builder, axes = Builder("p"), list(kernel.parallel)
-    counting, steps = builder.region_with(lambda: _count(builder, axes))
-    groups = _groups(steps, chip)
-    lets, positions = builder.region_with(lambda: _positions(builder, JOB, axes))
+def _on_one_kind_of_core(
+    kernel: MachineKernel, chip: Chip, lanes: int
+) -> tuple[int, Body[MachineOp]]:
+    """The number of groups, and the stream for `lanes` independent cores of each."""
+    builder = _Builder("p")
+    counting, steps = builder.region_with(lambda: _step_count(builder, kernel.parallel))
+    locating, positions = builder.region_with(lambda: _positions(builder, JOB, kernel.parallel))
+    groups = _group_count(steps, chip)
     first = GROUP + LANE * (groups * (lanes - 1))
-    loop = For(JOB, first, steps, lanes * groups, lets + rename(kernel.body, positions))
-    return groups, prune((*kernel.prologue, *counting, loop))
+    loop = For(JOB, first, steps, lanes * groups, locating + rename(kernel.body, positions))
+    return groups, remove_dead_code((*kernel.prologue, *counting, loop))
 
 
-def _together(kernel: Kernel, chip: Chip) -> tuple[int, Body, Body]:
-    on_cube = _with_gemms_as(kernel.body, lambda op: op)
-    idle = _with_gemms_as(kernel.body, lambda op: replace(op, operands=()))
-    shared, paired = _split_axes(kernel, idle, chip)
-    builder = Builder("p")
+def _on_both_kinds_of_core(kernel: MachineKernel, chip: Chip) -> _Streams:
+    calls = _only_calls(kernel.body, lambda call: call)
+    idle = _only_calls(kernel.body, _without_work)
+    paired = _paired_axes(kernel, idle, chip)
+    shared = [axis for axis in kernel.parallel if axis not in paired]
+    builder = _Builder("p")
+    counting, counts = builder.region_with(lambda: _count(builder, shared, paired))
+    locating, job = builder.region_with(lambda: _locate(builder, shared, paired, counts))
+    groups = _group_count(counts.jobs, chip)
 
-    def count() -> tuple[Index, Index, Index]:
-        steps = _count(builder, paired)
-        pairs = builder.index("div", steps + 1, 2)
-        return steps, pairs, builder.product(_count(builder, shared), pairs)
+    def stream(body: Body[MachineOp]) -> Body[MachineOp]:
+        loop = For(JOB, GROUP, counts.jobs, groups, body)
+        return remove_dead_code((*kernel.prologue, *counting, loop))
 
-    def locate() -> tuple[dict[str, Index], Index, Index]:
-        positions = _positions(builder, JOB, [*shared, (JOB, pairs)])
-        pair = positions.pop(name_of(JOB))
-        for number, (index, extent) in reversed(list(enumerate(paired))):
-            # Steps that differ along one axis alone can share what the cube loads for the others.
-            if isinstance(extent, int) and extent % 2 == 0:
-                halved = [*paired[:number], (index, extent // 2), *paired[number + 1 :]]
-                positions |= _positions(builder, pair, halved)
-                positions[name_of(index)] = 2 * positions[name_of(index)] + LANE
-                return positions, 1, 1
-        positions |= _positions(builder, 2 * pair + LANE, paired)
-        return positions, *(builder.index("lt", 2 * pair + x, steps) for x in (LANE, 1))  # type: ignore[return-value]
-
-    counting, (steps, pairs, jobs) = builder.region_with(count)
-    lets, (positions, is_busy, are_both_busy) = builder.region_with(locate)
-    groups = _groups(jobs, chip)
-
-    def stream(body: Body) -> Body:
-        return prune((*kernel.prologue, *counting, For(JOB, GROUP, jobs, groups, body)))
-
-    vector = (*lets, *rename(_either(is_busy, kernel.body, idle), positions))
-    work = prune((*lets, *rename(on_cube, positions)))
-    first = rename(work, {name_of(LANE): 0})
-    both = _zip_lanes(first, rename(work, _second_lane_names(work)))
-    cube = _serve(_either(are_both_busy, both, first), chip)
-    if not isinstance(are_both_busy, int):  # `first` sets these again, to the same values
-        cube = rename(lets, {name_of(LANE): 0}) + cube
-    return groups, stream(cube), stream(vector)
+    vector = locating + rename(_either(job.has_step, kernel.body, idle), job.positions)
+    for_a_lane = remove_dead_code(locating + rename(calls, job.positions))
+    first = rename(for_a_lane, _FIRST_LANE)
+    second = rename(for_a_lane, _second_lane_names(for_a_lane))
+    cube = _either(job.both_have_steps, _zip_lanes(first, second), first)
+    if not isinstance(job.both_have_steps, int):  # `first` sets these again, to the same values
+        cube = rename(locating, _FIRST_LANE) + cube
+    return _Streams(groups, stream(cube), stream(vector))
 
 
-def _split_axes(kernel: Kernel, idle: Body, chip: Chip) -> tuple[Axes, Axes]:
-    """The axes on which a group's two steps must agree, and those on which they may differ."""
-    steering = {name for statement in walk(idle) for name in variables_read(statement)}
-    follows_data = any(isinstance(item, Op) and item.name == "meet" for item in walk(idle))
-    extents = [
-        extent if isinstance(extent, int) else chip.groups + 1 for _, extent in kernel.parallel
-    ]
-    can_pair = not follows_data and prod(extents) > chip.groups  # else each step gets a cube
-    paired = [x for x in kernel.parallel if can_pair and name_of(x[0]) not in steering]
-    return [axis for axis in kernel.parallel if axis not in paired], paired
+def _paired_axes(kernel: MachineKernel, idle: Body[MachineOp], chip: Chip) -> list[ParallelAxis]:
+    """The axes along which a group's two steps may differ: those that no handshake depends on."""
+    has_barrier = any(map(is_fence, walk(idle)))  # then they depend on data
+    extents = (x.extent if isinstance(x.extent, int) else chip.groups + 1 for x in kernel.parallel)
+    if has_barrier or prod(extents) <= chip.groups:  # each step gets a cube to itself
+        return []
+    controlling = {name for statement in walk(idle) for name in variables_read(statement)}
+    return [axis for axis in kernel.parallel if name_of(axis.variable) not in controlling]
 
 
-def _with_gemms_as(body: Body, replacement: Callable[[Op], Op]) -> Body:
-    """Only the gemms, replaced, and the scalar code that they depend on."""
-
-    def keep(segment: Body) -> Body:
-        kept = (x for x in segment if isinstance(x, Op | Let))
-        return tuple(replacement(x) if isinstance(x, Op) else x for x in kept)
-
-    return prune(map_basic_blocks(body, keep))
+def _count(builder: _Builder, shared: list[ParallelAxis], paired: list[ParallelAxis]) -> _Counts:
+    steps = _step_count(builder, paired)
+    pairs = builder.index("div", steps + 1, 2)
+    return _Counts(steps, pairs, builder.product(_step_count(builder, shared), pairs))
 
 
-def _either(condition: Index, body: Body, otherwise: Body) -> Body:
+def _locate(
+    builder: _Builder, shared: list[ParallelAxis], paired: list[ParallelAxis], counts: _Counts
+) -> _Job:
+    positions = _positions(builder, JOB, [*shared, ParallelAxis(JOB, counts.pairs)])
+    pair = positions.pop(name_of(JOB))
+    for axis in reversed(paired):
+        # Steps that differ along one axis alone can share what the cube loads for the others.
+        if isinstance(axis.extent, int) and axis.extent % 2 == 0:
+            halved = ParallelAxis(axis.variable, axis.extent // 2)
+            positions |= _positions(builder, pair, [halved if x == axis else x for x in paired])
+            name = name_of(axis.variable)
+            positions[name] = 2 * positions[name] + LANE
+            return _Job(positions, has_step=1, both_have_steps=1)
+    positions |= _positions(builder, 2 * pair + LANE, paired)
+    has_step = builder.index("lt", 2 * pair + LANE, counts.steps)
+    both_have_steps = builder.index("lt", 2 * pair + 1, counts.steps)
+    return _Job(positions, has_step, both_have_steps)
+
+
+def _only_calls(body: Body[MachineOp], change: Callable[[CubeCall], CubeCall]) -> Body[MachineOp]:
+    """The calls to the cube, each changed, with the scalar code that they depend on."""
+
+    def keep(block: BasicBlock[MachineOp]) -> Body[MachineOp]:
+        kept = (x for x in block if not isinstance(x, Instruction))
+        return tuple(change(x) if isinstance(x, CubeCall) else x for x in kept)
+
+    return remove_dead_code(map_basic_blocks(body, keep))
+
+
+def _without_work(call: CubeCall) -> CubeCall:
+    if call.kind is not CallKind.GEMM:
+        return call
+    return replace(call, kind=CallKind.HANDSHAKE, operands=(), transposed=())
+
+
+def _either(condition: Index, body: Body[MachineOp], otherwise: Body[MachineOp]) -> Body[MachineOp]:
     if isinstance(condition, int):
         return body if condition else otherwise
     return (If(condition, body, otherwise),)
 
 
-def _has_gemm(statement: Any) -> bool:
-    return any(isinstance(item, Op) for item in walk((statement,)))
-
-
-def _second_lane_names(body: Body) -> dict[str, Any]:
+def _second_lane_names(body: Body[MachineOp]) -> dict[str, Scalar]:
     """New names for the variables that may differ between the lanes."""
-    names: dict[str, Any] = {name_of(LANE): 1}
-    assignments = Counter(variable_set(item) for item in walk(body))
+    names: dict[str, Scalar] = {name_of(LANE): 1}
+    assignments = Counter(map(variable_set, walk(body)))
 
-    def visit(region: Body, is_private: bool) -> None:
-        for item in region:
-            private = is_private or (isinstance(item, Control) and not _has_gemm(item))
-            target = variable_set(item)
-            if target and (private or isinstance(item, Let)):
-                varies = assignments[target] > 1 or not names.keys().isdisjoint(
-                    variables_read(item)
-                )
-                if private or varies:
-                    name = name_of(target)
-                    names[name] = (
-                        FloatVariable if isinstance(target, FloatVariable) else variable
-                    )(f"{name}b")
-            for inner in regions(item):
-                visit(inner, private)
+    def may_differ(statement: Statement[MachineOp]) -> bool:
+        if not isinstance(statement, Let):
+            return False
+        is_mutable = assignments[statement.target] > 1
+        return is_mutable or not names.keys().isdisjoint(variables_read(statement))
+
+    def visit(region: Body[MachineOp], is_in_private: bool) -> None:
+        for statement in region:
+            # Each lane gets its own copy of control flow that holds no call.
+            is_scalar_control = isinstance(statement, Control) and not has_cube_call((statement,))
+            is_private = is_in_private or is_scalar_control
+            target = variable_set(statement)
+            if target and (is_private or may_differ(statement)):
+                name = name_of(target)
+                is_float = isinstance(target, FloatVariable)
+                names[name] = FloatVariable(f"{name}b") if is_float else variable(f"{name}b")
+            for inner in regions(statement):
+                visit(inner, is_private)
 
     visit(body, False)
     return names
 
 
-def _zip_lanes(first: Body, second: Body) -> Body:
+def _zip_lanes(first: Body[MachineOp], second: Body[MachineOp]) -> Body[MachineOp]:
     """Both lanes' statements in step, under the first lane's control flow."""
-    body: list[Any] = []
+    body: list[Statement[MachineOp]] = []
     for a, b in zip(first, second, strict=True):
-        if isinstance(a, Control) and _has_gemm(a):
-            others = iter(regions(b))
-            body.append(map_regions(a, lambda region: _zip_lanes(region, next(others))))  # noqa: B023
-        elif isinstance(a, Op):  # one exchange serves both
-            body.append(replace(a, attribute=a.attribute._replace(answers=False)))
-            body.append(replace(b, attribute=b.attribute._replace(opens=False)))
+        if isinstance(a, Control) and has_cube_call((a,)):
+            body.append(_zip_regions(a, regions(b)))
+        elif isinstance(a, CubeCall) and isinstance(b, CubeCall):  # one handshake serves both
+            body += [replace(a, signals=False), replace(b, waits=False)]
         else:
             body += [a] if a == b else [a, b]
     return tuple(body)
 
 
-def _serve(body: Body, chip: Chip, signals: bool = True) -> Body:
-    builder = Builder("c")
-
-    def exchange(emitter: CubeEmitter, ops: list[Op]) -> None:
-        if signals:
-            emitter.prefetch(op for op in ops if op.name == "gemm")
-            builder.append(Instruction("wait_core", (OPERANDS_READY,), ops[0].source))
-            emitter.forget_writable()
-        for op in ops:
-            if op.name == "gemm":
-                emitter.gemm(op)
-            if signals and op.attribute.answers:
-                builder.append(Instruction("signal_core", ("FIX", RESULT_READY), op.source))
-
-    def serve(segment: Body) -> None:
-        emitter = CubeEmitter(chip, builder)
-        for item in by_exchange(segment):
-            exchange(emitter, item) if isinstance(item, list) else builder.append(item)
-
-    return map_basic_blocks(body, lambda segment: builder.region(lambda: serve(segment)))
+def _zip_regions(
+    first: ControlFlow[MachineOp], second: list[Body[MachineOp]]
+) -> ControlFlow[MachineOp]:
+    others = iter(second)
+    return map_regions(first, lambda region: _zip_lanes(region, next(others)))

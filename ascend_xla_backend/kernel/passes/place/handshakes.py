@@ -1,52 +1,64 @@
-"""The exchanges between a group's vector cores and its cube.
+"""The handshakes between a group's vector cores and its cube.
 
-Gemms that the vector cores ask for one after another share a signal. The cube answers after the
+Gemms that the vector cores ask for one after another share a handshake. The cube signals after the
 last, and after each whose result goes to the workspace, where a vector core may want it early.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.tiles import Op, Request
-from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.kernel.ir.machine import CallKind, CubeCall, MachineOp
+from ascend_xla_backend.program.control import BasicBlock, Body, ControlFlow, Let
+from ascend_xla_backend.program.program import Instruction
 
 # Cross-core flags count, and all cores take gemms in order, so one id each way is enough.
-OPERANDS_READY, RESULT_READY = 0, 1
+OPERANDS_READY = 0
+RESULT_READY = 1
+
+Handshake = list[CubeCall]  # only the first waits
 
 
-def plan_exchanges(segment: Body, chip: Chip) -> Body:
-    runs: list[list[Any]] = []
-    for item in segment:
-        follows = runs and isinstance(item, Op) and isinstance(runs[-1][0], Op)
-        if follows and sum(map(_is_awaited, runs[-1])) < chip.core_flag_depth:
-            runs[-1].append(item)
+def plan_handshakes(block: BasicBlock[MachineOp], chip: Chip) -> Body[MachineOp]:
+    """Marks the calls before which the cube waits, and those after which it signals."""
+    planned: list[Let | MachineOp] = []
+    calls: Handshake = []
+    for statement in block:
+        is_full = sum(map(_is_awaited, calls)) >= chip.core_flag_depth
+        if is_full or not isinstance(statement, CubeCall):
+            planned += _marked(calls)
+            calls = []
+        if isinstance(statement, CubeCall):
+            calls.append(statement)
         else:
-            runs.append([item])
-
-    def planned(op: Op, run: list[Op]) -> Op:
-        transposed = op.attribute.transposed if op.attribute else ()
-        answers = op is run[-1] or _is_awaited(op)
-        return replace(op, attribute=Request(transposed, op is run[0], answers))
-
-    return tuple(planned(x, run) if isinstance(x, Op) else x for run in runs for x in run)
+            planned.append(statement)
+    return (*planned, *_marked(calls))
 
 
-def _is_awaited(op: Op) -> bool:
-    return op.written is not None and op.written.tensor.role == "workspace"
+def _marked(calls: Handshake) -> Handshake:
+    last = len(calls) - 1
+    return [
+        replace(call, waits=number == 0, signals=number == last or _is_awaited(call))
+        for number, call in enumerate(calls)
+    ]
 
 
-def by_exchange(segment: Body) -> Iterator[Any]:
-    """The statements, with each exchange's gemms as one list."""
-    gemms: list[Op] = []
-    for item in segment:
-        if gemms and not (isinstance(item, Op) and not item.attribute.opens):
-            yield gemms
-            gemms = []
-        if isinstance(item, Op):
-            gemms.append(item)
+def _is_awaited(call: CubeCall) -> bool:
+    return call.kind is CallKind.GEMM and call.operands[0].tensor.role == "workspace"
+
+
+# A statement, or the calls of one handshake together.
+Grouped = Let | Instruction | ControlFlow[MachineOp] | Handshake
+
+
+def group_handshakes(body: Body[MachineOp]) -> list[Grouped]:
+    """The statements, with each handshake's calls gathered into one list."""
+    grouped: list[Grouped] = []
+    for statement in body:
+        previous = grouped[-1] if grouped else None
+        if not isinstance(statement, CubeCall):
+            grouped.append(statement)
+        elif isinstance(previous, list) and not statement.waits:
+            previous.append(statement)
         else:
-            yield item
-    if gemms:
-        yield gemms
+            grouped.append([statement])
+    return grouped

@@ -1,11 +1,11 @@
-"""How the cube cuts a gemm to fit its buffers."""
+"""Chooses the tiles in which the cube computes a gemm, so that they fit its buffers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.tiles import Op, Shape
-from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.memory import Window
+from ascend_xla_backend.kernel.ir.gemm import Gemm
+from ascend_xla_backend.kernel.ir.operations import Shape
+from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
 from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES
 
 MAX_SIDE = 128
@@ -15,53 +15,53 @@ MAX_UNROLLED = 32  # matmul instructions
 
 
 def resident_bytes(chip: Chip) -> int:
-    """The top of L1, kept for chained results. The rest holds panels."""
-    return chip.capacity("L1") // 4 // (2 * FRACTAL_BYTES) * 2 * FRACTAL_BYTES
-
-
-def depth_of(gemm: Op, term: int) -> int:
-    left: Window = gemm.operands[1 + 2 * term]
-    return left.rows if gemm.attribute.transposed[2 * term] else left.columns
+    """The size of the top of L1, which is kept for forwarded results. The rest holds panels."""
+    unit = 2 * FRACTAL_BYTES
+    return chip.capacity("L1") // 4 // unit * unit
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmTiling:
+    """The sizes of a gemm's tiles at each level of the cube's memory."""
+
     chip: Chip
     tile: Shape  # of the result, in L0C
-    is_looped: bool
+    is_looped: bool = False  # otherwise it is fully unrolled
 
     @classmethod
-    def of(cls, gemm: Op, chip: Chip) -> "Tiling":
-        depths = [depth_of(gemm, term) for term in range(len(gemm.operands) // 2)]
+    def of(cls, gemm: Gemm, chip: Chip) -> "GemmTiling":
         side = MAX_SIDE
         while 2 * side * side * size_of("f32") > chip.capacity("L0C"):
             side //= 2
-        rows, columns = gemm.shape
-        is_wide = sum(depths) >= DEEP or 2 * rows <= side
-        tile = min(rows, side), min(columns, side * (1 + is_wide))
-        unrolled = cls(chip, tile, False)
-        steps = (
-            -(-depth // unrolled.step(a.dtype))
-            for depth, a in zip(depths, gemm.operands[1::2], strict=True)
-        )
-        return cls(
-            chip, tile, sum(steps) * -(-rows // tile[0]) * -(-columns // tile[1]) > MAX_UNROLLED
-        )
+        rows, columns = gemm.result.shape
+        depth = sum(product.depth for product in gemm.products)
+        is_wide = depth >= DEEP or 2 * rows <= side
+        height = min(rows, side)
+        width = min(columns, 2 * side if is_wide else side)
+        unrolled = cls(chip, (height, width))
+        steps = sum(ceil_div(x.depth, unrolled.step(x.dtype)) for x in gemm.products)
+        instructions = steps * ceil_div(rows, height) * ceil_div(columns, width)
+        return replace(unrolled, is_looped=instructions > MAX_UNROLLED)
 
     def step(self, dtype: str) -> int:
-        """The depth of one matmul instruction, such that L0A and L0B each hold two."""
-        rooms = (self.chip.capacity(buffer) // 2 for buffer in ("L0A", "L0B"))
-        most = min(room // side for room, side in zip(rooms, self._line_bytes(dtype), strict=True))
-        return max(BLOCK_BYTES, min(most, self._most_panel(dtype)) // BLOCK_BYTES * BLOCK_BYTES)
+        """The depth of one matmul instruction, such that L0A and L0B each hold two operands."""
+        left_bytes, right_bytes = self._bytes_per_depth(dtype)
+        most = min(
+            self.chip.capacity("L0A") // 2 // left_bytes,
+            self.chip.capacity("L0B") // 2 // right_bytes,
+            self._deepest_panel(dtype),
+        )
+        return max(BLOCK_BYTES, most // BLOCK_BYTES * BLOCK_BYTES)
 
     def panel(self, dtype: str) -> int:
         """The depth of one load, such that L1 holds two of each factor."""
         step = self.step(dtype)
-        return max(step, self._most_panel(dtype) // step * step)
+        return max(step, self._deepest_panel(dtype) // step * step)
 
-    def _most_panel(self, dtype: str) -> int:
-        room = (self.chip.capacity("L1") - resident_bytes(self.chip)) // 2
-        return min(MAX_PANEL, room // sum(self._line_bytes(dtype)))
+    def _deepest_panel(self, dtype: str) -> int:
+        available = (self.chip.capacity("L1") - resident_bytes(self.chip)) // 2
+        return min(MAX_PANEL, available // sum(self._bytes_per_depth(dtype)))
 
-    def _line_bytes(self, dtype: str) -> list[int]:
+    def _bytes_per_depth(self, dtype: str) -> list[int]:
+        """The bytes of one column of the left factor's tile, and of one row of the right's."""
         return [round_up(side, BLOCK_BYTES) * size_of(dtype) for side in self.tile]

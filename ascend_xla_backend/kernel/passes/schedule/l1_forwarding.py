@@ -1,58 +1,92 @@
-"""Keeps a gemm's result in the cube's L1, if only later gemms read it.
+"""L1 forwarding: keeps a gemm's result in the cube's L1, if only later gemms read it.
 
 The path from L0C to L1 narrows to 16 bits, so float32 results still go through global memory.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.tiles import Kernel, Op
-from ascend_xla_backend.kernel.ir.variables import Body
-from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import Tiling, resident_bytes
-from ascend_xla_backend.program.control import basic_blocks, map_basic_blocks
+from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
+from ascend_xla_backend.kernel.ir.gemm import Gemm
+from ascend_xla_backend.kernel.ir.kernels import TileKernel
+from ascend_xla_backend.kernel.ir.operations import Kind, Op, operations
+from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import GemmTiling, resident_bytes
+from ascend_xla_backend.program.control import BasicBlock, Body
 from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import LANE, fractal_side
 
 _L1 = Tensor("L1", "resident", "u8", ())
+_ELEMENT_BYTES = 2
 
 
-def chain(kernel: Kernel, chip: Chip) -> Kernel:
-    uses: dict[Tensor, list[tuple[Op, Window]]] = defaultdict(list)
-    for op in (item for segment in basic_blocks(kernel.body) for item in segment):
-        for x in op.operands:
-            if isinstance(x, Window) and x.tensor.role == "temporary":
-                uses[x.tensor].append((op, x))
-    return replace(kernel, body=map_basic_blocks(kernel.body, lambda s: _chain(s, uses, chip)))
+class _Use(NamedTuple):
+    op: Op
+    window: Window
 
 
-def _chain(segment: Body, uses: dict[Tensor, list[tuple[Op, Window]]], chip: Chip) -> Body:
-    times = {op: time for time, op in enumerate(segment) if op.name == "gemm"}
-    tilings = {op: Tiling.of(op, chip) for op in times}
-    room, cursor = resident_bytes(chip) // 2, 0
-    alive: list[tuple[int, int, int]] = []  # first byte, end and last reader
+class _Residency(NamedTuple):
+    """The bytes of L1 that a result holds, until its last reader."""
+
+    start: int
+    end: int
+    last_read: int
+
+
+def forward_through_l1(kernel: TileKernel, chip: Chip) -> TileKernel:
+    uses: dict[Tensor, list[_Use]] = defaultdict(list)
+    for op in operations(kernel.body):
+        for window in op.windows:
+            if window.tensor.role == "temporary":
+                uses[window.tensor].append(_Use(op, window))
+    body = map_fenced_blocks(kernel.body, lambda block: _forward(block, uses, chip))
+    return replace(kernel, body=body)
+
+
+def _forward(block: BasicBlock[Op], uses: Mapping[Tensor, list[_Use]], chip: Chip) -> Body[Op]:
+    times = {op: time for time, op in enumerate(operations(block, Kind.GEMM))}
+    tilings = {op: GemmTiling.of(Gemm.of(op.windows, op.transposed), chip) for op in times}
+    capacity = resident_bytes(chip) // 2  # for each vector core's results
+    cursor = 0
+    live: list[_Residency] = []
     moved: dict[Tensor, Window] = {}
     for gemm, time in times.items():
-        result, users = gemm.operands[0], uses.get(gemm.operands[0].tensor)
-        if not (users and size_of(result.dtype) == 2 and tilings[gemm].tile == result.shape):
-            continue
-        if any(op not in times or tilings[op].is_looped or x != result for op, x in users):
+        result = gemm.window
+        users = uses.get(result.tensor)
+        if not users or not _can_forward(gemm, users, tilings):
             continue
         rows, pitch = (round_up(size, fractal_side(result.dtype)) for size in result.shape)
-        size = rows * pitch * 2
-        alive = [span for span in alive if span[2] >= time]
-        for start in (cursor, 0, *(end for _, end, _ in alive)):
-            end = start + size
-            if end <= room and not any(low < end and start < high for low, high, _ in alive):
-                offset = (LANE * (room // 2)) + start // 2
-                moved[result.tensor] = replace(result, tensor=_L1, offset=offset, stride=pitch)
-                alive.append((start, end, times[users[-1][0]]))
-                cursor = end
-                break
-    return tuple(
-        replace(op, operands=tuple(moved.get(x.tensor, x) for x in op.operands))
-        if op in times
-        else op
-        for op in segment
+        size = rows * pitch * _ELEMENT_BYTES
+        live = [other for other in live if other.last_read >= time]
+        start = _first_fit(size, cursor, live, capacity)
+        if start is not None:
+            offset = LANE * (capacity // _ELEMENT_BYTES) + start // _ELEMENT_BYTES
+            moved[result.tensor] = replace(result, tensor=_L1, offset=offset, stride=pitch)
+            cursor = start + size
+            live.append(_Residency(start, cursor, times[users[-1].op]))
+
+    def redirected(op: Op) -> Op:
+        return op.with_operands(moved.get(window.tensor, window) for window in op.windows)
+
+    return tuple(redirected(x) if isinstance(x, Op) and x in times else x for x in block)
+
+
+def _can_forward(gemm: Op, users: list[_Use], tilings: Mapping[Op, GemmTiling]) -> bool:
+    """Whether the result is one 16-bit tile, and only this block's unrolled gemms use it, whole."""
+    result = gemm.window
+    if size_of(result.dtype) != _ELEMENT_BYTES or tilings[gemm].tile != result.shape:
+        return False
+    return all(
+        op in tilings and not tilings[op].is_looped and window == result for op, window in users
     )
+
+
+def _first_fit(size: int, cursor: int, live: list[_Residency], capacity: int) -> int | None:
+    for start in (cursor, 0, *(other.end for other in live)):
+        end = start + size
+        if end <= capacity and not any(x.start < end and start < x.end for x in live):
+            return start
+    return None

@@ -1,45 +1,72 @@
-"""Inserts the flags and barriers that order one segment's pipes, and its exchanges with the cube.
+"""Inserts the flags and barriers that order one basic block's pipes, and its calls to the cube.
 
 Each pipe has a vector clock of what it knows to be finished, so no flag repeats what earlier flags
 imply. Time is a statement's place in the output.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
-from ascend_xla_backend.kernel.ir.tiles import Op
-from ascend_xla_backend.kernel.ir.variables import Body
+from ascend_xla_backend.kernel.ir.machine import CubeCall, MachineOp
 from ascend_xla_backend.kernel.passes.place.handshakes import (
     OPERANDS_READY,
     RESULT_READY,
-    by_exchange,
+    Grouped,
+    Handshake,
+    group_handshakes,
 )
-from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access, Clock, History
-from ascend_xla_backend.program.control import If
+from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access, AccessHistory, Clock
+from ascend_xla_backend.program.control import Body, If, Let, Statement
 from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, form_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Instruction
 
-Flag = tuple[str, str, int]  # the pipe that sets it, the pipe that waits, and its id
+
+class Flag(NamedTuple):
+    """An event between two pipes of one core."""
+
+    producer: str  # the pipe that sets it
+    consumer: str  # the pipe that waits for it
+    id: int
 
 
-def as_instruction(item: Any) -> Instruction | None:
-    """A choice between two instructions on the same operands is synchronised as one."""
-    if isinstance(item, If) and len(item.body) == len(item.otherwise) == 1:
-        [a], [b] = item.body, item.otherwise
-        are_alike = all(isinstance(x, Instruction) for x in (a, b)) and a.operands == b.operands
-        return a if are_alike and form_of(a) == form_of(b) else None
-    return item if isinstance(item, Instruction) else None
+class PipeWork(NamedTuple):
+    """A statement that runs on one pipe, and the memory that it touches."""
+
+    statement: Statement[Instruction]
+    pipe: str
+    touched: list[Access]
+    source: Source | None
 
 
-def footprint(item: Any) -> tuple[str, list[Access]] | None:
-    """A tile instruction's pipe, and what it touches."""
-    instruction = as_instruction(item)
-    form = instruction and form_of(instruction)
-    return (form.pipe, accesses(instruction, form)) if instruction and form else None
+class _AwaitedSignal(NamedTuple):
+    """A signal that the cube still owes, and the accesses that it will make before it."""
+
+    touched: list[Access]
+    requested: int  # the time of the vector core's own signal
+
+
+def pipe_work(item: Grouped | CubeCall) -> PipeWork | None:
+    """Describes a tile instruction. A choice between two on the same operands counts as one."""
+    statement: Statement[Instruction]
+    if isinstance(item, Instruction):
+        statement = instruction = item
+    elif isinstance(item, If) and len(item.body) == len(item.otherwise) == 1:
+        a, b = item.body + item.otherwise
+        if not (isinstance(a, Instruction) and isinstance(b, Instruction)):
+            return None
+        if a.operands != b.operands or form_of(a) != form_of(b):
+            return None
+        statement = If(item.condition, (a,), (b,))
+        instruction = a
+    else:
+        return None
+    form = form_of(instruction)
+    if form is None:
+        return None
+    return PipeWork(statement, form.pipe, accesses(instruction, form), instruction.source)
 
 
 def _merge(into: Clock, other: Clock) -> None:
@@ -47,70 +74,77 @@ def _merge(into: Clock, other: Clock) -> None:
 
 
 class Synchroniser:
+    """Copies statements to its output, with the waits that each needs before it."""
+
     def __init__(self, chip: Chip) -> None:
-        self.chip, self.history = chip, History(chip)
-        self.slots: list[list[Any]] = []  # a statement, then the flags that it sets
+        self.chip = chip
+        self.history = AccessHistory(chip)
+        self.slots: list[list[Statement[Instruction]]] = []  # a statement, then the flags it sets
         self.source: Source | None = None
         self.clocks: dict[str, Clock] = defaultdict(dict)
-        self.finished: dict[int, Clock] = {}  # what is known once the statement at a time is
+        self.finished: dict[int, Clock] = {}  # what is known when the statement at a time ends
         self.last_waits: dict[Flag, int] = {}
-        self.on_cube: deque[tuple[list[Access], int]] = deque()  # for each answer that is due
+        self.awaited: deque[_AwaitedSignal] = deque()
 
-    def run(self, segment: Body) -> Body:
-        """It ends with the core drained, so that no other segment depends on it."""
-        for item in by_exchange(segment):
+    def run(self, block: Body[MachineOp]) -> Body[Instruction]:
+        """Synchronises a block. It ends with the core drained, so that no other depends on it."""
+        for item in group_handshakes(block):
             self.add(item)
-        self.collect(len(self.on_cube))
+        self.wait_for_cube(len(self.awaited))
         if self.finished:
             self._drain()
         return self.body()
 
-    def body(self) -> Body:
+    def body(self) -> Body[Instruction]:
         return tuple(statement for slot in self.slots for statement in slot)
 
-    def add(self, item: Any) -> None:
-        if isinstance(item, list):
+    def add(self, item: Grouped) -> None:
+        work = pipe_work(item)
+        if work:
+            self.source = work.source
+            self.wait_for_cube(self._signals_needed(work.touched))
+            time = self._issue(work.statement, work.pipe, work.touched)
+            self.history.record(work.touched, work.pipe, time)
+        elif isinstance(item, list):
             self._call_cube(item)
-        elif (instruction := as_instruction(item)) and (found := footprint(instruction)):
-            (pipe, touched), self.source = found, instruction.source
-            self.collect(self._cube_conflicts(touched))
-            self.history.record(touched, pipe, self._issue(item, pipe, touched))
         else:
+            assert isinstance(item, Let | Instruction), "control flow ends a block"
             self.slots.append([item])
 
-    def instruction(self, name: str, *operands: Any) -> Instruction:
+    def instruction(self, name: str, *operands: str | int) -> Instruction:
         return Instruction(name, operands, self.source)
 
     # Between cores
 
-    def _call_cube(self, gemms: list[Op]) -> None:
-        """The signal stands for the cube's accesses, and waits for whatever they conflict with."""
-        self.source, answers = gemms[0].source, list[list[Access]]([[]])
-        for gemm in gemms:
-            answers[-1] += ((window, number == 0) for number, window in enumerate(gemm.operands))
-            answers += [[]] * gemm.attribute.answers
-        answers.pop()
-        self.collect(len(self.on_cube) + len(answers) - self.chip.core_flag_depth)
+    def _call_cube(self, calls: Handshake) -> None:
+        """Signals the cube. The signal stands for the cube's accesses, and waits as they would."""
+        self.source = calls[0].source
+        batches: list[list[Access]] = []  # one for each signal that the cube will send
+        touched: list[Access] = []
+        for call in calls:
+            touched += [(window, number == 0) for number, window in enumerate(call.operands)]
+            if call.signals:
+                batches.append(touched)
+                touched = []
+        self.wait_for_cube(len(self.awaited) + len(batches) - self.chip.core_flag_depth)
         signal = self.instruction("signal_core", "MTE3", OPERANDS_READY)
-        time = self._issue(signal, "MTE3", [x for touched in answers for x in touched])
-        self.on_cube += ((touched, time) for touched in answers)
+        time = self._issue(signal, "MTE3", [access for batch in batches for access in batch])
+        self.awaited += (_AwaitedSignal(batch, time) for batch in batches)
 
-    def _cube_conflicts(self, touched: list[Access]) -> int:
-        """How many of the cube's answers must come first."""
+    def _signals_needed(self, touched: list[Access]) -> int:
+        """How many of the cube's signals must come before these accesses."""
         windows = [(region, writes) for region, writes in touched if isinstance(region, Window)]
-        conflicts = (
-            count
-            for count, (theirs, _) in enumerate(self.on_cube, 1)
-            for region, writes in windows
-            if any((writes or wrote) and region.may_overlap(other) for other, wrote in theirs)  # type: ignore[arg-type]
-        )
-        return max(conflicts, default=0)
+        needed = 0
+        for number, signal in enumerate(self.awaited, 1):
+            if any(_conflicts(window, writes, signal.touched) for window, writes in windows):
+                needed = number
+        return needed
 
-    def collect(self, count: int) -> None:
-        for _ in range(count):
+    def wait_for_cube(self, signals: int) -> None:
+        for _ in range(signals):
             self.slots.append([self.instruction("wait_core", RESULT_READY)])
-            # The cube answered, so everything that the signal waited for has finished.
-            _merge(self.clocks["S"], self.finished[self.on_cube.popleft()[1]])
+            # The cube has signalled, so everything that our own signal waited for has finished.
+            _merge(self.clocks["S"], self.finished[self.awaited.popleft().requested])
 
     # Between pipes
 
@@ -118,18 +152,20 @@ class Synchroniser:
         _merge(self.clocks[pipe], self.clocks["S"])  # the scalar unit issues everything, in order
         return self.clocks[pipe]
 
-    def append(self, statement: Any, pipe: str) -> int:
-        time, clock = len(self.slots), self.clock(pipe)
+    def append(self, statement: Statement[Instruction], pipe: str) -> int:
+        """Appends a statement that runs on `pipe`, and returns its time."""
+        time = len(self.slots)
+        clock = self.clock(pipe)
         self.slots.append([statement])
         self.finished[time] = clock | {pipe: time}
         if pipe != "V":  # only vector instructions overlap with their own pipe's
             clock[pipe] = time
         return time
 
-    def _issue(self, statement: Any, pipe: str, touched: list[Access]) -> int:
+    def _issue(self, statement: Statement[Instruction], pipe: str, touched: list[Access]) -> int:
         needed = self.history.conflicts(touched, self.clock(pipe))
-        for producer, time in sorted(needed.items(), key=lambda item: -item[1]):
-            self.wait(producer, time, pipe)
+        for producer in sorted(needed, key=needed.__getitem__, reverse=True):
+            self.wait(producer, needed[producer], pipe)
         return self.append(statement, pipe)
 
     def wait(self, producer: str, time: int, pipe: str) -> None:
@@ -139,33 +175,40 @@ class Synchroniser:
         if producer == pipe:
             self.clocks[pipe][pipe] = len(self.slots)
             self.slots.append([self.instruction("pipe_barrier", pipe)])
-        elif not self._signal(producer, time, pipe):
+        elif not self._try_flag(producer, time, pipe):
             # Every id may still be raised, so the producer first waits for one to be taken.
-            taken = sorted(self.last_waits[flag] for flag in self.ids(producer, pipe))
-            goes_on = any(self._signal(pipe, waited, producer) for waited in taken)
-            if not (goes_on and self._signal(producer, len(self.slots) - 1, pipe)):
+            taken = sorted(self.last_waits[flag] for flag in self.flags(producer, pipe))
+            is_freed = any(self._try_flag(pipe, waited, producer) for waited in taken)
+            if not (is_freed and self._try_flag(producer, len(self.slots) - 1, pipe)):
                 self._drain()
 
-    def ids(self, producer: str, pipe: str) -> Sequence[Flag]:
+    def flags(self, producer: str, pipe: str) -> list[Flag]:
+        """The flags that may be used from one pipe to another."""
         first = int("S" in (producer, pipe))  # the PTO headers use id 0 with the scalar unit
-        return [(producer, pipe, number) for number in range(first, self.chip.pipe_flags)]
+        return [Flag(producer, pipe, number) for number in range(first, self.chip.pipe_flags)]
 
-    def _signal(self, producer: str, time: int, pipe: str) -> bool:
+    def _try_flag(self, producer: str, time: int, pipe: str) -> bool:
         """Sets a flag after `time` and waits for it now, if the last use of some id is over."""
         known = self.finished[time]
-        flag = min(
-            self.ids(producer, pipe), key=lambda x: self.last_waits.get(x, NEVER), default=None
-        )
+        flags = self.flags(producer, pipe)
+        flag = min(flags, key=lambda x: self.last_waits.get(x, NEVER), default=None)
         if not flag or self.last_waits.get(flag, NEVER) > known.get(pipe, NEVER):
             return False
-        self.use(flag, time)
+        self.set_flag(flag, time)
         _merge(self.clocks[pipe], known)
         self.last_waits[flag] = self.append(self.instruction("wait_flag", *flag), pipe)
         return True
 
-    def use(self, flag: Flag, time: int) -> None:
+    def set_flag(self, flag: Flag, time: int) -> None:
         self.slots[time].append(self.instruction("set_flag", *flag))
 
     def _drain(self) -> None:
         self.clocks["S"] = dict.fromkeys(ALL_PIPES, len(self.slots))
         self.slots.append([self.instruction("pipe_barrier", "ALL")])
+
+
+def _conflicts(window: Window, writes: bool, others: list[Access]) -> bool:
+    return any(
+        (writes or wrote) and isinstance(other, Window) and window.may_overlap(other)
+        for other, wrote in others
+    )

@@ -1,151 +1,173 @@
-"""Orders a stream's pipes with flags and barriers, since the hardware tracks no hazards.
+"""Orders each stream's pipes with flags and barriers, since the hardware tracks no hazards.
 
-A segment ends with its core drained. But in a loop with no branch, flags reach from each turn to
-the next instead, so that one turn's loads run beside the last turn's arithmetic and stores.
+A basic block ends with its core drained. But in a loop with no branch, flags reach from each
+iteration to the next instead, so that one's loads run beside the last one's arithmetic and stores.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from contextlib import suppress
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.kernel.ir.variables import Body, substituted
-from ascend_xla_backend.kernel.passes.place.core_placement import JOB
-from ascend_xla_backend.kernel.passes.place.handshakes import by_exchange
-from ascend_xla_backend.kernel.passes.synchronise.flags import (
-    Flag,
-    Synchroniser,
-    as_instruction,
-    footprint,
+from ascend_xla_backend.kernel.ir.kernels import PlacedKernel
+from ascend_xla_backend.kernel.ir.machine import JOB, MachineOp
+from ascend_xla_backend.kernel.passes.place.handshakes import group_handshakes
+from ascend_xla_backend.kernel.passes.synchronise.flags import Flag, Synchroniser, pipe_work
+from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access
+from ascend_xla_backend.program.control import (
+    Body,
+    Control,
+    ControlFlow,
+    For,
+    Statement,
+    map_regions,
 )
-from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER
-from ascend_xla_backend.program.control import Control, For, map_regions
-from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import variable_set
-from ascend_xla_backend.program.scalars import name_of, names_in, variable
+from ascend_xla_backend.program.program import Instruction, Program, Tile, variable_set
+from ascend_xla_backend.program.scalars import Index, name_of, names_in, variable
 
 
-def synchronise(stream: Body, chip: Chip) -> Body:
-    body: list[Any] = []
-    for is_control, run in groupby(stream, _is_control):
-        if not is_control:
-            body += Synchroniser(chip).run(tuple(run))
-        for item in run if is_control else ():
-            is_straight = isinstance(item, For) and not any(map(_is_control, item.body))
-            overlapped = is_straight and _LoopSynchroniser(chip, item).overlap()
-            body += overlapped or [map_regions(item, lambda region: synchronise(region, chip))]
-    return tuple(body)
+def synchronise(kernel: PlacedKernel, chip: Chip) -> Program:
+    return Program(
+        kernel.interface.name,
+        chip,
+        kernel.groups,
+        kernel.interface.operands,
+        kernel.interface.results,
+        kernel.packed.constants,
+        kernel.packed.workspace,
+        _synchronise(kernel.cube, chip),
+        _synchronise(kernel.vector, chip),
+    )
 
 
-def _is_control(item: Any) -> bool:
-    return isinstance(item, Control) and not as_instruction(item)
+def _synchronise(stream: Body[MachineOp], chip: Chip) -> Body[Instruction]:
+    body: list[Statement[Instruction]] = []
+    block: list[Statement[MachineOp]] = []
+    for statement in stream:
+        if isinstance(statement, Control) and _ends_block(statement):
+            body += Synchroniser(chip).run(tuple(block))
+            body += _synchronise_control(statement, chip)
+            block = []
+        else:
+            block.append(statement)
+    return (*body, *Synchroniser(chip).run(tuple(block)))
+
+
+def _synchronise_control(statement: ControlFlow[MachineOp], chip: Chip) -> Body[Instruction]:
+    if isinstance(statement, For) and not any(map(_ends_block, statement.body)):
+        with suppress(_OutOfFlags):
+            return _LoopSynchroniser(chip, statement).overlap()
+    return (map_regions(statement, lambda region: _synchronise(region, chip)),)
+
+
+def _ends_block(statement: Statement[MachineOp]) -> bool:
+    return isinstance(statement, Control) and not pipe_work(statement)
 
 
 class _OutOfFlags(Exception):
-    pass
+    """A loop needs more loop-carried flags than the chip has."""
 
 
 class _LoopSynchroniser(Synchroniser):
-    """The previous turn's statements have negative times: their places, counted from its end.
+    """Synchronises a loop with no branch, so that its iterations overlap.
 
-    Half of the ids serve within a turn. The others are *carried*: set before the loop, then waited
-    for and set again in each turn.
+    The previous iteration's statements have negative times: their places, counted from its end.
+    Half of the flag ids serve within an iteration. The others are loop-carried: set before the
+    loop, then waited for and set again in each iteration.
     """
 
-    def __init__(self, chip: Chip, loop: For) -> None:
+    def __init__(self, chip: Chip, loop: For[MachineOp]) -> None:
         super().__init__(chip)
-        self.loop, self.items = loop, list(by_exchange(loop.body))
+        self.loop = loop
+        self.items = group_handshakes(loop.body)
         self.place = -len(self.items)  # of the statement in hand
         self.pipes: dict[int, str] = {}  # by place
         self.carried: list[Flag] = []
-        self.due: dict[int, list[tuple[Flag, int]]] = defaultdict(list)  # by place; with its wait
+        # By place: the carried flags to set after it, each with the time of its wait.
+        self.due: dict[int, list[tuple[Flag, int]]] = defaultdict(list)
         self.first_sets: dict[Flag, int] = {}
         self.last_places: dict[Flag, int] = {}
 
-    def overlap(self) -> Body | None:
-        self._recall_previous_turn()
-        try:
-            for item in self.items:
-                self.add(item)
-                self.place += 1
-                for flag, waited in self.due.pop(self.place - 1, ()):
-                    self.wait(flag[1], waited, flag[0])  # it must be taken before it is set again
-                    self.append(self.instruction("set_flag", *flag), flag[0])
-            self.collect(len(self.on_cube))
-            self._guard_first_sets()
-        except _OutOfFlags:
-            return None
+    def overlap(self) -> Body[Instruction]:
+        self._record_previous_iteration()
+        for item in self.items:
+            self.add(item)
+            self.place += 1
+            for flag, waited in self.due.pop(self.place - 1, ()):
+                self.wait(flag.consumer, waited, flag.producer)  # it is taken, then set again
+                self.append(self.instruction("set_flag", *flag), flag.producer)
+        self.wait_for_cube(len(self.awaited))
+        self._guard_first_sets()
+        sets = [self.instruction("set_flag", *flag) for flag in self.carried]
         loop = For(self.loop.index, self.loop.start, self.loop.stop, self.loop.step, self.body())
-        sets, waits = (
-            [self.instruction(x, *f) for f in self.carried] for x in ("set_flag", "wait_flag")
-        )
-        return (
-            *sets,
-            loop,
-            *waits,
-            *[self.instruction("pipe_barrier", "ALL")] * bool(self.finished),
-        )
+        waits = [self.instruction("wait_flag", *flag) for flag in self.carried]
+        drain = [self.instruction("pipe_barrier", "ALL")] if self.finished else []
+        return (*sets, loop, *waits, *drain)
 
-    def _recall_previous_turn(self) -> None:
+    def _record_previous_iteration(self) -> None:
         loop = self.loop
-        earlier = {x: variable(f"{x}'") for item in loop.body for x in names_in(variable_set(item))}
-        earlier[name_of(loop.index)] = loop.index - loop.step  # type: ignore[assignment]
-
-        def matters(x: Any) -> bool:  # parallel steps share nothing that they write, but scratch
-            return not (loop.index == JOB and isinstance(x, Window) and x.tensor.role == "output")
-
+        assigned = (name for statement in loop.body for name in names_in(variable_set(statement)))
+        earlier: dict[str, Index] = {name: variable(f"{name}'") for name in assigned}
+        earlier[name_of(loop.index)] = loop.index - loop.step
         for place, item in enumerate(self.items, self.place):
-            if found := footprint(item):
-                self.pipes[place], touched = found
-                moved = [(substituted(x, earlier), writes) for x, writes in touched if matters(x)]
-                self.history.record(moved, self.pipes[place], place)
+            work = pipe_work(item)
+            if not work:
+                continue
+            touched: list[Access] = []
+            for region, writes in work.touched:
+                if isinstance(region, Tile):
+                    touched.append((region, writes))
+                # Parallel steps share nothing that they write, except scratch.
+                elif loop.index != JOB or region.tensor.role != "output":
+                    touched.append((region.substituted(earlier), writes))
+            self.pipes[place] = work.pipe
+            self.history.record(touched, work.pipe, place)
 
-    def ids(self, producer: str, pipe: str) -> Sequence[Flag]:
-        return [x for x in super().ids(producer, pipe) if x[2] < self.chip.pipe_flags // 2]
+    def flags(self, producer: str, pipe: str) -> list[Flag]:
+        return [x for x in super().flags(producer, pipe) if x.id < self.chip.pipe_flags // 2]
 
-    def _spare(self, producer: str, pipe: str) -> list[Flag]:
-        flags = (
-            (producer, pipe, n) for n in range(self.chip.pipe_flags // 2, self.chip.pipe_flags)
-        )
-        if spare := [flag for flag in flags if flag not in self.carried]:
-            return spare
-        raise _OutOfFlags
+    def _spare_carried_flags(self, producer: str, pipe: str) -> list[Flag]:
+        ids = range(self.chip.pipe_flags // 2, self.chip.pipe_flags)
+        flags = (Flag(producer, pipe, number) for number in ids)
+        spare = [flag for flag in flags if flag not in self.carried]
+        if not spare:
+            raise _OutOfFlags
+        return spare
 
-    def use(self, flag: Flag, time: int) -> None:
-        super().use(flag, time)
+    def set_flag(self, flag: Flag, time: int) -> None:
+        super().set_flag(flag, time)
         self.first_sets.setdefault(flag, time)
         self.last_places[flag] = self.place
 
     def wait(self, producer: str, time: int, pipe: str) -> None:
         if time >= 0 or producer == pipe or self.clock(pipe).get(producer, NEVER) >= time:
             return super().wait(producer, time, pipe)
-        spare = self._spare(producer, pipe)
+        spare = self._spare_carried_flags(producer, pipe)
         if len(spare) <= 2:  # this one must do for all that follow
             time = max(place for place, other in self.pipes.items() if other == producer)
         while producer != "V" and self.pipes.get(time + 1) == producer:
             time += 1
-        self.carried.append(spare[0])
+        flag = spare[0]
+        self.carried.append(flag)
         self.clocks[pipe][producer] = time
-        waited = self.append(self.instruction("wait_flag", *spare[0]), pipe)
-        self.due[max(time, self.place)].append((spare[0], waited))
+        waited = self.append(self.instruction("wait_flag", *flag), pipe)
+        self.due[max(time, self.place)].append((flag, waited))
 
     def _guard_first_sets(self) -> None:
-        """A turn may first set an id only once the previous turn's last wait for it is over."""
+        """Keeps an iteration from setting an id until the previous one's last wait for it ends."""
         guarded: dict[tuple[str, str], int] = {}
-        for flag, time in sorted(self.first_sets.items(), key=lambda item: item[1]):
-            (producer, pipe, _), last = flag, flag
-            if self.finished[time].get(pipe, NEVER) >= self.last_places[flag]:
+        for flag in sorted(self.first_sets, key=self.first_sets.__getitem__):
+            time = self.first_sets[flag]
+            pipes = flag.producer, flag.consumer
+            if self.finished[time].get(flag.consumer, NEVER) >= self.last_places[flag]:
                 continue
-            if guarded.get((producer, pipe), NEVER) >= self.last_waits[flag]:
+            if guarded.get(pipes, NEVER) >= self.last_waits[flag]:
                 continue
-            spare = self._spare(pipe, producer)
-            if len(spare) == 1:
-                last = max(
-                    (x for x in self.last_waits if x[:2] == flag[:2]),
-                    key=self.last_waits.__getitem__,
-                )
-            self.carried.append(spare[0])
-            guarded[producer, pipe] = self.last_waits[last]
-            self.slots[time].insert(1, self.instruction("wait_flag", *spare[0]))
-            self.slots[self.last_waits[last]].append(self.instruction("set_flag", *spare[0]))
+            guard, *others = self._spare_carried_flags(flag.consumer, flag.producer)
+            waited = self.last_waits[flag]
+            if not others:  # this guard must do for every flag between the two pipes
+                waits = self.last_waits.items()
+                waited = max(at for x, at in waits if (x.producer, x.consumer) == pipes)
+            self.carried.append(guard)
+            guarded[pipes] = waited
+            self.slots[time].insert(1, self.instruction("wait_flag", *guard))
+            self.slots[waited].append(self.instruction("set_flag", *guard))

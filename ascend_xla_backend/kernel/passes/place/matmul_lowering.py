@@ -1,0 +1,246 @@
+"""Lowers the cube's gemms to instructions: GM to L1, to L0A and L0B, to L0C, and to GM or L1.
+
+Each buffer is used as a ring, so that a transfer seldom waits for the previous reader.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.builder import ScalarBuilder
+from ascend_xla_backend.kernel.ir.gemm import Factor, Gemm, Product
+from ascend_xla_backend.kernel.ir.kernels import PlacedKernel
+from ascend_xla_backend.kernel.ir.machine import CallKind, CubeCall, MachineOp
+from ascend_xla_backend.kernel.ir.operations import Shape, spans
+from ascend_xla_backend.kernel.passes.place.handshakes import (
+    OPERANDS_READY,
+    RESULT_READY,
+    Handshake,
+    group_handshakes,
+)
+from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import GemmTiling, resident_bytes
+from ascend_xla_backend.program.control import BasicBlock, Body, For, If, map_basic_blocks
+from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
+from ascend_xla_backend.program.memory import Window
+from ascend_xla_backend.program.program import Instruction, Tile, fractal_side
+from ascend_xla_backend.program.scalars import Index, Scalar
+
+_CUBE_BUFFERS = ("L1", "L0A", "L0B", "L0C")
+
+
+def lower_matmuls(kernel: PlacedKernel, chip: Chip) -> PlacedKernel:
+    builder = ScalarBuilder[MachineOp]("c")
+
+    def lower_block(block: BasicBlock[MachineOp]) -> Body[MachineOp]:
+        return builder.region(lambda: _CubeEmitter(chip, builder).emit_block(block))
+
+    return replace(kernel, cube=map_basic_blocks(kernel.cube, lower_block))
+
+
+class _Piece(NamedTuple):
+    """A range of a matrix's rows, columns or depth."""
+
+    start: Index
+    length: int
+
+
+class _Panel(NamedTuple):
+    """Part of a factor in L1: `tile` from `corner` on, both as the matmul sees them."""
+
+    tile: Tile
+    corner: tuple[Index, Index] = (0, 0)
+
+
+class _Footprint(NamedTuple):
+    """The space that a tile takes in one of the cube's buffers, which hold whole fractals."""
+
+    pitch: int
+    size: int
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: str) -> "_Footprint":
+        rows, pitch = (round_up(size, fractal_side(dtype)) for size in shape)
+        return cls(pitch, rows * pitch * size_of(dtype))
+
+
+class _CubeEmitter:
+    """Emits the instructions of one basic block, and remembers what they leave in L1."""
+
+    def __init__(self, chip: Chip, builder: ScalarBuilder[MachineOp]) -> None:
+        self.chip = chip
+        self.builder = builder
+        self._ring_sizes = {buffer: chip.capacity(buffer) for buffer in _CUBE_BUFFERS}
+        self._ring_sizes["L1"] -= resident_bytes(chip)
+        self._cursors = dict.fromkeys(_CUBE_BUFFERS, 0)
+        self._in_l1: dict[Window, Tile] = {}
+
+    def emit_block(self, block: BasicBlock[MachineOp]) -> None:
+        for item in group_handshakes(block):
+            if isinstance(item, list):
+                self._handshake(item)
+            else:
+                self.builder.append(item)
+
+    def _handshake(self, calls: Handshake) -> None:
+        if calls[0].waits:
+            self._prefetch(call for call in calls if call.kind is CallKind.GEMM)
+            self.builder.source = calls[0].source
+            self._emit("wait_core", OPERANDS_READY)
+            # The vector cores may have changed memory.
+            self._in_l1 = {x: tile for x, tile in self._in_l1.items() if x.tensor.read_only}
+        for call in calls:
+            self.builder.source = call.source
+            if call.kind is CallKind.GEMM:
+                self._gemm(call.gemm)
+            if call.signals:
+                self._emit("signal_core", "FIX", RESULT_READY)
+
+    def _prefetch(self, calls: Iterable[CubeCall]) -> None:
+        """Loads the read-only factors that fit one panel, before the vector cores signal."""
+        budget = self._ring_sizes["L1"] // 2
+        for call in calls:
+            self.builder.source = call.source
+            for window in self._whole_factors(call.gemm):
+                if window.tensor.read_only and window not in self._in_l1:
+                    budget -= _Footprint.of(window.shape, window.dtype).size
+                    if budget < 0:
+                        return
+                    self._load(window)
+
+    def _whole_factors(self, gemm: Gemm) -> Iterator[Window]:
+        tiling = GemmTiling.of(gemm, self.chip)
+        for product in gemm.products:
+            if tiling.tile == gemm.result.shape and product.depth <= tiling.panel(product.dtype):
+                yield product.left.window
+                yield product.right.window
+
+    # The loop nest: rows, then columns, then panels, then steps.
+
+    def _gemm(self, gemm: Gemm) -> None:
+        tiling = GemmTiling.of(gemm, self.chip)
+        height, width = tiling.tile
+        first = gemm.products[0]
+        is_deep = first.depth >= 4 * tiling.panel(first.dtype)
+
+        def strip(rows: _Piece) -> None:
+            tile = partial(self._result_tile, gemm, tiling, rows)
+            self._for_each_piece(
+                tiling, gemm.result.columns, width, tile, unroll=1 if is_deep else 2
+            )
+
+        self._for_each_piece(tiling, gemm.result.rows, height, strip, unroll=1)
+        self._in_l1 = {x: tile for x, tile in self._in_l1.items() if not x.may_overlap(gemm.result)}
+
+    def _for_each_piece(
+        self,
+        tiling: GemmTiling,
+        length: int,
+        size: int,
+        emit: Callable[[_Piece], None],
+        unroll: int,
+    ) -> None:
+        """Emits each piece of `length`. A loop takes `unroll` at a time, in different buffers."""
+        stride = size * unroll
+        looped = length // stride * stride if tiling.is_looped and length >= 2 * stride else 0
+        if looped:
+            index = self.builder.integer_variable()
+
+            def iteration() -> None:
+                for copy in range(unroll):
+                    emit(_Piece(index + copy * size, size))
+
+            self._reset_rings()
+            self.builder.append(For(index, 0, looped, stride, self.builder.region(iteration)))
+            self._reset_rings()
+        for start, rest in spans(length - looped, size):
+            emit(_Piece(looped + start, rest))
+
+    def _result_tile(self, gemm: Gemm, tiling: GemmTiling, rows: _Piece, columns: _Piece) -> None:
+        result = gemm.result
+        shape = rows.length, columns.length
+        total = self._take("L0C", shape, "f32" if result.dtype in FLOATS else "i32")
+
+        def multiply(product: Product, is_first: bool, depth: _Piece) -> None:
+            self._panel(product.left, rows, depth)
+            right = self._panel(product.right, depth, columns)
+            left = self._panel(product.left, rows, depth)  # again, if the right one displaced it
+            for at, length in spans(depth.length, tiling.step(product.dtype)):
+                a = self._extract("L0A", left, (0, at), (rows.length, length))
+                b = self._extract("L0B", right, (at, 0), (length, columns.length))
+                self._matmul(total, a, b, accumulates=depth.start if is_first and at == 0 else 1)
+
+        for number, product in enumerate(gemm.products):
+            panel = tiling.panel(product.dtype)
+            emit = partial(multiply, product, number == 0)
+            self._for_each_piece(tiling, product.depth, panel, emit, unroll=2)
+        if result.tensor.role == "resident":
+            self._emit("TMOV", self._resident(result), total)
+        else:
+            self._emit("TSTORE", result.part(rows.start, columns.start, *shape), total)
+
+    def _matmul(self, total: Tile, a: Tile, b: Tile, accumulates: Index) -> None:
+        """Sets `total` to the product, or adds the product to it if `accumulates` is not zero."""
+        start = Instruction("TMATMUL", (total, a, b), self.builder.source)
+        add = replace(start, name="TMATMUL_ACC")
+        if isinstance(accumulates, int):
+            self.builder.append(add if accumulates else start)
+        else:
+            self.builder.append(If(accumulates, (add,), (start,)))
+
+    # Buffers
+
+    def _panel(self, factor: Factor, rows: _Piece, columns: _Piece) -> _Panel:
+        """Has a part of a factor in L1."""
+        if factor.window.tensor.role == "resident":
+            panel = _Panel(self._resident(factor.window), (rows.start, columns.start))
+        else:
+            down, across = (columns, rows) if factor.is_transposed else (rows, columns)
+            part = factor.window.part(down.start, across.start, down.length, across.length)
+            panel = _Panel(self._load(part))
+        if not factor.is_transposed:
+            return panel
+        stored = panel.tile
+        seen = replace(stored, rows=stored.columns, columns=stored.rows, transposed=True)
+        return _Panel(seen, panel.corner)
+
+    def _resident(self, window: Window) -> Tile:
+        """Where a forwarded result lies: above the ring."""
+        assert isinstance(window.offset, int)
+        address = self._ring_sizes["L1"] + window.offset * size_of(window.dtype)
+        return Tile("L1", address, window.dtype, *window.shape, window.stride)
+
+    def _load(self, window: Window) -> Tile:
+        if window not in self._in_l1:
+            tile = self._take("L1", window.shape, window.dtype)
+            self._in_l1 = {x: old for x, old in self._in_l1.items() if not old.may_overlap(tile)}
+            self._in_l1[window] = tile
+            self._emit("TLOAD", tile, window)
+        return self._in_l1[window]
+
+    def _extract(self, buffer: str, panel: _Panel, corner: Shape, shape: Shape) -> Tile:
+        target = self._take(buffer, shape, panel.tile.dtype)
+        if shape == panel.tile.shape:
+            self._emit("TEXTRACT", target, panel.tile)
+        else:
+            row = panel.corner[0] + corner[0]
+            column = panel.corner[1] + corner[1]
+            self._emit("TEXTRACT", target, panel.tile, row, column)
+        return target
+
+    def _take(self, buffer: str, shape: Shape, dtype: str) -> Tile:
+        """The next tile round a buffer's ring."""
+        pitch, size = _Footprint.of(shape, dtype)
+        address = self._cursors[buffer]
+        if address + size > self._ring_sizes[buffer]:
+            address = 0
+        self._cursors[buffer] = address + size
+        return Tile(buffer, address, dtype, *shape, pitch)
+
+    def _reset_rings(self) -> None:
+        self._cursors = dict.fromkeys(_CUBE_BUFFERS, 0)
+        self._in_l1 = {}
+
+    def _emit(self, opcode: str, *operands: Tile | Window | Scalar | str) -> None:
+        self.builder.append(Instruction(opcode, operands, self.builder.source))
