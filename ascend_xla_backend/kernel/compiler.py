@@ -103,14 +103,15 @@ def lower_call(
     """The IR after the pass named `last`. `avals` and `params` are a pallas_call's."""
     verifies = os.environ.get(VERIFY_VARIABLE) == "1"
     properties: set[Property] = set()
-    kernel: KernelIR | Program = translate(avals, params)
+    translated = translate(avals, params)
     if verifies:
-        verify(kernel, properties, after="frontend")
+        verify(translated, properties, after="frontend")
+    kernel: KernelIR | Program = translated
     for step in PASSES[: PASS_NAMES.index(last)]:
         kernel = step.apply(kernel, chip)
         if step.establishes:
             properties.add(step.establishes)
-        if verifies:
+        if verifies and not isinstance(kernel, Program):  # that is the checker's job
             verify(kernel, properties, after=step.name)
     return kernel
 

@@ -55,24 +55,22 @@ class Printer:
         interface = kernel.interface
         packed = None if isinstance(kernel, TileKernel) else kernel.packed
         for tensor in (*interface.operands, *interface.results):
-            self._declare(tensor, numbered=False)
+            self._declare(tensor)
         for tensor in (packed.constants, packed.workspace) if packed else ():
-            self._declare(tensor, numbered=False)
+            self._declare(tensor)
         for body in sections_of(kernel).values():
             for statement in walk(body):
                 if isinstance(statement, Op) and statement.kind not in EFFECTS:
                     self._numbers.setdefault(statement, len(self._numbers))
                 for x in operands_of(statement):
                     if isinstance(x, Window):
-                        self._declare(x.tensor, numbered=True)
+                        self._declare(x.tensor)
 
-    def _declare(self, tensor: Tensor, numbered: bool) -> None:
+    def _declare(self, tensor: Tensor) -> None:
         if tensor in self._arrays:
             return
-        name = tensor.name
-        if numbered:
-            names = (f"{tensor.name}{number}" for number in count())
-            name = next(name for name in names if name not in self._names)
+        names = (f"{tensor.name}{number or ''}" for number in count())
+        name = next(name for name in names if name not in self._names)
         self._names.add(name)
         self._arrays[tensor] = replace(tensor, name=name)
 

@@ -9,6 +9,7 @@ from ascend_xla_backend.kernel.ir.operations import (
     COMPARISONS,
     ELEMENTWISE,
     OP_SIGNATURES,
+    Along,
     Kind,
     Op,
     OperandType,
@@ -55,6 +56,8 @@ def _signature_fault(op: Op) -> str | None:
     if not isinstance(op.attribute, signature.attribute or type(None)):
         name = signature.attribute.__name__ if signature.attribute else "absent"
         return f"its attribute should be {name}."
+    if isinstance(op.attribute, Along) and op.axis not in (0, 1):
+        return "an axis is 0 or 1."
     return None
 
 

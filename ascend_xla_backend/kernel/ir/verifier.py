@@ -6,7 +6,6 @@ A fault that it finds is a bug in the compiler, and never in the user's kernel.
 from collections.abc import Callable, Collection, Iterator
 from enum import Enum
 
-from ascend_xla_backend.checker.legality import check_legality
 from ascend_xla_backend.kernel.ir.fences import fenced_blocks
 from ascend_xla_backend.kernel.ir.kernels import KernelIR, MachineKernel, PlacedKernel, TileKernel
 from ascend_xla_backend.kernel.ir.machine import CallKind, CubeCall, MachineOp
@@ -36,7 +35,7 @@ from ascend_xla_backend.program.control import (
 from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.instructions import SYNCHRONISATION, form_of
 from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import GROUP, LANE, Instruction, Program, variable_set
+from ascend_xla_backend.program.program import GROUP, LANE, Instruction, variable_set
 from ascend_xla_backend.program.scalars import SIGNATURES, Variable, name_of, names_in
 from ascend_xla_backend.program.text import format_body
 
@@ -57,12 +56,8 @@ class VerificationError(Exception):
     """A pass has left IR that breaks a rule. The message names the pass and the operation."""
 
 
-def verify(kernel: KernelIR | Program, properties: Collection[Property], after: str) -> None:
+def verify(kernel: KernelIR, properties: Collection[Property], after: str) -> None:
     """Raises a VerificationError at the first fault. `after` names the pass that ran last."""
-    if isinstance(kernel, Program):
-        for diagnostic in check_legality(kernel):
-            raise VerificationError(f"after `{after}`: {diagnostic}")
-        return
     for statement, fault in _faults(kernel, properties):
         if isinstance(statement, Control):
             text = next(format_body((statement,), str)).strip()

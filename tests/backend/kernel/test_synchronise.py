@@ -1,0 +1,62 @@
+from tests.backend.kernel.support import lines, placed, run, section
+
+
+def assert_synchronised(before, after):
+    assert section(run("synchronise", placed(vector=before)), "vector") == lines(after)
+
+
+def test_synchronise_orders_only_the_instructions_whose_bytes_meet():
+    before = """
+        TLOAD UB[0 f32 1x8/8], @x[0 f32 1x8/8]
+        TEXPANDS UB[32 f32 1x8/8], 1.0
+        TEXP UB[0 f32 1x8/8], UB[0 f32 1x8/8]
+        TLOG UB[0 f32 1x8/8], UB[0 f32 1x8/8]
+    """
+    after = """
+        TLOAD UB[0 f32 1x8/8], @x[0 f32 1x8/8]
+        set_flag MTE2, V, 0
+        TEXPANDS UB[32 f32 1x8/8], 1.0
+        wait_flag MTE2, V, 0
+        TEXP UB[0 f32 1x8/8], UB[0 f32 1x8/8]
+        pipe_barrier V
+        TLOG UB[0 f32 1x8/8], UB[0 f32 1x8/8]
+        pipe_barrier ALL
+    """
+    assert_synchronised(before, after)
+
+
+def test_synchronise_waits_for_the_cube_only_when_its_result_is_read():
+    before = """
+        gemm @y[0 f32 16x16/16], @x[0 f32 16x16/16], @w[0 f32 16x16/16] {waits signals}
+        TLOAD UB[0 f32 1x8/8], @x[0 f32 1x8/8]
+        TLOAD UB[32 f32 1x8/8], @y[0 f32 1x8/8]
+    """
+    after = """
+        signal_core MTE3, 0
+        TLOAD UB[0 f32 1x8/8], @x[0 f32 1x8/8]
+        wait_core 1
+        TLOAD UB[32 f32 1x8/8], @y[0 f32 1x8/8]
+        pipe_barrier ALL
+    """
+    assert_synchronised(before, after)
+
+
+def test_synchronise_carries_a_flag_from_one_iteration_to_the_next():
+    before = """
+        for i from 0 to 4 by 1:
+          TLOAD UB[0 f32 1x8/8], @x[8*i f32 1x8/8]
+          TSTORE @y[8*i f32 1x8/8], UB[0 f32 1x8/8]
+    """
+    after = """
+        set_flag MTE3, MTE2, 4
+        for i from 0 to 4 by 1:
+          wait_flag MTE3, MTE2, 4
+          TLOAD UB[0 f32 1x8/8], @x[8*i f32 1x8/8]
+          set_flag MTE2, MTE3, 0
+          wait_flag MTE2, MTE3, 0
+          TSTORE @y[8*i f32 1x8/8], UB[0 f32 1x8/8]
+          set_flag MTE3, MTE2, 4
+        wait_flag MTE3, MTE2, 4
+        pipe_barrier ALL
+    """
+    assert_synchronised(before, after)
