@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from jax import Array
 from jax._src import source_info_util
+from jax._src.pallas import core as pallas_core
 from jax._src.pallas import pallas_call
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -16,6 +17,8 @@ from ascend_xla_backend.errors import Source
 from ascend_xla_backend.jax_types import Function, JaxprLike, Params
 
 Traceback: TypeAlias = source_info_util.Traceback
+BlockMapping: TypeAlias = pallas_core.BlockMapping  # a BlockSpec, once it is traced
+GridMapping: TypeAlias = pallas_core.GridMapping
 
 pallas_call_p = pallas_call.pallas_call_p
 lower_as_jax_does: Function = pallas_call._pallas_call_lowering

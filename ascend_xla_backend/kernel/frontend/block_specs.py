@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from jax.experimental import pallas as pl
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_internals import BlockMapping
 from ascend_xla_backend.kernel.frontend.grid import Copying
-from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.program.control import If
 from ascend_xla_backend.program.scalars import Index, as_index
 
 
-def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Index]) -> Ref:
-    """`indices` are what the spec's index map returned."""
-    selection: list[Index | Span] = []
+def locate_block(builder: Builder, array: Ref, spec: BlockMapping, indices: Sequence[Index]) -> Ref:
+    """A view of the block at `indices`, which are what the spec's index map returned."""
+    selection: list[Index | AxisSlice] = []
     axes = list(array.axes)
     if len(indices) != len(axes):
         raise AscendError("pl.BoundedSlice is not supported.", fix="Use blocks of a fixed size.")
@@ -25,20 +25,22 @@ def locate_block(builder: Builder, array: Ref, spec: Any, indices: Sequence[Inde
         if isinstance(dimension, pl.Squeezed):
             selection.append(index)
             continue
-        size, by_element = dimension.block_size, isinstance(dimension, pl.Element)
-        if by_element and dimension.padding[0]:
+        size = dimension.block_size
+        by_element = isinstance(dimension, pl.Element)
+        if isinstance(dimension, pl.Element) and dimension.padding[0]:
             raise AscendError("pl.Element with low padding is not supported.", fix="Pad the array.")
-        selection.append(Span(index if by_element else index * size, size))
+        selection.append(AxisSlice(index if by_element else index * size, size))
         if by_element or axes[number].size % max(size, 1):
-            axes[number] = replace(axes[number], room=axes[number].size)
+            axes[number] = replace(axes[number], valid=axes[number].size)
     return replace(array, axes=tuple(axes)).select(builder, selection)
 
 
 class BlockCopy:
     """A block kept in the workspace. As in Pallas, it is exchanged only when the block moves."""
 
-    def __init__(self, builder: Builder, array: Ref, spec: Any, copying: Copying) -> None:
-        self._builder, self._copying = builder, copying
+    def __init__(self, builder: Builder, array: Ref, spec: BlockMapping, copying: Copying) -> None:
+        self._builder = builder
+        self._copying = copying
         self._locate = partial(locate_block, builder, array, spec)
         self._held = [builder.integer_variable() for _ in range(len(array.axes) + 1)]
         for cell in self._held:  # whether a block is held, then its indices
@@ -46,7 +48,9 @@ class BlockCopy:
         self.ref = Ref.scratch(self._locate([0] * len(array.axes)).shape, array.dtype)
 
     def move_to(self, indices: Sequence[Index]) -> Ref:
-        builder, wanted = self._builder, [1, *indices]
+        """Holds the block at `indices`, after writing back another if that was held."""
+        builder = self._builder
+        wanted = [1, *indices]
         pairs = zip(self._held, wanted, strict=True)
         changes = [builder.index("ne", builder.snapshot(cell), index) for cell, index in pairs]
 

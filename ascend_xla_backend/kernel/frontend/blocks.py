@@ -2,21 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Op, Shape, Value
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.scalars import AffineExpr, Index, Scalar
+from ascend_xla_backend.program.scalars import Index, Scalar, as_index
 
 _DTYPES = {NUMPY[name]: name for name in ("f32", "f16", "bf16", "i32", "i8")}
 _DTYPES |= {np.dtype(bool): "bool", np.dtype(np.uint16): "u16"}
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: np.dtype) -> str:
+    """The backend's name for an element type, such as f32."""
     if dtype not in _DTYPES:
         known = ", ".join(map(str, _DTYPES))
         raise AscendError(f"the backend has no {dtype} arrays.", fix=f"Use one of {known}.")
@@ -24,7 +25,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def held_as(dtype: str) -> str:
-    """Truth values are float32, which the vector unit computes with. uint16 is only ever moved."""
+    """The type of the tiles that hold `dtype`: float32 for booleans, and 16 bits for uint16."""
     return {"bool": "f32", "u16": "bf16"}.get(dtype, dtype)
 
 
@@ -35,7 +36,7 @@ def tile_shape(shape: tuple[int, ...]) -> Shape:
 
 @dataclass(frozen=True)
 class Block:
-    """One value for each index of all but the last two axes. A vector is a row.
+    """An array, as one value for each index of all but its last two axes. A vector is a row.
 
     Broadcasts are left implicit: a value may be a scalar, a row or a column.
     """
@@ -76,7 +77,7 @@ class Block:
         value: Value = self.values[index]
         if self.dtype != "bool" or isinstance(value, Op):
             return value
-        return builder.let("float", value) if isinstance(value, AffineExpr) else float(value)  # type: ignore[arg-type]
+        return float(value) if isinstance(value, int | float) else builder.let("float", value)
 
     def tile(self, builder: Builder, index: tuple[int, ...] = ()) -> Op:
         """The whole tile at `index`."""
@@ -91,13 +92,13 @@ class Block:
         return builder.extract(builder.convert(value, "f32" if self.dtype in FLOATS else "i32"))
 
     def index(self, builder: Builder) -> Index:
-        value = self.scalar(builder)
-        assert isinstance(value, int | AffineExpr)
-        return value
+        """`scalar`, for a block of one integer."""
+        return as_index(self.scalar(builder))
 
 
-def constant_block(builder: Builder, values: Any, dtype: Any) -> Block:
-    array, name = np.asarray(values, dtype), dtype_name(dtype)
+def constant_block(builder: Builder, values: ArrayLike, dtype: np.dtype) -> Block:
+    array = np.asarray(values, dtype)
+    name = dtype_name(dtype)
     if array.ndim == 0:
         return Block.of(float(array) if name in FLOATS else int(array), name)
     return Block.build(

@@ -3,56 +3,86 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_internals import type_of
+from ascend_xla_backend.jax_types import Function, JaxprLike
 from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, dtype_name
+from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.scalars import Index
 
-# rule(context, *operands, **params) returns a Block, or a list if the primitive has many results.
-Rule = Callable[..., Any]
+KernelValue = Block | Ref  # what a jaxpr's variable stands for
+Results = KernelValue | Sequence[KernelValue]  # a sequence, if the primitive has several results
+Rule = Callable[..., Results]  # rule(context, *operands, **params)
+_Rule = TypeVar("_Rule", bound=Rule)
+_Function = TypeVar("_Function", bound=Function)
+
 _RULES: dict[str, Rule] = {}
+# The primitives that only move their operands, and so can take uint16.
 _MOVES = frozenset(
     "get swap dma_start dma_wait bitcast_convert_type bitcast slice concatenate reshape squeeze "
     "transpose jit cond scan while run_scoped".split()
 )
 
 
+class GridAxis(NamedTuple):
+    """An axis of the grid, as `pl.program_id` and `pl.num_programs` give it."""
+
+    position: Index
+    extent: Index
+
+
 @dataclass(frozen=True)
 class Context:
+    """What a rule is given besides its operands: the builder, the grid and its own equation."""
+
     builder: Builder
-    grid: tuple[tuple[Index, Index], ...] = ()  # each axis's position and extent, as users see them
-    equation: Any = None
-    follows_source: bool = True
+    grid: tuple[GridAxis, ...] = ()
+    current: JaxprEqn | None = None
+    follows_source: bool = True  # false inside a decomposition, which keeps its caller's line
+
+    @property
+    def equation(self) -> JaxprEqn:
+        assert self.current is not None, "only a rule has an equation"
+        return self.current
+
+    @property
+    def result_types(self) -> list[ShapedArray]:
+        return [type_of(result) for result in self.equation.outvars]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the equation's first result."""
-        return tuple(self.equation.outvars[0].aval.shape)
+        """The shape of the equation's first result."""
+        return tuple(self.result_types[0].shape)
 
     @property
     def dtype(self) -> str:
-        return dtype_name(self.equation.outvars[0].aval.dtype)
+        """The element type of the equation's first result."""
+        return dtype_name(self.result_types[0].dtype)
 
-    def evaluate(self, jaxpr: Any, *arguments: Any, constants: Sequence[Any] = ()) -> list[Any]:
-        jaxpr, arrays = jax_internals.open_jaxpr(jaxpr)
+    def evaluate(
+        self, closed: JaxprLike, *arguments: KernelValue, constants: Sequence[KernelValue] = ()
+    ) -> list[Block]:
+        """Emits a jaxpr's equations, and returns its results."""
+        jaxpr, arrays = jax_internals.open_jaxpr(closed)
         constants = constants or [
-            constant_block(self.builder, array, name.aval.dtype)
+            constant_block(self.builder, array, type_of(name).dtype)
             for name, array in zip(jaxpr.constvars, arrays, strict=True)
         ]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> Any:
-            aval = atom.aval
+        def read(atom: Var | Literal) -> KernelValue:
             if isinstance(atom, Literal):
-                return constant_block(self.builder, atom.val, aval.dtype)
+                return constant_block(self.builder, atom.val, type_of(atom).dtype)
             return values[atom]
 
         outer = self.builder.source
@@ -62,17 +92,19 @@ class Context:
             results = self._apply(equation, read)
             values.update(zip(equation.outvars, results, strict=True))
         self.builder.source = outer
-        return [read(atom) for atom in jaxpr.outvars]
+        return [as_block(read(atom)) for atom in jaxpr.outvars]
 
-    def call(self, function: Callable[..., Any], *operands: Block) -> Any:
+    def call(self, function: Function, *operands: Block) -> Results:
         """Lowers a JAX function of the equation's operands in the equation's place."""
-        avals = (atom.aval for atom in self.equation.invars)
+        avals = map(type_of, self.equation.invars)
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         jaxpr = jax.make_jaxpr(function)(*shapes)
         results = replace(self, follows_source=False).evaluate(jaxpr, *operands)
         return results if self.equation.primitive.multiple_results else results[0]
 
-    def _apply(self, equation: Any, read: Callable[[Any], Any]) -> Sequence[Any]:
+    def _apply(
+        self, equation: JaxprEqn, read: Callable[[Var | Literal], KernelValue]
+    ) -> Sequence[KernelValue]:
         name = equation.primitive.name
         try:
             if name not in _RULES:
@@ -82,21 +114,26 @@ class Context:
                     "compute it outside the kernel, or add a rule with `register_rule`.",
                 )
             _refuse_uint16_arithmetic(equation)
-            context = replace(self, equation=equation)
+            context = replace(self, current=equation)
             params = {key: _plain(value) for key, value in equation.params.items()}
-            results = (_empty_rule(equation) or _RULES[name])(
-                context, *map(read, equation.invars), **params
-            )
+            lower = _empty_rule(equation) or _RULES[name]
+            results = lower(context, *map(read, equation.invars), **params)
         except AscendError as error:
             if error.source or not self.follows_source:
                 raise
             raise AscendError(
                 f"`{name}`: {error.problem}", self.builder.source, fix=error.fix
             ) from None
-        return results if equation.primitive.multiple_results else [results]
+        return results if isinstance(results, Sequence) else [results]
 
 
-def _refuse_uint16_arithmetic(equation: Any) -> None:
+def as_block(value: KernelValue) -> Block:
+    if isinstance(value, Ref):
+        raise AscendError("a ref cannot be returned, carried or scanned.", fix="Close over it.")
+    return value
+
+
+def _refuse_uint16_arithmetic(equation: JaxprEqn) -> None:
     dtypes = (getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars))
     if equation.primitive.name not in _MOVES and any(dtype == np.uint16 for dtype in dtypes):
         raise AscendError(
@@ -104,19 +141,18 @@ def _refuse_uint16_arithmetic(equation: Any) -> None:
         )
 
 
-def _empty_rule(equation: Any) -> Rule | None:
-    """Tiles cannot be empty, so what makes or sums an empty array is settled here."""
+def _empty_rule(equation: JaxprEqn) -> Rule | None:
+    """A rule for an equation that makes or sums an empty array, since no tile can be empty."""
 
-    def is_empty(atom: Any) -> bool:
+    def is_empty(atom: Var | Literal) -> bool:
         return 0 in getattr(atom.aval, "shape", ())
 
-    def zeros(context: Context, *_: Any, **__: Any) -> Block:
+    def zeros(context: Context, *_: KernelValue, **__: Any) -> Block:
         return Block.of(0.0 if context.dtype in FLOATS else 0, context.dtype, context.shape)
 
     name = equation.primitive.name
-    if equation.primitive.multiple_results or not any(
-        map(is_empty, [*equation.invars, *equation.outvars])
-    ):
+    has_empty = any(map(is_empty, [*equation.invars, *equation.outvars]))
+    if equation.primitive.multiple_results or not has_empty:
         return None
     if is_empty(equation.outvars[0]) or name in ("reduce_sum", "reduce_or", "dot_general"):
         return zeros
@@ -126,7 +162,7 @@ def _empty_rule(equation: Any) -> Rule | None:
 
 
 def _plain(param: Any) -> Any:
-    """Some parameters come as NumPy integers, which the IR would not take for constants."""
+    """A parameter with its NumPy integers as Python's, which the IR takes for constants."""
     if type(param) in (tuple, list):
         return tuple(map(_plain, param))
     return int(param) if isinstance(param, np.integer) else param
@@ -136,20 +172,22 @@ def has_rule(primitive: str) -> bool:
     return primitive in _RULES
 
 
-def rule(*primitives: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
+    """Registers `function(context, *operands, **params)`, which emits a primitive's tile IR."""
+
+    def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(primitives, function))
         return function
 
     return register
 
 
-def decomposition(*primitives: str) -> Callable[[Rule], Rule]:
+def decomposition(*primitives: str) -> Callable[[_Function], _Function]:
     """Registers `function(*operands, **params)`, which computes a primitive from others in JAX."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: _Function) -> _Function:
         @rule(*primitives)
-        def lower(context: Context, *operands: Block, **params: Any) -> Any:
+        def lower(context: Context, *operands: Block, **params: Any) -> Results:
             return context.call(partial(function, **params), *operands)
 
         return function
@@ -157,7 +195,7 @@ def decomposition(*primitives: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def register_rule(primitive: Primitive | str) -> Callable[[Rule], Rule]:
+def register_rule(primitive: Primitive | str) -> Callable[[_Function], _Function]:
     """Teaches the backend a primitive, or replaces its rule.
 
     Decorate `function(*operands, **params)`, a JAX function that computes the primitive from

@@ -5,32 +5,36 @@ steps revisit simply accumulates in place.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_internals import BlockMapping, GridMapping
+from ascend_xla_backend.jax_types import Params, Shaped
 from ascend_xla_backend.kernel.frontend.block_specs import BlockCopy, locate_block
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name, held_as
 from ascend_xla_backend.kernel.frontend.grid import blocks_to_copy, parallel_axes, scalars_written
-from ascend_xla_backend.kernel.frontend.interpreter import Context
+from ascend_xla_backend.kernel.frontend.interpreter import Context, GridAxis
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.kernels import KernelInterface, ParallelAxis, TileKernel
 from ascend_xla_backend.program.control import For, Let
-from ascend_xla_backend.program.memory import Tensor
+from ascend_xla_backend.program.memory import Role, Tensor
 from ascend_xla_backend.program.scalars import AffineExpr, Index, variable
 
 DEFAULT_BUFFERS = 2  # as in Pallas's own pipeline
 PIN_SCRATCH = {"ascend_scratch": "UB"}  # as a pallas_call's metadata
 
 
-def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> TileKernel:
-    """`avals` are the call's operands: dynamic grid extents, prefetched scalars, then inputs."""
+def translate(avals: Sequence[Shaped], params: Params) -> TileKernel:
+    """Builds a pallas_call's tile IR.
+
+    `avals` are the call's operands: dynamic grid extents, prefetched scalars, and then inputs.
+    """
     builder = Builder()
     builder.source = source = jax_internals.source_of_kernel(params["jaxpr"])
     try:
@@ -39,26 +43,26 @@ def translate(avals: Sequence[Any], params: Mapping[str, Any]) -> TileKernel:
         raise AscendError(error.problem, error.source or source, fix=error.fix) from None
 
 
-def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]) -> TileKernel:
+def _translate(builder: Builder, avals: Sequence[Shaped], params: Params) -> TileKernel:
     if params.get("mesh") is not None:
         raise AscendError("kernels over a core mesh are not supported.", fix="Use a grid.")
     mapping = params["grid_mapping"]
     operands, results = _arrays(avals, params)
-    dynamic, fixed = mapping.num_dynamic_grid_bounds, len(avals) - mapping.num_inputs
-    prefetched = operands[dynamic:fixed]
+    dynamic = mapping.num_dynamic_grid_bounds
+    first_input = len(avals) - mapping.num_inputs
+    prefetched = operands[dynamic:first_input]
 
-    extents: list[Index] = []
     bounds = (ref.load(builder).index(builder) for ref in operands[:dynamic])
-    prologue = builder.region(
-        lambda: extents.extend(n if isinstance(n, int) else next(bounds) for n in mapping.grid)
+    prologue, extents = builder.region_with(
+        lambda: [n if isinstance(n, int) else next(bounds) for n in mapping.grid]
     )
     counters = [variable(f"grid{axis}") for axis in range(len(extents))]
     positions: list[Index] = [0 if n == 1 else i for i, n in zip(counters, extents, strict=True)]
     visible = (axis for axis in range(len(extents)) if axis not in mapping.vmapped_dims)
-    context = Context(builder, tuple((positions[axis], extents[axis]) for axis in visible))
+    context = Context(builder, tuple(GridAxis(positions[axis], extents[axis]) for axis in visible))
     parallel = [axis for axis in parallel_axes(params) if extents[axis] != 1]
     loops = [axis for axis, extent in enumerate(extents) if extent != 1 and axis not in parallel]
-    arrays = list(zip(operands[fixed:] + results, mapping.block_mappings, strict=True))
+    arrays = list(zip(operands[first_input:] + results, mapping.block_mappings, strict=True))
 
     def job() -> None:
         scratch = [scratch_ref(aval) for aval in mapping.scratch_avals]
@@ -73,9 +77,10 @@ def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]
             for number, copying in blocks_to_copy(params, loops).items()
         }
 
-        def block(number: int, array: Ref, spec: Any) -> Ref:
-            arguments = [*(Block.of(position, "i32") for position in positions), *prefetched]
-            indices = [x.index(builder) for x in context.evaluate(spec.index_map_jaxpr, *arguments)]
+        def block(number: int, array: Ref, spec: BlockMapping) -> Ref:
+            step_indices = [Block.of(position, "i32") for position in positions]
+            mapped = context.evaluate(spec.index_map_jaxpr, *step_indices, *prefetched)
+            indices = [x.index(builder) for x in mapped]
             if number in copies:
                 return copies[number].move_to(indices)
             return locate_block(builder, array, spec, indices)
@@ -104,13 +109,13 @@ def _translate(builder: Builder, avals: Sequence[Any], params: Mapping[str, Any]
     )
 
 
-def _buffers(mapping: Any) -> int:
-    """The most that any block asks for with `pl.Buffered`."""
+def _buffers(mapping: GridMapping) -> int:
+    """The most buffers that any block asks for with `pl.Buffered`."""
     modes = filter(None, (spec.pipeline_mode for spec in mapping.block_mappings))
     return max((max(mode.buffer_count, 1) for mode in modes), default=DEFAULT_BUFFERS)
 
 
-def kernel_name(params: Mapping[str, Any]) -> str:
+def kernel_name(params: Params) -> str:
     name = _identifier(params.get("name") or params["jaxpr"].debug_info.func_name)
     return name if name.isidentifier() else f"kernel_{name}"
 
@@ -119,27 +124,30 @@ def _identifier(text: str) -> str:
     return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "kernel"
 
 
-def _arrays(avals: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Ref], list[Ref]]:
+def _arrays(avals: Sequence[Shaped], params: Params) -> tuple[list[Ref], list[Ref]]:
     """Whole-array refs for the operands and the results. An aliased pair shares its tensor."""
     dynamic = params["grid_mapping"].num_dynamic_grid_bounds
-    given = jax_internals.open_jaxpr(params["jaxpr"])[0].debug_info.arg_names or ()
+    jaxpr, _ = jax_internals.open_jaxpr(params["jaxpr"])
+    given = jaxpr.debug_info.arg_names or ()
     names = ["extent"] * dynamic + [_identifier(name).removesuffix("_ref") for name in given]
     taken: set[str] = set()
 
-    def array(number: int, aval: Any) -> Ref:
-        name, dtype = names[number] if number < len(names) else "", dtype_name(aval.dtype)
+    def array(number: int, aval: Shaped) -> Ref:
+        dtype = dtype_name(aval.dtype)
+        name = names[number] if number < len(names) else ""
         if not name.isidentifier() or [*names, "constants", "workspace"].count(name) > 1:
             name = f"{name if name.isidentifier() else 'array'}_{number}"
         while name in taken:
             name += "_"
         taken.add(name)
         stored = "i8" if dtype == "bool" else held_as(dtype)
-        role = "input" if number < len(avals) else "output"
+        role: Role = "input" if number < len(avals) else "output"
         data = aval if isinstance(aval, np.ndarray) and dtype == "i32" else None
-        return Ref.of(Tensor(name, role, stored, tuple(aval.shape), data), dtype)  # type: ignore[arg-type]
+        return Ref.of(Tensor(name, role, stored, tuple(aval.shape), data), dtype)
 
     arrays = [array(number, aval) for number, aval in enumerate([*avals, *params["out_avals"]])]
-    operands, results = arrays[: len(avals)], arrays[len(avals) :]
+    operands = arrays[: len(avals)]
+    results = arrays[len(avals) :]
     for operand, result in params["input_output_aliases"]:
         operands[dynamic + operand] = results[result]
     return operands, results
@@ -148,7 +156,9 @@ def _arrays(avals: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Ref],
 def _nest(
     builder: Builder, loops: Sequence[tuple[AffineExpr, Index]], inner: Callable[[], None]
 ) -> None:
+    """Emits `inner` inside a loop for each counter and extent, the first outermost."""
     if not loops:
         return inner()
+    counter, extent = loops[0]
     body = builder.region(lambda: _nest(builder, loops[1:], inner))
-    builder.append(For(loops[0][0], 0, loops[0][1], 1, body))
+    builder.append(For(counter, 0, extent, 1, body))

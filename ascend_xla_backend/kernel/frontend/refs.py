@@ -16,13 +16,17 @@ from ascend_xla_backend.program.scalars import Index
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a view. `stride` counts elements."""
+
     size: int
     stride: int
-    room: Index | None = None  # elements before the array's edge, if the view may pass it
+    valid: Index | None = None  # the elements before the array's edge, if the view may pass it
 
 
 @dataclass(frozen=True)
-class Span:
+class AxisSlice:
+    """`size` elements of an axis, `step` apart."""
+
     start: Index
     size: int
     step: int = 1
@@ -31,12 +35,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Ref:
+    """A strided view of an array in global memory."""
+
     tensor: Tensor
     dtype: str
     stored: str  # the type of its elements in memory
     offset: Index
     axes: tuple[Axis, ...]
-    rooms: tuple[Index, ...] = ()  # of axes that were indexed away; all must be positive
+    guards: tuple[Index, ...] = ()  # the valid extents of axes that were indexed away
 
     @classmethod
     def of(cls, tensor: Tensor, dtype: str, shape: Sequence[int] | None = None) -> "Ref":
@@ -50,9 +56,9 @@ class Ref:
 
     @classmethod
     def holding(cls, builder: Builder, block: Block) -> "Ref":
-        ref = cls.of(
-            Tensor("temporary", "temporary", held_as(block.dtype), block.shape), block.dtype
-        )
+        """A new temporary, to which `block` has been stored."""
+        tensor = Tensor("temporary", "temporary", held_as(block.dtype), block.shape)
+        ref = cls.of(tensor, block.dtype)
         ref.store(builder, block)
         return ref
 
@@ -60,45 +66,48 @@ class Ref:
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 
-    def select(self, builder: Builder, indices: Sequence[Index | Span]) -> "Ref":
+    def select(self, builder: Builder, indices: Sequence[Index | AxisSlice]) -> "Ref":
         """Indexes the leading axes. An integer drops its axis."""
-        offset, axes, rooms = self.offset, [], list(self.rooms)
+        offset = self.offset
+        axes = []
+        guards = list(self.guards)
         for axis, index in zip(self.axes, indices, strict=False):
-            start = index.start if isinstance(index, Span) else index
+            start = index.start if isinstance(index, AxisSlice) else index
             offset += start * axis.stride
-            room = None if axis.room is None else axis.room - start
-            if not isinstance(index, Span):
-                rooms += [] if room is None else [room]
+            valid = None if axis.valid is None else axis.valid - start
+            if not isinstance(index, AxisSlice):
+                if valid is not None:
+                    guards.append(valid)
                 continue
-            if room is not None and index.step != 1:
-                room = builder.index("div", room + (index.step - 1), index.step)
+            if valid is not None and index.step != 1:
+                valid = builder.index("div", valid + (index.step - 1), index.step)
             if index.length is not None:
-                room = index.length if room is None else builder.index("min", room, index.length)
-            axes.append(Axis(index.size, axis.stride * index.step, room))
-        return replace(
-            self, offset=offset, axes=(*axes, *self.axes[len(indices) :]), rooms=(*rooms,)
-        )
+                valid = index.length if valid is None else builder.index("min", valid, index.length)
+            axes.append(Axis(index.size, axis.stride * index.step, valid))
+        axes += self.axes[len(indices) :]
+        return replace(self, offset=offset, axes=tuple(axes), guards=tuple(guards))
 
     def permute(self, order: Sequence[int]) -> "Ref":
         return replace(self, axes=tuple(self.axes[axis] for axis in order))
 
     def reshape(self, shape: Sequence[int]) -> "Ref":
-        """Axes that are merged or split must be evenly spaced in memory."""
-        old, axes = [axis for axis in self.axes if axis.size > 1], list[Axis]()
+        """This view with a new shape. Axes that merge or split must be evenly spaced in memory."""
+        old = [axis for axis in self.axes if axis.size > 1]
+        axes: list[Axis] = []
         run = Axis(1, 1)  # what is left of the old axes taken so far, from the right
         for size in reversed(shape):
             while run.size % size:
                 axis = old.pop()
                 is_even = run.size == 1 or axis.stride == run.stride * run.size
-                if not is_even or (axis.room is not None and axis.size != size):
+                if not is_even or (axis.valid is not None and axis.size != size):
                     raise AscendError(
                         "this view of a ref cannot be reshaped.", fix="Load it first."
                     )
                 run = axis if run.size == 1 else Axis(run.size * axis.size, run.stride)
-            axes.insert(0, Axis(size, run.stride, run.room))
+            axes.insert(0, Axis(size, run.stride, run.valid))
             run = Axis(run.size // size, run.stride * size)
-        rooms = (axis.room for axis in self.axes if axis.size == 1 and axis.room is not None)
-        return replace(self, axes=tuple(axes), rooms=(*self.rooms, *rooms))
+        guards = (axis.valid for axis in self.axes if axis.size == 1 and axis.valid is not None)
+        return replace(self, axes=tuple(axes), guards=(*self.guards, *guards))
 
     def load(self, builder: Builder) -> Block:
         def value(index: tuple[int, ...]) -> Value:
@@ -149,16 +158,15 @@ class Ref:
 
     def _window(self, builder: Builder) -> Window:
         rows, columns = self._matrix_axes()
-        valid_rows = rows.room
-        for room in self.rooms:
-            inside = builder.index("lt", 0, room)
-            valid_rows = builder.index(
-                "select", inside, rows.size if valid_rows is None else valid_rows, 0
-            )
+        valid_rows = rows.valid
+        for guard in self.guards:  # no row is valid unless each of these is positive
+            is_inside = builder.index("lt", 0, guard)
+            if_inside = rows.size if valid_rows is None else valid_rows
+            valid_rows = builder.index("select", is_inside, if_inside, 0)
         stride = rows.stride if rows.size > 1 else columns.size
         return Window(
             self.tensor, self.stored, self.offset, rows.size, columns.size, stride,
-            valid_rows, columns.room,
+            valid_rows, columns.valid,
         )  # fmt: skip
 
 

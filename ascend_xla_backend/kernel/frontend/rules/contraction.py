@@ -18,7 +18,8 @@ from ascend_xla_backend.program.dtypes import FLOATS
 
 
 def _reduce(kind: Kind, context: Context, x: Block, *, axes: Sequence[int], **_: Any) -> Block:
-    builder, rank = context.builder, len(x.shape)
+    builder = context.builder
+    rank = len(x.shape)
     wide = "f32" if x.dtype in (*FLOATS, "bool") else "i32"
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
@@ -60,7 +61,9 @@ def reduce_min(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
 
 
 @rule("dot_general")
-def dot_general(context: Context, a: Block, b: Block, *, dimension_numbers: Any, **_: Any) -> Block:
+def dot_general(
+    context: Context, a: Block, b: Block, *, dimension_numbers: lax.DotDimensionNumbers, **_: Any
+) -> Block:
     builder = context.builder
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     if a.dtype == b.dtype and a.dtype in (*FLOATS, "i8"):
@@ -74,12 +77,14 @@ def dot_general(context: Context, a: Block, b: Block, *, dimension_numbers: Any,
         )
 
     def matrices(x: Block, batch: Sequence[int], summed: Sequence[int], left: bool) -> Block:
+        """An operand as [batch, rows, columns]."""
         free = [axis for axis in range(len(x.shape)) if axis not in (*batch, *summed)]
         rows, columns = (free, summed) if left else (summed, free)
         sizes = (prod(x.shape[axis] for axis in axes) for axes in (batch, rows, columns))
         return reshaped(builder, transposed(builder, x, [*batch, *rows, *columns]), tuple(sizes))
 
-    a, b = matrices(a, a_batch, a_summed, True), matrices(b, b_batch, b_summed, False)
+    a = matrices(a, a_batch, a_summed, left=True)
+    b = matrices(b, b_batch, b_summed, left=False)
 
     def multiplied(index: tuple[int, ...]) -> Op:
         left, right = (builder.convert(x.tile(builder, index), dtype) for x in (a, b))

@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_internals import type_of
+from ascend_xla_backend.jax_types import JaxprLike, Shaped
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
-from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
+from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, as_block, rule
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Op
 from ascend_xla_backend.program.control import Body, For, If, While
 from ascend_xla_backend.program.dtypes import FLOATS
-from ascend_xla_backend.program.scalars import AffineExpr, FloatVariable, Index
+from ascend_xla_backend.program.scalars import Index, Variable
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,11 @@ class Cell:
     """Where a loop's carry or a branch's result is kept: a variable, or the workspace."""
 
     dtype: str
-    place: AffineExpr | FloatVariable | Ref
+    place: Variable | Ref
 
     @classmethod
-    def like(cls, builder: Builder, variable: Any) -> "Cell":
-        aval, dtype = variable.aval, dtype_name(variable.aval.dtype)
+    def like(cls, builder: Builder, aval: Shaped) -> "Cell":
+        dtype = dtype_name(aval.dtype)
         place = scratch_ref(aval) if aval.shape else builder.variable(dtype in FLOATS)
         return cls(dtype, place)
 
@@ -54,24 +57,26 @@ def _write(builder: Builder, cells: Sequence[Cell], values: Sequence[Block]) -> 
 
 
 @rule("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-def call(context: Context, *operands: Any, **params: Any) -> list[Any]:
+def call(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
     return context.evaluate(params.get("jaxpr") or params["call_jaxpr"], *operands)
 
 
 @rule("run_scoped")
-def run_scoped(context: Context, *operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    """Its operands are the jaxpr's constants, and its arguments are fresh scratch."""
-    scratch = [scratch_ref(name.aval) for name in jaxpr.invars]
+def run_scoped(context: Context, *operands: KernelValue, jaxpr: Jaxpr, **_: Any) -> list[Block]:
+    """Runs a jaxpr on fresh scratch. The operands are the jaxpr's constants."""
+    scratch = [scratch_ref(type_of(name)) for name in jaxpr.invars]
     return context.evaluate(jaxpr, *scratch, constants=operands)
 
 
 @rule("cond")
-def cond(context: Context, which: Block, *operands: Any, branches: Any, **_: Any) -> list[Any]:
+def cond(
+    context: Context, which: Block, *operands: KernelValue, branches: Sequence[JaxprLike], **_: Any
+) -> list[Block]:
     builder = context.builder
     chosen = which.index(builder)
     if isinstance(chosen, int):
         return context.evaluate(branches[chosen], *operands)
-    cells = [Cell.like(builder, result) for result in context.equation.outvars]
+    cells = [Cell.like(builder, result) for result in context.result_types]
 
     def branch(number: int) -> Body[Op]:
         return builder.region(
@@ -86,20 +91,24 @@ def cond(context: Context, which: Block, *operands: Any, branches: Any, **_: Any
 
 
 @rule("scan")
-def scan(context: Context, *operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Block]:
-    builder, results = context.builder, context.equation.outvars
+def scan(
+    context: Context, *operands: KernelValue, jaxpr: JaxprLike, length: int, **params: Any
+) -> list[Block]:
+    builder = context.builder
+    results = context.result_types
     fixed, carried = jax_internals.scan_counts(params, len(operands))
     cells = [Cell.like(builder, result) for result in results[:carried]]
-    _write(builder, cells, operands[fixed : fixed + carried])
-    inputs = [Ref.holding(builder, x) for x in operands[fixed + carried :]]
-    outputs = [scratch_ref(result.aval) for result in results[carried:]]
+    arrays = [as_block(x) for x in operands[fixed:]]
+    _write(builder, cells, arrays[:carried])
+    inputs = [Ref.holding(builder, x) for x in arrays[carried:]]
+    outputs = [scratch_ref(result) for result in results[carried:]]
     counter = builder.integer_variable("i")
     position = [length - 1 - counter if params["reverse"] else counter]
 
-    is_counted = carried and _counts_turns(jaxpr, fixed)
-    first = operands[fixed].index(builder) if is_counted else 0
+    is_counted = carried and _counts_iterations(jaxpr, fixed)
+    first = arrays[0].index(builder) if is_counted else 0
 
-    def turn() -> None:
+    def iteration() -> None:
         slices = [ref.select(builder, position).load(builder) for ref in inputs]
         carries = _read(builder, cells)
         if is_counted:  # so that addresses are seen to advance with the loop
@@ -109,15 +118,15 @@ def scan(context: Context, *operands: Any, jaxpr: Any, length: int, **params: An
         for ref, value in zip(outputs, values[carried:], strict=True):
             ref.select(builder, position).store(builder, value)
 
-    builder.append(For(counter, 0, length, 1, builder.region(turn)))
+    builder.append(For(counter, 0, length, 1, builder.region(iteration)))
     return [*_read(builder, cells), *(ref.load(builder) for ref in outputs)]
 
 
-def _counts_turns(jaxpr: Any, fixed: int) -> bool:
-    """Whether a scan's first carry goes up by one each turn, as `fori_loop`'s index does."""
-    jaxpr, _ = jax_internals.open_jaxpr(jaxpr)
+def _counts_iterations(body: JaxprLike, fixed: int) -> bool:
+    """Whether a scan's first carry goes up by one each iteration, as `fori_loop`'s index does."""
+    jaxpr, _ = jax_internals.open_jaxpr(body)
     carry = jaxpr.invars[fixed]
-    return (carry.aval.shape, carry.aval.dtype) == ((), np.int32) and any(
+    return (type_of(carry).shape, type_of(carry).dtype) == ((), np.int32) and any(
         equation.primitive.name == "add"
         and equation.outvars[0] is jaxpr.outvars[0]
         and equation.invars[0] is carry
@@ -129,31 +138,30 @@ def _counts_turns(jaxpr: Any, fixed: int) -> bool:
 @rule("while")
 def while_(
     context: Context,
-    *operands: Any,
-    cond_jaxpr: Any,
+    *operands: KernelValue,
+    cond_jaxpr: JaxprLike,
     cond_nconsts: int,
-    body_jaxpr: Any,
+    body_jaxpr: JaxprLike,
     body_nconsts: int,
 ) -> list[Block]:
-    builder, fixed = context.builder, cond_nconsts + body_nconsts
-    cells = [Cell.like(builder, result) for result in context.equation.outvars]
-    _write(builder, cells, operands[fixed:])
-    condition: list[Index] = []
+    builder = context.builder
+    fixed = cond_nconsts + body_nconsts
+    cells = [Cell.like(builder, result) for result in context.result_types]
+    _write(builder, cells, [as_block(x) for x in operands[fixed:]])
 
-    def test() -> None:
+    def test() -> Index:
         [goes_on] = context.evaluate(cond_jaxpr, *operands[:cond_nconsts], *_read(builder, cells))
         if goes_on.shape:
             raise AscendError(
                 "its condition is an array, as under vmap.", fix="Loop on `.any()` of it."
             )
-        condition.append(goes_on.index(builder))
+        return goes_on.index(builder)
 
-    def turn() -> None:
+    def iteration() -> None:
         carries = _read(builder, cells)
-        _write(
-            builder, cells, context.evaluate(body_jaxpr, *operands[cond_nconsts:fixed], *carries)
-        )
+        values = context.evaluate(body_jaxpr, *operands[cond_nconsts:fixed], *carries)
+        _write(builder, cells, values)
 
-    head = builder.region(test)
-    builder.append(While(head, condition[0], builder.region(turn)))
+    head, condition = builder.region_with(test)
+    builder.append(While(head, condition, builder.region(iteration)))
     return _read(builder, cells)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
-from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
+from ascend_xla_backend.kernel.frontend.interpreter import Context, Results, rule
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import UNARY, Kind, Op, Value
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
@@ -106,14 +106,14 @@ def remainder(context: Context, a: Block, b: Block) -> Block:
 
 
 @rule("abs")
-def absolute(context: Context, x: Block) -> Any:
+def absolute(context: Context, x: Block) -> Results:
     if x.dtype in FLOATS:
         return _direct(Kind.ABS, context, x)
     return context.call(lambda x: jnp.maximum(x, -x), x)
 
 
 @rule("round")
-def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -> Any:
+def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -> Results:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return _direct(Kind.ROUND, context, x)
 
@@ -125,7 +125,7 @@ def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -
 
 
 @rule("select_n")
-def select_n(context: Context, which: Block, *cases: Block) -> Any:
+def select_n(context: Context, which: Block, *cases: Block) -> Results:
     if which.dtype == "bool":
         return _direct(Kind.SELECT, context, which, cases[-1], cases[0])
 
@@ -165,5 +165,5 @@ def cast(builder: Builder, x: Block, new: str) -> Block:
 
 
 @rule("copy", "stop_gradient", "multiple_of", "pvary", "reshard", "optimization_barrier")
-def identity(context: Context, *operands: Block, **_: Any) -> Any:
+def identity(context: Context, *operands: Block, **_: Any) -> Results:
     return list(operands) if context.equation.primitive.multiple_results else operands[0]

@@ -98,7 +98,8 @@ def log2(x: Array) -> Array:
 
 @decomposition("shift_right_logical")
 def shift_right_logical(x: Array, bits: Array) -> Array:
-    width, one = jnp.iinfo(x.dtype).bits, jnp.ones_like(bits)
+    width = jnp.iinfo(x.dtype).bits
+    one = jnp.ones_like(bits)
     kept = jnp.where((bits < 0) | (bits >= width), 0, (one << (width - bits)) - 1)
     return (x >> bits) & kept
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax import Array
 from jax.experimental import pallas as pl
+from jax.tree_util import PyTreeDef
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name, held_as
-from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
-from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, rule
+from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
 from ascend_xla_backend.kernel.frontend.rules.elementwise import cast
 from ascend_xla_backend.kernel.frontend.rules.gather import gather_by_arrays
 from ascend_xla_backend.kernel.ir.builder import Builder
@@ -20,8 +23,8 @@ from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.scalars import Index
 
 
-def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
-    def position(index: Any) -> Index:
+def _selection(builder: Builder, index: pl.Slice | Block | int, size: int) -> Index | AxisSlice:
+    def position(index: Block | Array | int) -> Index:
         if isinstance(index, Block) and index.shape:
             raise AscendError("only a plain read can index a ref by an array.", fix="Use a loop.")
         return index.index(builder) if isinstance(index, Block) else int(index)
@@ -29,8 +32,8 @@ def _selection(builder: Builder, index: Any, size: int) -> Index | Span:
     if not isinstance(index, pl.Slice):
         return builder.from_either_end(position(index), size)
     if isinstance(index.size, Block):
-        return Span(position(index.start), size, index.stride, position(index.size))
-    return Span(position(index.start), int(index.size), index.stride)
+        return AxisSlice(position(index.start), size, index.stride, position(index.size))
+    return AxisSlice(position(index.start), int(index.size), index.stride)
 
 
 def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
@@ -63,12 +66,12 @@ def _read(builder: Builder, ref: Ref, transforms: Sequence[Any], shape: tuple[in
 
 
 @rule("get")
-def get(context: Context, ref: Ref, *indices: Block, tree: Any) -> Block:
+def get(context: Context, ref: Ref, *indices: Block, tree: PyTreeDef) -> Block:
     return _read(context.builder, ref, jax.tree.unflatten(tree, indices), context.shape)
 
 
 @rule("swap")
-def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> Block:
+def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: PyTreeDef) -> Block:
     view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
     old = view.load(context.builder)  # pruned if nothing uses it
     view.store(context.builder, value)
@@ -76,7 +79,9 @@ def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -
 
 
 @rule("addupdate")
-def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: Any) -> list[Block]:
+def add_update(
+    context: Context, ref: Ref, value: Block, *indices: Block, tree: PyTreeDef
+) -> list[Block]:
     view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
     total = _combine(context.builder, Kind.ADD, view.shape, value, view.load(context.builder))
     view.store(context.builder, total)
@@ -84,7 +89,7 @@ def add_update(context: Context, ref: Ref, value: Block, *indices: Block, tree: 
 
 
 @rule("masked_load")
-def masked_load(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+def masked_load(context: Context, *operands: KernelValue, args_tree: PyTreeDef, **_: Any) -> Block:
     ref, transforms, mask, other = jax.tree.unflatten(args_tree, operands)
     value = _read(context.builder, ref, transforms, context.shape)
     if mask is None or other is None:
@@ -93,7 +98,7 @@ def masked_load(context: Context, *operands: Any, args_tree: Any, **_: Any) -> B
 
 
 @rule("masked_swap")
-def masked_swap(context: Context, *operands: Any, args_tree: Any, **_: Any) -> Block:
+def masked_swap(context: Context, *operands: KernelValue, args_tree: PyTreeDef, **_: Any) -> Block:
     """As in Pallas's interpreter, the result holds the new value where the mask is false."""
     builder = context.builder
     ref, transforms, value, mask = jax.tree.unflatten(args_tree, operands)
@@ -124,27 +129,28 @@ def _combine(builder: Builder, kind: Kind, shape: tuple[int, ...], *operands: Bl
 
 
 @rule("dma_start")
-def copy(context: Context, *operands: Any, tree: Any, **params: Any) -> list[Block]:
-    """The copy is made at once, which is one of the times at which it may happen."""
-    builder, (source, target, *_, device) = context.builder, jax.tree.unflatten(tree, operands)
+def copy(context: Context, *operands: KernelValue, tree: PyTreeDef, **params: Any) -> list[Block]:
+    """Makes an asynchronous copy at once, which is one of the times at which it may happen."""
+    builder = context.builder
+    source, target, *_, device = jax.tree.unflatten(tree, operands)
     if device is not None or params.get("add"):
         raise AscendError("only plain copies within one device are supported.")
     source, target = (
         x if isinstance(x, Ref) else _view(builder, x.ref, x.transforms) for x in (source, target)
     )
     # A size that is known only at run time stands for the most that its own array allows.
-    common = [Span(0, min(sizes)) for sizes in zip(source.shape, target.shape, strict=True)]
+    common = [AxisSlice(0, min(sizes)) for sizes in zip(source.shape, target.shape, strict=True)]
     target.select(builder, common).store(builder, source.select(builder, common).load(builder))
     return []
 
 
 @rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
-def nothing(context: Context, *operands: Any, **params: Any) -> list[Block]:
+def nothing(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
     return []
 
 
 @rule("debug_print", "debug_callback")
-def debug_print(context: Context, *operands: Any, **params: Any) -> list[Block]:
+def debug_print(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
     message = "the Ascend backend prints nothing. Write the value to an output to see it."
     warnings.warn(f"{context.builder.source}: {message}", stacklevel=1)
     return []
@@ -152,27 +158,27 @@ def debug_print(context: Context, *operands: Any, **params: Any) -> list[Block]:
 
 @rule("bitcast_convert_type", "bitcast")
 def bitcast(context: Context, x: Block, **_: Any) -> Block:
-    old, new = held_as(x.dtype), held_as(context.dtype)
+    old = held_as(x.dtype)
+    new = held_as(context.dtype)
     if size_of(old) != size_of(new):
         raise AscendError("a bitcast cannot change the width of an element.")
     if old == new:
         return replace(x, dtype=context.dtype)
-    return replace(Ref.holding(context.builder, x), dtype=context.dtype, stored=new).load(
-        context.builder
-    )
+    held = Ref.holding(context.builder, x)
+    return replace(held, dtype=context.dtype, stored=new).load(context.builder)
 
 
-def scratch_ref(aval: Any) -> Ref:
-    """Semaphores get a place too, but copies finish at once and so never touch it."""
+def scratch_ref(aval: Shaped) -> Ref:
+    """New scratch. A semaphore gets some too, but copies finish at once and never touch it."""
     is_semaphore = "sem" in str(aval.dtype)
     return Ref.scratch(tuple(aval.shape), "i32" if is_semaphore else dtype_name(aval.dtype))
 
 
 @rule("program_id")
 def program_id(context: Context, *, axis: int) -> Block:
-    return Block.of(context.grid[axis][0], "i32")
+    return Block.of(context.grid[axis].position, "i32")
 
 
 @rule("num_programs")
 def num_programs(context: Context, *, axis: int) -> Block:
-    return Block.of(context.grid[axis][1], "i32")
+    return Block.of(context.grid[axis].extent, "i32")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.interpreter import decomposition
@@ -21,9 +22,10 @@ def _first_best(x: Array, axis: int, allowed: Array | bool = True) -> tuple[Arra
 
 
 @decomposition("argmax")
-def argmax(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+def argmax(x: Array, *, axes: Sequence[int], index_dtype: DTypeLike) -> Array:
     x = x.astype(jnp.float32) if x.dtype == bool else x
-    return _first_best(x, axes[0])[1].squeeze(axes).astype(index_dtype)
+    _, position = _first_best(x, axes[0])
+    return position.squeeze(axes).astype(index_dtype)
 
 
 @decomposition("argmin")
@@ -50,12 +52,15 @@ def top_k(x: Array, *, k: int, axis: int = -1, **_: Any) -> list[Array]:
 
 
 def _scan(combine: Callable[[Array, Array], Array], x: Array, *, axis: int, reverse: bool) -> Array:
-    """Each round doubles how far back an element has looked."""
-    size, reach = x.shape[axis], 1
+    """A Hillis-Steele scan: each round doubles how far back an element has looked."""
+    size = x.shape[axis]
+    reach = 1
     while reach < size:
         early, late = (lax.slice_in_dim(x, a, a + size - reach, axis=axis) for a in (0, reach))
-        done = lax.slice_in_dim(x, *((size - reach, size) if reverse else (0, reach)), axis=axis)
-        x = lax.concatenate([done, combine(early, late)][:: -1 if reverse else 1], axis)
+        start = size - reach if reverse else 0
+        done = lax.slice_in_dim(x, start, start + reach, axis=axis)
+        combined = combine(early, late)
+        x = lax.concatenate([combined, done] if reverse else [done, combined], axis)
         reach *= 2
     return x
 

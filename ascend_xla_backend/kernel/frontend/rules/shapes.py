@@ -10,20 +10,21 @@ from jax import Array, lax
 
 from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, tile_shape
 from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
-from ascend_xla_backend.kernel.frontend.refs import Ref, Span
+from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Op, Value
 
 
 def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
-    old, new = tile_shape(x.shape), tile_shape(shape)
+    old = tile_shape(x.shape)
+    new = tile_shape(shape)
     if old == new:
         return Block(shape, x.dtype, x.values.reshape(shape[:-2]))
     if x.values.size == 1 and not isinstance(x.first, Op):
         return Block.of(x.first, x.dtype, shape)
     if old == new[::-1] and 1 in old:
         return reshaped(builder, _swap_last_axes(builder, x), shape)
-    if old[1] == 1 < old[0]:  # as rows, columns can be joined and cut
+    if old[1] == 1 < old[0]:  # as rows, columns can be joined and split
         return reshaped(builder, _swap_last_axes(builder, x), shape)
     if new[1] == 1 < new[0]:
         return _swap_last_axes(builder, reshaped(builder, x, (*shape[:-2], 1, new[0])))
@@ -35,7 +36,8 @@ def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
 
 
 def transposed(builder: Builder, x: Block, order: Sequence[int]) -> Block:
-    rank, shape = len(order), tuple(x.shape[axis] for axis in order)
+    rank = len(order)
+    shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         return reshaped(builder, x, shape)
@@ -79,7 +81,9 @@ def broadcast(
 
 
 @rule("iota")
-def iota(context: Context, *, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Block:
+def iota(
+    context: Context, *, dtype: np.dtype, shape: Sequence[int], dimension: int, **_: Any
+) -> Block:
     line = np.arange(shape[dimension]).reshape(-1, *[1] * (len(shape) - 1 - dimension))
     values = constant_block(context.builder, line, dtype).values
     return Block(context.shape, context.dtype, np.broadcast_to(values, context.shape[:-2]))
@@ -87,25 +91,35 @@ def iota(context: Context, *, dtype: Any, shape: Sequence[int], dimension: int, 
 
 @rule("slice")
 def slice_(
-    context: Context, x: Block, *, start_indices: Sequence[int], strides: Any, **_: Any
+    context: Context,
+    x: Block,
+    *,
+    start_indices: Sequence[int],
+    strides: Sequence[int] | None,
+    **_: Any,
 ) -> Block:
-    builder, shape = context.builder, context.shape
-    spans = list(map(Span, start_indices, shape, strides or [1] * len(shape)))
-    if any(span.step != 1 for span in spans[-2:]):
-        return Ref.holding(builder, x).select(builder, spans).load(builder)
+    builder = context.builder
+    shape = context.shape
+    steps = strides or [1] * len(shape)
+    if any(step != 1 for step in steps[-2:]):
+        slices = list(map(AxisSlice, start_indices, shape, steps))
+        return Ref.holding(builder, x).select(builder, slices).load(builder)
     row, column = (0, 0, *start_indices)[-2:]
 
     def part(index: tuple[int, ...]) -> Op:
-        source = tuple(span.start + span.step * i for span, i in zip(spans, index, strict=False))
-        return builder.slice(x.tile(builder, source), row, column, *tile_shape(shape))  # type: ignore[arg-type]
+        axes = zip(start_indices, steps, index, strict=False)
+        source = tuple(start + step * i for start, step, i in axes)
+        return builder.slice(x.tile(builder, source), row, column, *tile_shape(shape))
 
     return Block.build(shape, x.dtype, part)
 
 
 @rule("concatenate")
 def concatenate(context: Context, *parts: Block, dimension: int) -> Block:
-    builder, shape = context.builder, context.shape
-    axis, parts = dimension - len(shape) + 2, tuple(x for x in parts if 0 not in x.shape)
+    builder = context.builder
+    shape = context.shape
+    axis = dimension - len(shape) + 2  # of the tiles
+    parts = tuple(x for x in parts if 0 not in x.shape)
     if axis < 0:
         return Block(shape, context.dtype, np.concatenate([x.values for x in parts], dimension))
     return Block.build(
@@ -113,28 +127,29 @@ def concatenate(context: Context, *parts: Block, dimension: int) -> Block:
     )
 
 
-def _spans(builder: Builder, x: Block, starts: Sequence[Block], sizes: Sequence[int]) -> list[Span]:
-    """XLA moves a window that would pass the edge back inside."""
-    return [
-        Span(
-            builder.index("max", builder.index("min", start.index(builder), whole - size), 0), size
-        )
-        for start, size, whole in zip(starts, sizes, x.shape, strict=True)
-    ]
+def _clamped_slices(
+    builder: Builder, x: Block, starts: Sequence[Block], sizes: Sequence[int]
+) -> list[AxisSlice]:
+    """The slices at `starts`, each moved back inside if it would pass the edge, as in XLA."""
+    slices = []
+    for start, size, whole in zip(starts, sizes, x.shape, strict=True):
+        first = builder.index("min", start.index(builder), whole - size)
+        slices.append(AxisSlice(builder.index("max", first, 0), size))
+    return slices
 
 
 @rule("dynamic_slice")
 def dynamic_slice(context: Context, x: Block, *starts: Block, slice_sizes: Sequence[int]) -> Block:
     builder = context.builder
-    spans = _spans(builder, x, starts, slice_sizes)
-    return Ref.holding(builder, x).select(builder, spans).load(builder)
+    slices = _clamped_slices(builder, x, starts, slice_sizes)
+    return Ref.holding(builder, x).select(builder, slices).load(builder)
 
 
 @rule("dynamic_update_slice")
 def dynamic_update_slice(context: Context, x: Block, update: Block, *starts: Block) -> Block:
     builder = context.builder
     ref = Ref.holding(builder, x)
-    ref.select(builder, _spans(builder, x, starts, update.shape)).store(builder, update)
+    ref.select(builder, _clamped_slices(builder, x, starts, update.shape)).store(builder, update)
     return ref.load(builder)
 
 
@@ -165,7 +180,8 @@ def tile(x: Array, *, reps: Sequence[int]) -> Array:
 def pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
     for axis, (before, after, between) in enumerate(padding_config):
         if between:
-            size, spread = x.shape[axis] * (between + 1), lax.expand_dims(x, [axis + 1])
+            size = x.shape[axis] * (between + 1)
+            spread = lax.expand_dims(x, [axis + 1])
             x = lax.concatenate([spread, *[jnp.full(spread.shape, value)] * between], axis + 1)
             x = x.reshape(*x.shape[:axis], size, *x.shape[axis + 2 :])
             x = lax.slice_in_dim(x, 0, size - between, axis=axis)

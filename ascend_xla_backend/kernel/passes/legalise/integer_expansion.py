@@ -59,9 +59,9 @@ class _Integers:
             a, b = b, a
         if not isinstance(b, int):
             raise AscendError(
-                f"`{_PRIMITIVES.get(kind, kind)}`: the chip has no bitwise instructions for tiles. "
-                "Make the second operand one constant number, or do this on scalars.",
+                f"`{_PRIMITIVES.get(kind, kind)}`: the chip has no bitwise instructions for tiles.",
                 self.builder.source,
+                fix="Make the second operand one constant number, or do this on scalars.",
             )
         return self.bitwise(kind, self.tile(a), b)
 

@@ -3,8 +3,6 @@
 Each saves a trip through global memory. A matmul is merged only into the sole user of its result.
 """
 
-from collections.abc import Iterator
-
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, Value, is_column, operations
@@ -54,29 +52,27 @@ def _fuse_store(builder: Simplifier, op: Op) -> Op | None:
 
 
 def _fuse_sum(builder: Simplifier, op: Op) -> Op | None:
-    for other, product in _summable_terms(builder, op, op):
-        if not isinstance(other, Op):
-            if other == 0:
-                return product
-        elif _is_summable(builder, other, op):
-            return _joined(builder, op, other, product)
-        elif other.kind is Kind.ADD and _only_feeds(builder, other, op):
-            # (rest + earlier) + product becomes rest + (earlier + product).
-            for rest, earlier in _summable_terms(builder, other, op, first_term_first=True):
-                total = _joined(builder, op, earlier, product)
-                builder.users[total] = 1
-                return builder.emit(Kind.ADD, [rest, total], op.shape, op.dtype)
+    a, b = op.values
+    return _add_product(builder, op, a, b) or _add_product(builder, op, b, a)
+
+
+def _add_product(builder: Simplifier, add: Op, other: Value, product: Value) -> Op | None:
+    """`other + product` with less work for the vector unit, if `product` allows that."""
+    if not (isinstance(product, Op) and _is_summable(builder, product, add)):
+        return None
+    if not isinstance(other, Op):
+        return product if other == 0 else None
+    if _is_summable(builder, other, add):
+        return _joined(builder, add, other, product)
+    if other.kind is not Kind.ADD or not _only_feeds(builder, other, add):
+        return None
+    # (rest + earlier) + product becomes rest + (earlier + product).
+    for earlier, rest in (other.values, other.values[::-1]):
+        if isinstance(earlier, Op) and _is_summable(builder, earlier, add):
+            total = _joined(builder, add, earlier, product)
+            builder.users[total] = 1
+            return builder.emit(Kind.ADD, [rest, total], add.shape, add.dtype)
     return None
-
-
-def _summable_terms(
-    builder: Simplifier, add: Op, user: Op, first_term_first: bool = False
-) -> Iterator[tuple[Value, Op]]:
-    """Yields each term of `add` that the cube could sum, after the other term."""
-    a, b = add.values
-    for other, term in ((b, a), (a, b)) if first_term_first else ((a, b), (b, a)):
-        if isinstance(term, Op) and _is_summable(builder, term, user):
-            yield other, term
 
 
 _FUSIONS = {Kind.CONVERT: _fuse_narrowing, Kind.STORE: _fuse_store, Kind.ADD: _fuse_sum}

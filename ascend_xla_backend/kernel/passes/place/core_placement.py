@@ -67,7 +67,7 @@ class _Counts(NamedTuple):
     jobs: Index
 
 
-class _Job(NamedTuple):
+class _JobPosition(NamedTuple):
     """What a core group works out at the start of each job."""
 
     positions: dict[str, Index]  # of this lane's step, along each parallel axis
@@ -163,7 +163,7 @@ def _count(builder: _Builder, shared: list[ParallelAxis], paired: list[ParallelA
 
 def _locate(
     builder: _Builder, shared: list[ParallelAxis], paired: list[ParallelAxis], counts: _Counts
-) -> _Job:
+) -> _JobPosition:
     positions = _positions(builder, JOB, [*shared, ParallelAxis(JOB, counts.pairs)])
     pair = positions.pop(name_of(JOB))
     for axis in reversed(paired):
@@ -173,11 +173,11 @@ def _locate(
             positions |= _positions(builder, pair, [halved if x == axis else x for x in paired])
             name = name_of(axis.variable)
             positions[name] = 2 * positions[name] + LANE
-            return _Job(positions, has_step=1, both_have_steps=1)
+            return _JobPosition(positions, has_step=1, both_have_steps=1)
     positions |= _positions(builder, 2 * pair + LANE, paired)
     has_step = builder.index("lt", 2 * pair + LANE, counts.steps)
     both_have_steps = builder.index("lt", 2 * pair + 1, counts.steps)
-    return _Job(positions, has_step, both_have_steps)
+    return _JobPosition(positions, has_step, both_have_steps)
 
 
 def _only_calls(body: Body[MachineOp], change: Callable[[CubeCall], CubeCall]) -> Body[MachineOp]:

@@ -39,7 +39,7 @@ def lower_matmuls(kernel: PlacedKernel, chip: Chip) -> PlacedKernel:
     return replace(kernel, cube=map_basic_blocks(kernel.cube, lower_block))
 
 
-class _Piece(NamedTuple):
+class _Interval(NamedTuple):
     """A range of a matrix's rows, columns or depth."""
 
     start: Index
@@ -53,14 +53,14 @@ class _Panel(NamedTuple):
     corner: tuple[Index, Index] = (0, 0)
 
 
-class _Footprint(NamedTuple):
+class _FractalSize(NamedTuple):
     """The space that a tile takes in one of the cube's buffers, which hold whole fractals."""
 
     pitch: int
     size: int
 
     @classmethod
-    def of(cls, shape: Shape, dtype: str) -> "_Footprint":
+    def of(cls, shape: Shape, dtype: str) -> "_FractalSize":
         rows, pitch = (round_up(size, fractal_side(dtype)) for size in shape)
         return cls(pitch, rows * pitch * size_of(dtype))
 
@@ -104,7 +104,7 @@ class _CubeEmitter:
             self.builder.source = call.source
             for window in self._whole_factors(call.gemm):
                 if window.tensor.read_only and window not in self._in_l1:
-                    budget -= _Footprint.of(window.shape, window.dtype).size
+                    budget -= _FractalSize.of(window.shape, window.dtype).size
                     if budget < 0:
                         return
                     self._load(window)
@@ -124,7 +124,7 @@ class _CubeEmitter:
         first = gemm.products[0]
         is_deep = first.depth >= 4 * tiling.panel(first.dtype)
 
-        def strip(rows: _Piece) -> None:
+        def strip(rows: _Interval) -> None:
             tile = partial(self._result_tile, gemm, tiling, rows)
             self._for_each_piece(
                 tiling, gemm.result.columns, width, tile, unroll=1 if is_deep else 2
@@ -138,7 +138,7 @@ class _CubeEmitter:
         tiling: GemmTiling,
         length: int,
         size: int,
-        emit: Callable[[_Piece], None],
+        emit: Callable[[_Interval], None],
         unroll: int,
     ) -> None:
         """Emits each piece of `length`. A loop takes `unroll` at a time, in different buffers."""
@@ -149,20 +149,22 @@ class _CubeEmitter:
 
             def iteration() -> None:
                 for copy in range(unroll):
-                    emit(_Piece(index + copy * size, size))
+                    emit(_Interval(index + copy * size, size))
 
             self._reset_rings()
             self.builder.append(For(index, 0, looped, stride, self.builder.region(iteration)))
             self._reset_rings()
         for start, rest in spans(length - looped, size):
-            emit(_Piece(looped + start, rest))
+            emit(_Interval(looped + start, rest))
 
-    def _result_tile(self, gemm: Gemm, tiling: GemmTiling, rows: _Piece, columns: _Piece) -> None:
+    def _result_tile(
+        self, gemm: Gemm, tiling: GemmTiling, rows: _Interval, columns: _Interval
+    ) -> None:
         result = gemm.result
         shape = rows.length, columns.length
         total = self._take("L0C", shape, "f32" if result.dtype in FLOATS else "i32")
 
-        def multiply(product: Product, is_first: bool, depth: _Piece) -> None:
+        def multiply(product: Product, is_first: bool, depth: _Interval) -> None:
             self._panel(product.left, rows, depth)
             right = self._panel(product.right, depth, columns)
             left = self._panel(product.left, rows, depth)  # again, if the right one displaced it
@@ -191,7 +193,7 @@ class _CubeEmitter:
 
     # Buffers
 
-    def _panel(self, factor: Factor, rows: _Piece, columns: _Piece) -> _Panel:
+    def _panel(self, factor: Factor, rows: _Interval, columns: _Interval) -> _Panel:
         """Has a part of a factor in L1."""
         if factor.window.tensor.role == "resident":
             panel = _Panel(self._resident(factor.window), (rows.start, columns.start))
@@ -231,7 +233,7 @@ class _CubeEmitter:
 
     def _take(self, buffer: str, shape: Shape, dtype: str) -> Tile:
         """The next tile round a buffer's ring."""
-        pitch, size = _Footprint.of(shape, dtype)
+        pitch, size = _FractalSize.of(shape, dtype)
         address = self._cursors[buffer]
         if address + size > self._ring_sizes[buffer]:
             address = 0

@@ -24,7 +24,7 @@ from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Instruction
 
 
-class Flag(NamedTuple):
+class PipeFlag(NamedTuple):
     """An event between two pipes of one core."""
 
     producer: str  # the pipe that sets it
@@ -83,7 +83,7 @@ class Synchroniser:
         self.source: Source | None = None
         self.clocks: dict[str, Clock] = defaultdict(dict)
         self.finished: dict[int, Clock] = {}  # what is known when the statement at a time ends
-        self.last_waits: dict[Flag, int] = {}
+        self.last_waits: dict[PipeFlag, int] = {}
         self.awaited: deque[_AwaitedSignal] = deque()
 
     def run(self, block: Body[MachineOp]) -> Body[Instruction]:
@@ -182,10 +182,10 @@ class Synchroniser:
             if not (is_freed and self._try_flag(producer, len(self.slots) - 1, pipe)):
                 self._drain()
 
-    def flags(self, producer: str, pipe: str) -> list[Flag]:
+    def flags(self, producer: str, pipe: str) -> list[PipeFlag]:
         """The flags that may be used from one pipe to another."""
         first = int("S" in (producer, pipe))  # the PTO headers use id 0 with the scalar unit
-        return [Flag(producer, pipe, number) for number in range(first, self.chip.pipe_flags)]
+        return [PipeFlag(producer, pipe, number) for number in range(first, self.chip.pipe_flags)]
 
     def _try_flag(self, producer: str, time: int, pipe: str) -> bool:
         """Sets a flag after `time` and waits for it now, if the last use of some id is over."""
@@ -199,7 +199,7 @@ class Synchroniser:
         self.last_waits[flag] = self.append(self.instruction("wait_flag", *flag), pipe)
         return True
 
-    def set_flag(self, flag: Flag, time: int) -> None:
+    def set_flag(self, flag: PipeFlag, time: int) -> None:
         self.slots[time].append(self.instruction("set_flag", *flag))
 
     def _drain(self) -> None:

@@ -11,7 +11,7 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.kernels import PlacedKernel
 from ascend_xla_backend.kernel.ir.machine import JOB, MachineOp
 from ascend_xla_backend.kernel.passes.place.handshakes import group_handshakes
-from ascend_xla_backend.kernel.passes.synchronise.flags import Flag, Synchroniser, pipe_work
+from ascend_xla_backend.kernel.passes.synchronise.flags import PipeFlag, Synchroniser, pipe_work
 from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access
 from ascend_xla_backend.program.control import (
     Body,
@@ -81,11 +81,11 @@ class _LoopSynchroniser(Synchroniser):
         self.items = group_handshakes(loop.body)
         self.place = -len(self.items)  # of the statement in hand
         self.pipes: dict[int, str] = {}  # by place
-        self.carried: list[Flag] = []
+        self.carried: list[PipeFlag] = []
         # By place: the carried flags to set after it, each with the time of its wait.
-        self.due: dict[int, list[tuple[Flag, int]]] = defaultdict(list)
-        self.first_sets: dict[Flag, int] = {}
-        self.last_places: dict[Flag, int] = {}
+        self.due: dict[int, list[tuple[PipeFlag, int]]] = defaultdict(list)
+        self.first_sets: dict[PipeFlag, int] = {}
+        self.last_places: dict[PipeFlag, int] = {}
 
     def overlap(self) -> Body[Instruction]:
         self._record_previous_iteration()
@@ -122,18 +122,18 @@ class _LoopSynchroniser(Synchroniser):
             self.pipes[place] = work.pipe
             self.history.record(touched, work.pipe, place)
 
-    def flags(self, producer: str, pipe: str) -> list[Flag]:
+    def flags(self, producer: str, pipe: str) -> list[PipeFlag]:
         return [x for x in super().flags(producer, pipe) if x.id < self.chip.pipe_flags // 2]
 
-    def _spare_carried_flags(self, producer: str, pipe: str) -> list[Flag]:
+    def _spare_carried_flags(self, producer: str, pipe: str) -> list[PipeFlag]:
         ids = range(self.chip.pipe_flags // 2, self.chip.pipe_flags)
-        flags = (Flag(producer, pipe, number) for number in ids)
+        flags = (PipeFlag(producer, pipe, number) for number in ids)
         spare = [flag for flag in flags if flag not in self.carried]
         if not spare:
             raise _OutOfFlags
         return spare
 
-    def set_flag(self, flag: Flag, time: int) -> None:
+    def set_flag(self, flag: PipeFlag, time: int) -> None:
         super().set_flag(flag, time)
         self.first_sets.setdefault(flag, time)
         self.last_places[flag] = self.place
