@@ -10,8 +10,8 @@ from ascend_xla_backend.errors import AscendError, Source
 from ascend_xla_backend.program.control import Body, For, If, Let, M, Statement, While
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, SYNCHRONISATION
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import BUFFERS, Instruction, Operand, Tile
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
+from ascend_xla_backend.program.program import BUFFERS, Instruction, Operand
 from ascend_xla_backend.program.scalars import SIGNATURES, FloatVariable, Index, Variable, variable
 
 MAX_DEPTH = 64

@@ -8,8 +8,8 @@ from functools import partial
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.kernel.ir.gemm import Gemm
 from ascend_xla_backend.program.control import Body, For, If, Let, Statement, While, walk
-from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import Instruction, Tile
+from ascend_xla_backend.program.memory import Tile, Window
+from ascend_xla_backend.program.program import Instruction
 from ascend_xla_backend.program.scalars import (
     AffineExpr,
     Scalar,

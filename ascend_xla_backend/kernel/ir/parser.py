@@ -39,8 +39,7 @@ from ascend_xla_backend.kernel.ir.operations import (
 )
 from ascend_xla_backend.program.control import Let, M
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.memory import Role, Tensor, Window
-from ascend_xla_backend.program.program import Tile
+from ascend_xla_backend.program.memory import Role, Tensor, Tile, Window
 from ascend_xla_backend.program.scalars import Variable, variable
 from ascend_xla_backend.program.statement_parser import (
     COUNT,

@@ -24,8 +24,8 @@ from ascend_xla_backend.kernel.ir.operations import (
 )
 from ascend_xla_backend.program.control import Body, Let, map_basic_blocks, operands_of, walk
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import Instruction, Program, Tile
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
+from ascend_xla_backend.program.program import Instruction, Program
 from ascend_xla_backend.program.text import format_body, format_operand
 
 DIALECTS = {TileKernel: "tile", MachineKernel: "machine", PlacedKernel: "placed"}

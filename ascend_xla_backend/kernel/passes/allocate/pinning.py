@@ -20,8 +20,8 @@ from ascend_xla_backend.kernel.passes.allocate.unified_buffer import (
 from ascend_xla_backend.kernel.passes.legalise.layout import ONES
 from ascend_xla_backend.program.control import BasicBlock, Body, map_basic_blocks, operands_of, walk
 from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import Instruction, Tile, natural_pitch
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
+from ascend_xla_backend.program.program import Instruction, natural_pitch
 
 MAX_SHARE = 3 / 8  # of the buffer, which leaves space for three of the largest pieces
 

@@ -27,8 +27,8 @@ from ascend_xla_backend.kernel.passes.schedule.cost_estimates import vector_cycl
 from ascend_xla_backend.program.control import BasicBlock, Body, Let
 from ascend_xla_backend.program.dtypes import NUMPY, round_up, size_of
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, ONE_PITCH
-from ascend_xla_backend.program.memory import Tensor, Window, temporary
-from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Tile, natural_pitch
+from ascend_xla_backend.program.memory import Tensor, Tile, Window, temporary
+from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, natural_pitch
 from ascend_xla_backend.program.scalars import Scalar, Variable
 
 

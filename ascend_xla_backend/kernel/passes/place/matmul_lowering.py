@@ -23,8 +23,8 @@ from ascend_xla_backend.kernel.passes.place.handshakes import (
 from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import GemmTiling, resident_bytes
 from ascend_xla_backend.program.control import BasicBlock, Body, For, If, map_basic_blocks
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
-from ascend_xla_backend.program.memory import Window
-from ascend_xla_backend.program.program import Instruction, Tile, fractal_side
+from ascend_xla_backend.program.memory import Tile, Window
+from ascend_xla_backend.program.program import Instruction, fractal_side
 from ascend_xla_backend.program.scalars import Index, Scalar
 
 _CUBE_BUFFERS = ("L1", "L0A", "L0B", "L0C")

@@ -9,8 +9,8 @@ import numpy as np
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
 from ascend_xla_backend.program.instructions import ALL_PIPES
-from ascend_xla_backend.program.memory import Tensor, Window
-from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES, Tile, fractal_side
+from ascend_xla_backend.program.memory import Tensor, Tile, Window
+from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES, fractal_side
 
 NEVER = -(2**31)
 MAX_COMPARED = 128  # windows. Any older one is taken to conflict, which keeps the pass linear

@@ -21,7 +21,8 @@ from ascend_xla_backend.program.control import (
     Statement,
     map_regions,
 )
-from ascend_xla_backend.program.program import Instruction, Program, Tile, variable_set
+from ascend_xla_backend.program.memory import Tile
+from ascend_xla_backend.program.program import Instruction, Program, variable_set
 from ascend_xla_backend.program.scalars import Index, name_of, names_in, variable
 
 
