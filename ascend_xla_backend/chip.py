@@ -1,7 +1,7 @@
 """Chips, read from data files: those in chips/, or a user's own that extends one of them.
 
 A file is a flat set of named figures. chips/cores/dav-c220.toml says what each one means, and
-where it comes from.
+where it comes from. A shipped file names its `core`, and a user's names the chip that it `extends`.
 """
 
 import os
@@ -102,7 +102,7 @@ class VectorCost(NamedTuple):
 class Estimates:
     """Coarse costs by which the compilers rank their choices. No modelled time uses them."""
 
-    # For the kernel compiler's list scheduling and rematerialisation.
+    # For the kernel compiler's list scheduling and its choice of Unified Buffer addresses.
     kernel_round_trip_cycles: int
     kernel_start_up_cycles: int
     kernel_vector_rate: int
@@ -186,7 +186,10 @@ def shipped_names() -> list[str]:
 
 @cache
 def shipped_chip(name: str) -> Chip:
-    """Returns the chip in chips/NAME.toml, which takes the rest of its figures from its core."""
+    """Returns the chip in chips/NAME.toml, which takes the rest of its figures from its core.
+
+    `name` may be in any case and may begin with "Ascend". The file's is in upper case, without it.
+    """
     names = shipped_names()
     wanted = name.upper().removeprefix("ASCEND")
     if wanted not in names:

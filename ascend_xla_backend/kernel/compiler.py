@@ -55,6 +55,7 @@ class Pass(Generic[_Before, _After]):
         return self.run(kernel, chip)
 
 
+# A test holds the table of passes in docs/compiler.md to these names, in this order.
 PASSES = (
     # canonicalise/
     Pass("peel", TileKernel, peel_loops),

@@ -1,7 +1,9 @@
 """The instruction set: Huawei's Parallel Tile Operations (PTO), as far as the compiler emits them.
 
-`DEFINITIONS` is the one table. The checker takes each instruction's legal forms and hazards from
-it, the timing model its cost, and scripts/generate_opcodes.py the C++ opcodes.
+`_TABLE` is the one table, and `DEFINITIONS` has its rows by name. The parser and the exporter take
+each instruction's name from it, the checker its legal forms and hazards, the allocator its first
+form, the timing model its cost, and scripts/generate_opcodes.py the C++ opcodes.
+docs/development.md lists what else a new instruction needs.
 """
 
 from collections.abc import Iterable, Sequence

@@ -173,7 +173,10 @@ def has_rule(primitive: str) -> bool:
 
 
 def rule(*primitives: str) -> Callable[[_Rule], _Rule]:
-    """Registers `function(context, *operands, **params)`, which emits a primitive's tile IR."""
+    """Registers `function(context, *operands, **params)`, which emits a primitive's tile IR.
+
+    It replaces any earlier rule for that primitive.
+    """
 
     def register(function: _Rule) -> _Rule:
         _RULES.update(dict.fromkeys(primitives, function))

@@ -74,6 +74,7 @@ class Kind(StrEnum):
     SCRATCH = auto()  # the working space of such an instruction, which only the allocator makes
 
 
+# Signatures, type rules and passes go by these sets, so a new kind must join those that it fits.
 BINARY = frozenset({Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.MAX, Kind.MIN})
 INTEGER_ONLY = frozenset({Kind.AND, Kind.OR, Kind.XOR, Kind.SHL, Kind.SHR, Kind.REM})
 COMPARISONS = frozenset({Kind.EQ, Kind.NE, Kind.LT, Kind.LE})

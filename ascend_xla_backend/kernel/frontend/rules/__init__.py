@@ -1,4 +1,4 @@
-"""The built-in rules."""
+"""The built-in rules. Importing a module registers its rules, over any that came before."""
 
 from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
     contraction,

@@ -1,1 +1,1 @@
-"""Stage 5: gives addresses to tiles, scratch arrays and constants."""
+"""Stage 5, buffer allocation: gives addresses to tiles, scratch arrays and constants."""

@@ -45,7 +45,11 @@ def simplify(kernel: TileKernel, chip: Chip) -> TileKernel:
 
 
 def rewrite(kernel: TileKernel, rule: Callable[["Simplifier", Op], Op]) -> TileKernel:
-    """Replaces each operation, its operands already replaced, with what `rule` builds for it."""
+    """Replaces each operation, its operands already replaced, with what `rule` builds for it.
+
+    Only what `rule` emits through the builder is kept. To leave an operation as it is, return
+    `builder.copy(op)`: returning `op` itself drops it, even if it is a store.
+    """
     replaced: dict[Op, Op] = {}
     users = Counter(x for op in operations(kernel.body) for x in op.tiles)
 

@@ -1,1 +1,1 @@
-"""Stage 7: inserts the flags and barriers that order the pipes and the cores."""
+"""Stage 7, synchronisation insertion: the flags and barriers that order the pipes and the cores."""
