@@ -181,21 +181,25 @@ def find_chip(chip: ChipLike) -> Chip:
 
 def shipped_names() -> list[str]:
     """Lists the chips that come with the package."""
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return sorted(_shipped_files())
+
+
+def _shipped_files() -> dict[str, Path]:
+    return {path.stem.upper().removeprefix("ASCEND"): path for path in _FOLDER.glob("*.toml")}
 
 
 @cache
 def shipped_chip(name: str) -> Chip:
     """Returns the chip in chips/NAME.toml, which takes the rest of its figures from its core.
 
-    `name` may be in any case and may begin with "Ascend". The file's is in upper case, without it.
+    `name` may be in any case and may begin with "Ascend".
     """
     names = shipped_names()
     wanted = name.upper().removeprefix("ASCEND")
     if wanted not in names:
         fix = f"Choose one of {', '.join(names)}, or give a .toml file."
         raise AscendError(f"There is no chip {name!r}.", fix=fix)
-    own = _read_keys(_FOLDER / f"{wanted}.toml")
+    own = _read_keys(_shipped_files()[wanted])
     core = _read_keys(_FOLDER / "cores" / f"{own.pop('core')}.toml")
     return _make_chip(wanted, wanted, core | own)
 

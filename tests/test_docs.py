@@ -10,6 +10,8 @@ import pytest
 import ascend_xla_backend as ascend
 import ling_jax
 from ascend_xla_backend.cli import app
+from ascend_xla_backend.kernel import compiler  # noqa: F401  (it registers the built-in rules)
+from ascend_xla_backend.kernel.frontend import interpreter
 from ling_jax.planner.measured import compare_collectives, format_comparisons
 from sharding import find_topology
 from tests.support import ROOT, demo
@@ -86,7 +88,8 @@ def test_the_flax_guide(tmp_path):
     assert found["y"].shape == (2, 10, 64) and (tmp_path / "trained" / "tokenizer.json").is_file()
 
 
-def test_the_plug_in_examples(tmp_path):
+def test_the_plug_in_examples(tmp_path, monkeypatch):
+    monkeypatch.setattr(interpreter, "_RULES", dict(interpreter._RULES))  # the page adds one
     assert run_python("docs/backend.md", tmp_path)["program"].chip.groups == 10
 
 
