@@ -39,12 +39,12 @@ def _library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, from the slowest."""
+    """Returns the names of the instruction sets that this processor has, from the slowest."""
     return [x.decode() for x in takewhile(bool, map(_library().LingInstructionSet, count()))]
 
 
 def choose_instruction_set() -> str:
-    """Puts the fastest to use, or the one that LING_CPU_ISA names, for the whole process."""
+    """Selects the fastest instruction set, or that in LING_CPU_ISA, for the whole process."""
     if jax.default_backend() != "cpu":
         raise LingError(
             f"The cpu backend cannot run on {jax.default_backend()}. Set JAX_PLATFORMS=cpu, "
@@ -63,7 +63,7 @@ def choose_instruction_set() -> str:
 def call(
     name: str, results: Any, *arrays: Any, in_place: dict[int, int] | None = None, **attributes: Any
 ) -> Any:
-    """`results` are shapes, and all are float32."""
+    """Calls a native kernel. `results` gives the shapes of its outputs, which are all float32."""
     _library()
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in results]
     options: Any = {"vmap_method": "sequential", "input_output_aliases": in_place}
@@ -71,7 +71,7 @@ def call(
 
 
 def suits_panels(shape: Sequence[int], format: Format, block: tuple[int, int]) -> bool:
-    """Whether the native matmuls take a rank's slice of this shape. XLA multiplies the rest."""
+    """Returns whether the native matmuls take a shard of this shape. XLA multiplies the rest."""
     *_, outputs, inputs = shape
     if format in ("float32", "bfloat16"):
         return outputs % PANEL == 0 and inputs % 2 == 0
@@ -81,7 +81,7 @@ def suits_panels(shape: Sequence[int], format: Format, block: tuple[int, int]) -
 
 
 def matrix_operands(weights: Sequence[Weight], dtype: jnp.dtype) -> tuple[list[Any], Any]:
-    """Arrays and attributes, as native/matmul.cc reads them."""
+    """Returns the arrays and attributes that describe the weights to native/matmul.cc."""
     none = np.zeros(0, np.uint8)
     arrays = [x for w in weights for x in (w.data, none if w.scales is None else w.scales)]
     numbers = [x for w in weights for x in (get_args(Format).index(w.format), *w.block)]
@@ -89,7 +89,7 @@ def matrix_operands(weights: Sequence[Weight], dtype: jnp.dtype) -> tuple[list[A
 
 
 def quantise(values: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
-    """To int8 or int4, with a bfloat16 scale for each group along the last axis."""
+    """Quantises to int8 or int4, with a bfloat16 scale for each group along the last axis."""
     is_narrow, (*rows, inputs) = values.dtype == jnp.bfloat16, values.shape
     values = np.ascontiguousarray(values, None if is_narrow else np.float32)
     data = np.empty((*rows, inputs // values_in_element(format)), np.uint8)
@@ -101,4 +101,5 @@ def quantise(values: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray
 
 
 def row_table(rows: Rows) -> Array:
+    """Returns a ragged batch as native/rows.h reads it, with a line for each sequence."""
     return jnp.stack([rows.starts, rows.lengths, rows.positions, rows.slots], 1, dtype=jnp.int32)

@@ -17,10 +17,10 @@ SHIPPED = Path(__file__).with_name("schedules.json")
 # Sizes that change a schedule's speed but not its legality, each with the least and the greatest
 # ratio of the stored size to the wanted one. A matmul's blocks suit only a like matrix, and leave
 # cores idle on far fewer tokens. Top-k's suit a like count of keys. Those of KDA and attention suit
-# any count of tokens and heads. A tolerance for a size that the kernel does not have is ignored.
+# any count of tokens and query heads.
 _MATMUL = {"tokens": (0, 2), **dict.fromkeys(("inputs", "outputs", "experts"), (0.5, 2))}
 _TOP_K = {"tokens": (0, math.inf), "keys": (0.5, 2)}
-_HEADS = dict.fromkeys(("tokens", "heads", "kv_heads"), (0, math.inf))
+_HEADS = dict.fromkeys(("tokens", "heads"), (0, math.inf))
 
 _Schedule = TypeVar("_Schedule")
 Key = tuple[str, Mapping[str, Any]]  # a kernel and its shape
