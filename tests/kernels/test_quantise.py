@@ -11,7 +11,7 @@ VALUES = np.random.default_rng(0).standard_t(8, (16384, 32)).astype(np.float32)
 
 def test_the_search_errs_less_than_a_scale_taken_from_the_extreme_value():
     data, scales = quantise(VALUES, "int4")
-    searched = Weight(jnp.asarray(data), jnp.asarray(scales), "int4", block=(1, 32)).widened()
+    searched = Weight(jnp.asarray(data), jnp.asarray(scales), "int4", block=(1, 32)).dequantised()
     scale = np.take_along_axis(VALUES, abs(VALUES).argmax(1)[:, None], 1) / -8
     plain = np.rint(VALUES / scale).clip(-8, 7) * scale
     assert np.mean((searched - VALUES) ** 2) < 0.95 * np.mean((plain - VALUES) ** 2)
