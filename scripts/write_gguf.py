@@ -1,16 +1,34 @@
-"""Writes a checkpoint's weights as a bfloat16 GGUF file with no tokenizer, for llama-bench."""
+"""Writes a Ling or Llama checkpoint's weights as a bfloat16 GGUF file with no tokenizer."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 
+from ling_jax import LingError
 from ling_jax.checkpoint.shards import find_tensors
+from ling_jax.checkpoint.stored import Tensors
+from ling_jax.models.config import ModelConfig
 from ling_jax.models.ling3.config import LingConfig
+from ling_jax.models.llama.config import LlamaConfig
 from ling_jax.models.registry import read_config
 
-_NAMES = {
+NamedArrays = Iterator[tuple[str, np.ndarray]]
+
+# GGUF's name for each module of a layer, and for those outside the layers.
+_LLAMA_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+}
+_LING_NAMES = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     "attention.dense": "attn_output",
@@ -27,16 +45,34 @@ _NAMES = {
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
     **{f"mlp.shared_experts.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
 }
-_OUTER = {"model.word_embeddings": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_OUTER_NAMES = {
+    "model.word_embeddings": "token_embd",
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
 
 
 def write_gguf(checkpoint: Path, path: Path) -> None:
     import gguf
 
     config = read_config(checkpoint / "config.json")
-    assert isinstance(config, LingConfig)
-    partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "bailingmoe3", use_temp_file=True)
+    stored = find_tensors(checkpoint)
+    if isinstance(config, LingConfig):
+        architecture = "bailingmoe3"
+        metadata = _ling_metadata(config)
+        layers = _ling_layers(stored, config)
+    elif type(config) is LlamaConfig and _is_plain(config):
+        architecture = "llama"
+        metadata = _llama_metadata(config)
+        layers = _llama_layers(stored, config)
+    else:
+        raise LingError(
+            f"{checkpoint} cannot be written as GGUF. Give Ling-3.0, or a Llama with no biases "
+            "and no RoPE scaling."
+        )
+    unfinished = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(unfinished, architecture, use_temp_file=True)
     writer.add_uint32("general.file_type", gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_string("tokenizer.ggml.model", "none")
     adders: dict[type, Callable[..., None]] = {
@@ -45,27 +81,70 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
         bool: writer.add_bool,
         list: writer.add_array,
     }
-    for key, value in _metadata(config).items():
-        adders[type(value)](f"bailingmoe3.{key}", value)
-    for name, values in _tensors(checkpoint, config):
+    for key, value in (_common_metadata(config) | metadata).items():
+        adders[type(value)](f"{architecture}.{key}", value)
+    for name, values in chain(_outer_tensors(stored), layers):
         if values.ndim == 1 or any(x in name for x in ("conv1d", "ssm_a", "gate_inp")):
             writer.add_tensor(name, values.astype(np.float32))
         else:
-            bits = np.ascontiguousarray(values).view(np.uint16)
+            bits = np.ascontiguousarray(values, jnp.bfloat16).view(np.uint16)
             writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.rename(path)
+    unfinished.rename(path)
 
 
-def _metadata(config: LingConfig) -> dict[str, Any]:
+def _read(stored: Tensors, name: str) -> np.ndarray:
+    return stored[name].read((slice(None),) * len(stored[name].shape))
+
+
+def _outer_tensors(stored: Tensors) -> NamedArrays:
+    for ours, theirs in _OUTER_NAMES.items():
+        if f"{ours}.weight" in stored:
+            yield f"{theirs}.weight", _read(stored, f"{ours}.weight")
+
+
+def _common_metadata(config: ModelConfig) -> dict[str, Any]:
     return {
-        "block_count": config.num_hidden_layers,
         "vocab_size": config.vocab_size,
         "context_length": config.context_length,
         "embedding_length": config.hidden_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(config.rope_theta),
+    }
+
+
+def _is_plain(config: LlamaConfig) -> bool:
+    return not (config.attention_bias or config.mlp_bias or config.rope_scaling)
+
+
+def _llama_metadata(config: LlamaConfig) -> dict[str, Any]:
+    return {
+        "block_count": config.num_hidden_layers,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
+        "rope.dimension_count": config.head_dim,
+    }
+
+
+def _llama_layers(stored: Tensors, config: LlamaConfig) -> NamedArrays:
+    for layer in range(config.num_hidden_layers):
+        for module, name in _LLAMA_NAMES.items():
+            values = _read(stored, f"model.layers.{layer}.{module}.weight")
+            if name in ("attn_q", "attn_k"):  # llama.cpp's RoPE pairs adjacent channels
+                pattern = "(head member pair) input -> (head pair member) input"
+                values = rearrange(values, pattern, member=2, pair=config.head_dim // 2)
+            yield f"blk.{layer}.{name}.weight", values
+
+
+def _ling_metadata(config: LingConfig) -> dict[str, Any]:
+    return {
+        "block_count": config.num_hidden_layers,
         "feed_forward_length": config.intermediate_size,
         "leading_dense_block_count": config.first_k_dense_replace,
         "attention.head_count": config.num_attention_heads,
@@ -76,10 +155,8 @@ def _metadata(config: LingConfig) -> dict[str, Any]:
         "attention.value_length_mla": config.v_head_dim,
         "attention.q_lora_rank": config.q_lora_rank or 0,
         "attention.kv_lora_rank": config.kv_lora_rank,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "ssm.conv_kernel": config.short_conv_kernel_size,
         "rope.dimension_count": config.qk_rope_head_dim,
-        "rope.freq_base": config.rope_theta,
         "kda.head_dim": config.head_dim,
         "kda.safe_gate": True,
         "kda.gate_lower_bound": config.kda_lower_bound,
@@ -96,18 +173,12 @@ def _metadata(config: LingConfig) -> dict[str, Any]:
     }
 
 
-def _tensors(checkpoint: Path, config: LingConfig) -> Iterator[tuple[str, np.ndarray]]:
-    stored = find_tensors(checkpoint)
-
-    def read(name: str) -> np.ndarray:
-        return stored[name].read((slice(None),) * len(stored[name].shape))
-
-    yield from ((f"{theirs}.weight", read(f"{ours}.weight")) for ours, theirs in _OUTER.items())
+def _ling_layers(stored: Tensors, config: LingConfig) -> NamedArrays:
+    read = partial(_read, stored)
     for layer, is_mla in enumerate(config.mla_layers):
         ours, theirs = f"model.layers.{layer}.", f"blk.{layer}."
-        for module, name in (
-            _NAMES | ({"attention.g_proj": "attn_gate"} if is_mla else {})
-        ).items():
+        modules = _LING_NAMES | ({"attention.g_proj": "attn_gate"} if is_mla else {})
+        for module, name in modules.items():
             if f"{ours}{module}.weight" in stored:
                 values = read(f"{ours}{module}.weight")
                 yield f"{theirs}{name}.weight", values[None] if "conv1d" in name else values
