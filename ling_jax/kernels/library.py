@@ -20,7 +20,16 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import PANEL, Format, Weight, values_in_element
 
 GROUP = 32  # inputs that share a scale. The native matmuls also take 64, 128 and so on
-_HANDLERS = ("Project", "MixExperts", "Convolve", "Kda", "Attend", "ProjectHeads")
+_HANDLERS = (
+    "Project",
+    "MixExperts",
+    "Convolve",
+    "Kda",
+    "Attend",
+    "ProjectHeads",
+    "RmsNorm",
+    "Rotate",
+)
 
 
 @cache

@@ -10,6 +10,8 @@ from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense.api import project, project_all, project_heads
 from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.norm import rms_norm
+from ling_jax.kernels.rotary import rotate
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, interleave, storage_dtype
 from tests.quantised import random_matrix
@@ -143,6 +145,27 @@ def test_products_by_head(stored):
     for x, equation in ((normal(2, 3, 10), "thr,hrc->thc"), (normal(2, 3, 37), "thc,hrc->thr")):
         actual = project_heads(x, weight, range(5, 15), F32, "cpu", sums_rows=x.shape[2] == 10)
         assert relative_error(actual, np.einsum(equation, x, np.float64(matrices[:, 5:15]))) < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(1, 576), (700, 3, 37), (2, 20000)])
+def test_rms_norm(shape):
+    x, weight = normal(*shape) / 10, normal(shape[-1], seed=1)
+    expected = x / np.sqrt(np.mean(np.float64(x) ** 2, -1, keepdims=True) + 0.01) * weight
+    np.testing.assert_allclose(rms_norm(x, weight, 0.01, "cpu"), expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("tokens", "pairs"), [(1, 32), (700, 19)])
+def test_a_rotation_is_a_product_of_complex_numbers(tokens, pairs, interleaved):
+    def as_complex(x):
+        x = np.float64(x)
+        real, imaginary = (x[..., ::2], x[..., 1::2]) if interleaved else np.split(x, 2, -1)
+        return real + 1j * imaginary
+
+    x, angles = normal(tokens, 3, 2 * pairs), normal(tokens, pairs, seed=1)
+    rotated = rotate(x, np.cos(angles), np.sin(angles), interleaved, "cpu")
+    expected = as_complex(x) * np.exp(1j * angles[:, None])
+    np.testing.assert_allclose(as_complex(rotated), expected, atol=1e-6)
 
 
 def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):

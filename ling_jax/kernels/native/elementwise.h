@@ -1,4 +1,4 @@
-// Activations, and KDA's short convolution.
+// Activations, RMS normalisation, RoPE's rotation and KDA's short convolution.
 #pragma once
 
 #include "simd.h"
@@ -19,6 +19,38 @@ void SwiGlu(const float* gate, const float* up, float limit, int64_t size, float
 
 void AddScaled(const float* x, float factor, int64_t size, float* out) {
   for (int64_t i = 0; i < size; ++i) out[i] += x[i] * factor;
+}
+
+void RmsNorm(const float* x, const float* weight, float epsilon, int64_t size, float* out) {
+  Floats squares{};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats values = LoadPart(x + i, size - i);
+    squares += values * values;
+  }
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += squares[lane];
+  const float factor = 1 / __builtin_sqrtf(total / size + epsilon);
+  for (int64_t i = 0; i < size; ++i) out[i] = x[i] * factor * weight[i];
+}
+
+template <bool kIsInterleaved>
+void RotateHeads(const Rotation& work) {
+  const int64_t pairs = work.pairs, partner = kIsInterleaved ? 1 : pairs;
+  for (int64_t head = 0; head < work.heads; ++head) {
+    const float* const x = work.x + 2 * head * pairs;
+    float* const out = work.out + 2 * head * pairs;
+#pragma omp simd
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const int64_t i = kIsInterleaved ? 2 * pair : pair;
+      const float first = x[i], second = x[i + partner];
+      out[i] = first * work.cos[pair] - second * work.sin[pair];
+      out[i + partner] = second * work.cos[pair] + first * work.sin[pair];
+    }
+  }
+}
+
+void Rotate(const Rotation& work) {
+  work.is_interleaved ? RotateHeads<true>(work) : RotateHeads<false>(work);
 }
 
 void Convolve(const Convolution& work) {

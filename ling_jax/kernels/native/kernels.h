@@ -114,12 +114,22 @@ struct Convolution {
   bool is_fresh;
 };
 
+// One token's heads, with the cosine and the sine of each pair of channels' angle.
+struct Rotation {
+  const float *x, *cos, *sin;
+  float* out;
+  int64_t heads, pairs;
+  bool is_interleaved;  // whether a pair's channels are adjacent, and not half a head apart
+};
+
 struct Kernels {
   Operand (*operand_for)(Format, bool is_narrow);
   void (*prepare)(Operand, const float* x, int64_t inputs, char* row);
   void (*multiply)(const Product&);
   void (*swiglu)(const float* gate, const float* up, float limit, int64_t size, float* out);
   void (*add_scaled)(const float* x, float factor, int64_t size, float* out);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t size, float* out);
+  void (*rotate)(const Rotation&);
   void (*convolve)(const Convolution&);
   void (*delta_rule)(const DeltaRule&, float* scratch);
   void (*attend)(const Attention&, float* scratch);

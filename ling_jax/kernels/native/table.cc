@@ -8,7 +8,8 @@
 
 namespace ling {
 
-extern const Kernels LING_TABLE = {OperandFor, Prepare,      Multiply, SwiGlu,           AddScaled,
-                                   Convolve,   RunDeltaRule, Attend,   RunVectorProduct, Quantise};
+extern const Kernels LING_TABLE = {OperandFor,   Prepare, Multiply,         SwiGlu,
+                                   AddScaled,    RmsNorm, Rotate,           Convolve,
+                                   RunDeltaRule, Attend,  RunVectorProduct, Quantise};
 
 }  // namespace ling
