@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from ling_jax.kernels.dense.api import project, project_all
+from ling_jax.kernels.norm import rms_norm
 from ling_jax.modules.base import Module
 from ling_jax.modules.parameters import (
     ONES,
@@ -124,9 +125,7 @@ class RMSNorm(Module):
         self.weight = float32_parameter((None, features), initialiser=ONES, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        x = x.astype(jnp.float32)
-        mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-        return x * lax.rsqrt(mean_square + self.epsilon) * self.weight[...]
+        return rms_norm(x, self.weight[...], self.epsilon, self.backend)
 
 
 class LayerNorm(RMSNorm):

@@ -130,8 +130,8 @@ class MLA(StatefulModule[MlaCache[Array]]):
 
         q_nope, q_rope = jnp.split(self._by_head(q), [self.qk_nope_head_dim], axis=-1)
         latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x), [self.kv_lora_rank], axis=-1)
-        k_rope = self.rope(k_rope[:, None], step.positions)[:, 0]
-        q_rope = self.rope(q_rope, step.positions)
+        k_rope = self.rope(k_rope[:, None], step.positions, self.backend)[:, 0]
+        q_rope = self.rope(q_rope, step.positions, self.backend)
         entries = jnp.concatenate([self.kv_a_layernorm(latent), k_rope], axis=-1)
 
         # A head's rows of the up-projection give its key, and then its value.

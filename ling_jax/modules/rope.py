@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from einops import rearrange
 from jax import Array
+
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.rotary import rotate
 
 
 @dataclass(frozen=True)
@@ -93,16 +95,13 @@ class Rope:
     scaling: Scaling | None = None
     interleaved: bool = False
 
-    def __call__(self, x: Array, positions: Array) -> Array:
+    def __call__(self, x: Array, positions: Array, backend: Backend = "xla") -> Array:
         """Rotates x [tokens, heads, width] by `positions` [tokens]."""
-        angle = positions.astype(jnp.float32)[:, None, None] * self.frequencies(x.shape[-1])
+        angle = positions.astype(jnp.float32)[:, None] * self.frequencies(x.shape[-1])
         amplitude = self.scaling.amplitude if isinstance(self.scaling, Yarn) else 1.0
         cos = jnp.cos(angle) * amplitude
         sin = jnp.sin(angle) * amplitude
-        channels = "(pair member)" if self.interleaved else "(member pair)"
-        first, second = rearrange(x, f"t head {channels} -> member t head pair", member=2)
-        rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin])
-        return rearrange(rotated, f"member t head pair -> t head {channels}")
+        return rotate(x, cos, sin, self.interleaved, backend)
 
     def frequencies(self, width: int) -> np.ndarray:
         """Returns the angle by which each pair turns from one position to the next."""
