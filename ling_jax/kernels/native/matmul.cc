@@ -78,12 +78,27 @@ int64_t TaskWidth(int64_t columns, int64_t tasks, int64_t most) {
   return std::clamp<int64_t>(columns / tasks / 64 * 64, 64, most);
 }
 
+// The columns in a task of a few tokens, whose speed is that of memory. A task's first reads are
+// not prefetched, so small matrices are cut into fewer tasks: down to one for each thread.
+int64_t StreamingWidth(int64_t columns, int64_t row_bytes, int64_t threads) {
+  constexpr int64_t kLeastBytes = 256 << 10;
+  const int64_t each = std::max<int64_t>(columns * row_bytes / kLeastBytes / threads, 1);
+  if (each >= 8) return TaskWidth(columns, 8 * threads, 1024);
+  return std::max<int64_t>(CeilDiv(columns, each * threads * kPanel) * kPanel, 64);
+}
+
+// The rows in a task: all of them, unless the matrices are too narrow to give that many tasks.
+int64_t TaskHeight(int64_t rows, int64_t tasks_across, int64_t tasks) {
+  constexpr int64_t kUnit = 48;  // a whole number of tiles, and enough to repay reading the weights
+  return std::max<int64_t>(CeilDiv(rows, kUnit * CeilDiv(tasks, tasks_across)), 1) * kUnit;
+}
+
 // Several matrices of one format may share the same inputs.
 ffi::Error Project(ffi::ThreadPool pool, Floats2 x, ffi::RemainingArgs arrays,
                    ffi::RemainingRets results, Integers numbers, bool is_narrow) {
   const Kernels& kernels = ChosenKernels();
-  const int64_t room = x.dimensions()[0], inputs = x.dimensions()[1];
-  const int64_t tokens = RowsInUse(x.typed_data(), room, inputs);
+  const int64_t capacity = x.dimensions()[0], inputs = x.dimensions()[1];
+  const int64_t tokens = RowsInUse(x.typed_data(), capacity, inputs);
   std::vector<Matrix> matrices;
   int64_t columns = 0;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -94,15 +109,21 @@ ffi::Error Project(ffi::ThreadPool pool, Floats2 x, ffi::RemainingArgs arrays,
   std::vector<const char*> rows(tokens);
   for (int64_t token = 0; token < tokens; ++token) rows[token] = prepared.row(token);
 
-  const int64_t width = TaskWidth(columns, 8 * pool.num_threads(), tokens > 32 ? 128 : 1024);
+  const int64_t threads = pool.num_threads();
+  const int64_t width = tokens > 32 ? TaskWidth(columns, 8 * threads, 128)
+                                    : StreamingWidth(columns, matrices[0].row_bytes, threads);
+  const int64_t height = TaskHeight(tokens, CeilDiv(columns, width), 12 * threads);
   std::vector<Product> products;
   for (size_t i = 0; i < results.size(); ++i) {
     const int64_t outputs = matrices[i].outputs;
     float* out = (*results.get<Floats2>(i))->typed_data();
-    std::fill(out + tokens * outputs, out + room * outputs, 0.0f);
-    for (int64_t first = 0; tokens && first < outputs; first += width) {
-      products.push_back({&matrices[i], prepared.operand, rows.data(), tokens, first,
-                          std::min(outputs, first + width), out + first, outputs});
+    std::fill(out + tokens * outputs, out + capacity * outputs, 0.0f);
+    for (int64_t first = 0; first < outputs; first += width) {
+      for (int64_t token = 0; token < tokens; token += height) {
+        products.push_back(
+            {&matrices[i], prepared.operand, &rows[token], std::min(height, tokens - token), first,
+             std::min(outputs, first + width), out + token * outputs + first, outputs});
+      }
     }
   }
   return Team::Run(pool, tokens * inputs * columns,

@@ -63,15 +63,26 @@ LING_INLINE int32_t StartOfSum(int first_half, int second_half) {
 void PrepareBytes(const float* x, ByteGroup& group) {
   group.scale = LargestSize(x, kGroup) / 127;
   const float inverse = Inverse(group.scale);
-  int8_t values[kGroup];
-  for (int i = 0; i < kGroup; ++i) values[i] = Nearest(x[i] * inverse);
-  int halves[2] = {};
-  LING_UNROLL for (int i = 0; i < kGroup; i += 8) {
-    LING_UNROLL for (int j = 0; j < 8; ++j) {
-      group.values[i + j / 2 + j % 2 * 4] = values[i + j];
-      halves[j / 4] += values[i + j];
-    }
+  // Each step is a plain loop over the group, which the compiler turns into a few instructions.
+  int8_t values[kGroup], even[kGroup / 2], odd[kGroup / 2];
+  int total = 0, first_half = 0;  // that is, of each eight
+#pragma omp simd reduction(+ : total, first_half)
+  for (int i = 0; i < kGroup; ++i) {
+    const int value = Nearest(x[i] * inverse) - Nearest(0);
+    values[i] = value;
+    total += value;
+    first_half += i & 4 ? 0 : value;
   }
+#pragma omp simd
+  for (int i = 0; i < kGroup / 2; ++i) {
+    even[i] = values[2 * i];
+    odd[i] = values[2 * i + 1];
+  }
+  for (int i = 0; i < kGroup / 8; ++i) {
+    __builtin_memcpy(group.values + 8 * i, even + 4 * i, 4);
+    __builtin_memcpy(group.values + 8 * i + 4, odd + 4 * i, 4);
+  }
+  const int halves[] = {first_half, total - first_half};
   group.start[0] = StartOfSum(-kInt4Offset * halves[0], -kInt4Offset * halves[1]);
   group.start[1] = StartOfSum(-kMxfp4Offset * halves[0], -kMxfp4Offset * halves[1]);
 }

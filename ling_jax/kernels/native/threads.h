@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -22,14 +23,19 @@ struct Phase {
 
 // The caller takes tasks too, and nobody waits for one that has not been taken. So a busy pool
 // slows a call down, but cannot hang it. Waits spin, since a call lasts about as long as waking a
-// thread.
+// thread. For the same reason, a helper that has finished lingers, and joins the next call.
 class Team {
  public:
   // `work` is about the multiplications in all, by which to judge how many threads are worth it.
   static ffi::Error Run(ffi::ThreadPool& pool, int64_t work, std::vector<Phase> phases) {
     const auto team = std::make_shared<Team>(std::move(phases));
     const int64_t threads = std::min({pool.num_threads(), team->tasks_, work / kWorkForAThread});
-    for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([team] { team->Work(); });
+    if (threads > 1) {
+      const int64_t offered = Offer(team);
+      for (int64_t helper = 1 + lingering_; helper < threads; ++helper) {
+        pool.Schedule([team, offered] { Help(team, offered); });
+      }
+    }
     team->Work();
     team->Await(team->tasks_);
     if (!team->lacks_memory_) return ffi::Error::Success();
@@ -41,7 +47,29 @@ class Team {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
   static constexpr int64_t kWorkForAThread = 100'000;
+  // Long enough to span XLA's work between two calls of a decode step.
+  static constexpr std::chrono::microseconds kLinger{50};
+
+  // Shows a team to the helpers that linger, and returns the count of offers so far.
+  static int64_t Offer(const std::shared_ptr<Team>& team) {
+    std::atomic_store(&latest_, team);
+    return ++offers_;
+  }
+
+  static void Help(std::shared_ptr<Team> team, int64_t seen) {
+    while (true) {
+      team->Work();
+      ++lingering_;
+      const Clock::time_point deadline = Clock::now() + kLinger;
+      while (offers_ == seen && Clock::now() < deadline) continue;
+      --lingering_;
+      if (offers_ == seen) return;
+      seen = offers_;
+      team = std::atomic_load(&latest_);
+    }
+  }
 
   void Work() {
     size_t phase = 0;
@@ -61,6 +89,10 @@ class Team {
       if (spins > 20'000) std::this_thread::yield();
     }
   }
+
+  static inline std::shared_ptr<Team> latest_;
+  alignas(64) static inline std::atomic<int64_t> offers_ = 0;
+  alignas(64) static inline std::atomic<int64_t> lingering_ = 0;
 
   const std::vector<Phase> phases_;  // they may use the caller's data while any is unfinished
   int64_t tasks_ = 0;
