@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ling_jax.checkpoint.arena import Arena, aligned_empty
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
@@ -19,7 +20,7 @@ from ling_jax.kernels.weight import Weight, interleave, storage_dtype, values_in
 from ling_jax.models.causal_lm import CausalLM
 
 logger = logging.getLogger(__name__)
-_ALIGNMENT = 64  # XLA's CPU client adopts a buffer so aligned without copying it
+Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
 def check_tensors(model: CausalLM, tensors: Tensors, origin: str) -> None:
@@ -104,9 +105,10 @@ def _describe_packed(
 
 def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
     """Fills in a model whose weights are described. `advance` is told of each parameter."""
+    arena = Arena()
     for parameter in parameters(model):
         described = parameter.value
-        read = partial(_read, described, stored_tensors(parameter, tensors))
+        read = partial(_read, arena.empty, described, stored_tensors(parameter, tensors))
         parameter.fill(_on_devices(described, parameter.shape, read))
         advance(parameter)
 
@@ -114,7 +116,7 @@ def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter
 def read_parameter(parameter: Parameter, tensors: Tensors, dtype: np.dtype) -> jax.Array:
     """Reads a parameter as plain values of `dtype`, however a model would hold it."""
     plain = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.array.sharding)
-    read = partial(_read, plain, stored_tensors(parameter, tensors))
+    read = partial(_read, aligned_empty, plain, stored_tensors(parameter, tensors))
     return _on_devices(plain, parameter.shape, read)
 
 
@@ -138,13 +140,14 @@ def _on_devices(
 
 
 def _read(
-    described: Weight | jax.ShapeDtypeStruct, stored: list[StoredTensor], index: Index
+    allocate: Allocator,
+    described: Weight | jax.ShapeDtypeStruct,
+    stored: list[StoredTensor],
+    index: Index,
 ) -> list[np.ndarray]:
     """Reads one device's slice of each of a parameter's arrays."""
     weight = described if isinstance(described, Weight) else Weight(described)
-    arrays = [
-        _aligned_empty(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(weight)
-    ]
+    arrays = [allocate(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(weight)]
     is_whole = len(stored[0].shape) == len(index)
     pieces: Any = (
         [(stored[0], *arrays)] if is_whole else zip(stored[index[0]], *arrays, strict=True)
@@ -197,14 +200,6 @@ def _matrix_dtype(model: CausalLM, parameter: Parameter, tensors: Tensors | None
     if tensors is None or model.dtype == DTYPES["BF16"]:
         return DTYPES["BF16"]
     return DTYPES["BF16" if stored_dtype(parameter, tensors) == DTYPES["BF16"] else "F32"]
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Returns an uninitialised array that XLA can adopt without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def _some(names: list[str]) -> str:
