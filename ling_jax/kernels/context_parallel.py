@@ -1,4 +1,4 @@
-"""Paged caches that are spread over the cp ranks. Queries go to them, and they never move.
+"""Context parallelism (cp): paged caches that stay on their ranks, while queries go to them.
 
 A sequence's page holds cp runs of tokens, one on each rank under the same page number. So the
 scheduler sees only larger pages, and a rank's kernels see only its own. With cp = 1, it has all.
@@ -20,7 +20,7 @@ from sharding.layout import Layout
 
 
 class Places(NamedTuple):
-    """Where new entries belong."""
+    """The row and the position of each new cache entry."""
 
     row: Array
     position: Array  # counted in entries, from the sequence's start
@@ -120,6 +120,7 @@ class Context:
         if self.layout.cp == 1:
             return part
         share = jnp.exp(log_sum - jax.nn.logsumexp(self.gather_ranks(log_sum), axis=0))
-        term = self._by_head.reduce_scatter((part * share[..., None]).astype(wire), axis=1)
+        weighted = (part * share[..., None]).astype(wire)
+        partial_sum = self._by_head.reduce_scatter(weighted, axis=1)
         add = self._by_token.reduce_scatter if self.rows.whole else self._by_token.all_reduce
-        return add(term).astype(jnp.float32)
+        return add(partial_sum).astype(jnp.float32)

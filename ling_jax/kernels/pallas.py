@@ -29,7 +29,7 @@ def run_on(backend: Backend, kernel: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def dot(a: Array, b: Array, dtype: DTypeLike, contracted: tuple[int, int] = (1, 0)) -> Array:
-    """A matmul with operands of `dtype` and a float32 result."""
+    """Computes a matmul with operands of `dtype` and a float32 result."""
     return lax.dot_general(
         a.astype(dtype),
         b.astype(dtype),

@@ -76,8 +76,8 @@ def kda(
         jnp.pad(states[0], [(0, 0)] * 3 + [(0, key)]),
         jnp.eye(key, value + key, value),
     )
-    widened = jnp.pad(v, [(0, 0), (0, 0), (0, key)])
-    output, summary = kernel((q, k, widened, g, beta), start, _over_scratch(rows))
+    padded_v = jnp.pad(v, [(0, 0), (0, 0), (0, key)])
+    output, summary = kernel((q, k, padded_v, g, beta), start, _over_scratch(rows))
     for each in ranks.all_gather(summary[None]):
         b, a = jnp.split(each, [value], axis=-1)
         states.append(contract("rhij,rhjv->rhiv", a, states[-1], jnp.float32) + b)

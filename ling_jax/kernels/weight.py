@@ -42,7 +42,7 @@ class Weight:
 
     @property
     def is_plain(self) -> bool:
-        """Whether `data` is its values, as they are."""
+        """Whether `data` holds the values themselves, neither quantised nor reordered."""
         return self.scales is None and not self.in_panels
 
     def pick(self, experts: Array) -> "Weight":

@@ -1,1 +1,1 @@
-"""KDA: the delta rule with a decay for each key channel."""
+"""Kimi Delta Attention (KDA): the delta rule with a decay for each key channel."""

@@ -37,7 +37,7 @@ def kda(
     *,
     schedule: KdaSchedule | None = None,
 ) -> tuple[Array, Array]:
-    """Kimi Delta Attention over a batch of sequences.
+    """Computes Kimi Delta Attention over a batch of sequences.
 
     Args:
         q, k: [batch, time, heads, key], already normalised. 1/sqrt(key) is applied here.

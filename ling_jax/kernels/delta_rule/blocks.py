@@ -1,11 +1,11 @@
-"""What the two Pallas KDA kernels share."""
+"""Helpers that the Pallas KDA kernels share."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 
 def head_column(per_head: Array, head: Array) -> Array:
-    """Column `head` of [tokens, heads], as float32 [tokens, 1].
+    """Returns column `head` of [tokens, heads], as float32 [tokens, 1].
 
     A TPU cannot fetch a block one lane wide, so kernels load every head's beta and pick theirs.
     """

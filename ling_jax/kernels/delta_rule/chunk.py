@@ -21,7 +21,7 @@ from ling_jax.kernels.pallas import dot
 
 
 class Factors(NamedTuple):
-    """All but `decay` are in the type of the matmul operands."""
+    """What one chunk needs in order to advance a state. All but `decay` are matmul operands."""
 
     values: Array  # [chunk, value] beta V
     recall: Array  # [chunk, key] -beta K exp G
@@ -33,7 +33,7 @@ class Factors(NamedTuple):
 
 
 def operand_type(q: Array) -> DTypeLike:
-    """Never float16, which has too few exponent bits for the decay factors."""
+    """Returns the matmuls' type. float16 has too few exponent bits for the decay factors."""
     return jnp.bfloat16 if q.dtype == jnp.bfloat16 else jnp.float32
 
 
@@ -48,7 +48,7 @@ def factorise(
     band: int,
     lowest_gate: float,
 ) -> Factors:
-    """q, k and g are [chunk, key]; `beta` and `real` are [chunk, 1].
+    """Factorises a chunk. q, k and g are [chunk, key]; `beta` and `real` are [chunk, 1].
 
     Tokens that are not `real` may hold anything: they neither decay the state nor write to it.
     """
@@ -74,7 +74,7 @@ def factorise(
 
 
 def advance(state: Array, chunk: Factors) -> tuple[Array, Array]:
-    """The new state [key, value] and the output [chunk, value], both float32."""
+    """Returns the new state [key, value] and the output [chunk, value], both float32."""
     dtype = chunk.keys.dtype
     before = state.astype(dtype)
     errors = _summand(chunk.values) + dot(chunk.recall, before, dtype)
@@ -90,7 +90,7 @@ def _coordinates(size: int) -> tuple[Array, Array]:
 
 
 def _summand(x: Array) -> Array:
-    """`x` as float32, to be added to a product.
+    """Returns `x` as float32, to be added to a product.
 
     As a product itself it is summed in the matmul unit, where 16-bit chains can then stay.
     """
@@ -102,7 +102,7 @@ def _summand(x: Array) -> Array:
 def _decayed_scores(
     q: Array, k: Array, running: Array, band: int, dtype: DTypeLike
 ) -> tuple[Array, Array]:
-    """sum_d x_id k_jd exp(G_id - G_jd) for x = q and x = k. Only j <= i is meaningful.
+    """Returns sum_d x_id k_jd exp(G_id - G_jd) for x = q and x = k, meaningful for j <= i.
 
     The exponent is split at each band's first row. Neither factor can then overflow, and no
     output depends on a later token, even in its rounding.
@@ -123,7 +123,7 @@ def _decayed_scores(
 
 
 def _invert_identity_minus(matrix: Array) -> Array:
-    """(I - N)^-1, where N is the part of `matrix` below the diagonal.
+    """Returns (I - N)^-1, where N is the part of `matrix` below the diagonal.
 
     Each round joins neighbouring diagonal blocks. Unlike repeated squaring, it forms nothing
     larger than the inverse itself, so it stays accurate when keys repeat.

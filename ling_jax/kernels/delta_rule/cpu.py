@@ -1,4 +1,4 @@
-"""KDA on the native kernel, which takes prefill too a token at a time."""
+"""KDA on the native kernel, which takes a token at a time even in prefill."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from ling_jax.kernels.rows import Rows
 
 
 def kda_rows(inputs: Inputs, pool: Array, rows: Rows) -> tuple[Array, Array]:
-    """As `xla.kda_rows`."""
+    """Computes what `xla.kda_rows` does."""
     v, arrays = inputs[2], [*(x.astype(jnp.float32) for x in inputs), row_table(rows), pool]
     output, pool = call("Kda", (v.shape, pool.shape), *arrays, in_place={len(arrays) - 1: 1})
     return output.astype(v.dtype), pool

@@ -5,8 +5,13 @@ from functools import partial
 import jax
 from jax import Array
 
+from ling_jax.kernels.delta_rule.chunk_indices import (
+    index_chunks,
+    read_factors,
+    scan_chunks,
+    token_specs,
+)
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule
-from ling_jax.kernels.delta_rule.visits import plan_visits, read_factors, token_specs, walk_visits
 from ling_jax.kernels.delta_rule.xla import Inputs
 from ling_jax.kernels.rows import Rows
 
@@ -14,12 +19,12 @@ from ling_jax.kernels.rows import Rows
 def kda_rows(
     inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
 ) -> tuple[Array, Array]:
-    """As `xla.kda_rows`."""
+    """Computes what `xla.kda_rows` does."""
     v = inputs[2]
-    return walk_visits(
+    return scan_chunks(
         "kda_chunked",
         partial(read_factors, schedule),
-        plan_visits(rows, len(v), schedule.chunk),
+        index_chunks(rows, len(v), schedule.chunk),
         [x.reshape(len(v), -1) for x in inputs],
         token_specs(pool, schedule.value_split, schedule),
         jax.ShapeDtypeStruct(v.shape, v.dtype),

@@ -33,7 +33,7 @@ def _kernel(
     is_real = token < length_ref[row]
 
     def step(previous_ref: Ref) -> None:
-        """Padding neither decays the state nor writes to it."""
+        """Advances by one token. Padding neither decays the state nor writes to it."""
         q, v = (ref[...].astype(jnp.float32) for ref in (q_ref, v_ref))
         k, g = (jnp.where(is_real, ref[...].astype(jnp.float32), 0.0) for ref in (k_ref, g_ref))
         state = previous_ref[...] * jnp.exp(g).T
@@ -58,7 +58,7 @@ def _kernel(
 def kda_rows(
     inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
 ) -> tuple[Array, Array]:
-    """As `xla.kda_rows`, for rows with a stride."""
+    """Computes what `xla.kda_rows` does, for rows with a stride."""
     v, split = inputs[2], schedule.value_split
     tokens, heads, _ = v.shape
     stride = tokens // rows.count

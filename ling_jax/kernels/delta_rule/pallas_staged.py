@@ -14,14 +14,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ling_jax.kernels.delta_rule.chunk import Factors, operand_type
-from ling_jax.kernels.delta_rule.schedule import KdaSchedule
-from ling_jax.kernels.delta_rule.visits import (
-    Visits,
-    plan_visits,
+from ling_jax.kernels.delta_rule.chunk_indices import (
+    ChunkIndices,
+    index_chunks,
     read_factors,
+    scan_chunks,
     token_specs,
-    walk_visits,
 )
+from ling_jax.kernels.delta_rule.schedule import KdaSchedule
 from ling_jax.kernels.delta_rule.xla import Inputs
 from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.rows import Rows
@@ -36,26 +36,28 @@ def _factorise(
     *refs: Ref,
     schedule: KdaSchedule,
 ) -> None:
-    visits = Visits(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
+    indices = ChunkIndices(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
     inputs, outputs = refs[: -len(Factors._fields)], refs[-len(Factors._fields) :]
-    factors = read_factors(schedule, visits, pl.program_id(0), pl.program_id(2), inputs)
+    factors = read_factors(schedule, indices, pl.program_id(0), pl.program_id(2), inputs)
     for ref, factor in zip(outputs, factors, strict=True):
         ref[...] = factor
 
 
-def _stored_factors(visits: Visits, head: Array, visit: Array, refs: Sequence[Ref]) -> Factors:
+def _stored_factors(
+    indices: ChunkIndices, head: Array, step: Array, refs: Sequence[Ref]
+) -> Factors:
     return Factors(*(ref[...] for ref in refs))
 
 
 def _factor_specs(shapes: Sequence[tuple[int, int]], split: int) -> list[pl.BlockSpec]:
-    """For arrays [heads, visits, ...]. Only the first, the values, is cut into parts."""
+    """Returns specs for factors [heads, chunks, ...]. Only the first, the values, is split."""
     (chunk, value_width), *others = shapes
     values = pl.BlockSpec(
         (None, None, chunk, value_width // split),
-        lambda head, part, visit, *_: (head, visit, 0, part),
+        lambda head, part, step, *_: (head, step, 0, part),
     )
     return [values] + [
-        pl.BlockSpec((None, None, *shape), lambda head, part, visit, *_: (head, visit, 0, 0))
+        pl.BlockSpec((None, None, *shape), lambda head, part, step, *_: (head, step, 0, 0))
         for shape in others
     ]
 
@@ -63,10 +65,10 @@ def _factor_specs(shapes: Sequence[tuple[int, int]], split: int) -> list[pl.Bloc
 def kda_rows(
     inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
 ) -> tuple[Array, Array]:
-    """As `xla.kda_rows`."""
+    """Computes what `xla.kda_rows` does."""
     v, chunk, (_, heads, key_width, value_width) = inputs[2], schedule.chunk, pool.shape
-    visits = plan_visits(rows, len(v), chunk)
-    count = len(visits.block)
+    indices = index_chunks(rows, len(v), chunk)
+    count = len(indices.block)
     shapes = [(chunk, width) for width in (value_width, *[key_width] * 3, chunk, chunk)]
     types = [operand_type(inputs[0])] * len(shapes) + [jnp.float32]
     shapes.append((1, key_width))
@@ -77,7 +79,7 @@ def kda_rows(
             for shape, dtype in zip(shapes, types, strict=True)
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=len(visits),
+            num_scalar_prefetch=len(indices),
             grid=(heads, 1, count),
             in_specs=token_specs(pool, 1, schedule),
             out_specs=_factor_specs(shapes, 1),
@@ -85,11 +87,11 @@ def kda_rows(
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
         interpret=interpret,
         name="kda_factorise",
-    )(*visits, *(x.reshape(len(v), -1) for x in inputs))
-    return walk_visits(
+    )(*indices, *(x.reshape(len(v), -1) for x in inputs))
+    return scan_chunks(
         "kda_advance",
         _stored_factors,
-        visits,
+        indices,
         factors,
         _factor_specs(shapes, schedule.value_split),
         jax.ShapeDtypeStruct(v.shape, v.dtype),

@@ -8,7 +8,7 @@ from jax import Array, lax
 def kda_step(
     state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array
 ) -> tuple[Array, Array]:
-    """One token of the delta rule for one head.
+    """Applies the delta rule for one token of one head.
 
     `state` is [key, value]; `g` is the log decay per key channel.
     """
@@ -21,7 +21,7 @@ def kda_step(
 def recurrence(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, lengths: Array
 ) -> tuple[Array, Array]:
-    """[batch, time, heads, ...] inputs, one token at a time in float32. Exact for any gate."""
+    """Runs inputs [batch, time, heads, ...] a token at a time. It is exact for any gate."""
 
     def one_row(state: Array, length: Array, *inputs: Array) -> tuple[Array, Array]:
         def one_token(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:

@@ -68,7 +68,7 @@ def tuning_key(q: Array, pool: Array, rows: Rows) -> tuple[str, dict[str, Any]]:
 
 
 def chunked_schedule(lower_bound: float | None) -> KdaSchedule | None:
-    """The widest chunked schedule that is exact down to `lower_bound`, if there is one."""
+    """Returns the widest chunked schedule that is exact down to `lower_bound`, if any is."""
     return next((schedule for schedule in CHUNKED if schedule.covers(lower_bound)), None)
 
 

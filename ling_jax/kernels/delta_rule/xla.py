@@ -46,7 +46,7 @@ def _chunked(
     size: int,
     lowest_gate: float,
 ) -> tuple[Array, Array]:
-    """The same function as `recurrence`, in chunks of one band."""
+    """Computes what `recurrence` does, in chunks of one band."""
     tokens = q.shape[1]
     real = jnp.broadcast_to((jnp.arange(tokens) < lengths[:, None])[..., None], beta.shape)
 

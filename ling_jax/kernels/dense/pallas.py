@@ -28,7 +28,7 @@ def accumulate(total_ref: Ref, x_ref: Ref, weight_ref: Ref, step: Array, steps: 
 
 
 def project(x: Array, matrix: Array, schedule: MatmulSchedule, interpret: bool) -> Array:
-    """[tokens, in] times [out, in] transposed, in x's type, as float32."""
+    """Multiplies [tokens, in] by [out, in] transposed, with operands of x's type, into float32."""
     (tokens, channels), outputs = x.shape, matrix.shape[0]
     rows, columns = min(schedule.rows, tokens), min(schedule.columns, outputs)
     depth = schedule.step_depth(channels)

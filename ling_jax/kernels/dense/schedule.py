@@ -13,7 +13,9 @@ LANES = 128
 
 @dataclass(frozen=True)
 class MatmulSchedule:
-    """The most that one grid step takes of each axis. For a TPU, use multiples of 16, 128 and 128.
+    """How a matmul is tiled: the most that one grid step takes of each axis.
+
+    For a TPU, use multiples of 16, 128 and 128.
 
     Attributes:
         rows: Tokens.
@@ -29,13 +31,16 @@ class MatmulSchedule:
         check_positive(self)
 
     def step_depth(self, channels: int) -> int:
-        """It divides `channels`, so that no step has a tail to mask."""
+        """Returns a grid step's depth, which divides `channels` so that no tail needs a mask."""
         sizes = range(self.depth // LANES * LANES, 0, -LANES)
         return next((size for size in sizes if channels % size == 0), channels)
 
 
 def tuning_key(tokens: int, matrix: Array, dtype: jnp.dtype) -> tuple[str, dict[str, Any]]:
-    """For a matrix [out, in], or the experts' stack, where each choice counts as a token."""
+    """Returns the kernel's name and the shape under which its tuned schedule is stored.
+
+    `matrix` is [out, in], or the experts' stack, for which each choice counts as a token.
+    """
     sizes = zip(("inputs", "outputs", "experts"), matrix.shape[::-1], strict=False)
     shape = {"tokens": tokens, **dict(sizes), "dtype": dtype.name}
     return "matmul" if matrix.ndim == 2 else "experts", shape

@@ -8,16 +8,16 @@ from jax.typing import DTypeLike
 
 
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
-    """An einsum with operands of `dtype` and a float32 result, at full precision on any device."""
+    """Computes an einsum of `dtype` operands into float32, at full precision on any device."""
     a, b = a.astype(dtype), b.astype(dtype)
     if a.dtype == jnp.float32:
         return _einsum(equation, a, b)
 
-    def widened(a: Array, b: Array) -> Array:
+    def in_float32(a: Array, b: Array) -> Array:
         # XLA's CPU runtime has bfloat16 products for only some layouts. This gives the same sums.
         return _einsum(equation, _round_to_bfloat16(a), _round_to_bfloat16(b))
 
-    return lax.platform_dependent(a, b, cpu=widened, default=partial(_einsum, equation))
+    return lax.platform_dependent(a, b, cpu=in_float32, default=partial(_einsum, equation))
 
 
 def _einsum(equation: str, a: Array, b: Array) -> Array:
@@ -26,7 +26,7 @@ def _einsum(equation: str, a: Array, b: Array) -> Array:
 
 
 def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    """[tokens, in] times [out, in] transposed, as float32."""
+    """Multiplies [tokens, in] by [out, in] transposed, into float32."""
     if dtype == jnp.float32 and matrix.dtype == jnp.bfloat16:
         return _project_in_thirds(x.astype(dtype), matrix)
     tokens, x, matrix = x.shape[0], x.astype(dtype), matrix.astype(dtype)
@@ -38,7 +38,7 @@ def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
 
 
 def _project_in_thirds(x: Array, matrix: Array) -> Array:
-    """A float32 is exactly the sum of three bfloat16s, so the matrix need not be widened."""
+    """Splits x exactly into three bfloat16 parts, so the matrix need not be made float32."""
     high = _round_to_bfloat16(x)
     middle = _round_to_bfloat16(x - high)
     parts = jnp.concatenate([x - high - middle, middle, high]).astype(jnp.bfloat16)
@@ -46,5 +46,5 @@ def _project_in_thirds(x: Array, matrix: Array) -> Array:
 
 
 def _round_to_bfloat16(x: Array) -> Array:
-    """As float32. XLA would drop a conversion there and back."""
+    """Rounds to bfloat16 but returns float32. XLA would drop a conversion there and back."""
     return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)

@@ -21,7 +21,7 @@ def mix_experts(
     limit: float | None,
     dtype: jnp.dtype,
 ) -> Array:
-    """As `xla.mix_experts`."""
+    """Computes what `xla.mix_experts` does."""
     arrays, attributes = matrix_operands(matrices, dtype)
     inputs = x.astype(jnp.float32), chosen.astype(jnp.int32), weights.astype(jnp.float32)
     most = np.float32(np.inf if limit is None else limit)

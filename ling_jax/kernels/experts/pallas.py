@@ -32,7 +32,7 @@ def mix_experts(
     schedule: MatmulSchedule,
     interpret: bool,
 ) -> Array:
-    """As `xla.mix_experts`, with operands of x's type."""
+    """Computes what `xla.mix_experts` does, with operands of x's type."""
     experts = matrices[0].shape[0]
     usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
     routing = route(chosen, experts, min(schedule.rows, usual))
@@ -76,7 +76,7 @@ def _grouped_matmul(
     limit: float | None,
     dtype: DTypeLike,
 ) -> Array:
-    """x is [tiles, rows, in] and each stack [experts, out, in]. Two stacks are gate and up."""
+    """Multiplies x [tiles, rows, in] by a stack [experts, out, in], or by two as gate and up."""
     (tiles, rows, channels), outputs = x.shape, stacks[0].shape[1]
     columns, depth = min(schedule.columns, outputs), schedule.step_depth(channels)
     steps, is_gated = channels // depth, len(stacks) == 2

@@ -1,4 +1,4 @@
-"""Every expert on every token. Differentiable, and only sensible for small models."""
+"""Runs every expert on every token. It is differentiable, and only suits small models."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from ling_jax.kernels.weight import Weight
 
 
 def swiglu(gate: Array, up: Array, limit: float | None) -> Array:
-    """The limit caps the gate after SiLU, from above only, and `up` on both sides."""
+    """Returns silu(gate) * up. The limit caps the first from above, and `up` on both sides."""
     gate = jax.nn.silu(gate)
     if limit is None:
         return gate * up
@@ -25,7 +25,7 @@ def mix_experts(
     limit: float | None,
     dtype: DTypeLike,
 ) -> Array:
-    """As `xla.mix_experts`."""
+    """Computes what `xla.mix_experts` does."""
     gate, up, down = (matrix.dequantised() for matrix in matrices)
     share = (jax.nn.one_hot(chosen, gate.shape[0]) * weights[..., None]).sum(1)
     hidden = swiglu(

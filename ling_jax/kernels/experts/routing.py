@@ -16,13 +16,13 @@ class Routing:
     places: Array  # [tokens, k] each pair's row among all tiles, or -1 if it chose no expert
 
     def combine(self, outputs: Array, weights: Array) -> Array:
-        """From the tiles' outputs [tiles, size, embed] to each token's weighted sum."""
+        """Combines the tiles' outputs [tiles, size, embed] into each token's weighted sum."""
         weighted = outputs.reshape(-1, outputs.shape[2])[self.places] * weights[..., None]
         return jnp.where(self.places[..., None] >= 0, weighted, 0).sum(1)
 
 
 def route(chosen: Array, experts: int, size: int) -> Routing:
-    """`chosen` is [tokens, k]. An id equal to `experts` chooses none."""
+    """Dispatches `chosen` [tokens, k] to tiles. An id equal to `experts` chooses none."""
     flat, pairs = chosen.reshape(-1), chosen.size
     order = jnp.argsort(flat)
     counts = jnp.zeros(experts, jnp.int32).at[flat].add(1, mode="drop")

@@ -23,7 +23,7 @@ def mix_experts(
     limit: float | None,
     dtype: DTypeLike,
 ) -> Array:
-    """The weighted sum of each token's chosen experts, in float32.
+    """Returns the weighted sum of each token's chosen experts, in float32.
 
     x is [tokens, embed]; `chosen` and `weights` are [tokens, k]; `matrices` are the stacked gate,
     up and down projections. An id equal to the number of experts chooses none.

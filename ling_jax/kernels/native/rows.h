@@ -22,11 +22,11 @@ struct Rows {
   int64_t tokens = 0;
   bool are_inside = true;
 
-  Rows(const Table& table, int64_t room) {
+  Rows(const Table& table, int64_t capacity) {
     for (int64_t number = 0; number < table.dimensions()[0]; ++number) {
       const Row row = reinterpret_cast<const Row*>(table.typed_data())[number];
       if (row.length <= 0) continue;
-      are_inside &= row.start >= 0 && row.start <= room - row.length;
+      are_inside &= row.start >= 0 && row.start <= capacity - row.length;
       tokens += row.length;
       real.emplace_back(number, row);
     }

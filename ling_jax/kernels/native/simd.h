@@ -138,7 +138,7 @@ LING_INLINE Words LookUpBytes(Words table, Words indices) {
 
 // Makes the compiler finish a sum here and now. Left to reorder them, GCC spills registers.
 template <class T>
-LING_INLINE T Settled(T x) {
+LING_INLINE T Materialised(T x) {
 #if LING_LANES > 4 && !defined(LING_SIMULATED)
   asm volatile("" : "+v"(x));
 #endif
@@ -157,10 +157,10 @@ LING_INLINE Ints AddBytes(Ints sums, Words a, Words b) {
 LING_INLINE Ints FinishBytes(Ints sums) { return sums; }
 #elif LING_LANES > 4
 LING_INLINE Ints AddShorts(Ints sums, Shorts a, Shorts b) {
-  return Settled(sums + MultiplyShorts(a, b));
+  return Materialised(sums + MultiplyShorts(a, b));
 }
 LING_INLINE Ints AddBytes(Ints sums, Words a, Words b) {
-  return Ints(Settled(Shorts(sums) + MultiplyBytes(a, b)));
+  return Ints(Materialised(Shorts(sums) + MultiplyBytes(a, b)));
 }
 LING_INLINE Ints FinishBytes(Ints sums) { return MultiplyShorts(Shorts(sums), Shorts{} + 1); }
 #endif

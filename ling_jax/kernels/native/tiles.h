@@ -86,7 +86,7 @@ struct FloatTiles {
         }
         LING_UNROLL for (int m = 0; m < M; ++m) {
           const Floats x = Splat(Load<float>(at.rows[m] + 4 * (word * kElements + i)));
-          LING_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = Settled(sums[m][v] + w[v] * x);
+          LING_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = Materialised(sums[m][v] + w[v] * x);
         }
       }
     }

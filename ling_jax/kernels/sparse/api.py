@@ -58,7 +58,7 @@ def attend_gathered(
     backend: Backend,
     schedule: GatherSchedule | None = None,
 ) -> tuple[Array, Array]:
-    """Attention of q [tokens, heads, width] over latents of each token's own, and its log-sum-exp.
+    """Returns attention of q [tokens, heads, width] over its own latents, and the log-sum-exp.
 
     Those are the first `counts` in runs of `pool`, which begin at `starts` [tokens, runs] in the
     pages laid end to end.

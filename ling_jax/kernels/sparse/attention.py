@@ -36,7 +36,7 @@ def attend_sparsely(
     scale: float,
     backend: Backend,
 ) -> tuple[Array, Array]:
-    """This rank's part and its log-sum-exp, for q from `context.gather_queries`."""
+    """Returns this rank's part and its log-sum-exp, for q from `context.gather_queries`."""
     rows, tokens = context.query_rows, len(q)
     queries = q, context.gather_tokens(index.q), context.gather_tokens(index.weights)
 
@@ -64,7 +64,7 @@ def _in_tiles(x: Array) -> Array:
 def choose_latents(
     index: Index, rows: Rows, context: Context, page_size: int, backend: Backend
 ) -> tuple[Array, Array]:
-    """Where each token's blocks start in this rank's pages, and how many latents they hold.
+    """Returns where each token's blocks start in this rank's pages, and their count of latents.
 
     They are the best whole blocks that the token can see, and then the one that is unfinished.
     """
@@ -89,7 +89,7 @@ def choose_latents(
 def _agree(
     scores: Array, positions: Array, counts: Array, budget: int, context: Context, backend: Backend
 ) -> tuple[Array, Array]:
-    """Which of this rank's candidates [tokens, k] are among the best of all, and how many."""
+    """Returns those of this rank's candidates [tokens, k] that are best overall, and how many."""
     (tokens, k), ranks = scores.shape, context.layout.cp
     is_real = (jnp.arange(k) < counts[:, None]) & ~jnp.isnan(scores)
     own = jnp.where(is_real, jnp.stack([scores, -positions.astype(jnp.float32)]), -jnp.inf)

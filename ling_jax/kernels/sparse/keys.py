@@ -11,7 +11,7 @@ from ling_jax.kernels.rows import Rows, enumerate_tiles
 def pool_keys(
     entries: Array, bias: Array, recent: Array, rows: Rows
 ) -> tuple[Array, Places, Array]:
-    """A key for each block that a step completes, their places, and the updated `recent`.
+    """Returns a key for each block that a step completes, their places and the new `recent`.
 
     `entries` [tokens, 2 width] has each token's key and then its gate. Each channel of a block's
     key is a mean of its tokens', weighed by a softmax of their gates plus `bias` [pool, width].

@@ -1,7 +1,7 @@
 """Attention over latents that each token has chosen, with an online softmax.
 
 The grid is (token, split). The splits take a token's latents in turn, a buffer at a time, and all
-take as many turns, so that two of them can share a cube.
+have the same trip count, so that two of them can share a cube.
 """
 
 import math
@@ -19,7 +19,7 @@ from ling_jax.kernels.pallas import Ref, dot
 from ling_jax.kernels.sparse.schedule import GatherSchedule
 from ling_jax.kernels.weight import from_storage
 
-COPIES = 8  # in a turn of the loop that gathers
+COPIES = 8  # in an iteration of the loop that gathers
 
 
 def _kernel(
@@ -41,7 +41,7 @@ def _kernel(
     count, runs = count_ref[token], size // pool
 
     def gather(first: Array) -> None:
-        """Past the token's last run, it takes that one again."""
+        """Fills the buffer with runs of latents. Past the token's last, it repeats that one."""
 
         def copy(run: Array) -> Any:
             start = starts_ref[token, lax.min(lax.div(first, pool) + run, lax.div(count - 1, pool))]
@@ -51,17 +51,17 @@ def _kernel(
         batch = math.gcd(runs, COPIES)
 
         @pl.loop(0, runs // batch)
-        def start(turn: Array) -> None:
+        def start(iteration: Array) -> None:
             for run in range(batch):
-                copy(turn * batch + run).start()
+                copy(iteration * batch + run).start()
 
         @pl.loop(0, runs)
         def wait(run: Array) -> None:
             copy(run).wait()
 
-    def add(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add(iteration: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, total, output = carry
-        first = (turn * splits + split) * size
+        first = (iteration * splits + split) * size
         gather(first)
         values = from_storage(buffer_ref[:, :rank])
         if pool > 1:  # an unfinished block ends in leavings, and a zero weight would not hide a NaN
@@ -93,7 +93,7 @@ def attend(
     schedule: GatherSchedule,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """As `api.attend_gathered`, with the pages end to end."""
+    """Computes what `api.attend_gathered` does, with the pages end to end."""
     (tokens, heads, width), most = q.shape, starts.shape[1] * pool
     size = pl.cdiv(min(schedule.latents, most), pool) * pool
     splits = min(schedule.splits, pl.cdiv(most, size))

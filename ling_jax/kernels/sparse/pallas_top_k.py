@@ -32,13 +32,13 @@ def _iota(shape: tuple[int, ...], axis: int) -> Array:
 
 
 def _first(x: Array, count: Array) -> Array:
-    """With -inf for NaN, and for all but the first `count` in row-major order."""
+    """Puts -inf in place of NaN, and of all but the first `count` in row-major order."""
     place = _iota((len(x), 1), 0) * x.shape[1] + _iota((1, x.shape[1]), 1)
     return jnp.where((place - count.astype(jnp.float32) < 0) & (x > -jnp.inf), x, -jnp.inf)
 
 
 def _peaks(count_ref: Ref, scores_ref: Ref, peaks_ref: Ref) -> None:
-    """The scores are masked in full rows, since selecting in short ones is slow."""
+    """Finds each block's maximum. It masks full rows, since selecting in short ones is slow."""
     count = count_ref[pl.program_id(0)] - pl.program_id(1) * scores_ref.size
 
     @pl.when(count > 0)
@@ -51,14 +51,14 @@ def _peaks(count_ref: Ref, scores_ref: Ref, peaks_ref: Ref) -> None:
 def _count(
     count_ref: Ref, scores_ref: Ref, within_ref: Ref, start_ref: Ref, end_ref: Ref, *, k: int
 ) -> None:
-    """The chosen scores up to each one within its row; those before the row; and to its end."""
+    """Counts the chosen scores: up to each within its row, before the row, and to its end."""
     x = _first(scores_ref[...], count_ref[pl.program_id(0)])
     # Huawei's simulator gives -0 as the magnitude of -0.
     bits = jnp.maximum(lax.bitcast_convert_type(jnp.abs(x), jnp.int32), 0)
     keys = jnp.where(x < 0, -bits, bits)  # whole numbers, in the order of their floats
 
     def reach(key: Array) -> Array:
-        """1 for each that is at least `key`, and otherwise 0."""
+        """Returns 1 for each score that is at least `key`, and otherwise 0."""
         return jnp.clip(keys, key - 1, key) - (key - 1)
 
     def raised(low: Array, key: Array) -> Array:
@@ -85,7 +85,7 @@ def _count(
 
 
 def _list(within_ref: Ref, start_ref: Ref, end_ref: Ref, columns_ref: Ref) -> None:
-    """Each lane is a number. A matmul with a one-hot fetches the row in which that number falls."""
+    """Lists the chosen columns, one a lane. A matmul with a one-hot fetches each one's row."""
     lanes = columns_ref.shape[1]
     following = _iota((1, lanes), 1) + (pl.program_id(1) * lanes + 1).astype(jnp.float32)
     has_begun, has_ended = (jnp.clip(following - x[...], 0, 1) for x in (start_ref, end_ref))
@@ -96,7 +96,7 @@ def _list(within_ref: Ref, start_ref: Ref, end_ref: Ref, columns_ref: Ref) -> No
 
 
 def top_k(scores: Array, counts: Array, k: int, schedule: TopKSchedule, interpret: bool) -> Array:
-    """As `api.top_k`, but what is left over may hold anything."""
+    """Computes what `api.top_k` does, but the entries left over may hold anything."""
     (tokens, width), block = scores.shape, schedule.block
     if width <= max(k * block, SMALLEST_ROUND):
         return _one_round(scores, counts, k, interpret)
@@ -111,7 +111,7 @@ def top_k(scores: Array, counts: Array, k: int, schedule: TopKSchedule, interpre
 
 
 def _in_rows(scores: Array, unit: int) -> Array:
-    """[tokens, rows, lanes], with a multiple of `unit` rows."""
+    """Reshapes scores to [tokens, rows, lanes], padded to a multiple of `unit` rows."""
     padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % (unit * LANES))))
     return padded.reshape(len(scores), -1, LANES)
 

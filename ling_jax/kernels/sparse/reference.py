@@ -9,7 +9,7 @@ from ling_jax.kernels.dense.xla import contract
 
 
 def index_scores(q: Array, weights: Array, keys: Array) -> Array:
-    """q [heads, width] and weights [heads] give a score for each of keys [keys, width]."""
+    """Scores each of keys [keys, width], given q [heads, width] and weights [heads]."""
     return (weights[:, None] * jax.nn.relu(contract("hd,sd->hs", q, keys, q.dtype))).sum(0)
 
 
@@ -18,7 +18,7 @@ def top_k(scores: Array, k: int) -> Array:
 
 
 def attend(q: Array, latents: Array, count: Array, rank: int, scale: float) -> tuple[Array, Array]:
-    """q [heads, width] over the first `count` of latents [n, width]: its output and log-sum-exp."""
+    """Returns the output and log-sum-exp of q [heads, width] over the first `count` latents."""
     is_real = jnp.arange(len(latents)) < count
     latents = jnp.where(is_real[:, None], latents, 0)  # a zero weight would not hide a NaN
     scores = jnp.where(is_real, contract("hw,sw->hs", q, latents, q.dtype) * scale, NO_PEAK)

@@ -14,7 +14,7 @@ VECTOR_CORES = 40  # that an untuned schedule tries to fill
 
 @dataclass(frozen=True)
 class ScoreSchedule:
-    """How its kernel is tiled.
+    """How the kernel that scores the indexer's keys is tiled.
 
     Attributes:
         pages: Pages of keys in a grid step. It takes more if these hold fewer than 128 keys.
@@ -34,7 +34,7 @@ class ScoreSchedule:
 
 @dataclass(frozen=True)
 class TopKSchedule:
-    """How its kernel is tiled.
+    """How the top-k kernels are tiled.
 
     Attributes:
         block: Scores that share a peak. Larger blocks make for fewer rounds, and longer ones.
@@ -58,7 +58,7 @@ class TopKSchedule:
 
 @dataclass(frozen=True)
 class GatherSchedule:
-    """How its kernel is tiled.
+    """How the kernel that attends to the chosen latents is tiled.
 
     Attributes:
         latents: Those that are gathered for one pair of matmuls.

@@ -8,7 +8,7 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse import reference
 from ling_jax.kernels.weight import from_storage
 
-SCORED_KEYS, SORTED_KEYS = 512, 8192  # in a turn of each loop
+SCORED_KEYS, SORTED_KEYS = 512, 8192  # in an iteration of each loop
 GATHERED_TOKENS = 4
 
 

@@ -1,7 +1,7 @@
-"""How the chunked kernels walk flat, token-major arrays where they lie.
+"""The chunk indices by which the chunked KDA kernels scan a ragged batch in place.
 
-There is one *visit* for each (sequence, block of `chunk` tokens) that overlap. A block that two
-sequences share is visited once for each, with the other's tokens masked.
+There is one grid step for each (sequence, block of `chunk` tokens) that overlap. A block that two
+sequences share is read once for each, with the other's tokens masked.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 
 
-class Visits(NamedTuple):
-    """Arrays with an entry for each visit or, inside a kernel, their refs."""
+class ChunkIndices(NamedTuple):
+    """The chunk of each grid step: arrays with an entry for each or, in a kernel, their refs."""
 
     block: Any
     slot: Any  # of its sequence's state
@@ -30,15 +30,16 @@ class Visits(NamedTuple):
     end: Any
     fresh: Any  # whether its sequence starts from zeros
 
-    def real(self, visit: Array, chunk: int) -> Array:
+    def real(self, step: Array, chunk: int) -> Array:
         token = lax.broadcasted_iota(jnp.int32, (chunk, 1), 0)
-        return (self.begin[visit] <= token) & (token < self.end[visit])
+        return (self.begin[step] <= token) & (token < self.end[step])
 
 
-def plan_visits(rows: Rows, tokens: int, chunk: int) -> Visits:
-    """Sequences own the padding that follows them, so every output block is visited.
+def index_chunks(rows: Rows, tokens: int, chunk: int) -> ChunkIndices:
+    """Lists a ragged batch's chunks.
 
-    The spare visits at the end repeat the last one with no tokens.
+    A sequence owns the padding that follows it, so every output block is written. The spare
+    steps at the end repeat the last one with no tokens.
     """
     blocks = pl.cdiv(tokens, chunk)
     first = jnp.minimum(rows.starts // chunk, blocks - 1)
@@ -46,7 +47,7 @@ def plan_visits(rows: Rows, tokens: int, chunk: int) -> Visits:
     _, row, index = enumerate_tiles(last - first + 1, blocks + rows.count - 1)
     block = first[row] + index
     begin = rows.starts[row] - block * chunk
-    return Visits(
+    return ChunkIndices(
         jnp.minimum(block, blocks - 1),
         rows.slots[row],
         jnp.maximum(begin, 0),
@@ -56,13 +57,13 @@ def plan_visits(rows: Rows, tokens: int, chunk: int) -> Visits:
 
 
 def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.BlockSpec]:
-    """For q, k, v, g and beta, on a grid of (head, part of the value channels, visit)."""
+    """Returns specs for q, k, v, g and beta, on a grid of (head, part of the values, chunk)."""
     _, heads, key_width, value_width = pool.shape
 
     def spec(width: int, column: Callable[[Array, Array], Any]) -> pl.BlockSpec:
         return pl.BlockSpec(
             (schedule.chunk, width),
-            lambda head, part, visit, block, *_: (block[visit], column(head, part)),
+            lambda head, part, step, block, *_: (block[step], column(head, part)),
             pipeline_mode=pl.Buffered(schedule.buffers),
         )
 
@@ -72,19 +73,19 @@ def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.Block
 
 
 def read_factors(
-    schedule: KdaSchedule, visits: Visits, head: Array, visit: Array, refs: Sequence[Ref]
+    schedule: KdaSchedule, indices: ChunkIndices, head: Array, step: Array, refs: Sequence[Ref]
 ) -> Factors:
-    """From the blocks that `token_specs` gives."""
+    """Factorises the chunk in the blocks that `token_specs` gives."""
     q, k, v, g, betas = (ref[...] for ref in refs)
-    real = visits.real(visit, schedule.chunk)
+    real = indices.real(step, schedule.chunk)
     options: Any = {"band": schedule.band, "lowest_gate": schedule.lowest_gate}
     return factorise(q, k, v, g, head_column(betas, head), real, **options)
 
 
-Reader = Callable[[Visits, Array, Array, Sequence[Ref]], Factors]
+Reader = Callable[[ChunkIndices, Array, Array, Sequence[Ref]], Factors]
 
 
-def _walk(
+def _scan(
     block_ref: Ref,
     slot_ref: Ref,
     begin_ref: Ref,
@@ -94,18 +95,18 @@ def _walk(
     read: Reader,
 ) -> None:
     *input_refs, initial_ref, o_ref, state_ref, others_ref = refs
-    visits = Visits(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
-    head, visit, chunk = pl.program_id(0), pl.program_id(2), o_ref.shape[0]
-    previous = jnp.maximum(visit - 1, 0)
-    tokens = end_ref[visit] - begin_ref[visit]
+    indices = ChunkIndices(block_ref, slot_ref, begin_ref, end_ref, fresh_ref)
+    head, step, chunk = pl.program_id(0), pl.program_id(2), o_ref.shape[0]
+    previous = jnp.maximum(step - 1, 0)
+    tokens = end_ref[step] - begin_ref[step]
 
-    @pl.when((visit == 0) | (slot_ref[visit] != slot_ref[previous]))
+    @pl.when((step == 0) | (slot_ref[step] != slot_ref[previous]))
     def enter_sequence() -> None:
-        state_ref[...] = jnp.where(fresh_ref[visit] != 0, 0.0, initial_ref[...])
+        state_ref[...] = jnp.where(fresh_ref[step] != 0, 0.0, initial_ref[...])
 
     @pl.when(tokens < chunk)
     def save_other_tokens() -> None:
-        @pl.when((visit == 0) | (block_ref[visit] != block_ref[previous]))
+        @pl.when((step == 0) | (block_ref[step] != block_ref[previous]))
         def enter_block() -> None:
             o_ref[...] = jnp.zeros_like(o_ref)
 
@@ -113,18 +114,18 @@ def _walk(
 
     @pl.when(tokens > 0)
     def solve_chunk() -> None:
-        state_ref[...], output = advance(state_ref[...], read(visits, head, visit, input_refs))
+        state_ref[...], output = advance(state_ref[...], read(indices, head, step, input_refs))
         o_ref[...] = output.astype(o_ref.dtype)
 
     @pl.when(tokens < chunk)
     def restore_other_tokens() -> None:
-        o_ref[...] = jnp.where(visits.real(visit, chunk), o_ref[...], others_ref[...])
+        o_ref[...] = jnp.where(indices.real(step, chunk), o_ref[...], others_ref[...])
 
 
-def walk_visits(
+def scan_chunks(
     name: str,
     read: Reader,
-    visits: Visits,
+    indices: ChunkIndices,
     inputs: Sequence[Array],
     specs: Sequence[pl.BlockSpec],
     output: jax.ShapeDtypeStruct,
@@ -132,38 +133,36 @@ def walk_visits(
     schedule: KdaSchedule,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """Carries each head's state through the visits. `read` gives one's factors from its blocks.
+    """Carries each head's state through the chunks. `read` gives a chunk's factors.
 
-    The grid is (head, part of the value channels, visit), and `output` [tokens, heads, value].
+    The grid is (head, part of the value channels, chunk), and `output` [tokens, heads, value].
     """
     (tokens, heads, _), split = output.shape, schedule.value_split
     key_width, width = pool.shape[2], pool.shape[3] // split
     block = (schedule.chunk, width)
-    outputs = pl.BlockSpec(
-        block, lambda head, part, visit, at, *_: (at[visit], head * split + part)
-    )
+    outputs = pl.BlockSpec(block, lambda head, part, step, at, *_: (at[step], head * split + part))
     state = pl.BlockSpec(
         (None, None, key_width, width),
-        lambda head, part, visit, _, slot, *__: (slot[visit], head, 0, part),
+        lambda head, part, step, _, slot, *__: (slot[step], head, 0, part),
     )
     flat, pool = pl.pallas_call(
-        partial(_walk, read=read),
+        partial(_scan, read=read),
         out_shape=[
             jax.ShapeDtypeStruct((tokens, heads * pool.shape[3]), output.dtype),
             jax.ShapeDtypeStruct(pool.shape, pool.dtype),
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=len(visits),
-            grid=(heads, split, len(visits.block)),
+            num_scalar_prefetch=len(indices),
+            grid=(heads, split, len(indices.block)),
             in_specs=[*specs, state],
             out_specs=[outputs, state],
             scratch_shapes=[pltpu.VMEM(block, output.dtype)],
         ),
-        input_output_aliases={len(visits) + len(inputs): 1},
+        input_output_aliases={len(indices) + len(inputs): 1},
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
         interpret=interpret,
         name=name,
-    )(*visits, *inputs, pool)
+    )(*indices, *inputs, pool)
     return flat.reshape(output.shape), pool
