@@ -31,9 +31,11 @@ class Team {
     const auto team = std::make_shared<Team>(std::move(phases));
     const int64_t threads = std::min({pool.num_threads(), team->tasks_, work / kWorkForAThread});
     if (threads > 1) {
-      const int64_t offered = Offer(team);
-      for (int64_t helper = 1 + lingering_; helper < threads; ++helper) {
-        pool.Schedule([team, offered] { Help(team, offered); });
+      std::atomic_store(&latest_, team);
+      ++offers_;
+      for (int64_t helper = 1 + helpers_; helper < threads; ++helper) {
+        ++helpers_;
+        pool.Schedule([] { Help(); });
       }
     }
     team->Work();
@@ -52,23 +54,15 @@ class Team {
   // Long enough to span XLA's work between two calls of a decode step.
   static constexpr std::chrono::microseconds kLinger{50};
 
-  // Shows a team to the helpers that linger, and returns the count of offers so far.
-  static int64_t Offer(const std::shared_ptr<Team>& team) {
-    std::atomic_store(&latest_, team);
-    return ++offers_;
-  }
-
-  static void Help(std::shared_ptr<Team> team, int64_t seen) {
-    while (true) {
-      team->Work();
-      ++lingering_;
-      const Clock::time_point deadline = Clock::now() + kLinger;
-      while (offers_ == seen && Clock::now() < deadline) continue;
-      --lingering_;
-      if (offers_ == seen) return;
+  // Works on the latest team, until none has been offered for a while.
+  static void Help() {
+    for (int64_t seen = -1; seen != offers_;) {
       seen = offers_;
-      team = std::atomic_load(&latest_);
+      std::atomic_load(&latest_)->Work();
+      const Clock::time_point deadline = Clock::now() + kLinger;
+      while (offers_ == seen && Clock::now() < deadline) std::this_thread::yield();
     }
+    --helpers_;
   }
 
   void Work() {
@@ -92,7 +86,7 @@ class Team {
 
   static inline std::shared_ptr<Team> latest_;
   alignas(64) static inline std::atomic<int64_t> offers_ = 0;
-  alignas(64) static inline std::atomic<int64_t> lingering_ = 0;
+  alignas(64) static inline std::atomic<int64_t> helpers_ = 0;  // scheduled, working or lingering
 
   const std::vector<Phase> phases_;  // they may use the caller's data while any is unfinished
   int64_t tasks_ = 0;
