@@ -1,22 +1,16 @@
 """Finds and loads the shared library that holds the emulator and the timing model."""
 
 import ctypes
-import hashlib
-from collections.abc import Iterable
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 
 from ascend_xla_backend.errors import AscendError
+from ling_common.native import open_library
 
 TARGET = "ascend_emulate"
-# Libraries are installed beside the packages, not in them, so that a checkout on the path does
-# not hide them.
-_FOLDER = "ascend_xla_native"
 _SOURCES = ("runtime/emulator/native", "program/native", "timing/native")  # as in CMakeLists.txt
-_REBUILD = "Run `pip install .` in the checkout, which needs a C++17 compiler."
 
 
 @cache
@@ -24,34 +18,7 @@ def load_library() -> ctypes.CDLL:
     """Loads the library of the emulator and the timing model, and registers it with XLA."""
     package = Path(__file__).parent
     sources = [path for folder in _SOURCES for path in (package / folder).iterdir()]
-    library = open_library("ascend_emulator", sources, "AscendSourceDigest")
+    library = open_library("ascend_emulator", sources, "AscendSourceDigest", AscendError)
     library.AscendLaunchCounts.restype = library.AscendSimulate.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.AscendEmulate), platform="cpu")
     return library
-
-
-def open_library(name: str, sources: Iterable[Path], digest: str) -> ctypes.CDLL:
-    """Loads a native library, unless it was built from other files than `sources`.
-
-    `digest` names the library's function that returns the digest of its sources.
-    """
-    spec = find_spec(_FOLDER)
-    folders = (spec and spec.submodule_search_locations) or ()
-    path = next((x for x in (Path(y, f"lib{name}.so") for y in folders) if x.exists()), None)
-    if path is None:
-        raise AscendError(f"The native library {name} has not been built.", fix=_REBUILD)
-    library = ctypes.CDLL(str(path))
-    built_from = library[digest]
-    built_from.restype = ctypes.c_char_p
-    if built_from().decode() != _digest(sources):
-        raise AscendError(f"{path} was built from other sources than these.", fix=_REBUILD)
-    return library
-
-
-def _digest(sources: Iterable[Path]) -> str:
-    """Hashes the files as CMakeLists.txt does: folder by folder, and in each by name."""
-    files = [path for path in sources if path.suffix in (".cc", ".h")]
-    folders = [path.parent for path in files]
-    files.sort(key=lambda path: (folders.index(path.parent), path.name))
-    digests = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
-    return hashlib.sha256(digests.encode()).hexdigest()

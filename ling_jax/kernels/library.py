@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ascend_xla_backend import AscendError
-from ascend_xla_backend.library import open_library
+from ling_common.native import open_library
 from ling_jax.errors import LingError
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import PANEL, Format, Weight, values_in_element
@@ -36,9 +35,9 @@ _HANDLERS = (
 def _library() -> ctypes.CDLL:
     try:
         library = open_library(
-            "ling_cpu", Path(__file__).parent.glob("native/*"), "LingSourceDigest"
+            "ling_cpu", Path(__file__).parent.glob("native/*"), "LingSourceDigest", LingError
         )
-    except AscendError as error:
+    except LingError as error:
         raise LingError(f"{error} Or use the xla backend.") from None
     library.LingInstructionSet.restype = ctypes.c_char_p
     for name in _HANDLERS:

@@ -1,11 +1,11 @@
 """Finds a kernel's tuned schedule: the user's own, or one that comes with the package."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
 
@@ -15,14 +15,20 @@ from ling_jax.kernels.backend import Backend
 
 SHIPPED = Path(__file__).with_name("schedules.json")
 # Sizes that change a schedule's speed but not its legality, each with the least and the greatest
-# ratio of the stored size to the wanted one. A matmul's blocks suit only a like matrix, and leave
-# cores idle on far fewer tokens. Top-k's suit a like count of keys. Those of KDA and attention suit
-# any count of tokens and query heads.
-_MATMUL = {"tokens": (0, 2), **dict.fromkeys(("inputs", "outputs", "experts"), (0.5, 2))}
-_TOP_K = {"tokens": (0, math.inf), "keys": (0.5, 2)}
-_HEADS = dict.fromkeys(("tokens", "heads"), (0, math.inf))
+# ratio of the stored size to the wanted one. Every other size must match.
+Tolerances = Mapping[str, tuple[float, float]]
+ANY_SIZE = (0, math.inf)
+LIKE_SIZE = (0.5, 2)
+ANY_TOKENS_AND_HEADS: Tolerances = {"tokens": ANY_SIZE, "heads": ANY_SIZE}
 
-_Schedule = TypeVar("_Schedule")
+
+class Tunable(Protocol):
+    """A kernel's schedule. It says how far from its tuned shape it may be used."""
+
+    TOLERANCES: ClassVar[Tolerances]
+
+
+_Schedule = TypeVar("_Schedule", bound=Tunable)
 Key = tuple[str, Mapping[str, Any]]  # a kernel and its shape
 _WANTED: ContextVar[list[Key] | None] = ContextVar("wanted", default=None)
 
@@ -40,15 +46,14 @@ def wanted_schedules() -> Iterator[list[Key]]:
 
 
 def tuned_schedule(
-    kind: Callable[..., _Schedule], kernel: str, shape: Mapping[str, Any], backend: Backend
+    kind: type[_Schedule], kernel: str, shape: Mapping[str, Any], backend: Backend
 ) -> _Schedule | None:
     """Returns the nearest stored schedule for the current chip. Only ascend has any."""
     if backend != "ascend":
         return None
     if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:
         wanted.append((kernel, shape))
-    near = _HEADS if "heads" in shape else _TOP_K if "k" in shape else _MATMUL
-    values = ascend.tuned(kernel, shape, near=near, stores=[SHIPPED])
+    values = ascend.tuned(kernel, shape, near=kind.TOLERANCES, stores=[SHIPPED])
     try:
         return None if values is None else kind(**values)
     except (TypeError, LingError) as error:

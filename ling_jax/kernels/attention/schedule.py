@@ -1,12 +1,13 @@
 """Tile choices for the paged attention kernel."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jax import Array
 
 from ling_jax.kernels.pallas import check_positive
 from ling_jax.kernels.rows import Rows
+from ling_jax.kernels.tuned import ANY_TOKENS_AND_HEADS, Tolerances
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class AttentionSchedule:
         pages: Pages in a grid step, where none of them needs a mask.
         splits: Parallel parts of the context, for when tiles are few. XLA merges their results.
     """
+
+    TOLERANCES: ClassVar[Tolerances] = ANY_TOKENS_AND_HEADS
 
     query_rows: int = 128
     pages: int = 1

@@ -1,12 +1,13 @@
 """Tile choices for the KDA kernels, and the gate range that each can compute exactly."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from jax import Array
 
 from ling_jax.errors import LingError
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS, Rows
+from ling_jax.kernels.tuned import ANY_TOKENS_AND_HEADS, Tolerances
 
 # A band's decay is split into exp(x) and exp(-x). float32 and bfloat16 end near e^88, and the
 # small factor needs room below it for the keys that it multiplies.
@@ -28,6 +29,8 @@ class KdaSchedule:
         value_split: Pieces into which a head's value channels are cut, each a parallel grid step.
         buffers: Grid steps that a core may have in flight, 1 or 2.
     """
+
+    TOLERANCES: ClassVar[Tolerances] = ANY_TOKENS_AND_HEADS
 
     form: Literal["chunked", "staged", "recurrent"] = "chunked"
     chunk: int = 64

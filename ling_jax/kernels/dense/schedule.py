@@ -1,12 +1,13 @@
 """Tile choices for the dense and grouped matmuls."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.pallas import check_positive
+from ling_jax.kernels.tuned import LIKE_SIZE, Tolerances
 
 LANES = 128
 
@@ -22,6 +23,14 @@ class MatmulSchedule:
         columns: Output channels.
         depth: Input channels. The largest multiple of 128 up to this that divides them is used.
     """
+
+    # Blocks suit only a like matrix, and leave cores idle on far fewer tokens.
+    TOLERANCES: ClassVar[Tolerances] = {
+        "tokens": (0, 2),
+        "inputs": LIKE_SIZE,
+        "outputs": LIKE_SIZE,
+        "experts": LIKE_SIZE,
+    }
 
     rows: int = 128
     columns: int = 256

@@ -1,13 +1,14 @@
 """Tile choices for sparse attention's kernels, and the shapes by which tuned ones are stored."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jax import Array
 
 from ling_jax.errors import LingError
 from ling_jax.kernels.pallas import check_positive
 from ling_jax.kernels.rows import Rows
-from ling_jax.kernels.tuned import Key
+from ling_jax.kernels.tuned import ANY_SIZE, ANY_TOKENS_AND_HEADS, LIKE_SIZE, Key, Tolerances
 
 VECTOR_CORES = 40  # that an untuned schedule tries to fill
 
@@ -19,6 +20,8 @@ class ScoreSchedule:
     Attributes:
         pages: Pages of keys in a grid step. It takes more if these hold fewer than 128 keys.
     """
+
+    TOLERANCES: ClassVar[Tolerances] = ANY_TOKENS_AND_HEADS
 
     pages: int = 8
 
@@ -40,6 +43,8 @@ class TopKSchedule:
         block: Scores that share a peak. Larger blocks make for fewer rounds, and longer ones.
         rows: Rows of 128 scores in a grid step of the kernel that finds the peaks.
     """
+
+    TOLERANCES: ClassVar[Tolerances] = {"tokens": ANY_SIZE, "keys": LIKE_SIZE}
 
     block: int = 8
     rows: int = 32
@@ -64,6 +69,8 @@ class GatherSchedule:
         latents: Those that are gathered for one pair of matmuls.
         splits: Parallel parts of a token's latents. XLA merges their results.
     """
+
+    TOLERANCES: ClassVar[Tolerances] = ANY_TOKENS_AND_HEADS
 
     latents: int = 128
     splits: int = 2
