@@ -11,3 +11,7 @@ tune --model tiny --layout tp=1 --chip 910B3
 tune --model tiny --layout tp=1 --chip 910_9382
 tune --model examples/flash-sparse.json --layout a2 --context 262144 --sequences 1 --sequences 32 \
   --kernel index_scores --kernel top_k --kernel mla_gathered
+for chip in 910B3 910_9382; do
+  tune --model Qwen/Qwen3-8B --layout tp=8 --chip "$chip" --sequences 1 --sequences 32 --tokens 512 \
+    --kernel gqa_prefill --kernel gqa_decode
+done
