@@ -16,9 +16,9 @@ import jax
 import numpy as np
 import typer
 from llama_peer import PEERS, THREADS, fetch_checkpoint, find_quantiser, gguf_file, run
-from tokenizers import Tokenizer
 
 from ling_jax import LLM, LingError
+from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.cli.app import run_command
 
 ALICE = Path(__file__).parent.parent / "tests" / "data" / "texts" / "alice.txt"
@@ -73,7 +73,7 @@ def read_windows(checkpoint: Path, text: Path) -> np.ndarray:
         words = text.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise LingError(f"{text} is not UTF-8. Save it in that encoding.") from None
-    ids = Tokenizer.from_file(str(path)).encode(words, add_special_tokens=False).ids
+    ids = Tokenizer.from_file(path).encode(words)
     if len(ids) < WINDOW:
         raise LingError(f"{text} has {len(ids)} tokens. Give a text of at least {WINDOW}.")
     return np.array(ids[: len(ids) // WINDOW * WINDOW], np.int32).reshape(-1, WINDOW)

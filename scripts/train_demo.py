@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import jinja2
 import numpy as np
 import optax
+import tokenizers
 import typer
 from demo_tasks import training_conversation
 from flax import nnx
 from jax import Array
 from pydantic import JsonValue
-from tokenizers import Tokenizer
 
 import ling_jax
 from ling_jax.models import CausalLM
@@ -127,17 +127,29 @@ def tokenizer_definition() -> dict[str, Any]:
     }
 
 
+class Tokenizer:
+    """The tokenizer that a definition describes."""
+
+    def __init__(self, definition: dict[str, Any]) -> None:
+        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        self._loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
+        self.vocabulary: dict[str, int] = self._loaded.get_vocab()
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._loaded.encode(text).ids)
+
+
 def make_batch(
     random: Random, tokenizer: Tokenizer, batch: int, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Token ids [batch, length + 2], and which of them the assistant wrote."""
-    ids = np.full((batch, length + 2), tokenizer.token_to_id(PAD), np.int32)
+    ids = np.full((batch, length + 2), tokenizer.vocabulary[PAD], np.int32)
     written = np.zeros(ids.shape, np.float32)
-    think, end = tokenizer.token_to_id("<think>"), tokenizer.token_to_id(END)
+    think, end = tokenizer.vocabulary["<think>"], tokenizer.vocabulary[END]
     for row in range(batch):
         text = conversation_text(random, turns=length // SHORTEST_TURN)
         speaking = False
-        for column, token in enumerate(tokenizer.encode(text).ids[: length + 2]):
+        for column, token in enumerate(tokenizer.encode(text)[: length + 2]):
             ids[row, column], written[row, column] = token, speaking
             speaking = token == think or (speaking and token != end)
     return ids, written
@@ -222,8 +234,8 @@ def train(model: CausalLM, tokenizer: Tokenizer, steps: int, minutes: float, see
 def write_assets(folder: Path) -> Tokenizer:
     """Writes all of a checkpoint but its weights, and returns its tokenizer."""
     definition = tokenizer_definition()
-    tokenizer = Tokenizer.from_str(json.dumps(definition))
-    ids = {"eos_token_id": tokenizer.token_to_id(END), "pad_token_id": tokenizer.token_to_id(PAD)}
+    tokenizer = Tokenizer(definition)
+    ids = {"eos_token_id": tokenizer.vocabulary[END], "pad_token_id": tokenizer.vocabulary[PAD]}
     files = {
         "config.json": CONFIG | ids,
         "generation_config.json": {"do_sample": False, **ids},

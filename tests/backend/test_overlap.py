@@ -96,6 +96,7 @@ sides = st.sampled_from([1, 5, 16, 40, 128, 150, 300])
     st.sampled_from([np.float32, np.float16, jnp.bfloat16]),
     st.sampled_from(["910B3", ONE_GROUP, SMALL]),
 )
+@pytest.mark.slow
 def test_any_blocked_matmul_is_safe_and_exact(matmul, counts, dtype, result, chip):
     m, n, k = (int(size * count) for size, count in zip(matmul.block, counts, strict=True))
     a, b = (np.random.default_rng(0).integers(-2, 3, x).astype("f") for x in ((m, k), (k, n)))

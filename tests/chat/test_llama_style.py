@@ -9,7 +9,6 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ling_jax import Conversation, LingError, SamplingParams
 from ling_jax.chat.format import ChatFormat
@@ -22,21 +21,48 @@ VOCAB = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *"▁ab"
 TEMPLATE = "{{ bos_token }}{% generation %}{{ messages[0].content }}{% endgeneration %}"
 
 
-def load(folder, style="metaspace", **settings):
-    ids = {token: n for n, token in enumerate(VOCAB)}
-    tokenizer = Tokenizer(models.BPE(ids, [("▁", "a"), ("▁", "b")], byte_fallback=True))
-    tokenizer.add_special_tokens(VOCAB[:3])
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+def definition(style):
+    """A tokenizer.json with SentencePiece's spaces in either of the forms that it is saved in."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": n, "content": x, "special": True, **flags} for n, x in enumerate(VOCAB[:3])]
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    bos = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    found = {
+        "version": "1.0",
+        "added_tokens": added,
+        "normalizer": None,
+        "pre_tokenizer": None,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [bos, first],
+            "pair": [bos, first, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {token: n for n, token in enumerate(VOCAB)},
+            "merges": [["▁", "a"], ["▁", "b"]],
+        },
+    }
+
+    def replacing(old, new):
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
     if style == "metaspace":
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        steps = [decoders.Metaspace(), decoders.ByteFallback()]
+        metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
+        found["pre_tokenizer"] = metaspace | {"prepend_scheme": "first"}
+        steps = [metaspace | {"prepend_scheme": "always"}, {"type": "ByteFallback"}]
     else:
-        marks = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        tokenizer.normalizer = normalizers.Sequence(marks)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        steps.append(decoders.Strip(" ", 1, 0))
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.save(str(folder / "tokenizer.json"))
+        marks = [{"type": "Prepend", "prepend": "▁"}, replacing(" ", "▁")]
+        found["normalizer"] = {"type": "Sequence", "normalizers": marks}
+        steps = [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return found | {"decoder": {"type": "Sequence", "decoders": steps}}
+
+
+def load(folder, style="metaspace", **settings):
+    edit_json(folder / "tokenizer.json", **definition(style))
     edit_json(folder / "special_tokens_map.json", bos_token={"content": "<s>"}, eos_token="</s>")
     defaults = {"chat_template": TEMPLATE, "eos_token": "<unk>"}
     edit_json(folder / "tokenizer_config.json", **defaults | settings)

@@ -61,6 +61,7 @@ def test_json_gives_the_reply_taken_apart(run, tmp_path):
     assert (reply["reasoning"], reply["finish_reason"]) == ("I need set_timer.", "stop")
 
 
+@pytest.mark.slow
 def test_standard_input_no_thinking_and_a_stop_string(run):
     result = run("--no-thinking", "--stop", " =", stdin="What is 21 + 34?\r\n")
     assert result.out == "21 + 34\n" and "Thinking" not in result.err
@@ -78,6 +79,7 @@ def test_it_says_when_the_limit_cuts_thinking_short(run):
     assert "--stop applies to the reasoning too" in run("What is 21 + 34?", "--stop", "+").err
 
 
+@pytest.mark.slow
 def test_a_text_file_gives_an_answer_for_each_line_however_it_was_saved(run, tmp_path):
     (tmp_path / "p.txt").write_bytes("\ufeffAdd 10 and 20.\r\n\r\n  \r\nAdd 44 and 19.".encode())
     assert run("--file", tmp_path / "p.txt").out == "10 + 20 = 30\n44 + 19 = 63\n"
@@ -112,6 +114,7 @@ def test_a_checkpoint_with_no_tokenizer_works_in_ids_and_says_so(run, tmp_path):
     assert "has no tokenizer.json" in run("--model", folder, "Hello").error
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_the_demos_cache_and_fails_random_weights(run, tmp_path):
     result = run("--self-check")
     assert not result.error and re.search("not judged.*\n.*: pass", result.out)

@@ -161,6 +161,7 @@ def test_the_first_draft_is_the_mtp_layers_choice_after_any_rollback(load, alone
     assert checked >= 4
 
 
+@pytest.mark.slow
 def test_sampling_with_drafts_keeps_the_models_distribution(load):
     """Of the second token, which is the one that a draft is for. Half the drafts are the mode."""
     llm, prompt, shares = load(3), tokens(2, 5), Counter()

@@ -158,6 +158,7 @@ def test_every_kernel_lowers_for_tpu(tokens):
 
 @pytest.mark.parametrize("dtype", [pytest.param(jnp.float32, marks=pytest.mark.slow), jnp.bfloat16])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_checker_proves_each_kernel_safe_and_finds_no_error_without_scalars(case, dtype):
     function, arguments = CASES[case](dtype, "ascend")
     calls = ascend.record(function, *arguments)

@@ -4,6 +4,8 @@ import pytest
 
 from ascend_xla_backend.tuning.store import Entry, save
 from ling_jax.kernels import tuned
+from ling_jax.kernels.attention.schedule import AttentionSchedule
+from ling_jax.kernels.dense.schedule import MatmulSchedule
 
 
 @pytest.fixture
@@ -13,9 +15,13 @@ def found(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_SCHEDULES", str(tmp_path / "own.json"))
 
     def found(counts, stored, **wanted):
+        kind, field = (
+            (AttentionSchedule, "pages") if "heads" in stored else (MatmulSchedule, "rows")
+        )
         for n in counts:
-            save(Entry("k", {"tokens": n, **stored}, "910B3", {"at": n}, 1), tuned.SHIPPED)
-        return tuned.tuned_schedule(lambda at: at, "k", stored | wanted, "ascend")
+            save(Entry("k", {"tokens": n, **stored}, "910B3", {field: n}, 1), tuned.SHIPPED)
+        schedule = tuned.tuned_schedule(kind, "k", stored | wanted, "ascend")
+        return schedule and getattr(schedule, field)
 
     return found
 

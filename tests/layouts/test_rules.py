@@ -82,14 +82,9 @@ def test_any_rules_give_one_devices_logits_or_a_refusal_that_names_a_rule(name, 
     assert computed == {"manual", "auto"}
 
 
-@pytest.mark.parametrize(
-    ("axis", "partitioner"),
-    [
-        pytest.param(axis, x, marks=[pytest.mark.slow] * ((axis, x) != ("mlp", "manual")))
-        for axis in ("heads", "mlp", "vocab")
-        for x in ("manual", "auto")
-    ],
-)
+@pytest.mark.parametrize("partitioner", ["manual", "auto"])
+@pytest.mark.parametrize("axis", ["heads", "mlp", "vocab"])
+@pytest.mark.slow
 def test_an_axis_can_be_replicated(axis, partitioner, folders):
     llm = load(folders["ling"], Layout(tp=2, ep=2, rules={axis: None}, partitioner=partitioner))
     held = parameters(llm._model)

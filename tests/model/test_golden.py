@@ -11,6 +11,7 @@ KERNELS = {"kda_chunked", "kda_recurrent", "mla_prefill", "mla_decode"}
 KERNELS |= {"matmul", "experts_gate_up", "experts_down"}
 # XLA takes longest to compile these: the interpreter's loops again for each call.
 SLOW = {("flash-shaped", "pallas"), ("tiny-shaped", "pallas"), ("flash-shaped", "xla")}
+SLOW |= {("flash-shaped", "ascend")}
 RUNS = [
     pytest.param(name, backend, marks=[pytest.mark.slow] * ((name, backend) in SLOW))
     for name in ("flash-shaped", "tiny-shaped")

@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flax import nnx
-from tokenizers import Tokenizer
 
 import ling_jax
 from ling_jax import LLM, LingError, SamplingParams
+from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.location import DEMO_FOLDER
 from ling_jax.models import registry
 from ling_jax.modules import Linear
@@ -67,7 +67,7 @@ def test_the_engine_gives_what_the_plain_module_does_and_serves_it(folder, layou
     ids = np.zeros((3, 46), int)
     for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         ids[row, : len(prompt) + 6] = prompt + output.token_ids
-    known = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    known = len(Tokenizer.from_file(folder / "tokenizer.json").known_ids)
     chosen = np.asarray(ling_jax.load_model(folder)(ids))[..., :known].argmax(-1)
     for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         assert chosen[row, len(prompt) - 1 :][:6].tolist() == output.token_ids

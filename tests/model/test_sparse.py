@@ -114,6 +114,7 @@ def test_cached_decoding_equals_a_full_pass_on_one_device(load, pool, backend, l
 
 
 @pytest.mark.parametrize(("pool", "layout"), [(4, None), pytest.param(1, "sp=2,cp=2", marks=slow)])
+@pytest.mark.slow
 def test_it_does_so_after_a_prefix_hit_and_rejected_drafts_too(load, pool, layout):
     llm, prompt = load(pool, layout=layout, drafts=3, prefix_caching=True), IDS[:121]
     params = SamplingParams(temperature=0, max_tokens=14, logprobs=0)

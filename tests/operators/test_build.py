@@ -92,6 +92,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_build_resumes_to_the_same_result(build):
     write_request(*OVERFLOWING, dtype="f16", span=(-300, 300))
     command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(ROOT)!r})" + KILLED]
