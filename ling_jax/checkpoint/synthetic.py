@@ -31,6 +31,8 @@ def write_random_checkpoint(
 def _random_values(parameter: Parameter, generator: np.random.Generator) -> np.ndarray:
     default = fan_in_uniform(max(parameter.shape, default=1))  # for one of Flax's own modules
     initialiser = parameter.variable.get_metadata().get("initialiser", default)
+    if parameter.path[-1] == "bias":  # zeros would hide a bias that is left out or added twice
+        initialiser = default
     if initialiser.start == initialiser.end:
         return np.full(parameter.shape, initialiser.start, np.float32)
     values = generator.random(parameter.shape, np.float32)
