@@ -135,6 +135,13 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def whole_number_up_to(name: str, value: int, most: int, why: str = "", least: int = 1) -> int:
+    """Returns an option as an int, or refuses it. `why` follows the upper limit in the message."""
+    if whole_number(name, value, least) > most:
+        raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
+    return int(value)
+
+
 def _is_between(value: Any, least: float, most: float) -> bool:
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
     return is_number and least <= value <= most

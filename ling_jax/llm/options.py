@@ -4,7 +4,7 @@ import ascend_xla_backend as ascend
 from ling_jax.engine.limits import MAX_DRAFTS, Limits
 from ling_jax.errors import LingError
 from ling_jax.models.config import ModelConfig
-from ling_jax.sampling import whole_number
+from ling_jax.sampling import whole_number, whole_number_up_to
 from sharding import Layout, hosts
 
 DEFAULT_MAX_MODEL_LEN = 32768
@@ -28,11 +28,11 @@ def engine_limits(
         max_model_len = min(context, DEFAULT_MAX_MODEL_LEN)
     why = ", the model's context. rope_scaling stretches that"
     return Limits(
-        max_model_len=_within("max_model_len", max_model_len, context, why),
-        max_num_seqs=_within("max_num_seqs", max_num_seqs, MAX_NUM_SEQS),
-        prefill_chunk=_within("prefill_chunk", prefill_chunk, MAX_PREFILL_CHUNK),
+        max_model_len=whole_number_up_to("max_model_len", max_model_len, context, why),
+        max_num_seqs=whole_number_up_to("max_num_seqs", max_num_seqs, MAX_NUM_SEQS),
+        prefill_chunk=whole_number_up_to("prefill_chunk", prefill_chunk, MAX_PREFILL_CHUNK),
         replicas=layout.dp,
-        drafts=_within("drafts", drafts, MAX_DRAFTS, least=0),
+        drafts=whole_number_up_to("drafts", drafts, MAX_DRAFTS, least=0),
         prefix_caching=bool(prefix_caching),
         cache_bytes=None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1),
     )
@@ -66,9 +66,3 @@ def join_processes(
         hosts.join(coordinator, num_processes, process_id, timeout)
     elif (coordinator, num_processes, process_id) != (None, None, None):
         raise LingError("coordinator, num_processes and process_id go together. Give all three.")
-
-
-def _within(name: str, value: int, most: int, why: str = "", least: int = 1) -> int:
-    if whole_number(name, value, least) > most:
-        raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
-    return int(value)

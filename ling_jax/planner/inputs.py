@@ -16,7 +16,7 @@ from ling_jax.models.config import ModelConfig, with_rope_scaling
 from ling_jax.models.family import Preset
 from ling_jax.models.registry import parse_config, presets
 from ling_jax.planner.formats import FORMATS, block_extents
-from ling_jax.sampling import whole_number
+from ling_jax.sampling import whole_number_up_to
 from sharding import Layout
 from sharding.layout import Extent
 
@@ -130,11 +130,11 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
     config = deployment.config
     check_layout(deployment)
     stretching = ", the model's own. --rope-scaling stretches that"
-    _check_range("context", workload.context, config.context_length, stretching)
-    _check_range("prompt", workload.prompt_tokens, workload.context, ", the context")
-    _check_range("concurrency", workload.concurrency, MAX_CONCURRENCY)
-    _check_range("batched tokens", workload.batched_tokens, MAX_BATCHED_TOKENS)
-    _check_range("drafts", workload.drafts, MAX_DRAFTS, least=0)
+    whole_number_up_to("context", workload.context, config.context_length, stretching)
+    whole_number_up_to("prompt", workload.prompt_tokens, workload.context, ", the context")
+    whole_number_up_to("concurrency", workload.concurrency, MAX_CONCURRENCY)
+    whole_number_up_to("batched tokens", workload.batched_tokens, MAX_BATCHED_TOKENS)
+    whole_number_up_to("drafts", workload.drafts, MAX_DRAFTS, least=0)
     if workload.drafts and not config.num_nextn_predict_layers:
         raise LingError(f"{deployment.model} has no MTP layer, so it cannot draft. Ask for 0.")
     if workload.drafts >= workload.context:
@@ -149,11 +149,6 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
             f"A decode step would hold {decoded:,} tokens, more than the "
             f"{workload.batched_tokens:,} batched tokens. Raise those, or lower the concurrency."
         )
-
-
-def _check_range(name: str, value: int, most: int, why: str = "", least: int = 1) -> None:
-    if whole_number(name, value, least) > most:
-        raise LingError(f"{name} is {value:,}, but it can be at most {most:,}{why}.")
 
 
 def _declared_format(quantisation: JsonValue) -> str:
