@@ -53,6 +53,7 @@ VECTOR_OPERATIONS = (
     "add", "multiply", "max", "divide", "add_scalar", "multiply_by_scalar",
     "exp", "log", "sqrt", "abs", "cast", "compare", "select",
     "fill", "copy", "spread", "transpose", "repeat_add", "repeat_max", "block_add", "block_max",
+    "bitwise", "shift", "gather_pattern", "gather", "sort", "merge",
 )  # fmt: skip
 
 

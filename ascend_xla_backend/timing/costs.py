@@ -32,6 +32,8 @@ def cost_of(statement: Let | Instruction, chip: Chip) -> Cost:
     speeds = chip.speeds
     if isinstance(statement, Let) or statement.name not in DEFINITIONS:
         return _scalar(statement, speeds)
+    if statement.name == "PRINT":  # only the emulator prints
+        return Cost(0)
     form = form_of(statement)
     assert form, "the Program has not been checked"
     if any(isinstance(operand, Window) for operand in statement.operands):
@@ -69,7 +71,7 @@ def _terms(operand: Operand | None) -> int:
 
 
 def _transfer(instruction: Instruction, speeds: Speeds) -> Cost:
-    _, source = instruction.operands
+    source = instruction.operands[1]
     if isinstance(source, Tile):
         rate = speeds.ub_store_rate if source.buffer == "UB" else speeds.l0c_store_rate
     else:
