@@ -31,6 +31,7 @@ from ascend_xla_backend.jax_types import Function, JaxprLike, Params, PyTree, Sh
 from ascend_xla_backend.jaxprs import equations, evaluate, inputs_of, nested_jaxprs, split_scan
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.storage import to_stored
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 from ascend_xla_backend.target import current_chip
 
@@ -113,7 +114,7 @@ def _record_launch(arrays: Sequence[Array], params: Params) -> None:
     chip = current_chip()
     if calls is not None and chip:
         program = compile_call([jax.typeof(x) for x in arrays], params, chip)
-        calls.append(Call(program, tuple(np.array(jnp.asarray(x)) for x in arrays)))
+        calls.append(Call(program, tuple(np.array(to_stored(jnp.asarray(x))) for x in arrays)))
 
 
 def trace_calls(

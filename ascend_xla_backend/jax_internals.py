@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from jax import Array
 from jax._src import source_info_util
 from jax._src.pallas import core as pallas_core
-from jax._src.pallas import pallas_call
+from jax._src.pallas import hlo_interpreter, pallas_call
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
@@ -38,6 +38,13 @@ def watch_eager_pallas_calls(watch: Callable[[Sequence[Array], Params], None]) -
         return _run_as_jax_does(*arrays, **params)
 
     pallas_call_p.def_impl(watched)
+
+
+def interpret_pallas_call(arrays: Sequence[Array], params: Params) -> Sequence[Array]:
+    """Runs a pallas_call as `interpret=True` does, even under `emulate`."""
+    others = {key: value for key, value in params.items() if key != "interpret"}
+    results: Sequence[Array] = hlo_interpreter.pallas_call_hlo_interpret(*arrays, **others)
+    return results
 
 
 def metadata_at_trace_time(context: mlir.LoweringRuleContext) -> Mapping[str, str]:

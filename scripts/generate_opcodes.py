@@ -18,14 +18,14 @@ HEADER = Path(__file__).parents[1] / "ascend_xla_backend/program/native/opcodes.
 
 def header() -> str:
     """Returns the text of opcodes.h."""
-    on_scalar_unit = [name for name, x in DEFINITIONS.items() if x.forms[0].pipe == "S"]
+    reading = [name for name, x in DEFINITIONS.items() if "variable" in x.forms[0].operands]
     # The opcodes of each class are consecutive, so that a test for it is a comparison.
     classes = {
         "IsJump": [*JUMPS],
-        "SetsVariable": ["load", *SIGNATURES, *on_scalar_unit],
+        "SetsVariable": ["load", *SIGNATURES, *reading],
         "IsSynchronisation": [*SYNCHRONISATION],
         "IsTileInstruction": [
-            name for name, x in DEFINITIONS.items() if name not in on_scalar_unit and not x.same_as
+            name for name, x in DEFINITIONS.items() if name not in reading and not x.same_as
         ],
     }
     opcodes = {name: name for names in classes.values() for name in names}

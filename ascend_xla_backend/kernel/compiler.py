@@ -104,7 +104,7 @@ def lower_call(
     """The IR after the pass named `last`. `avals` and `params` are a pallas_call's."""
     verifies = os.environ.get(VERIFY_VARIABLE) == "1"
     properties: set[Property] = set()
-    translated = translate(avals, params)
+    translated = translate(avals, params, chip)
     if verifies:
         verify(translated, properties, after="frontend")
     kernel: KernelIR | Program = translated

@@ -169,7 +169,12 @@ def variables_read(statement: Statement[Leaf]) -> Iterator[str]:
     """Yields the variables that a statement names, leaving out its regions and a Let's target."""
     for operand in operands_of(statement):
         if isinstance(operand, Window):
-            for part in (operand.offset, operand.valid_rows, operand.valid_columns):
+            for part in (
+                operand.offset,
+                operand.valid_rows,
+                operand.valid_columns,
+                *operand.margins,
+            ):
                 yield from names_in(part)
         else:
             yield from names_in(operand)

@@ -1,4 +1,8 @@
-"""The element types that a tile can have."""
+"""The element types of arrays and tiles.
+
+Integer tiles are signless: an unsigned array is moved as the signed type of its width, and an
+instruction says how it reads the bits. A u8 tile is a mask, with eight elements to a byte.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +13,17 @@ NUMPY: dict[str, np.dtype] = {
     "bf16": np.dtype(jnp.bfloat16),
     "i32": np.dtype(np.int32),
     "i8": np.dtype(np.int8),
-    "u8": np.dtype(np.uint8),  # only for masks, eight elements to a byte
+    "u8": np.dtype(np.uint8),
+    "i16": np.dtype(np.int16),
+    "u16": np.dtype(np.uint16),
+    "u32": np.dtype(np.uint32),
 }
 FLOATS = ("f32", "f16", "bf16")
+
+
+def signless(dtype: str) -> str:
+    """Returns the type of the tiles that hold an array's elements."""
+    return dtype.replace("u", "i")
 
 
 def size_of(dtype: str) -> int:

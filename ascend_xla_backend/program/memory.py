@@ -1,7 +1,7 @@
 """Arrays in global memory (GM), rectangular windows on them, and tiles in a core's buffers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -50,6 +50,9 @@ class Window:
     `offset` and `stride` count elements. A window that may hang over its array's edge has a valid
     extent: the rows or columns left before that edge. Only those are transferred, and none if the
     extent is not positive.
+
+    `margins` are for the checker alone. Each says how far the kernel's index stays inside its block
+    along one axis, and must not be negative if anything is transferred.
     """
 
     tensor: Tensor
@@ -60,6 +63,7 @@ class Window:
     stride: int
     valid_rows: Index | None = None
     valid_columns: Index | None = None
+    margins: tuple[Index, ...] = field(default=(), compare=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -92,8 +96,10 @@ class Window:
         def extent(valid: Index | None) -> Index | None:
             return None if valid is None else substitute(valid, replacements)
 
+        margins = (substitute(margin, replacements) for margin in self.margins)
         return replace(
             self,
+            margins=tuple(x for x in margins if not isinstance(x, int) or x < 0),
             offset=substitute(self.offset, replacements),
             valid_rows=extent(self.valid_rows),
             valid_columns=extent(self.valid_columns),
@@ -120,7 +126,7 @@ class Window:
             return None
         return Window(
             self.tensor, self.dtype, self.offset, 1, self.rows, self.rows,
-            valid_rows=self.valid_columns, valid_columns=self.valid_rows,
+            valid_rows=self.valid_columns, valid_columns=self.valid_rows, margins=self.margins,
         )  # fmt: skip
 
     def may_overlap(self, other: "Window") -> bool:

@@ -35,10 +35,10 @@ class _ProgramParser(StatementParser[Instruction]):
         return self.instruction(source)
 
     def program(self) -> Program:
-        version = int(self.expect(rf"format ({COUNT})", "`format 1`")[1])
-        if version != FORMAT_VERSION:
+        version = int(self.expect(rf"format ({COUNT})", f"`format {FORMAT_VERSION}`")[1])
+        if not 1 <= version <= FORMAT_VERSION:
             raise AscendError(
-                f"this version reads format {FORMAT_VERSION}.", fix="Upgrade ling-jax."
+                f"this version reads formats 1 to {FORMAT_VERSION}.", fix="Upgrade ling-jax."
             )
         name = self.expect(rf"program ({NAME})", "`program NAME`")[1]
         chip = self.chip()
@@ -59,13 +59,16 @@ class _ProgramParser(StatementParser[Instruction]):
         )
         cube = self.section("cube")
         vector = self.section("vector")
+        arithmetic = self.body(0, 0) if self.accept("arithmetic:") else ()
         self.size(self.expect(rf"constants ({COUNT}):", "`constants BYTES:`"))
         self.repeat(rf"({COUNT}) ((?:[\w+/]{{4}})*[\w+/=]{{4}})", lambda match: _fill(table, match))
         self.expect("end", "a row of constants or `end`")
         self.expect_end("nothing after `end`")
         inputs = tuple(self.tensors[name] for name in operands)
         outputs = tuple(self.tensors[name] for name in results)
-        return Program(name, chip, groups, inputs, outputs, constants, workspace, cube, vector)
+        return Program(
+            name, chip, groups, inputs, outputs, constants, workspace, cube, vector, arithmetic
+        )
 
     def chip(self) -> Chip:
         match = self.expect(rf"chip (\S+)(?: extends (\S+)((?: \w+={_FIGURE})*))?", "`chip NAME`")

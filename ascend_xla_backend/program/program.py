@@ -3,7 +3,10 @@
 Those are the checker, the runtime, the timing model and the exporter.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import Source
@@ -19,6 +22,10 @@ FRACTAL_BYTES = 512  # the cube's buffers hold 16 rows of 32 bytes at a time
 
 GROUP = variable("group")  # which core group runs the stream
 LANE = variable("lane")  # which of the group's two vector cores
+CUBE_CYCLES = variable("cube")  # the two sums in a Program's `arithmetic`
+VECTOR_CYCLES = variable("vector")
+
+Interpret = Callable[[Sequence[np.ndarray]], list[np.ndarray]]  # from operands to results
 
 
 def natural_pitch(columns: int, dtype: str) -> int:
@@ -52,14 +59,17 @@ class Instruction:
 
     @property
     def window(self) -> Window:
-        """The operand of a legal TLOAD or TSTORE that is in global memory."""
+        """The operand of a legal load or store that is in global memory."""
         [window] = (operand for operand in self.operands if isinstance(operand, Window))
         return window
 
 
 @dataclass(frozen=True)
 class Program:
-    """One kernel launch on `groups` core groups. Each runs `cube` once and `vector` twice."""
+    """One kernel launch on `groups` core groups. Each runs `cube` once and `vector` twice.
+
+    The last two fields tell of the kernel that it was compiled from, and no core runs them.
+    """
 
     name: str
     chip: Chip
@@ -70,6 +80,10 @@ class Program:
     workspace: Tensor  # each group has its own
     cube: Body
     vector: Body
+    # Scalar code that adds up the kernel's own arithmetic, in cycles at the peak rate of one core.
+    arithmetic: Body = ()
+    # Runs the kernel on Pallas's interpreter. The text form does not keep it.
+    interpret: Interpret | None = field(default=None, compare=False)
 
     @property
     def streams(self) -> dict[str, Body]:

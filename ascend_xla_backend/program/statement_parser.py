@@ -27,7 +27,9 @@ INDEX = rf"-?{_TERM}(?:[+-]{_TERM})*"
 _MATRIX = rf"({DTYPE}) ({COUNT})x({COUNT})/({COUNT})"
 _TILE = re.compile(rf"({'|'.join(BUFFERS)})\[({COUNT}) {_MATRIX}(T?)\]", re.ASCII)
 _WINDOW = re.compile(
-    rf"@({NAME})\[({INDEX}) {_MATRIX}(?: rows<=({INDEX}))?(?: columns<=({INDEX}))?\]", re.ASCII
+    rf"@({NAME})\[({INDEX}) {_MATRIX}(?: rows<=({INDEX}))?(?: columns<=({INDEX}))?"
+    rf"((?: margin={INDEX})*)\]",
+    re.ASCII,
 )
 _OPERANDS = r"(.*[^:])"
 _NOTHING = "(?!)"
@@ -207,7 +209,10 @@ class StatementParser(ABC, Generic[M]):
         offset = parse_index(match[2])
         rows, columns, stride = (int(match[n]) for n in (4, 5, 6))
         valid_rows, valid_columns = (parse_index(match[n]) if match[n] else None for n in (7, 8))
-        return Window(tensor, match[3], offset, rows, columns, stride, valid_rows, valid_columns)
+        margins = tuple(map(parse_index, match[9].split(" margin=")[1:]))
+        return Window(
+            tensor, match[3], offset, rows, columns, stride, valid_rows, valid_columns, margins
+        )
 
 
 def _holds_floats(operand: Operand) -> bool:

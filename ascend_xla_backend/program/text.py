@@ -12,7 +12,7 @@ from ascend_xla_backend.program.memory import Tensor, Tile, Window
 if TYPE_CHECKING:
     from ascend_xla_backend.program.program import Instruction, Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds instructions, types, margins and the arithmetic to format 1
 DATA_LINE_BYTES = 72
 
 
@@ -33,6 +33,8 @@ def format_program(program: Program) -> str:
     ]
     for name, body in program.streams.items():
         lines += ["", f"{name}:", *format_body(body, format_instruction)]
+    if program.arithmetic:
+        lines += ["", "arithmetic:", *format_body(program.arithmetic, format_instruction)]
     lines += ["", f"constants {data.size}:"]
     for start in range(0, data.size, DATA_LINE_BYTES):  # rows of zeros are left out
         if (row := data[start : start + DATA_LINE_BYTES]).any():
@@ -80,6 +82,7 @@ def format_operand(operand: object) -> str:
         limits = "".join(
             f" {axis}<={valid}" for axis, valid in extents.items() if valid is not None
         )
+        limits += "".join(f" margin={margin}" for margin in operand.margins)
         size = f"{operand.rows}x{operand.columns}/{operand.stride}"
         return f"@{operand.tensor.name}[{operand.offset} {operand.dtype} {size}{limits}]"
     return str(operand)

@@ -26,7 +26,7 @@ def dtype_name(dtype: np.dtype) -> str:
 
 def held_as(dtype: str) -> str:
     """The type of the tiles that hold `dtype`: float32 for booleans, and 16 bits for uint16."""
-    return {"bool": "f32", "u16": "bf16"}.get(dtype, dtype)
+    return {"bool": "f32", "u16": "i16"}.get(dtype, dtype)
 
 
 def tile_shape(shape: tuple[int, ...]) -> Shape:

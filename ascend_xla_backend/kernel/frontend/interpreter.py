@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from ascend_xla_backend import jax_internals
+from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import Function, JaxprLike
@@ -46,6 +47,7 @@ class Context:
     """What a rule is given besides its operands: the builder, the grid and its own equation."""
 
     builder: Builder
+    chip: Chip
     grid: tuple[GridAxis, ...] = ()
     current: JaxprEqn | None = None
     follows_source: bool = True  # false inside a decomposition, which keeps its caller's line

@@ -7,15 +7,20 @@ steps revisit simply accumulates in place.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
+import jax
 import numpy as np
+from jax import Array
 
 from ascend_xla_backend import jax_internals
+from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_internals import BlockMapping, GridMapping
 from ascend_xla_backend.jax_types import Params, Shaped
+from ascend_xla_backend.kernel.frontend.arithmetic import separate_arithmetic
 from ascend_xla_backend.kernel.frontend.block_specs import BlockCopy, locate_block
-from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name, held_as
+from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.kernel.frontend.grid import blocks_to_copy, parallel_axes, scalars_written
 from ascend_xla_backend.kernel.frontend.interpreter import Context, GridAxis
 from ascend_xla_backend.kernel.frontend.refs import Ref
@@ -25,12 +30,13 @@ from ascend_xla_backend.kernel.ir.kernels import KernelInterface, ParallelAxis, 
 from ascend_xla_backend.program.control import For, Let
 from ascend_xla_backend.program.memory import Role, Tensor
 from ascend_xla_backend.program.scalars import AffineExpr, Index, variable
+from ascend_xla_backend.program.storage import from_stored, stored_type, to_stored
 
 DEFAULT_BUFFERS = 2  # as in Pallas's own pipeline
 PIN_SCRATCH = {"ascend_scratch": "UB"}  # as a pallas_call's metadata
 
 
-def translate(avals: Sequence[Shaped], params: Params) -> TileKernel:
+def translate(avals: Sequence[Shaped], params: Params, chip: Chip) -> TileKernel:
     """Builds a pallas_call's tile IR.
 
     `avals` are the call's operands: dynamic grid extents, prefetched scalars, and then inputs.
@@ -38,12 +44,12 @@ def translate(avals: Sequence[Shaped], params: Params) -> TileKernel:
     builder = Builder()
     builder.source = source = jax_internals.source_of_kernel(params["jaxpr"])
     try:
-        return _translate(builder, avals, params)
+        return separate_arithmetic(_translate(builder, avals, params, chip))
     except AscendError as error:  # one about the call as a whole points at the kernel's definition
         raise AscendError(error.problem, error.source or source, fix=error.fix) from None
 
 
-def _translate(builder: Builder, avals: Sequence[Shaped], params: Params) -> TileKernel:
+def _translate(builder: Builder, avals: Sequence[Shaped], params: Params, chip: Chip) -> TileKernel:
     if params.get("mesh") is not None:
         raise AscendError("kernels over a core mesh are not supported.", fix="Use a grid.")
     mapping = params["grid_mapping"]
@@ -59,7 +65,9 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params) -> Til
     counters = [variable(f"grid{axis}") for axis in range(len(extents))]
     positions: list[Index] = [0 if n == 1 else i for i, n in zip(counters, extents, strict=True)]
     visible = (axis for axis in range(len(extents)) if axis not in mapping.vmapped_dims)
-    context = Context(builder, tuple(GridAxis(positions[axis], extents[axis]) for axis in visible))
+    context = Context(
+        builder, chip, tuple(GridAxis(positions[axis], extents[axis]) for axis in visible)
+    )
     parallel = [axis for axis in parallel_axes(params) if extents[axis] != 1]
     loops = [axis for axis, extent in enumerate(extents) if extent != 1 and axis not in parallel]
     arrays = list(zip(operands[first_input:] + results, mapping.block_mappings, strict=True))
@@ -97,6 +105,7 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params) -> Til
         kernel_name(params),
         tuple(ref.tensor for ref in operands),
         tuple(ref.tensor for ref in results),
+        interpret=partial(_interpret, avals, params),
     )
     lets = tuple(statement for statement in prologue if isinstance(statement, Let))
     assert lets == prologue, "an extent is read by the scalar unit"
@@ -107,6 +116,18 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params) -> Til
         builder.region(job),
         _buffers(mapping),
     )
+
+
+def _interpret(
+    avals: Sequence[Shaped], params: Params, operands: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Runs a call on Pallas's interpreter. The arrays are in the types that its Program has."""
+
+    def run(stored: Sequence[Array]) -> list[Array]:
+        arrays = list(map(from_stored, stored, avals))
+        return list(map(to_stored, jax_internals.interpret_pallas_call(arrays, params)))
+
+    return list(map(np.asarray, jax.jit(run)(operands)))
 
 
 def _buffers(mapping: GridMapping) -> int:
@@ -140,10 +161,10 @@ def _arrays(avals: Sequence[Shaped], params: Params) -> tuple[list[Ref], list[Re
         while name in taken:
             name += "_"
         taken.add(name)
-        stored = "i8" if dtype == "bool" else held_as(dtype)
+        stored, shape = stored_type(aval)
         role: Role = "input" if number < len(avals) else "output"
         data = aval if isinstance(aval, np.ndarray) and dtype == "i32" else None
-        return Ref.of(Tensor(name, role, stored, tuple(aval.shape), data), dtype)
+        return Ref.of(Tensor(name, role, stored, shape, data), dtype)
 
     arrays = [array(number, aval) for number, aval in enumerate([*avals, *params["out_avals"]])]
     operands = arrays[: len(avals)]

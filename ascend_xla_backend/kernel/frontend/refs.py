@@ -10,6 +10,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Op, Value
+from ascend_xla_backend.program.dtypes import signless
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.scalars import Index
 
@@ -48,7 +49,7 @@ class Ref:
     def of(cls, tensor: Tensor, dtype: str, shape: Sequence[int] | None = None) -> "Ref":
         shape = tensor.shape if shape is None else shape
         axes = (Axis(size, prod(shape[axis + 1 :])) for axis, size in enumerate(shape))
-        return cls(tensor, dtype, tensor.dtype, 0, tuple(axes))
+        return cls(tensor, dtype, signless(tensor.dtype), 0, tuple(axes))
 
     @classmethod
     def scratch(cls, shape: tuple[int, ...], dtype: str) -> "Ref":
@@ -114,7 +115,7 @@ class Ref:
             if 0 in self.shape:
                 return 0
             view = self.select(builder, index)
-            if not self.axes and self.tensor.read_only and self.dtype != "u16":
+            if not self.axes and self.tensor.read_only:
                 return builder.let("load", view._window(builder))
             return builder.convert(view._load_tile(builder), held_as(self.dtype))
 

@@ -24,7 +24,7 @@ from ascend_xla_backend.kernel.ir.operations import (
 )
 from ascend_xla_backend.program import scalars
 from ascend_xla_backend.program.control import Body, Let, M, Statement
-from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY, size_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.scalars import (
     INTEGER_OPERATIONS,
@@ -151,6 +151,12 @@ class Builder(ScalarBuilder[Op]):
     def store(self, window: Window, x: Op) -> None:
         self.emit(Kind.STORE, [window, x], x.shape, x.dtype)
 
+    def store_add(self, window: Window, x: Op) -> None:
+        self.emit(Kind.STORE_ADD, [window, x], x.shape, x.dtype)
+
+    def print(self, header: Window, record: Window) -> None:
+        self.emit(Kind.PRINT, [header, record], record.shape, record.dtype)
+
     def constant(self, values: np.ndarray, dtype: str) -> Op:
         rows, columns = values.shape
         elements = Elements(values.astype(NUMPY[dtype]))
@@ -174,6 +180,30 @@ class Builder(ScalarBuilder[Op]):
     def transpose(self, x: Op) -> Op:
         rows, columns = x.shape
         return self.emit(Kind.TRANSPOSE, [x], (columns, rows), x.dtype)
+
+    def reshape(self, x: Op, shape: Shape) -> Op:
+        """A view of `x` in another shape. In both, rows must be whole 32-byte blocks."""
+        return x if x.shape == shape else self.emit(Kind.RESHAPE, [x], shape, x.dtype)
+
+    def bitcast(self, x: Op, dtype: str) -> Op:
+        """The bytes of each row, read as another type."""
+        rows, columns = x.shape
+        shape = rows, columns * size_of(x.dtype) // size_of(dtype)
+        return x if x.dtype == dtype else self.emit(Kind.BITCAST, [x], shape, dtype)
+
+    def unpack(self, x: Op) -> Op:
+        rows, columns = x.shape
+        return self.emit(Kind.UNPACK, [x], (rows, 2 * columns), "f16")
+
+    def pack(self, x: Op) -> Op:
+        rows, columns = x.shape
+        return self.emit(Kind.PACK, [x], (rows, columns // 2), "i8")
+
+    def gather(self, table: Op, positions: Op) -> Op:
+        return self.emit(Kind.GATHER, [table, positions], positions.shape, table.dtype)
+
+    def scatter(self, values: Op, positions: Op, shape: Shape) -> Op:
+        return self.emit(Kind.SCATTER, [values, positions], shape, values.dtype)
 
     def slice(self, x: Op, row: int, column: int, rows: int, columns: int) -> Op:
         if (rows, columns) == x.shape:

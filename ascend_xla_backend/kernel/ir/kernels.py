@@ -7,6 +7,7 @@ from ascend_xla_backend.kernel.ir.machine import MachineOp
 from ascend_xla_backend.kernel.ir.operations import Op
 from ascend_xla_backend.program.control import Body, Let
 from ascend_xla_backend.program.memory import Tensor
+from ascend_xla_backend.program.program import Interpret
 from ascend_xla_backend.program.scalars import AffineExpr, Index
 
 
@@ -24,6 +25,8 @@ class KernelInterface:
     name: str
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
+    arithmetic: Body = ()  # these two pass on to the Program
+    interpret: Interpret | None = None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class CubeCall:
     waits: bool = False  # whether the cube first waits for the vector cores' signal
     signals: bool = False  # whether the cube signals when it is done
     source: Source | None = None
+    scale: float | None = None  # by which the Fixpipe multiplies the result
 
     @property
     def gemm(self) -> Gemm:

@@ -25,6 +25,8 @@ class Kind(StrEnum):
     # Transfers to and from global memory, and to the scalar unit.
     LOAD = auto()
     STORE = auto()
+    STORE_ADD = auto()  # an atomic addition
+    PRINT = auto()  # reads how to format a line, and its values
     EXTRACT = auto()  # sets a variable from a 1x1 tile
     # New tiles.
     CONSTANT = auto()
@@ -41,6 +43,7 @@ class Kind(StrEnum):
     XOR = auto()
     SHL = auto()
     SHR = auto()
+    SHR_LOGICAL = auto()
     REM = auto()
     EQ = auto()  # a comparison gives a mask: a float32 tile of 0 and 1
     NE = auto()
@@ -52,6 +55,7 @@ class Kind(StrEnum):
     LOG = auto()
     SQRT = auto()
     CONVERT = auto()
+    UNSIGNED = auto()  # the float16 value of a byte that has no sign
     FLOOR = auto()
     CEIL = auto()
     ROUND = auto()
@@ -61,6 +65,15 @@ class Kind(StrEnum):
     RESHAPE = auto()
     SLICE = auto()
     CONCAT = auto()
+    # These take each run of columns to a run of another length.
+    BITCAST = auto()
+    UNPACK = auto()  # from a byte to the float16 values of its two signed halves
+    PACK = auto()
+    REPEAT = auto()  # repeats each column
+    STRIDE = auto()  # keeps every second or fourth column, from the corner on
+    # A position in these is an element's row times its tile's natural pitch, plus its column.
+    GATHER = auto()  # from a table and positions
+    SCATTER = auto()  # from values and positions. The rest of its result is zero
     SUM = auto()
     AMAX = auto()
     # The cube's work: a sum of products, one for each pair of factors, cast to the result's type.
@@ -76,16 +89,21 @@ class Kind(StrEnum):
 
 # Signatures, type rules and passes go by these sets, so a new kind must join those that it fits.
 BINARY = frozenset({Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.MAX, Kind.MIN})
-INTEGER_ONLY = frozenset({Kind.AND, Kind.OR, Kind.XOR, Kind.SHL, Kind.SHR, Kind.REM})
+SHIFTS = frozenset({Kind.SHL, Kind.SHR, Kind.SHR_LOGICAL})
+INTEGER_ONLY = frozenset({Kind.AND, Kind.OR, Kind.XOR, Kind.REM}) | SHIFTS
 COMPARISONS = frozenset({Kind.EQ, Kind.NE, Kind.LT, Kind.LE})
-UNARY = frozenset(
-    {Kind.ABS, Kind.EXP, Kind.LOG, Kind.SQRT, Kind.CONVERT, Kind.FLOOR, Kind.CEIL, Kind.ROUND}
+ROUNDINGS = frozenset({Kind.FLOOR, Kind.CEIL, Kind.ROUND})
+UNARY = (
+    frozenset({Kind.ABS, Kind.EXP, Kind.LOG, Kind.SQRT, Kind.CONVERT, Kind.UNSIGNED}) | ROUNDINGS
 )
 ELEMENTWISE = BINARY | INTEGER_ONLY | COMPARISONS | UNARY | {Kind.SELECT, Kind.BROADCAST}
 REDUCTIONS = frozenset({Kind.SUM, Kind.AMAX})
-VIEWS = frozenset({Kind.SLICE, Kind.RESHAPE})  # these need no instruction
-WRITES = frozenset({Kind.STORE, Kind.STORE_MATMUL, Kind.GEMM})  # to their first operand
-EFFECTS = WRITES | {Kind.EXTRACT, Kind.BARRIER}  # these produce no tile
+RESIZING = frozenset({Kind.BITCAST, Kind.UNPACK, Kind.PACK, Kind.REPEAT, Kind.STRIDE})
+VIEWS = frozenset({Kind.SLICE, Kind.RESHAPE, Kind.BITCAST})  # these need no instruction
+WRITES = frozenset(
+    {Kind.STORE, Kind.STORE_ADD, Kind.STORE_MATMUL, Kind.GEMM}
+)  # to their first operand
+EFFECTS = WRITES | {Kind.EXTRACT, Kind.PRINT, Kind.BARRIER}  # these produce no tile
 
 
 @dataclass(frozen=True)
@@ -115,6 +133,14 @@ class Transposed:
     """For each factor of a gemm, whether it is stored transposed."""
 
     flags: tuple[bool, ...]
+    scale: float | None = None  # as in `Scale`
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The factor by which the Fixpipe multiplies a matmul's sum, before it rounds and saturates."""
+
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -126,7 +152,7 @@ class Pto:
     pitch: int | None = None  # of its result's rows, if they are padded more than they must be
 
 
-Attribute = Along | Corner | Elements | Transposed | Pto
+Attribute = Along | Corner | Elements | Transposed | Scale | Pto
 
 
 class OperandType(StrEnum):
@@ -146,6 +172,7 @@ class OpSignature:
     fixed: tuple[OperandType, ...] = ()
     repeated: tuple[OperandType, ...] = ()
     attribute: type[Attribute] | None = None
+    is_attribute_optional: bool = False
 
 
 _TILE = (OperandType.TILE,)
@@ -155,17 +182,21 @@ _WINDOW = (OperandType.WINDOW,)
 OP_SIGNATURES: dict[Kind, OpSignature] = {
     Kind.LOAD: OpSignature(_WINDOW),
     Kind.STORE: OpSignature(_WINDOW + _TILE),
+    Kind.STORE_ADD: OpSignature(_WINDOW + _TILE),
+    Kind.PRINT: OpSignature(2 * _WINDOW),
     Kind.EXTRACT: OpSignature((OperandType.VARIABLE, OperandType.TILE)),
     Kind.CONSTANT: OpSignature(attribute=Elements),
     Kind.FILL: OpSignature((OperandType.SCALAR,)),
     **dict.fromkeys(BINARY | INTEGER_ONLY | COMPARISONS, OpSignature(2 * _VALUE)),
     Kind.SELECT: OpSignature(3 * _VALUE),
     **dict.fromkeys(UNARY | {Kind.BROADCAST, Kind.TRANSPOSE, Kind.RESHAPE}, OpSignature(_TILE)),
-    Kind.SLICE: OpSignature(_TILE, attribute=Corner),
+    **dict.fromkeys(RESIZING - {Kind.STRIDE}, OpSignature(_TILE)),
+    **dict.fromkeys((Kind.SLICE, Kind.STRIDE), OpSignature(_TILE, attribute=Corner)),
+    **dict.fromkeys((Kind.GATHER, Kind.SCATTER), OpSignature(2 * _TILE)),
     Kind.CONCAT: OpSignature(repeated=_TILE, attribute=Along),
     **dict.fromkeys(REDUCTIONS, OpSignature(_TILE, attribute=Along)),
-    Kind.MATMUL: OpSignature(repeated=2 * _TILE),
-    Kind.STORE_MATMUL: OpSignature(_WINDOW, repeated=2 * _TILE),
+    Kind.MATMUL: OpSignature((), 2 * _TILE, Scale, is_attribute_optional=True),
+    Kind.STORE_MATMUL: OpSignature(_WINDOW, 2 * _TILE, Scale, is_attribute_optional=True),
     Kind.GEMM: OpSignature(_WINDOW, repeated=2 * _WINDOW, attribute=Transposed),
     Kind.BARRIER: OpSignature(),
     Kind.PTO: OpSignature(repeated=_VALUE, attribute=Pto),
@@ -263,6 +294,13 @@ class Op:
     def transposed(self) -> tuple[bool, ...]:
         assert isinstance(self.attribute, Transposed), self
         return self.attribute.flags
+
+    @property
+    def scale(self) -> float | None:
+        """The factor by which a matmul's or a gemm's sum is scaled, if it is."""
+        if isinstance(self.attribute, Transposed):
+            return self.attribute.scale
+        return self.attribute.factor if isinstance(self.attribute, Scale) else None
 
     @property
     def pto(self) -> Pto:

@@ -33,6 +33,7 @@ from ascend_xla_backend.kernel.ir.operations import (
     Op,
     Operand,
     Pto,
+    Scale,
     Shape,
     Transposed,
     barrier,
@@ -181,7 +182,7 @@ class _MachineParser(_KernelParser[MachineOp]):
         transposed = _transposed(attributes, len(windows) - 1)
         waits = "waits" in attributes
         signals = "signals" in attributes
-        return CubeCall(kind, windows, transposed, waits, signals, source)
+        return CubeCall(kind, windows, transposed, waits, signals, source, _scale(attributes))
 
 
 def _words(operands: str | None) -> list[str]:
@@ -216,12 +217,21 @@ def _attribute(op: Op, name: str, given: Mapping[str, str]) -> Attribute | None:
     if wanted is Elements:
         return Elements(_elements(given.get("elements", ""), op.dtype, op.shape))
     if wanted is Transposed:
-        return Transposed(_transposed(given, len(op.operands) - 1))
+        return Transposed(_transposed(given, len(op.operands) - 1), _scale(given))
+    if wanted is Scale and (factor := _scale(given)) is not None:
+        return Scale(factor)
     if wanted is Pto:
         return Pto(name, given.get("mode"), whole("pitch") if "pitch" in given else None)
     if given:
         raise AscendError(f"`{name}` takes no attribute.")
     return None
+
+
+def _scale(given: Mapping[str, str]) -> float | None:
+    try:
+        return float(given["scale"]) if "scale" in given else None
+    except ValueError:
+        raise AscendError("`scale` needs a number.") from None
 
 
 def _transposed(given: Mapping[str, str], factors: int) -> tuple[bool, ...]:

@@ -116,8 +116,8 @@ class Printer:
         if isinstance(statement, Instruction):
             return f"{statement.name} {operands}"
         if isinstance(statement, CubeCall):
-            return _line(statement.kind, operands, _call_attributes(statement))
-        text = _line(statement.name, operands, _op_attributes(statement))
+            return _line(statement.kind, operands, _call_attributes(statement) + _scale(statement))
+        text = _line(statement.name, operands, _op_attributes(statement) + _scale(statement))
         if statement.kind in EFFECTS:
             return text
         rows, columns = statement.shape
@@ -139,6 +139,10 @@ class Printer:
 def _line(name: str, operands: str, attributes: list[str]) -> str:
     text = f"{name} {operands}".rstrip()
     return f"{text} {{{' '.join(attributes)}}}" if attributes else text
+
+
+def _scale(statement: Op | CubeCall) -> list[str]:
+    return [] if statement.scale is None else [f"scale={statement.scale}"]
 
 
 def _op_attributes(op: Op) -> list[str]:

@@ -17,6 +17,7 @@ from ascend_xla_backend.kernel.ir.operations import (
     Value,
     broadcast_shape,
 )
+from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.instructions import INSTRUCTIONS
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.scalars import Scalar, Variable
@@ -28,7 +29,13 @@ _CLASSES: dict[OperandType, type | UnionType] = {
     OperandType.WINDOW: Window,
     OperandType.VARIABLE: Variable,
 }
-_CHANGE_THE_DTYPE = COMPARISONS | {Kind.CONVERT, Kind.MATMUL, Kind.STORE_MATMUL, Kind.PTO}
+_CHANGE_THE_DTYPE = COMPARISONS | {Kind.CONVERT, Kind.BITCAST, Kind.MATMUL, Kind.STORE_MATMUL}
+# The types of the result and of the operand, where a kind fixes them.
+_FIXED_DTYPES = {
+    Kind.UNSIGNED: ("f16", "i8"),
+    Kind.UNPACK: ("f16", "i8"),
+    Kind.PACK: ("i8", "f16"),
+}
 
 
 def type_fault(op: Op) -> str | None:
@@ -53,7 +60,8 @@ def _signature_fault(op: Op) -> str | None:
     classes = map(_CLASSES.__getitem__, wanted)
     if len(wanted) != len(op.operands) or not all(map(isinstance, op.operands, classes)):
         return f"its operands should be ({', '.join(wanted)})."
-    if not isinstance(op.attribute, signature.attribute or type(None)):
+    is_left_out = op.attribute is None and signature.is_attribute_optional
+    if not (is_left_out or isinstance(op.attribute, signature.attribute or type(None))):
         name = signature.attribute.__name__ if signature.attribute else "absent"
         return f"its attribute should be {name}."
     if isinstance(op.attribute, Along) and op.axis not in (0, 1):
@@ -90,7 +98,7 @@ def _has_right_shape(op: Op) -> bool:
     match op.kind:
         case Kind.LOAD:
             return op.window.shape == op.shape
-        case Kind.STORE:
+        case Kind.STORE | Kind.STORE_ADD:
             return op.window.shape == op.input.shape == op.shape
         case Kind.EXTRACT:
             return op.input.shape == (1, 1)
@@ -100,6 +108,21 @@ def _has_right_shape(op: Op) -> bool:
             return op.input.shape == (columns, rows)
         case Kind.RESHAPE:
             return prod(op.input.shape) == rows * columns
+        case Kind.BITCAST:
+            row_bytes = op.input.shape[1] * size_of(op.input.dtype)
+            return (op.input.shape[0], row_bytes) == (rows, columns * size_of(op.dtype))
+        case Kind.UNPACK:
+            return op.shape == (op.input.shape[0], 2 * op.input.shape[1])
+        case Kind.PACK:
+            return op.input.shape == (rows, 2 * columns)
+        case Kind.REPEAT:
+            return op.input.shape[0] == rows and columns % op.input.shape[1] == 0
+        case Kind.STRIDE:
+            return op.input.shape in ((rows, 2 * columns), (rows, 4 * columns))
+        case Kind.GATHER:
+            return op.input.shape == op.shape
+        case Kind.SCATTER:
+            return shapes[0] == shapes[1]
         case Kind.SLICE:
             axes = zip(op.corner, op.shape, op.input.shape, strict=True)
             return all(0 <= start <= whole - size for start, size, whole in axes)
@@ -112,19 +135,27 @@ def _has_right_shape(op: Op) -> bool:
         case Kind.SUM | Kind.AMAX:
             across = 1 - op.axis
             return op.shape[op.axis] == 1 and op.shape[across] == op.input.shape[across]
-    return True  # an instruction's shapes are checked in the Program, once it has addresses
+    # An instruction's shapes are checked in the Program, once it has addresses.
+    return op.kind in (Kind.PTO, Kind.FILL, Kind.PRINT, Kind.BARRIER, Kind.SCRATCH)
 
 
 def _dtype_fault(op: Op) -> str | None:
     if op.kind is Kind.PTO:
         return _instruction_fault(op)
+    if op.kind in _FIXED_DTYPES:
+        result, operand = wanted = _FIXED_DTYPES[op.kind]
+        return None if (op.dtype, op.input.dtype) == wanted else f"it takes {operand} to {result}."
     tiles = op.tiles
+    if op.kind in (Kind.GATHER, Kind.SCATTER):
+        *tiles, positions = tiles
+        if positions.dtype != "i32":
+            return "positions are i32."
     if op.kind is Kind.SELECT:  # the mask has a type of its own
         tiles = [x for x in op.operands[1:] if isinstance(x, Op)]
     dtypes = {x.dtype for x in tiles}
     if op.kind not in _CHANGE_THE_DTYPE:
         dtypes.add(op.dtype)
-    if op.kind in (Kind.LOAD, Kind.STORE):
+    if op.kind in (Kind.LOAD, Kind.STORE, Kind.STORE_ADD):
         dtypes.add(op.window.dtype)
     if len(dtypes) > 1 and op.kind not in (Kind.MATMUL, Kind.STORE_MATMUL):
         return f"it mixes {' and '.join(sorted(dtypes))}."

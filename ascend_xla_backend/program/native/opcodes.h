@@ -11,8 +11,10 @@ enum class Opcode {
   kJump, kJumpUnless, kLoad, kCopy, kMul, kDiv, kRem, kMin, kMax, kAnd, kOr, kXor, kShl, kShr, kEq,
   kNe, kLt, kLe, kSelect, kFadd, kFsub, kFmul, kFdiv, kFmin, kFmax, kFeq, kFne, kFlt, kFle, kFcopy,
   kFselect, kFloat, kInt, kGetvalue, kSetFlag, kWaitFlag, kPipeBarrier, kSignalCore, kWaitCore,
-  kTload, kTstore, kTextract, kTmov, kTtrans, kTcvt, kTmatmul, kTmatmulAcc, kTexp, kTlog, kTsqrt,
-  kTabs, kTadd, kTsub, kTmul, kTdiv, kTmax, kTmin, kTcmps, kTsel, kTexpands, kTrowsum, kTrowmax,
+  kPrint, kTload, kTstore, kTstoreAdd, kTstoreScaled, kTextract, kTmov, kTtrans, kTcvt,
+  kTcvtUnsigned, kTcvtUnpack, kTcvtPack, kTgather, kTgatherPattern, kTscatter, kTsort32, kTmrgsort,
+  kTmatmul, kTmatmulAcc, kTexp, kTlog, kTsqrt, kTabs, kTadd, kTsub, kTmul, kTdiv, kTmax, kTmin,
+  kTand, kTor, kTcmps, kTsel, kTshls, kTshrs, kTshrsLogical, kTexpands, kTrowsum, kTrowmax,
   kTcolsum, kTcolmax,
 };
 
@@ -56,12 +58,23 @@ inline constexpr std::pair<std::string_view, Opcode> kOpcodeNames[] = {
   {"pipe_barrier", Opcode::kPipeBarrier},
   {"signal_core", Opcode::kSignalCore},
   {"wait_core", Opcode::kWaitCore},
+  {"PRINT", Opcode::kPrint},
   {"TLOAD", Opcode::kTload},
   {"TSTORE", Opcode::kTstore},
+  {"TSTORE_ADD", Opcode::kTstoreAdd},
+  {"TSTORE_SCALED", Opcode::kTstoreScaled},
   {"TEXTRACT", Opcode::kTextract},
   {"TMOV", Opcode::kTmov},
   {"TTRANS", Opcode::kTtrans},
   {"TCVT", Opcode::kTcvt},
+  {"TCVT_UNSIGNED", Opcode::kTcvtUnsigned},
+  {"TCVT_UNPACK", Opcode::kTcvtUnpack},
+  {"TCVT_PACK", Opcode::kTcvtPack},
+  {"TGATHER", Opcode::kTgather},
+  {"TGATHER_PATTERN", Opcode::kTgatherPattern},
+  {"TSCATTER", Opcode::kTscatter},
+  {"TSORT32", Opcode::kTsort32},
+  {"TMRGSORT", Opcode::kTmrgsort},
   {"TMATMUL", Opcode::kTmatmul},
   {"TMATMUL_ACC", Opcode::kTmatmulAcc},
   {"TEXP", Opcode::kTexp},
@@ -74,8 +87,13 @@ inline constexpr std::pair<std::string_view, Opcode> kOpcodeNames[] = {
   {"TDIV", Opcode::kTdiv},
   {"TMAX", Opcode::kTmax},
   {"TMIN", Opcode::kTmin},
+  {"TAND", Opcode::kTand},
+  {"TOR", Opcode::kTor},
   {"TCMPS", Opcode::kTcmps},
   {"TSEL", Opcode::kTsel},
+  {"TSHLS", Opcode::kTshls},
+  {"TSHRS", Opcode::kTshrs},
+  {"TSHRS_LOGICAL", Opcode::kTshrsLogical},
   {"TEXPANDS", Opcode::kTexpands},
   {"TROWSUM", Opcode::kTrowsum},
   {"TROWMAX", Opcode::kTrowmax},
@@ -87,13 +105,17 @@ inline constexpr std::pair<std::string_view, Opcode> kOpcodeNames[] = {
   {"TMAXS", Opcode::kTmax},
   {"TMINS", Opcode::kTmin},
   {"TROWEXPANDADD", Opcode::kTadd},
-  {"TROWEXPANDSUB", Opcode::kTsub},
-  {"TROWEXPANDMUL", Opcode::kTmul},
-  {"TROWEXPANDDIV", Opcode::kTdiv},
   {"TCOLEXPANDADD", Opcode::kTadd},
+  {"TROWEXPANDSUB", Opcode::kTsub},
   {"TCOLEXPANDSUB", Opcode::kTsub},
+  {"TROWEXPANDMUL", Opcode::kTmul},
   {"TCOLEXPANDMUL", Opcode::kTmul},
+  {"TROWEXPANDDIV", Opcode::kTdiv},
   {"TCOLEXPANDDIV", Opcode::kTdiv},
+  {"TROWEXPANDMAX", Opcode::kTmax},
+  {"TCOLEXPANDMAX", Opcode::kTmax},
+  {"TROWEXPANDMIN", Opcode::kTmin},
+  {"TCOLEXPANDMIN", Opcode::kTmin},
   {"TROWEXPAND", Opcode::kTexpands},
   {"TCOLEXPAND", Opcode::kTexpands},
 };
@@ -111,12 +133,12 @@ inline constexpr bool IsSynchronisation(Opcode opcode) {
 }
 
 inline constexpr bool IsTileInstruction(Opcode opcode) {
-  return Opcode::kTload <= opcode && opcode <= Opcode::kTcolmax;
+  return Opcode::kPrint <= opcode && opcode <= Opcode::kTcolmax;
 }
 
 enum class Word {
   kS, kMte2, kMte1, kM, kFix, kMte3, kV, kAll, kEq, kNe, kLt, kLe, kGt, kGe, kRint, kTrunc, kFloor,
-  kCeil,
+  kCeil, kP0101, kP1010, kP0001, kP0010, kP0100, kP1000,
 };
 
 inline constexpr std::pair<std::string_view, Word> kWordNames[] = {
@@ -138,10 +160,16 @@ inline constexpr std::pair<std::string_view, Word> kWordNames[] = {
   {"TRUNC", Word::kTrunc},
   {"FLOOR", Word::kFloor},
   {"CEIL", Word::kCeil},
+  {"P0101", Word::kP0101},
+  {"P1010", Word::kP1010},
+  {"P0001", Word::kP0001},
+  {"P0010", Word::kP0010},
+  {"P0100", Word::kP0100},
+  {"P1000", Word::kP1000},
 };
 
 enum class DType {
-  kF32, kF16, kBf16, kI32, kI8, kU8,
+  kF32, kF16, kBf16, kI32, kI8, kU8, kI16, kU16, kU32,
 };
 
 inline constexpr std::pair<std::string_view, DType> kDTypeNames[] = {
@@ -151,9 +179,12 @@ inline constexpr std::pair<std::string_view, DType> kDTypeNames[] = {
   {"i32", DType::kI32},
   {"i8", DType::kI8},
   {"u8", DType::kU8},
+  {"i16", DType::kI16},
+  {"u16", DType::kU16},
+  {"u32", DType::kU32},
 };
 
-inline constexpr int kDTypeBytes[] = {4, 2, 2, 4, 1, 1};
+inline constexpr int kDTypeBytes[] = {4, 2, 2, 4, 1, 1, 2, 2, 4};
 inline constexpr int kPipes = 7;  // the first words
 inline constexpr int kBuffers = 5;
 inline constexpr int kMaxOperands = 5;

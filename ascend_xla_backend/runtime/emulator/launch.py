@@ -18,8 +18,8 @@ from ascend_xla_backend.library import TARGET, load_library
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.storage import from_stored, to_stored
 
-_HELD_AS = {"bool": NUMPY["i8"], "uint16": NUMPY["bf16"]}  # the types that a Program has for these
 # XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
 _FAULT_TAG = "[ascend emulator] "
 _LEADING_ARRAYS = 2  # the seed and the constants come before a call's operands
@@ -45,13 +45,13 @@ class Emulator:
     def launch(
         self, program: Program, operands: Sequence[Array], result_types: Sequence[Shaped]
     ) -> Sequence[Array]:
-        return launch(program, operands, result_types, shuffle=self.shuffle)
+        results = launch(program, list(map(to_stored, operands)), shuffle=self.shuffle)
+        return list(map(from_stored, results, result_types))
 
 
 def launch(
     program: Program,
     operands: Sequence[ArrayLike],
-    result_types: Sequence[Shaped] | None = None,
     *,
     shuffle: int | Array | None = None,
     vector_bits: int = 512,
@@ -62,8 +62,7 @@ def launch(
     """
     load_library()
     words, strings = encode(program)
-    if not result_types:
-        result_types = [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results]
+    result_types = [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results]
     call = jax.ffi.ffi_call(
         TARGET,
         result_types,
@@ -93,10 +92,14 @@ def run(program: Program, *operands: ArrayLike, shuffle: int | None = None) -> l
     if len(operands) != len(program.operands):
         names = ", ".join(tensor.name for tensor in program.operands)
         raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
-    arrays = [jnp.asarray(x) for x in operands]
+    arrays = [to_stored(jnp.asarray(x)) for x in operands]
     for tensor, x in zip(program.operands, arrays, strict=True):
-        dtype = _HELD_AS.get(x.dtype.name, x.dtype)
-        if (x.shape, dtype) != (tensor.shape, NUMPY[tensor.dtype]):
+        # Format 1 declares a uint16 array as bf16.
+        is_right_type = x.dtype == NUMPY[tensor.dtype] or (x.dtype, tensor.dtype) == (
+            "uint16",
+            "bf16",
+        )
+        if x.shape != tensor.shape or not is_right_type:
             raise AscendError(
                 f"`{tensor.name}` must be {NUMPY[tensor.dtype]}{list(tensor.shape)}, "
                 f"not {x.dtype}{list(x.shape)}."

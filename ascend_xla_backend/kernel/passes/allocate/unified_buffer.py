@@ -115,7 +115,9 @@ class _Allocator:
 
     def _lower(self, op: Op, time: int) -> None:
         if op.kind is Kind.GEMM:
-            call = CubeCall(CallKind.GEMM, tuple(op.windows), op.transposed, source=op.source)
+            call = CubeCall(
+                CallKind.GEMM, tuple(op.windows), op.transposed, source=op.source, scale=op.scale
+            )
             self.body.append(call)
         elif op.kind is Kind.BARRIER:
             self.body.append(CubeCall(CallKind.BARRIER, source=op.source))
@@ -125,6 +127,10 @@ class _Allocator:
             self._concat(op)
         elif op.kind is Kind.STORE:
             self._move_out("TSTORE", op.window, op)
+        elif op.kind is Kind.STORE_ADD:
+            self._move_out("TSTORE_ADD", op.window, op)
+        elif op.kind is Kind.PRINT:
+            self._emit("PRINT", op, *op.windows)
         elif op.kind is Kind.EXTRACT:
             self._move_out("GETVALUE", op.target, op)
         elif op.kind not in VIEWS and op.opcode != "TEXPANDS":  # a fill waits until it is needed
@@ -191,7 +197,9 @@ class _Allocator:
         """An operand that is laid out as the result is, and that nothing else will read."""
         sources = [x.base for x in op.tiles]
         for x in op.tiles:
-            owner = x.input if x.kind is Kind.RESHAPE else x
+            owner = x
+            while owner.kind in (Kind.RESHAPE, Kind.BITCAST):
+                owner = owner.input
             is_alike = x.shape == op.shape and pitch_of(x) == pitch_of(op)
             if is_alike and len(self.uses[owner]) == sources.count(owner) == 1:
                 return owner
@@ -203,7 +211,7 @@ class _Allocator:
     def _tile(self, x: Op) -> Tile:
         if x.kind is Kind.SLICE:
             return _part(self._tile(x.input), x.corner, x.shape)
-        address = self._tile(x.input).address if x.kind is Kind.RESHAPE else self.addresses[x]
+        address = self._tile(x.input).address if x.kind in VIEWS else self.addresses[x]
         return Tile("UB", address, x.dtype, *x.shape, pitch_of(x))
 
     # Space

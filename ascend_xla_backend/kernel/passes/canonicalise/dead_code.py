@@ -1,6 +1,7 @@
 """Dead code elimination and dead store elimination."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
 from ascend_xla_backend.kernel.ir.operations import EFFECTS, Kind, Op, operations
@@ -21,9 +22,12 @@ from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.scalars import name_of
 
 
-def remove_dead_code(body: Body[M]) -> Body[M]:
-    """Removes the tiles, variables and control flow that no effect depends on, in any dialect."""
-    live: set[Op | str] = set()
+def remove_dead_code(body: Body[M], outputs: Iterable[str] = ()) -> Body[M]:
+    """Removes the tiles, variables and control flow that no effect depends on, in any dialect.
+
+    The variables named in `outputs` count as effects.
+    """
+    live: set[Op | str] = set(outputs)
     while True:  # a loop can read a variable above the line that sets it
         known = len(live)
         kept = _keep_live(body, live)
@@ -58,10 +62,7 @@ def _is_needed(statement: Statement[Leaf], live: set[Op | str]) -> bool:
 
 def remove_dead_stores(body: Body[Op]) -> Body[Op]:
     """Removes stores that are overwritten unread, and stores to scratch that nothing loads."""
-    loaded = {op.window.tensor for op in operations(body, Kind.LOAD)}
-    for statement in walk(body):
-        if isinstance(statement, Let):
-            loaded.update(x.tensor for x in statement.operands if isinstance(x, Window))
+    loaded = _tensors_read(body)
 
     def remove_from(block: BasicBlock[Op]) -> Body[Op]:
         kept = []
@@ -80,4 +81,14 @@ def remove_dead_stores(body: Body[Op]) -> Body[Op]:
             kept.append(statement)
         return tuple(reversed(kept))
 
-    return remove_dead_code(map_fenced_blocks(body, remove_from))
+    body = remove_dead_code(map_fenced_blocks(body, remove_from))
+    # A removed store may have been all that needed another array.
+    unread = loaded - _tensors_read(body)
+    is_done = not any(op.window.tensor in unread for op in operations(body, Kind.STORE))
+    return body if is_done else remove_dead_stores(body)
+
+
+def _tensors_read(body: Body[Op]) -> set[Tensor]:
+    lets = (statement for statement in walk(body) if isinstance(statement, Let))
+    readers: list[Let | Op] = [*lets, *operations(body, Kind.LOAD, Kind.STORE_ADD, Kind.PRINT)]
+    return {x.tensor for reader in readers for x in reader.operands if isinstance(x, Window)}

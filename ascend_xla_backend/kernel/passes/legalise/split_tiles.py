@@ -19,7 +19,7 @@ MIN_WIDTH = 256  # global memory moves long rows fastest
 MAX_WIDTH = 2048  # a view may overhang its tile by a row, which must fit in the reserved bytes
 PIECES_AT_ONCE = 5
 
-_SPLIT = ELEMENTWISE | {Kind.LOAD, Kind.STORE, Kind.TRANSPOSE}
+_SPLIT = ELEMENTWISE | {Kind.LOAD, Kind.STORE, Kind.STORE_ADD, Kind.TRANSPOSE}
 
 
 def split_tiles(kernel: TileKernel, chip: Chip) -> TileKernel:
@@ -38,7 +38,7 @@ def _rule(elements: int, builder: Simplifier, op: Op) -> Op:
         rows, columns = _piece_shape(op.input.shape, elements)
         size = min(size[0], columns), min(size[1], rows)
     pieces = _pieces(op.shape, size, partial(_piece, builder, op))
-    if op.kind is Kind.STORE:
+    if op.written:
         return op
     return builder.concat([builder.concat(row, 1) for row in pieces], 0)
 

@@ -62,7 +62,8 @@ class _ListScheduler:
             self._add_dependences(statement)
             if statement.kind in EFFECTS:
                 pending.append(statement)
-            if statement.kind is Kind.EXTRACT:  # the scalar code after it may need its value
+            # The scalar code after an extract may need its value, and lines are printed in order.
+            if statement.kind in (Kind.EXTRACT, Kind.PRINT):
                 self._schedule(pending)
         self._schedule(pending)
         return tuple(self.ordered)

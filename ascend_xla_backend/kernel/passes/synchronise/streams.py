@@ -37,6 +37,8 @@ def synchronise(kernel: PlacedKernel, chip: Chip) -> Program:
         kernel.packed.workspace,
         _synchronise(kernel.cube, chip),
         _synchronise(kernel.vector, chip),
+        kernel.interface.arithmetic,
+        kernel.interface.interpret,
     )
 
 
