@@ -4,16 +4,19 @@ This follows the PTO headers, for tiles as the exporter declares them.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ascend_xla_backend.program.dtypes import ceil_div, size_of
 from ascend_xla_backend.program.instructions import DEFINITIONS, Expansion
+from ascend_xla_backend.program.limits import SORT_RUN
 from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Operand, Tile
 from ascend_xla_backend.timing.banks import Stream, conflict_share
 
 REPEAT_BYTES = 256
 REPEAT_BLOCKS = REPEAT_BYTES // BLOCK_BYTES
 MAX_FIELD = 255  # the most repeats in a strided instruction, and its longest stride in blocks
+_SPREAD_ROWS = 240  # a column too long for the headers' scratch is spread this much at a time
 # These float32 shapes are reduced block by block, which is much faster than repeat by repeat.
 _BLOCK_REDUCED = ((64, 128), (32, 256), (16, 512), (8, 1024))
 
@@ -66,6 +69,10 @@ def _stream(tile: Tile) -> Stream:
     return Stream(tile.address, _pitch_bytes(tile), width)
 
 
+def _pieces(count: int, most: int) -> list[int]:
+    return [min(most, count - start) for start in range(0, count, most)]
+
+
 # Three ways to cover a tile.
 
 
@@ -82,7 +89,8 @@ def _row_by_row(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
 def _strip_by_strip(operation: str, tile: Tile, conflicts: float = 0) -> Batches:
     """One instruction for each 256 bytes of columns, with a repeat for each row."""
     masked = bool(_row_bytes(tile) % REPEAT_BYTES)
-    yield Batch(operation, _row_repeats(tile), tile.rows, conflicts, masked)
+    for rows in _pieces(tile.rows, MAX_FIELD):
+        yield Batch(operation, _row_repeats(tile), rows, conflicts, masked)
 
 
 # The rules. Each takes its machine operation, and then the instruction's operands.
@@ -122,16 +130,22 @@ def _convert(operation: str, result: Tile, source: Tile, _: Operand) -> Batches:
     """Whole repeats go row by row, even in a dense tile, and what is left goes as one strip."""
     whole, rest = divmod(max(_row_bytes(result), _row_bytes(source)), REPEAT_BYTES)
     yield Batch(operation, result.rows * bool(whole), whole)
-    yield Batch(operation, bool(rest), result.rows, masked=True)
+    for rows in _pieces(result.rows, MAX_FIELD):
+        yield Batch(operation, bool(rest), rows, masked=True)
 
 
 def _with_column(operation: str, result: Tile, source: Tile, _: Tile) -> Batches:
     """Each value of the column is first spread over a block of the headers' scratch."""
-    yield Batch("spread", 1, ceil_div(result.rows, REPEAT_BLOCKS))
-    yield BARRIER
-    is_wide = _row_bytes(result) // REPEAT_BYTES > result.rows or not _can_stride(result, source)
     streams = [_stream(source), Stream(3 * 2**16, BLOCK_BYTES, 1)]
     conflicts = conflict_share(_stream(result), streams, result.rows)
+    if result.rows > MAX_FIELD:
+        for rows in _pieces(result.rows, _SPREAD_ROWS):
+            yield from (Batch("spread", 1, ceil_div(rows, REPEAT_BLOCKS)), BARRIER)
+            yield from _strip_by_strip(operation, replace(result, rows=rows), conflicts)
+            yield from [BARRIER] * (rows == _SPREAD_ROWS)
+        return
+    yield from (Batch("spread", 1, ceil_div(result.rows, REPEAT_BLOCKS)), BARRIER)
+    is_wide = _row_bytes(result) // REPEAT_BYTES > result.rows or not _can_stride(result, source)
     yield from (_row_by_row if is_wide else _strip_by_strip)(operation, result, conflicts)
 
 
@@ -202,6 +216,32 @@ def _select(operation: str, result: Tile, *_: Tile) -> Batches:
     yield Batch(operation, result.rows, _row_repeats(result), chained=True)
 
 
+def _gather(operation: str, result: Tile, *_: Tile) -> Batches:
+    """Each row's positions become byte offsets, which the gather must wait for."""
+    repeats = _row_repeats(result)
+    for _row in range(result.rows):
+        yield from (Batch("multiply_by_scalar", 1, repeats), BARRIER, Batch(operation, 1, repeats))
+
+
+def _gather_pattern(operation: str, _: Tile, source: Tile, __: Operand) -> Batches:
+    return _as_one_line(operation, source)
+
+
+def _scatter(operation: str, result: Tile, values: Tile, _: Tile) -> Batches:
+    """After a fill with zeros, the scalar unit reads each position and value, and writes one."""
+    yield from _fill(operation, result, 0)
+    yield from (BARRIER, Batch("scalar", 3 * values.rows * values.columns, 1))
+
+
+def _sort(operation: str, _: Tile, keys: Tile, __: Tile) -> Batches:
+    for repeats in _pieces(keys.columns // SORT_RUN, MAX_FIELD):
+        yield from (Batch(operation, 1, repeats), BARRIER)
+
+
+def _merge(operation: str, result: Tile, *_: Operand) -> Batches:
+    return _as_one_line(operation, result)
+
+
 _RULES: dict[Expansion, Callable[..., Batches]] = {
     Expansion.ELEMENTWISE: _elementwise,
     Expansion.DIVIDE_WITH_SCALAR: _divide_with_scalar,
@@ -217,4 +257,9 @@ _RULES: dict[Expansion, Callable[..., Batches]] = {
     Expansion.TRANSPOSE: _transpose,
     Expansion.COMPARE: _compare,
     Expansion.SELECT: _select,
+    Expansion.GATHER: _gather,
+    Expansion.GATHER_PATTERN: _gather_pattern,
+    Expansion.SCATTER: _scatter,
+    Expansion.SORT: _sort,
+    Expansion.MERGE: _merge,
 }

@@ -85,7 +85,11 @@ bool Core::Run(const Issued& issued) {
   }
   if (IsSynchronisation(statement.opcode)) return Synchronise(issued);
   if (launch_.shuffled() && statement.opcode == Opcode::kTload) FillWithNaN(issued.arguments[0]);
-  launch_.execute(issued);
+  try {
+    launch_.execute(issued);
+  } catch (const InstructionFault& fault) {
+    Fail(statement, fault.what());
+  }
   return true;
 }
 

@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "conversions.h"
 #include "execute.h"
 #include "numbers.h"
-#include "vector_unit.h"
 
 namespace ascend {
 

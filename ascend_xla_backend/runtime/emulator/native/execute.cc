@@ -1,8 +1,12 @@
 #include "execute.h"
 
 #include <functional>
+#include <mutex>
 
+#include "conversions.h"
 #include "cube_unit.h"
+#include "permutations.h"
+#include "print.h"
 #include "vector_unit.h"
 
 namespace ascend {
@@ -20,6 +24,15 @@ Argument From(Argument tile, int64_t row, int64_t column) {
   return tile;
 }
 
+// Core groups run on several threads, and may add to the same bytes.
+void StoreAdd(const Argument& window, const Argument& tile) {
+  static std::mutex mutex;
+  if (!window.data) return;  // it is wholly past its array's edge
+  const std::lock_guard lock(mutex);
+  if (window.dtype == DType::kBf16) return Combine<BFloat16>(window, window, tile, std::plus());
+  Binary(window, window, tile, std::plus());
+}
+
 template <int kLanes>
 void Execute(const Issued& issued) {
   const auto& [d, a, b, c, _] = issued.arguments;
@@ -29,6 +42,9 @@ void Execute(const Issued& issued) {
     case Opcode::kTload: return Transfer(d, a);
     case Opcode::kTstore:
     case Opcode::kTmov: return d.dtype == a.dtype ? Transfer(d, a) : Convert(d, a, Word::kRint);
+    case Opcode::kTstoreAdd: return StoreAdd(d, a);
+    case Opcode::kTstoreScaled: return Scale(d, a, b.real);
+    case Opcode::kPrint: return Print(d, a);
     case Opcode::kTextract: return Transfer(d, From(a, b.integer, c.integer));
     case Opcode::kTtrans: return Transfer(d, Transposed(a));
     case Opcode::kTmatmul:
@@ -40,11 +56,25 @@ void Execute(const Issued& issued) {
     case Opcode::kTdiv: return Binary(d, a, b, divide);
     case Opcode::kTmax: return Binary(d, a, b, max);
     case Opcode::kTmin: return Binary(d, a, b, [](auto x, auto y) { return Min(x, y); });
+    case Opcode::kTand: return Bitwise(d, a, b, std::bit_and());
+    case Opcode::kTor: return Bitwise(d, a, b, std::bit_or());
+    case Opcode::kTshls: return Shift(d, a, b.integer, [](uint32_t x, int n) { return x << n; });
+    case Opcode::kTshrs: return Shift(d, a, b.integer, [](int32_t x, int n) { return x >> n; });
+    case Opcode::kTshrsLogical:
+      return Shift(d, a, b.integer, [](uint32_t x, int n) { return x >> n; });
     case Opcode::kTexp: return Unary(d, a, [](float x) { return Exp(x); });
     case Opcode::kTlog: return Unary(d, a, [](float x) { return Log(x); });
     case Opcode::kTsqrt: return Unary(d, a, [](float x) { return std::sqrt(x); });
     case Opcode::kTabs: return Unary(d, a, [](float x) { return std::fabs(x); });
     case Opcode::kTcvt: return Convert(d, a, b.word);
+    case Opcode::kTcvtUnsigned: return Map<Half, uint8_t>(d, a, [](float x) { return x; });
+    case Opcode::kTcvtUnpack: return UnpackNibbles(d, a);
+    case Opcode::kTcvtPack: return PackNibbles(d, a, b.word);
+    case Opcode::kTgather: return Gather(d, a, b);
+    case Opcode::kTgatherPattern: return GatherByPattern(d, a, b.word);
+    case Opcode::kTscatter: return Scatter(d, a, b);
+    case Opcode::kTsort32: return SortRuns(d, a, b);
+    case Opcode::kTmrgsort: return MergeRuns(d, a, b.integer);
     case Opcode::kTexpands: return Expand(d, a);
     case Opcode::kTrowsum: return ReduceRows(d, a, b, std::plus());
     case Opcode::kTrowmax: return ReduceRows(d, a, b, max);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <stdexcept>
 
 #include "program.h"
 
@@ -28,6 +29,15 @@ struct Issued {
   const Statement* statement;
   std::array<Argument, kMaxOperands> arguments;
 };
+
+// What an instruction found wrong as it ran. The text goes on from the statement's name.
+struct InstructionFault : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+[[noreturn]] inline void FailOnType() {
+  throw InstructionFault("has operands of types that the emulator does not know it to take");
+}
 
 using Executor = void (*)(const Issued&);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <string>
 #include <type_traits>
 
 #include "execute.h"
@@ -15,16 +16,18 @@ using Wide = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
 
 template <class F>
 void WithArithmeticType(DType dtype, F f) {
-  if (dtype == DType::kF32) f(float{});
-  if (dtype == DType::kF16) f(Half{});
-  if (dtype == DType::kI32) f(int32_t{});
+  if (dtype == DType::kF32) return f(float{});
+  if (dtype == DType::kF16) return f(Half{});
+  if (dtype == DType::kI32) return f(int32_t{});
+  FailOnType();
 }
 
 template <class F>
 void WithBitsType(DType dtype, F f) {
-  if (SizeOf(dtype) == 4) f(uint32_t{});
-  if (SizeOf(dtype) == 2) f(uint16_t{});
-  if (SizeOf(dtype) == 1) f(uint8_t{});
+  if (SizeOf(dtype) == 4) return f(uint32_t{});
+  if (SizeOf(dtype) == 2) return f(uint16_t{});
+  if (SizeOf(dtype) == 1) return f(uint8_t{});
+  FailOnType();
 }
 
 // One row's worth of a source that may be a scalar, a row, a column or a whole tile.
@@ -57,31 +60,50 @@ void Map(const Argument& d, const Argument& a, F f) {
 
 template <class F>
 void Unary(const Argument& d, const Argument& a, F f) {
-  d.dtype == DType::kF32 ? Map<float, float>(d, a, f) : Map<Half, Half>(d, a, f);
+  if (d.dtype == DType::kF32) return Map<float, float>(d, a, f);
+  if (d.dtype == DType::kF16) return Map<Half, Half>(d, a, f);
+  FailOnType();
+}
+
+template <class T, class F>
+void Combine(const Argument& d, const Argument& a, const Argument& b, F f) {
+  using W = Wide<T>;
+  const int64_t columns = d.columns;
+  for (int64_t row = 0; row < d.rows; ++row) {
+    T* out = d.Row<T>(row);
+    const Line<T> left(a, row), right(b, row);
+    const T *x = left.elements, *y = right.elements;
+    const W x0 = left.value, y0 = right.value;
+    if (x && y) {
+#pragma omp simd
+      for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), W(y[i])));
+    } else if (x) {
+#pragma omp simd
+      for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), y0));
+    } else {
+      for (int64_t i = 0; i < columns; ++i) out[i] = T(f(x0, y ? W(y[i]) : y0));
+    }
+  }
 }
 
 template <class F>
 void Binary(const Argument& d, const Argument& a, const Argument& b, F f) {
-  WithArithmeticType(d.dtype, [&](auto type) {
-    using T = decltype(type);
-    using W = Wide<T>;
-    const int64_t columns = d.columns;
-    for (int64_t row = 0; row < d.rows; ++row) {
-      T* out = d.Row<T>(row);
-      const Line<T> left(a, row), right(b, row);
-      const T *x = left.elements, *y = right.elements;
-      const W x0 = left.value, y0 = right.value;
-      if (x && y) {
-#pragma omp simd
-        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), W(y[i])));
-      } else if (x) {
-#pragma omp simd
-        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(W(x[i]), y0));
-      } else {
-        for (int64_t i = 0; i < columns; ++i) out[i] = T(f(x0, y ? W(y[i]) : y0));
-      }
-    }
-  });
+  WithArithmeticType(d.dtype, [&](auto type) { Combine<decltype(type)>(d, a, b, f); });
+}
+
+template <class F>
+void Bitwise(const Argument& d, const Argument& a, const Argument& b, F f) {
+  if (d.dtype != DType::kI32) FailOnType();
+  Combine<int32_t>(d, a, b, f);
+}
+
+template <class F>
+void Shift(const Argument& d, const Argument& a, int32_t count, F f) {
+  if (d.dtype != DType::kI32) FailOnType();
+  if (count < 0 || count > 31) {
+    throw InstructionFault("shifts by " + std::to_string(count) + " bits, outside 0 to 31");
+  }
+  Map<int32_t, int32_t>(d, a, [=](int32_t x) { return f(x, count); });
 }
 
 inline void Expand(const Argument& d, const Argument& a) {
@@ -93,7 +115,9 @@ inline void Expand(const Argument& d, const Argument& a) {
                     : std::fill_n(d.Row<T>(row), d.columns, T(line.value));
     }
   };
-  a.data ? WithBitsType(d.dtype, expand) : WithArithmeticType(d.dtype, expand);
+  if (a.data) return WithBitsType(d.dtype, expand);
+  if (d.dtype == DType::kI16) return expand(int16_t{});
+  WithArithmeticType(d.dtype, expand);
 }
 
 // Sums are pairwise, as the hardware's are within a repeat. `tmp` holds the partial results.
@@ -124,28 +148,6 @@ void ReduceColumns(const Argument& d, Argument a, F f) {
     a.data += step;
     Binary(d, d, a, f);
   }
-}
-
-template <class To, class From>
-void RoundToInteger(const Argument& d, const Argument& a, Word mode) {
-  auto round = [&](auto f) { Map<To, From>(d, a, [f](float x) { return ToInteger<To>(f(x)); }); };
-  if (mode == Word::kRint) round([](float x) { return std::nearbyint(x); });
-  if (mode == Word::kTrunc) round([](float x) { return x; });
-  if (mode == Word::kFloor) round([](float x) { return std::floor(x); });
-  if (mode == Word::kCeil) round([](float x) { return std::ceil(x); });
-}
-
-inline void Convert(const Argument& d, const Argument& a, Word mode) {
-  auto exact = [](auto x) { return float(x); };
-  auto is = [&](DType to, DType from) { return d.dtype == to && a.dtype == from; };
-  if (is(DType::kF16, DType::kF32)) Map<Half, float>(d, a, exact);
-  if (is(DType::kBf16, DType::kF32)) Map<BFloat16, float>(d, a, exact);
-  if (is(DType::kF32, DType::kF16)) Map<float, Half>(d, a, exact);
-  if (is(DType::kF32, DType::kBf16)) Map<float, BFloat16>(d, a, exact);
-  if (is(DType::kF32, DType::kI32)) Map<float, int32_t>(d, a, exact);
-  if (is(DType::kF16, DType::kI8)) Map<Half, int8_t>(d, a, exact);
-  if (is(DType::kI32, DType::kF32)) RoundToInteger<int32_t, float>(d, a, mode);
-  if (is(DType::kI8, DType::kF16)) RoundToInteger<int8_t, Half>(d, a, mode);
 }
 
 // A mask's rows are whole 32-byte blocks, so it can be read and written a word at a time.
