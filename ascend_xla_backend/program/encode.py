@@ -3,7 +3,7 @@
 Control flow becomes jumps, and variables, memories and strings become numbers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from ascend_xla_backend.program.scalars import FloatVariable, Index, name_of, va
 JUMPS = ("jump", "jump_unless")  # what control flow becomes
 
 _TEST = variable("loop test")
+_FAR_PITCH = 2**40  # it puts a second row beyond every array, and any row within 64 bits
 
 
 def encode(program: Program) -> tuple[np.ndarray, str]:
@@ -130,7 +131,7 @@ class _Encoder:
             operand = int(np.float32(operand).view(np.int32))
         elif isinstance(operand, FloatVariable):
             operand = variable(operand.name)
-        return [self.string("scalar"), *self.affine(operand)]
+        return [self.string("scalar"), *self.affine(operand, _wrap_int64)]
 
     def matrix(self, matrix: Tile | Window) -> list[int]:
         address: Index
@@ -138,30 +139,34 @@ class _Encoder:
         if isinstance(matrix, Tile):
             address = matrix.address
             memory = self.memories[matrix.buffer]
-            layout = [matrix.transposed, *matrix.shape, matrix.pitch]
+            layout = [matrix.transposed, *matrix.shape, min(matrix.pitch, _FAR_PITCH)]
             valid = matrix.shape
         else:
             address = matrix.offset * size_of(matrix.dtype)
             memory = self.memories[matrix.tensor]
-            layout = [False, *matrix.shape, matrix.stride]
+            layout = [False, *matrix.shape, min(matrix.stride, _FAR_PITCH)]
             valid = matrix.valid_extent
         return [
             self.string("memory"),
-            *self.affine(address),
+            *self.affine(address, _saturate_int64),
             memory,
             self.string(matrix.dtype),
             *layout,
-            *(word for extent in valid for word in self.affine(extent)),
+            *(word for extent in valid for word in self.affine(extent, _saturate_int64)),
         ]
 
-    def affine(self, index: Index) -> list[int]:
+    def affine(self, index: Index, narrow: Callable[[int], int]) -> list[int]:
         if isinstance(index, int):
-            return [index, 0]
-        words = [_wrap_int64(index.constant), len(index.terms)]
+            return [narrow(index), 0]
+        words = [narrow(index.constant), len(index.terms)]
         for name, coefficient in index.terms:
-            words += self.variable(name), _wrap_int64(coefficient)
+            words += self.variable(name), narrow(coefficient)
         return words
 
 
 def _wrap_int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
+
+
+def _saturate_int64(value: int) -> int:
+    return max(-(2**63), min(value, 2**63 - 1))

@@ -102,9 +102,12 @@ std::runtime_error Fault(const Program& program, const Statement& statement,
 }
 
 std::string DescribeOverrun(const Memory& memory, int64_t start, int64_t end) {
-  return "reaches bytes " + std::to_string(start) + " to " + std::to_string(end) + " of `" +
-         std::string(memory.name) + "`, which has " + std::to_string(memory.size) +
-         ". Check the index, and the values that it is computed from";
+  const bool is_saturated = start <= -kFarAddress || start >= kFarAddress;
+  const std::string bytes = is_saturated
+                                ? "far outside the bytes"
+                                : "bytes " + std::to_string(start) + " to " + std::to_string(end);
+  return "reaches " + bytes + " of `" + std::string(memory.name) + "`, which has " +
+         std::to_string(memory.size) + ". Check the index, and the values that it is computed from";
 }
 
 }  // namespace ascend

@@ -1,6 +1,7 @@
 // A Program, decoded from the words that program/encode.py writes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -18,15 +19,27 @@ inline constexpr int SizeOf(DType dtype) { return kDTypeBytes[static_cast<int>(d
 inline constexpr int kWorkspace = kBuffers;
 inline constexpr int kGroupVariable = 0, kLaneVariable = 1;
 
+// A byte address beyond every array. A window's size can be added to it without overflow.
+inline constexpr int64_t kFarAddress = int64_t{1} << 60;
+
 // An integer: a constant, plus a coefficient times each of some variables.
 struct AffineExpr {
   int64_t constant = 0;
   std::vector<std::pair<int, int64_t>> terms;  // variable, coefficient
 
+  // A scalar's value. It wraps, and the scalar unit keeps the low 32 bits.
   int64_t Evaluate(const int64_t* variables) const {
     uint64_t total = constant;
     for (auto [variable, coefficient] : terms) total += uint64_t(variables[variable]) * coefficient;
     return total;
+  }
+
+  // An address or a valid extent. It saturates, so that a far one cannot wrap into its array.
+  int64_t EvaluateSaturated(const int64_t* variables) const {
+    __extension__ using Wide = __int128;
+    Wide total = constant;
+    for (auto [variable, coefficient] : terms) total += Wide(variables[variable]) * coefficient;
+    return std::clamp<Wide>(total, -kFarAddress, kFarAddress);
   }
 };
 

@@ -50,7 +50,9 @@ bool Core::Issue() {
     issued.arguments[i] = Resolve(statement.operands[i], statement);
   }
   if (IsJump(statement.opcode)) {
-    next_ = issued.arguments[1].integer ? next_ + 1 : issued.arguments[0].integer;
+    const size_t target = issued.arguments[1].integer ? next_ + 1 : issued.arguments[0].integer;
+    if (target <= next_ && launch_.interrupt.ShouldStop()) Fail(statement, "was interrupted");
+    next_ = target;
     return true;
   }
   if (statement.pipe == Word::kS) {
@@ -128,14 +130,13 @@ bool Core::Drained() const {
 Argument Core::Resolve(const Operand& operand, const Statement& statement) const {
   Argument argument{};
   argument.word = operand.word;
-  const int64_t value = operand.value.Evaluate(variables_.data());
   if (operand.kind != Operand::Kind::kMemory) {
-    argument.integer = value;
+    argument.integer = operand.value.Evaluate(variables_.data());
     argument.real = BitCast<float>(argument.integer);
     return argument;
   }
   auto clip = [&](const AffineExpr& valid, int64_t size) {
-    return std::clamp<int64_t>(valid.Evaluate(variables_.data()), 0, size);
+    return std::clamp<int64_t>(valid.EvaluateSaturated(variables_.data()), 0, size);
   };
   argument.dtype = operand.dtype;
   argument.rows = clip(operand.valid_rows, operand.rows);
@@ -147,9 +148,10 @@ Argument Core::Resolve(const Operand& operand, const Statement& statement) const
   const Memory& memory = launch_.program.memories[operand.memory];
   const int64_t last =
       (argument.rows - 1) * argument.row_step + (argument.columns - 1) * argument.column_step;
-  const int64_t end = value + (last + 1) * SizeOf(operand.dtype);
-  if (value < 0 || end > memory.size) Fail(statement, DescribeOverrun(memory, value, end));
-  argument.data = memories_[operand.memory] + value;
+  const int64_t start = operand.value.EvaluateSaturated(variables_.data());
+  const int64_t end = start + (last + 1) * SizeOf(operand.dtype);
+  if (start < 0 || end > memory.size) Fail(statement, DescribeOverrun(memory, start, end));
+  argument.data = memories_[operand.memory] + start;
   return argument;
 }
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "execute.h"
+#include "interrupt.h"
 
 namespace ascend {
 
@@ -22,6 +23,7 @@ struct Launch {
   std::vector<std::byte*> arrays;  // the memories that follow the workspace
   Executor execute;
   int64_t seed;  // negative to run in program order; otherwise it picks an order that flags allow
+  InterruptWatch& interrupt;
 
   bool shuffled() const { return seed >= 0; }
 };

@@ -62,7 +62,8 @@ ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::Rema
                    ffi::RemainingRets results, ffi::Span<const int64_t> words,
                    std::string_view strings, std::string_view fault_tag, int64_t vector_bits) try {
   const Program program = Decode(words.begin(), strings);
-  Launch launch{program, {}, ChooseExecutor(vector_bits), *seed.typed_data()};
+  InterruptWatch interrupt;
+  Launch launch{program, {}, ChooseExecutor(vector_bits), *seed.typed_data(), interrupt};
   auto add = [&](const ffi::AnyBuffer& array) {
     launch.arrays.push_back(static_cast<std::byte*>(array.untyped_data()));
   };
