@@ -17,6 +17,7 @@ from ascend_xla_backend.program.instructions import (
     SYNCHRONISATION,
     WORDS,
     Form,
+    accesses,
     form_of,
     place_of,
 )
@@ -83,12 +84,7 @@ def _faults(item: Let | Instruction, core: str, chip: Chip) -> Iterator[Fault]:
 def _scalar_faults(item: Let) -> Iterator[Fault]:
     if item.name == "load":
         [window, *others] = item.operands
-        if (
-            others
-            or not isinstance(window, Window)
-            or window.shape != (1, 1)
-            or window.dtype == "u8"
-        ):
+        if others or not isinstance(window, Window) or window.shape != (1, 1):
             yield "illegal", "takes one window of 1x1"
         return
     kinds = [_SCALARS[letter] for letter in SIGNATURES[item.name][2:]]
@@ -101,16 +97,15 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
     matrices = [(x, wanted) for x, wanted in pairs if isinstance(x, Tile | Window)]
     placed = [(x, wanted.partition(":")[2]) for x, wanted in matrices if wanted != "tmp"]
     dtypes = tuple(x.dtype for x, _ in placed)
-    first = item.operands[0]
+    definition = DEFINITIONS[item.name]
     if dtypes not in form.dtypes:
         yield f"does not take {', '.join(dtypes)}"
-    if item.name == "TCMPS" and "i32" in dtypes and item.operands[-1] != "EQ":
-        yield "compares integers only for equality"
     pitches = {x.pitch for x, letters in placed if isinstance(x, Tile) and letters == "rc"}
-    if DEFINITIONS[item.name].one_pitch and len(pitches) > 1:
+    if definition.one_pitch and len(pitches) > 1:
         yield "needs its tiles to have one pitch"
-    if isinstance(first, Window) and first.tensor.read_only:
-        yield f"writes to `{first.tensor.name}`, which is read-only"
+    for memory, writes in accesses(item, form):
+        if writes and isinstance(memory, Window) and memory.tensor.read_only:
+            yield f"writes to `{memory.tensor.name}`, which is read-only"
     sizes = {"1": 1}
     for x, letters in placed:
         fits = all(sizes.setdefault(a, n) == n for a, n in zip(letters, x.shape, strict=False))
@@ -125,8 +120,11 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
             yield f"has no {wanted} mode {operand}"
         if wanted in ("scalar", "variable") and not _is_scalar(operand, dtypes[-1], wanted):
             yield f"cannot use {operand} as a {wanted} of type {dtypes[-1]}"
+        if wanted == "scale" and not isinstance(operand, float):
+            yield f"cannot use {operand} as a scale, which is a constant float"
         if wanted == "tmp" and isinstance(operand, Tile) and not _is_enough_scratch(operand, item):
             yield f"needs more scratch than {operand.rows}x{operand.columns} {operand.dtype}"
+    yield from filter(None, (requirement(item) for requirement in definition.requires))
 
 
 def _is_window(extract: Instruction) -> bool:

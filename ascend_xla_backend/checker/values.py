@@ -187,7 +187,7 @@ class ScalarUnit:
             isinstance(x, AffineExpr) or x > 0 for x in map(self.index, window.valid_extent)
         )
         value = data[offset * size :][:size].view(NUMPY[window.dtype])[0] if inside else 0
-        return np.float32(value) if window.dtype in FLOATS else int(value)
+        return np.float32(value) if window.dtype in FLOATS else wrap_int32(int(value))
 
     def _computed(self, place: object) -> AffineExpr:
         """Returns a symbol for the next value that is read from `place` and depends on data."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascend_xla_backend.program.control import Body, For, If, Let, While
 from ascend_xla_backend.program.dtypes import size_of
-from ascend_xla_backend.program.instructions import pipe_of
+from ascend_xla_backend.program.instructions import finishes_late, is_atomic, pipe_of
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import (
     BUFFERS,
@@ -114,6 +114,8 @@ class _Encoder:
     def statement(self, item: Let | Instruction) -> Iterator[int]:
         pipe = "S" if isinstance(item, Let) or item.name in JUMPS else pipe_of(item)
         yield from map(self.string, (item.name, pipe, str(item.source or "")))
+        yield isinstance(item, Instruction) and finishes_late(item)
+        yield isinstance(item, Instruction) and is_atomic(item)
         target = variable_set(item)
         sources = item.operands[1:] if target and isinstance(item, Instruction) else item.operands
         yield len(sources) + (target is not None)

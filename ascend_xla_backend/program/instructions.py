@@ -401,6 +401,11 @@ def finishes_late(instruction: Instruction) -> bool:
     return ceil_div(rows, 16) * ceil_div(columns, 16) < SMALL_MATMUL
 
 
+def is_atomic(instruction: Instruction) -> bool:
+    """Whether others of its kind may update the same bytes, with nothing to order them."""
+    return instruction.name in DEFINITIONS and DEFINITIONS[instruction.name].is_atomic
+
+
 def pipe_of(instruction: Instruction) -> str:
     """Returns the pipe that runs a legal instruction."""
     name = instruction.name

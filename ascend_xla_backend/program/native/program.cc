@@ -53,6 +53,8 @@ class Reader {
     statement.opcode = Find(kOpcodes, statement.name);
     statement.pipe = Find(kWords, String());
     statement.source = String();
+    statement.finishes_late = Next();
+    statement.is_atomic = Next();
     statement.operands.resize(Next());
     for (Operand& operand : statement.operands) Read(operand);
   }

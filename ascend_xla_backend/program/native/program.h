@@ -59,6 +59,8 @@ struct Statement {
   Opcode opcode;
   Word pipe;
   std::string_view name, source;
+  bool finishes_late;  // whether later instructions on its pipe may overtake it
+  bool is_atomic;
   std::vector<Operand> operands;
 };
 

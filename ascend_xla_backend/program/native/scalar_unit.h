@@ -13,6 +13,9 @@ inline int32_t LoadScalar(DType dtype, const std::byte* place) {
     case DType::kF16: return BitCast<int32_t>(float(*reinterpret_cast<const Half*>(place)));
     case DType::kBf16: return BitCast<int32_t>(float(*reinterpret_cast<const BFloat16*>(place)));
     case DType::kI8: return *reinterpret_cast<const int8_t*>(place);
+    case DType::kU8: return *reinterpret_cast<const uint8_t*>(place);
+    case DType::kI16: return *reinterpret_cast<const int16_t*>(place);
+    case DType::kU16: return *reinterpret_cast<const uint16_t*>(place);
     default: return *reinterpret_cast<const int32_t*>(place);
   }
 }

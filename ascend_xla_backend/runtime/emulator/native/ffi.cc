@@ -55,6 +55,10 @@ class GroupQueue {
   std::map<int, std::string> faults_;
 };
 
+bool HasAtomic(const std::vector<Statement>& stream) {
+  return std::any_of(stream.begin(), stream.end(), [](auto& each) { return each.is_atomic; });
+}
+
 std::mutex counts_mutex;
 std::map<std::pair<std::string, std::string>, int64_t> launch_counts;  // by kernel and chip
 
@@ -82,8 +86,9 @@ ffi::Error Emulate(ffi::ThreadPool pool, ffi::BufferR0<ffi::S32> seed, ffi::Rema
   }
 
   auto queue = std::make_shared<GroupQueue>(launch);
-  const int64_t threads =
-      launch.shuffled() ? 1 : std::min<int64_t>(pool.num_threads(), program.groups);
+  // Atomic additions are made in the order of the groups, so that a sum of floats is repeatable.
+  const bool is_serial = launch.shuffled() || HasAtomic(program.cube) || HasAtomic(program.vector);
+  const int64_t threads = is_serial ? 1 : std::min<int64_t>(pool.num_threads(), program.groups);
   for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([queue] { queue->Work(); });
   queue->Work();
   return queue->Wait(fault_tag);
