@@ -36,7 +36,7 @@ def compiled(monkeypatch):
 
 def exponential(x, rows, way="right"):
     assert len(x) % rows == 0, f"{rows} rows do not divide {len(x)}"
-    function = {"right": jnp.exp, "wrong": lambda x: x, "illegal": jnp.sin}[way]
+    function = {"right": jnp.exp, "wrong": lambda x: x, "illegal": jnp.cbrt}[way]
     block = pl.BlockSpec((rows, 128), lambda i: (i, 0))
     return pl.pallas_call(
         lambda x_ref, y_ref: y_ref.set(function(x_ref[...])),
@@ -61,7 +61,7 @@ def test_the_fastest_schedule_that_is_legal_and_right_wins_and_is_found_again(ca
     assert tuning.time_us == min(times.values()) and tuning.error < 1e-6
     reasons = {tuple(x.schedule.values()): x.reason for x in tuning.trials}
     assert "7 rows do not divide 640" in reasons[7, "right"]
-    assert "sin" in reasons[32, "illegal"]
+    assert "cbrt" in reasons[32, "illegal"]
     assert "off the reference" in reasons[tuning.schedule["rows"], "wrong"]
     assert "12/12" in capsys.readouterr().err
     assert ascend.tuned("exp", {"arguments": "float32[640,128]"}) == tuning.schedule

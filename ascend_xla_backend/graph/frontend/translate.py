@@ -42,10 +42,11 @@ FEW_RESULTS = 32
 SMALL_MATRIX = 2**15  # elements: a vector core multiplies it sooner than the cube can be asked
 
 _ELEMENTWISE = frozenset(
-    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp cos cosh digamma "
-    "div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p "
-    "log2 logistic lt max min mul ne neg not or pow rem round rsqrt select_n shift_left "
-    "shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor".split()
+    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz cos cosh "
+    "digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma "
+    "log log1p log2 logistic lt max min mul ne neg nextafter not or population_count pow "
+    "reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign sin sinh sqrt square sub tan tanh xor".split()
 )
 _IDENTITIES = ("copy", "stop_gradient", "optimization_barrier", "name", "device_put")
 _REDUCTIONS = {f"reduce_{x}": x for x in ("sum", "max", "min", "prod", "and", "or")}
@@ -246,11 +247,18 @@ def _top(k: int, result: int, x: Array, axis: int) -> Array:
     return jnp.moveaxis(lax.top_k(jnp.moveaxis(x, axis, -1), k)[result], -1, axis)
 
 
+def _next_after(dtype: np.dtype, x: Array, y: Array) -> Array:
+    """Steps to the next value of `dtype`, although the operands may have been widened."""
+    return lax.nextafter(x.astype(dtype), y.astype(dtype)).astype(x.dtype)
+
+
 def _elementwise(
     builder: NodeBuilder, equation: JaxprEqn, operands: list[Node], aval: Shaped
 ) -> Node:
     name = equation.primitive.name
     function = partial(equation.primitive.bind, **equation.params)
+    if name == "nextafter":
+        function = partial(_next_after, type_of(equation.outvars[0]).dtype)
     constants = [x.value for x in operands if isinstance(x, ConstantNode)]
     if len(constants) == len(operands):
         with jax.ensure_compile_time_eval():

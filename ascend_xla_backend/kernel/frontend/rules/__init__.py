@@ -1,12 +1,15 @@
 """The built-in rules. Importing a module registers its rules, over any that came before."""
 
 from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
+    bits,
     contraction,
     control,
     elementwise,
     gather,
     maths,
     memory,
+    random,
     selection,
     shapes,
+    trigonometry,
 )

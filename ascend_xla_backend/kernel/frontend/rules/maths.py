@@ -9,6 +9,7 @@ from math import factorial, log, pi, sqrt
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ascend_xla_backend.kernel.frontend.interpreter import decomposition
@@ -24,7 +25,7 @@ def in_float32(function: Callable[..., Array]) -> Callable[..., Array]:
     return widened
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     """coefficients[0] + coefficients[1] x + ..."""
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -32,18 +33,27 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return result
 
 
+def _minus_one(like: Array) -> np.ndarray:
+    """-1 in the type of `like`, which for an unsigned one is its largest value."""
+    return np.array(-1).astype(like.dtype)
+
+
 @decomposition("neg")
 def negative(x: Array) -> Array:
-    return x * -1
+    return x * _minus_one(x)
 
 
 @decomposition("not")
 def invert(x: Array) -> Array:
-    return x ^ True if x.dtype == bool else -1 - x
+    return x ^ True if x.dtype == bool else _minus_one(x) - x
 
 
 @decomposition("sign")
 def sign(x: Array) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+        return jnp.minimum(x, 1)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return jnp.clip(x, -1, 1)
     return jnp.where(x > 0, 1, jnp.where(x < 0, -1, x))
 
 
@@ -113,7 +123,7 @@ def logistic(x: Array) -> Array:
 @decomposition("expm1")
 @in_float32
 def expm1(x: Array) -> Array:
-    series = x * _polynomial(x, [1 / factorial(n) for n in range(1, 9)])
+    series = x * polynomial(x, [1 / factorial(n) for n in range(1, 9)])
     return jnp.where(abs(x) < 0.5, series, jnp.exp(x) - 1)
 
 
@@ -139,9 +149,9 @@ def erf(x: Array) -> Array:
     taylor = [2 / sqrt(pi) * (-1) ** n / (factorial(n) * (2 * n + 1)) for n in range(8)]
     # Abramowitz and Stegun, 7.1.26.
     t = 1 / (1 + 0.3275911 * abs(x))
-    fit = _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    fit = polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     far = 1 - t * fit * jnp.exp(-x * x)
-    return jnp.where(abs(x) < 0.75, x * _polynomial(x * x, taylor), jnp.where(x < 0, -far, far))
+    return jnp.where(abs(x) < 0.75, x * polynomial(x * x, taylor), jnp.where(x < 0, -far, far))
 
 
 @decomposition("erfc")
@@ -151,8 +161,21 @@ def erfc(x: Array) -> Array:
     t = 1 / (1 + 0.5 * abs(x))
     fit = [-1.26551223, 1.00002368, 0.37409196, 0.09678418, -0.18628806]
     fit += [0.27886807, -1.13520398, 1.48851587, -0.82215223, 0.17087277]
-    tail = t * jnp.exp(_polynomial(t, fit) - x * x)
+    tail = t * jnp.exp(polynomial(t, fit) - x * x)
     return jnp.where(x < 0, 2 - tail, tail)
+
+
+@decomposition("erf_inv")
+@in_float32
+def inverse_erf(x: Array) -> Array:
+    # Giles, "Approximating the erfinv function". XLA uses it too, so random normals agree.
+    centre = [1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.00021858087]
+    centre += [-4.39150654e-06, -3.5233877e-06, 3.43273939e-07, 2.81022636e-08]
+    tails = [2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773]
+    tails += [-0.00367342844, 0.00134934322, 0.000100950558, -0.000200214257]
+    w = -jnp.log(1 - x * x)
+    ratio = jnp.where(w < 5, polynomial(w - 2.5, centre), polynomial(jnp.sqrt(w) - 3, tails))
+    return x * jnp.where(w == jnp.inf, w, ratio)
 
 
 @decomposition("pow")
