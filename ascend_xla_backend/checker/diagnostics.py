@@ -12,6 +12,7 @@ Kind = Literal[
     "flag",
     "bounds",
     "uninitialised",
+    "unwritten",
     "race",
     "deadlock",
     "limit",

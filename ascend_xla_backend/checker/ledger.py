@@ -58,6 +58,14 @@ class Access(NamedTuple):
     pipe: int  # numbered across the group's three cores
     time: int
     statement: Let | Instruction
+    is_atomic: bool
+
+
+class Gap(NamedTuple):
+    """The bytes of a memory that nothing has written. They need not be adjacent."""
+
+    first: int
+    total: int
 
 
 class Ledger:
@@ -70,7 +78,7 @@ class Ledger:
 
     def add(self, access: Access, clock: list[int]) -> Iterator[Access]:
         """Yields each earlier access that conflicts with this one and may not have finished."""
-        region, writes, group, pipe, _, _ = access
+        region, writes, group, pipe, _, _, is_atomic = access
         start = region.start
         end = region.end
         for number in range(start // self._bucket_bytes, (end - 1) // self._bucket_bytes + 1):
@@ -79,10 +87,14 @@ class Ledger:
                 theirs = other.region
                 if theirs.start < end and start < theirs.end:
                     is_ordered = other.group == group and other.time <= clock[other.pipe]
-                    if not is_ordered and (writes or other.writes) and region.intersects(theirs):
+                    conflicts = (writes or other.writes) and not (is_atomic and other.is_atomic)
+                    if conflicts and not is_ordered and region.intersects(theirs):
                         yield other
                     # What must follow this access will then follow that one too.
-                    supersedes = writes or (not other.writes and other.pipe == pipe)
+                    if is_atomic:
+                        supersedes = other.is_atomic
+                    else:
+                        supersedes = writes or (not other.writes and other.pipe == pipe)
                     if is_ordered and supersedes and region.covers(theirs):
                         continue
                 kept.append(other)
@@ -98,6 +110,14 @@ class Ledger:
 
     def is_written(self, region: Region) -> bool:
         return self._written is None or bool(self._view(region).all())
+
+    def unwritten(self) -> Gap | None:
+        """Returns what nothing has written, if there is any."""
+        if self._written is None or self._written.all():
+            return None
+        return Gap(
+            int(self._written.argmin()), self._written.size - int(np.count_nonzero(self._written))
+        )
 
     def _view(self, region: Region) -> np.ndarray:
         shape = (region.rows, region.width)

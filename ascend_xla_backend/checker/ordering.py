@@ -2,6 +2,9 @@
 
 Every pipe has a vector clock: how many statements of each pipe are known to have finished. The
 pipes are advanced in one order that the flags allow, and the clocks speak for all such orders.
+
+An instruction that finishes late is not known to be over even on its own pipe, until a barrier or
+a round trip of flags says so. Any other finishes after all before it, and before the next starts.
 """
 
 from collections import defaultdict, deque
@@ -44,6 +47,7 @@ class Issued(NamedTuple):
     statement: Let | Instruction
     pipe: int
     accesses: list[Touch]
+    finishes_late: bool
 
 
 class _Flag:
@@ -134,7 +138,7 @@ class GroupOrdering:
         return clock
 
     def _execute(self, issued: Issued) -> bool:
-        statement, pipe, accesses = issued
+        statement, pipe, accesses, finishes_late = issued
         name = statement.name
         core = pipe // len(ALL_PIPES)
         partners = (1, 2) if core == 0 else (core,)
@@ -158,7 +162,7 @@ class GroupOrdering:
         elif accesses:
             self._times[pipe] += 1
             self._on_access(issued, self._times[pipe], self._clocks[pipe])
-            if ALL_PIPES[pipe % len(ALL_PIPES)] != "V":  # only vector instructions overlap
+            if not finishes_late:
                 self._clocks[pipe] = self._finished(pipe)
         return True
 
@@ -192,7 +196,7 @@ class GroupOrdering:
             self._learn(pipe, flag.raised.popleft()[0])
             flag.taken += 1
             flag.waits.append((pipe, self._times[pipe]))
-        if ALL_PIPES[pipe % len(ALL_PIPES)] != "V":
+        if ALL_PIPES[pipe % len(ALL_PIPES)] == "S":  # all that it issues next follows this wait
             self._clocks[pipe] = self._finished(pipe)
         return True
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind, Severity
 from ascend_xla_backend.checker.ledger import Access, Ledger, Region
 from ascend_xla_backend.checker.ordering import (
@@ -15,17 +17,21 @@ from ascend_xla_backend.checker.ordering import (
     pipe_number,
 )
 from ascend_xla_backend.checker.values import ScalarUnit, World
-from ascend_xla_backend.program.control import Let
+from ascend_xla_backend.errors import Source
+from ascend_xla_backend.program.control import Let, walk
 from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.instructions import (
     ALL_PIPES,
     DEFINITIONS,
     accesses,
+    finishes_late,
     form_of,
+    is_atomic,
     pipe_of,
 )
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
+from ascend_xla_backend.program.scalars import Index
 
 MAX_STATEMENTS = 20_000_000
 
@@ -35,6 +41,7 @@ class _Footprint(NamedTuple):
 
     pipe: str
     touched: list[tuple[Window | tuple[str, Region], bool]]  # a window, or bytes of a buffer
+    finishes_late: bool = False
 
 
 class Walk:
@@ -78,11 +85,27 @@ class Walk:
                 self.found.setdefault((fault.kind, fault.source), fault)
         for item, message in self.races_of_steps.values():
             self._report("race", item, message, is_doubtful=self.has_strayed)
+        has_fault = any(x.severity == "error" or x.kind == "limit" for x in self.found.values())
+        if self.is_exact and not self.has_guessed and not has_fault:
+            for result in program.results:
+                self._check_is_written(result)
         for source, origins in self.world.guesses.items():
             message = f"the path to this line depends on {_blame(origins)}"
             self.found.setdefault(
                 ("path", origins), Diagnostic("limit", message, source, "unproved")
             )
+
+    def _check_is_written(self, result: Tensor) -> None:
+        gap = self.ledgers[result].unwritten()
+        if not gap:
+            return
+        first = np.unravel_index(gap.first // size_of(result.dtype), result.shape)
+        message = (
+            f"nothing writes {gap.total} of the {result.size} bytes of `{result.name}`, starting "
+            f"at {list(map(int, first))}. Write all of it, or alias it to an operand."
+        )
+        source = _first_store(self.program, result)
+        self.found["unwritten", result] = Diagnostic("unwritten", message, source, "warning")
 
     def _report(
         self,
@@ -109,14 +132,14 @@ class Walk:
                 continue
             if id(item) not in self.footprints:
                 self.footprints[id(item)] = _footprint(item)
-            pipe, touched = self.footprints[id(item)]
+            pipe, touched, is_late = self.footprints[id(item)]
             places = [
                 Touch((core, x[0]), x[1], writes)
                 if isinstance(x, tuple)
                 else self._locate(x, writes, item, unit)
                 for x, writes in touched
             ]
-            yield Issued(item, pipe_number(core, pipe), list(filter(None, places)))
+            yield Issued(item, pipe_number(core, pipe), list(filter(None, places)), is_late)
 
     def _locate(
         self, window: Window, writes: bool, item: Let | Instruction, unit: ScalarUnit
@@ -145,10 +168,27 @@ class Walk:
             self._report("bounds", item, message, is_doubtful=guessed)
             self.has_strayed |= guessed
             return None
+        for margin in window.margins:
+            self._check_margin(unit.index(margin), tensor, item)
         return None if tensor.read_only else Touch(tensor, region, writes)
 
+    def _check_margin(self, margin: Index, tensor: Tensor, item: Let | Instruction) -> None:
+        """Reports an index that leaves its block, though its address lies in the array."""
+        if isinstance(margin, int) and margin >= 0:
+            return
+        block = "its scratch" if tensor.role == "workspace" else f"its block of `{tensor.name}`"
+        if isinstance(margin, int):
+            message = f"{item.name} has an index that leaves {block} by {-margin}. Check the index."
+            self._report("bounds", item, message, is_doubtful=self.has_guessed)
+            self.has_strayed |= self.has_guessed
+        else:
+            origins = self.world.origins_of(margin)
+            message = f"whether an index stays in {block} depends on {_blame(origins)}"
+            self._report("bounds", item, message, "unproved", (tensor, origins))
+
     def _access(self, issued: Issued, time: int, clock: Clock) -> None:
-        item, pipe, places = issued
+        item, pipe, places, _ = issued
+        is_update = isinstance(item, Instruction) and is_atomic(item)
         for memory, region, writes in places:
             ledger = self.ledgers[memory]
             name = f"`{memory.name}`" if isinstance(memory, Tensor) else memory[1]
@@ -161,7 +201,9 @@ class Walk:
                 )
                 severity: Severity = "warning" if is_output else "error"
                 self._report("uninitialised", item, message, severity, is_doubtful=self.has_guessed)
-            access = Access(region, writes, self.group, pipe, time, item)
+            if is_update and not writes and isinstance(memory, Tensor):
+                continue  # the read is part of the update that follows
+            access = Access(region, writes, self.group, pipe, time, item, is_update and writes)
             for other in list(ledger.add(access, clock)):
                 if _are_two_steps(access, other) and memory is not self.program.workspace:
                     race = item, _describe_race(access, other, name)
@@ -182,11 +224,21 @@ def _footprint(item: Let | Instruction) -> _Footprint:
     if form := form_of(item):
         touched = sorted(accesses(item, form), key=lambda access: access[1])
         if DEFINITIONS[item.name].accumulates:
-            touched.insert(0, (item.tiles[0], False))
+            touched.insert(0, (touched[-1][0], False))
     return _Footprint(
         pipe_of(item),
         [((x.buffer, _region(x)) if isinstance(x, Tile) else x, writes) for x, writes in touched],
+        finishes_late(item),
     )
+
+
+def _first_store(program: Program, tensor: Tensor) -> Source | None:
+    """Returns the line of the first instruction that may write to an array."""
+    for item in walk(program.cube + program.vector):
+        target = item.operands[0] if isinstance(item, Instruction) else None
+        if isinstance(item, Instruction) and isinstance(target, Window) and target.tensor is tensor:
+            return item.source
+    return None
 
 
 def _region(tile: Tile) -> Region:

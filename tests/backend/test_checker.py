@@ -31,11 +31,15 @@ def program(*vector, cube=()):
     )
 
 
+def diagnostics(*vector, cube=(), scalars=None):
+    """All but the warning that these fragments leave most of `y` unwritten."""
+    found = ascend.check(program(*vector, cube=cube), scalars)
+    return [x for x in found if x.kind != "unwritten"]
+
+
 def kinds(*vector, cube=(), scalars=None):
-    return {
-        x.kind if x.severity == "error" else x.severity
-        for x in ascend.check(program(*vector, cube=cube), scalars)
-    }
+    found = diagnostics(*vector, cube=cube, scalars=scalars)
+    return {x.kind if x.severity == "error" else x.severity for x in found}
 
 
 COPY = [LOAD, flag("MTE2", "MTE3"), STORE]
@@ -151,7 +155,7 @@ def test_a_refill_of_l1_must_wait_for_its_last_reader():
             lines += [f"TLOAD {tile}, @x[0 f32 16x16/16]", flag("MTE2", "MTE1", step)]
             lines += [f"TEXTRACT L0A[{1024 * step} f32 16x16/16], {tile}"]
             lines += [f"set_flag MTE1, MTE2, {slot}"] * (waits and step < 2)
-        return ascend.check(program(cube=lines))
+        return diagnostics(cube=lines)
 
     assert two_buffers(waits=True) == []
     first = two_buffers(waits=False)[0]
@@ -160,7 +164,7 @@ def test_a_refill_of_l1_must_wait_for_its_last_reader():
 
 def test_an_address_from_data_is_unproved_until_its_values_are_given():
     lines = ["row = load @n[0 i32 1x1/1]", LOAD.replace("@x[0", "@x[16*row")]
-    [unproved] = ascend.check(program(*lines))
+    [unproved] = diagnostics(*lines)
     assert unproved.severity == "unproved" and "`x` depends on `n`" in unproved.message
     assert kinds(*lines, scalars={"n": [12]}) == set()
     assert kinds(*lines, scalars=[[13]]) == {"bounds"}

@@ -120,4 +120,6 @@ def _deepened(x: Op, axis: int, loop: For[Op], trip_count: int) -> list[Op] | No
     if not first.continues_into(second, axis):
         return None
     window = first.lengthened(axis, trip_count * x.shape[axis])
+    last = x.window.substituted({name_of(loop.index): loop.stop - 1})
+    window = replace(window, margins=first.margins + last.margins)
     return [replace(x, operands=(window,), shape=window.shape)]

@@ -1,7 +1,8 @@
 """Inserts the flags and barriers that order one basic block's pipes, and its calls to the cube.
 
 Each pipe has a vector clock of what it knows to be finished, so no flag repeats what earlier flags
-imply. Time is a statement's place in the output.
+imply. A pipe does not know that of its own instructions that finish late, until a barrier or a
+round trip of flags tells it. Time is a statement's place in the output.
 """
 
 from collections import defaultdict, deque
@@ -17,9 +18,15 @@ from ascend_xla_backend.kernel.passes.place.handshakes import (
     Handshake,
     group_handshakes,
 )
-from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access, AccessHistory, Clock
+from ascend_xla_backend.kernel.passes.synchronise.hazards import (
+    NEVER,
+    Access,
+    AccessHistory,
+    Clock,
+    merge,
+)
 from ascend_xla_backend.program.control import Body, If, Let, Statement
-from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, form_of
+from ascend_xla_backend.program.instructions import ALL_PIPES, accesses, finishes_late, form_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import Instruction
 
@@ -38,6 +45,7 @@ class PipeWork(NamedTuple):
     statement: Statement[Instruction]
     pipe: str
     touched: list[Access]
+    finishes_late: bool
     source: Source | None
 
 
@@ -66,11 +74,8 @@ def pipe_work(item: Grouped | CubeCall) -> PipeWork | None:
     form = form_of(instruction)
     if form is None:
         return None
-    return PipeWork(statement, form.pipe, accesses(instruction, form), instruction.source)
-
-
-def _merge(into: Clock, other: Clock) -> None:
-    into.update({pipe: time for pipe, time in other.items() if time > into.get(pipe, NEVER)})
+    touched = accesses(instruction, form)
+    return PipeWork(statement, form.pipe, touched, finishes_late(instruction), instruction.source)
 
 
 class Synchroniser:
@@ -103,7 +108,12 @@ class Synchroniser:
         if work:
             self.source = work.source
             self.wait_for_cube(self._signals_needed(work.touched))
-            time = self._issue(work.statement, work.pipe, work.touched)
+            needed = self.history.conflicts(work.touched, self.clock(work.pipe))
+            self._wait_for_other_pipes(needed, work.pipe)
+            self.wait(work.pipe, needed.get(work.pipe, NEVER), work.pipe)  # unless they imply it
+            time = self.append(work.statement, work.pipe)
+            if not work.finishes_late:
+                self.clocks[work.pipe][work.pipe] = time
             self.history.record(work.touched, work.pipe, time)
         elif isinstance(item, list):
             self._call_cube(item)
@@ -128,7 +138,10 @@ class Synchroniser:
                 touched = []
         self.wait_for_cube(len(self.awaited) + len(batches) - self.chip.core_flag_depth)
         signal = self.instruction("signal_core", "MTE3", OPERANDS_READY)
-        time = self._issue(signal, "MTE3", [access for batch in batches for access in batch])
+        touched = [access for batch in batches for access in batch]
+        # A signal follows all that its own pipe was given, so it needs no barrier.
+        self._wait_for_other_pipes(self.history.conflicts(touched, self.clock("MTE3")), "MTE3")
+        time = self.append(signal, "MTE3")
         self.awaited += (_AwaitedSignal(batch, time) for batch in batches)
 
     def _signals_needed(self, touched: list[Access]) -> int:
@@ -144,12 +157,12 @@ class Synchroniser:
         for _ in range(signals):
             self.slots.append([self.instruction("wait_core", RESULT_READY)])
             # The cube has signalled, so everything that our own signal waited for has finished.
-            _merge(self.clocks["S"], self.finished[self.awaited.popleft().requested])
+            merge(self.clocks["S"], self.finished[self.awaited.popleft().requested])
 
     # Between pipes
 
     def clock(self, pipe: str) -> Clock:
-        _merge(self.clocks[pipe], self.clocks["S"])  # the scalar unit issues everything, in order
+        merge(self.clocks[pipe], self.clocks["S"])  # the scalar unit issues everything, in order
         return self.clocks[pipe]
 
     def append(self, statement: Statement[Instruction], pipe: str) -> int:
@@ -158,15 +171,14 @@ class Synchroniser:
         clock = self.clock(pipe)
         self.slots.append([statement])
         self.finished[time] = clock | {pipe: time}
-        if pipe != "V":  # only vector instructions overlap with their own pipe's
+        if pipe == "S":  # all that it issues next follows this statement
             clock[pipe] = time
         return time
 
-    def _issue(self, statement: Statement[Instruction], pipe: str, touched: list[Access]) -> int:
-        needed = self.history.conflicts(touched, self.clock(pipe))
+    def _wait_for_other_pipes(self, needed: Clock, pipe: str) -> None:
         for producer in sorted(needed, key=needed.__getitem__, reverse=True):
-            self.wait(producer, needed[producer], pipe)
-        return self.append(statement, pipe)
+            if producer != pipe:
+                self.wait(producer, needed[producer], pipe)
 
     def wait(self, producer: str, time: int, pipe: str) -> None:
         """Holds `pipe` until the statement at `time` has finished."""
@@ -195,7 +207,7 @@ class Synchroniser:
         if not flag or self.last_waits.get(flag, NEVER) > known.get(pipe, NEVER):
             return False
         self.set_flag(flag, time)
-        _merge(self.clocks[pipe], known)
+        merge(self.clocks[pipe], known)
         self.last_waits[flag] = self.append(self.instruction("wait_flag", *flag), pipe)
         return True
 

@@ -21,6 +21,11 @@ Access = tuple[Tile | Window, bool]  # some memory, and whether it is written
 _WRITTEN, _TOUCHED = 0, 1
 
 
+def merge(into: Clock, other: Clock) -> None:
+    """Moves each time of a clock up to the other's, if that is later."""
+    into.update({pipe: time for pipe, time in other.items() if time > into.get(pipe, NEVER)})
+
+
 class _WindowAccess(NamedTuple):
     time: int
     window: Window

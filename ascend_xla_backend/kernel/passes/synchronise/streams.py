@@ -12,7 +12,7 @@ from ascend_xla_backend.kernel.ir.kernels import PlacedKernel
 from ascend_xla_backend.kernel.ir.machine import JOB, MachineOp
 from ascend_xla_backend.kernel.passes.place.handshakes import group_handshakes
 from ascend_xla_backend.kernel.passes.synchronise.flags import PipeFlag, Synchroniser, pipe_work
-from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access
+from ascend_xla_backend.kernel.passes.synchronise.hazards import NEVER, Access, Clock, merge
 from ascend_xla_backend.program.control import (
     Body,
     Control,
@@ -84,6 +84,7 @@ class _LoopSynchroniser(Synchroniser):
         self.items = group_handshakes(loop.body)
         self.place = -len(self.items)  # of the statement in hand
         self.pipes: dict[int, str] = {}  # by place
+        self.implied: dict[int, Clock] = {}  # by place: what is over when that statement is
         self.carried: list[PipeFlag] = []
         # By place: the carried flags to set after it, each with the time of its wait.
         self.due: dict[int, list[tuple[PipeFlag, int]]] = defaultdict(list)
@@ -111,6 +112,7 @@ class _LoopSynchroniser(Synchroniser):
         assigned = (name for statement in loop.body for name in names_in(variable_set(statement)))
         earlier: dict[str, Index] = {name: variable(f"{name}'") for name in assigned}
         earlier[name_of(loop.index)] = loop.index - loop.step
+        known: dict[str, Clock] = defaultdict(dict)  # by pipe
         for place, item in enumerate(self.items, self.place):
             work = pipe_work(item)
             if not work:
@@ -122,6 +124,14 @@ class _LoopSynchroniser(Synchroniser):
                 # Parallel steps share nothing that they write, except scratch.
                 elif loop.index != JOB or region.tensor.role != "output":
                     touched.append((region.substituted(earlier), writes))
+            # It waited for all that it shares a tile with, so its end implies theirs.
+            tiles = [access for access in touched if isinstance(access[0], Tile)]
+            for time in self.history.conflicts(tiles, known[work.pipe]).values():
+                merge(known[work.pipe], self.implied[time])
+            known[work.pipe][work.pipe] = place
+            self.implied[place] = dict(known[work.pipe])
+            if not work.finishes_late:
+                self.clocks[work.pipe][work.pipe] = place
             self.pipes[place] = work.pipe
             self.history.record(touched, work.pipe, place)
 
@@ -151,7 +161,7 @@ class _LoopSynchroniser(Synchroniser):
             time += 1
         flag = spare[0]
         self.carried.append(flag)
-        self.clocks[pipe][producer] = time
+        merge(self.clocks[pipe], self.implied[time])
         waited = self.append(self.instruction("wait_flag", *flag), pipe)
         self.due[max(time, self.place)].append((flag, waited))
 

@@ -8,8 +8,7 @@ namespace ascend {
 namespace {
 
 constexpr size_t kQueueDepth = 256;
-
-bool IsOnTiles(const Issued& issued) { return IsTileInstruction(issued.statement->opcode); }
+constexpr size_t kReorderDepth = 16;  // how far down its queue a shuffled pipe looks
 
 int32_t RunScalar(const Issued& issued) {
   const auto& [_, a, b, c, unused] = issued.arguments;
@@ -68,15 +67,34 @@ bool Core::Issue() {
 
 bool Core::Retire(std::deque<Issued>& queue) {
   if (queue.empty()) return false;
-  auto chosen = queue.begin();
-  if (launch_.shuffled() && chosen->statement->pipe == Word::kV) {
-    // Vector instructions overlap, unless a barrier or a flag stands between them.
-    const auto run = std::find_if_not(chosen, queue.end(), IsOnTiles) - chosen;
-    if (run > 1) chosen += random_() % run;
-  }
+  const auto chosen = queue.begin() + (launch_.shuffled() ? ChooseAtRandom(queue) : 0);
   if (!Run(*chosen)) return false;
   queue.erase(chosen);
   return true;
+}
+
+// Picks a place in a pipe's queue. An instruction that finishes late may be overtaken by another
+// such, whatever flags stand between them: a set holds nothing back, and a wait only holds back
+// what follows it. Sets, barriers and all other instructions run when nothing is ahead of them.
+size_t Core::ChooseAtRandom(const std::deque<Issued>& queue) {
+  std::array<size_t, kReorderDepth> candidates{0};
+  size_t count = 0;
+  for (size_t place = 0; place < std::min(queue.size(), kReorderDepth); ++place) {
+    const Statement& statement = *queue[place].statement;
+    const bool is_wait = statement.opcode == Opcode::kWaitFlag;
+    const bool is_set =
+        statement.opcode == Opcode::kSetFlag || statement.opcode == Opcode::kSignalCore;
+    if (is_wait ? IsRaised(queue[place]) : place == 0 || statement.finishes_late) {
+      candidates[count++] = place;
+    }
+    if (!is_set && !statement.finishes_late) break;
+  }
+  return candidates[count > 1 ? random_() % count : 0];
+}
+
+bool Core::IsRaised(const Issued& flag) const {
+  const auto& x = flag.arguments;
+  return raised_[int(x[0].word)][int(x[1].word)] >> x[2].integer & 1;
 }
 
 bool Core::Run(const Issued& issued) {
@@ -101,11 +119,10 @@ bool Core::Synchronise(const Issued& issued) {
   if (statement.opcode == Opcode::kPipeBarrier) return x[0].word != Word::kAll || Drained();
 
   if (statement.opcode == Opcode::kSetFlag || statement.opcode == Opcode::kWaitFlag) {
-    uint32_t& flags = raised_[int(x[0].word)][int(x[1].word)];
-    const uint32_t bit = 1u << x[2].integer;
-    if (statement.opcode == Opcode::kWaitFlag && !(flags & bit)) return false;
-    if (statement.opcode == Opcode::kSetFlag && flags & bit) Fail(statement, "sets a raised flag");
-    flags ^= bit;
+    const bool is_raised = IsRaised(issued);
+    if (statement.opcode == Opcode::kWaitFlag && !is_raised) return false;
+    if (statement.opcode == Opcode::kSetFlag && is_raised) Fail(statement, "sets a raised flag");
+    raised_[int(x[0].word)][int(x[1].word)] ^= 1u << x[2].integer;
     return true;
   }
 

@@ -44,6 +44,8 @@ class Core {
  private:
   bool Issue();
   bool Retire(std::deque<Issued>& queue);
+  size_t ChooseAtRandom(const std::deque<Issued>& queue);
+  bool IsRaised(const Issued& flag) const;
   bool Run(const Issued& issued);
   bool Synchronise(const Issued& issued);
   bool Drained() const;
