@@ -52,14 +52,18 @@ def results(program: ascend.Program, operands: tuple[np.ndarray, ...], orders: i
         return set()
 
 
+def is_reported(program: ascend.Program, operands: tuple[np.ndarray, ...]) -> bool:
+    return any(x.severity == "error" for x in ascend.check(program, operands))
+
+
 def survey(call: ascend.Call, orders: int, every: int = 1) -> Counter[str]:
     """Counts of mutants: all, harmful, reported, and missed, which is harmful but not reported."""
     expected, counts = results(call.program, call.operands, orders), Counter[str]()
-    assert len(expected) == 1 and not ascend.check(call.program, call.operands)
+    assert len(expected) == 1 and not is_reported(call.program, call.operands)
     for removed in list(synchronisations(call.program))[::every]:
         mutant = without(call.program, removed)
         harmful = results(mutant, call.operands, orders) != expected
-        reported = any(x.severity == "error" for x in ascend.check(mutant, call.operands))
+        reported = is_reported(mutant, call.operands)
         counts.update(mutants=1, harmful=harmful, reported=reported, missed=harmful > reported)
     return counts
 

@@ -158,8 +158,8 @@ def test_a_refill_of_l1_must_wait_for_its_last_reader():
         return diagnostics(cube=lines)
 
     assert two_buffers(waits=True) == []
-    first = two_buffers(waits=False)[0]
-    assert first.kind == "race" and "TEXTRACT reads bytes 0 to 1024 on MTE1" in first.message
+    races = [x.message for x in two_buffers(waits=False) if x.kind == "race"]
+    assert any("TEXTRACT reads bytes 0 to 1024 on MTE1" in message for message in races)
 
 
 def test_an_address_from_data_is_unproved_until_its_values_are_given():
