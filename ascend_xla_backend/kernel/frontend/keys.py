@@ -79,11 +79,12 @@ def _block_of_words(spec: BlockMapping) -> BlockMapping:
         return spec.replace(index_map_jaxpr=index_map)
     indices = open_jaxpr(index_map)[0].outvars
     zero = Literal(np.int32(0), ShapedArray((), np.dtype(np.int32)))
+    # The fields that hold the types of the array and the block depend on the version of JAX.
+    types = {name: _as_words(aval) for name, aval in vars(spec).items() if _is_key(aval)}
     return spec.replace(
         block_shape=(*spec.block_shape, pl.Blocked(WORDS)),
-        transformed_block_aval=_as_words(spec.transformed_block_aval),
-        array_aval=_as_words(spec.array_aval),
         index_map_jaxpr=_changed(index_map, outvars=[*indices, zero]),
+        **types,
     )
 
 
