@@ -13,6 +13,7 @@ Requirement = Callable[[Instruction], str | None]
 MAX_REPEATS = 255  # of one machine instruction
 SORT_RUN = 32  # the elements that TSORT32 sorts together
 MERGE_WAYS = 4
+INT4_REPEAT = 128  # a cast to or from int4 takes rows shorter than this, or a multiple of it
 MAX_MERGE_RUN = 4095  # pairs
 PATTERN_STEPS = {"P0101": 2, "P1010": 2, "P0001": 4, "P0010": 4, "P0100": 4, "P1000": 4}
 

@@ -67,7 +67,17 @@ class _ProgramParser(StatementParser[Instruction]):
         inputs = tuple(self.tensors[name] for name in operands)
         outputs = tuple(self.tensors[name] for name in results)
         return Program(
-            name, chip, groups, inputs, outputs, constants, workspace, cube, vector, arithmetic
+            name,
+            chip,
+            groups,
+            inputs,
+            outputs,
+            constants,
+            workspace,
+            cube,
+            vector,
+            arithmetic,
+            version,
         )
 
     def chip(self) -> Chip:

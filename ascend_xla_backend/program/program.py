@@ -14,7 +14,7 @@ from ascend_xla_backend.program.control import Body, For, Let
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
 from ascend_xla_backend.program.memory import Tensor, Tile, Window
 from ascend_xla_backend.program.scalars import Scalar, Variable, variable
-from ascend_xla_backend.program.text import format_program
+from ascend_xla_backend.program.text import FORMAT_VERSION, format_program
 
 BUFFERS = ("UB", "L1", "L0A", "L0B", "L0C")
 BLOCK_BYTES = 32  # every row in the Unified Buffer starts on such a boundary
@@ -68,7 +68,7 @@ class Instruction:
 class Program:
     """One kernel launch on `groups` core groups. Each runs `cube` once and `vector` twice.
 
-    The last two fields tell of the kernel that it was compiled from, and no core runs them.
+    `arithmetic` and `interpret` tell of the kernel that it came from. No core runs them.
     """
 
     name: str
@@ -82,6 +82,7 @@ class Program:
     vector: Body
     # Scalar code that adds up the kernel's own arithmetic, in cycles at the peak rate of one core.
     arithmetic: Body = ()
+    text_format: int = field(default=FORMAT_VERSION, compare=False)  # parsed text keeps its own
     # Runs the kernel on Pallas's interpreter. The text form does not keep it.
     interpret: Interpret | None = field(default=None, compare=False)
 

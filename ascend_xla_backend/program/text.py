@@ -23,7 +23,7 @@ def format_program(program: Program) -> str:
     assert data is not None
     changes = "".join(f" {key}={value}" for key, value in chip.changes().items())
     lines = [
-        f"format {FORMAT_VERSION}",
+        f"format {program.text_format}",
         f"program {program.name}",
         f"chip {chip.name}" + (f" extends {chip.base}{changes}" if chip.name != chip.base else ""),
         f"groups {program.groups}",

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ascend_xla_backend.kernel.frontend.rules.float8 import FLOAT8, from_float32, to_float32
+from ascend_xla_backend.kernel.frontend.float8 import FLOAT8, from_float32, to_float32
 
 CODES = np.arange(256, dtype=np.uint8)
 

@@ -3,35 +3,69 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.frontend.float8 import FLOAT8
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Op, Shape, Value
-from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY, signless
 from ascend_xla_backend.program.scalars import Index, Scalar, as_index
 
-_DTYPES = {NUMPY[name]: name for name in ("f32", "f16", "bf16", "i32", "i8")}
-_DTYPES |= {np.dtype(bool): "bool", np.dtype(np.uint16): "u16"}
+_FLOAT8 = {dtype.name: dtype for dtype in map(np.dtype, FLOAT8)}
+# Each element type that a kernel may use, by the backend's name for it.
+JAX_TYPES: dict[str, np.dtype] = {
+    **NUMPY,
+    "bool": np.dtype(bool),
+    "i4": np.dtype(jnp.int4),
+    "u4": np.dtype(jnp.uint4),
+    **_FLOAT8,
+}
+_NAMES = {dtype: name for name, dtype in JAX_TYPES.items()}
 
 
 def dtype_name(dtype: np.dtype) -> str:
     """The backend's name for an element type, such as f32."""
-    if dtype not in _DTYPES:
-        known = ", ".join(map(str, _DTYPES))
-        raise AscendError(f"the backend has no {dtype} arrays.", fix=f"Use one of {known}.")
-    return _DTYPES[dtype]
+    if dtype not in _NAMES:
+        raise AscendError(
+            f"the backend has no {dtype} arrays.",
+            fix="Use bool, an integer of 4 to 32 bits, FP8, float16, bfloat16 or float32.",
+        )
+    return _NAMES[dtype]
+
+
+def is_float8(dtype: str) -> bool:
+    return dtype in _FLOAT8
+
+
+def bits_of(dtype: str) -> int:
+    return 4 if dtype in ("i4", "u4") else 8 * JAX_TYPES[dtype].itemsize
 
 
 def held_as(dtype: str) -> str:
-    """The type of the tiles that hold `dtype`: float32 for booleans, and 16 bits for uint16."""
-    return {"bool": "f32", "u16": "i16"}.get(dtype, dtype)
+    """The type of the tiles that hold `dtype`.
+
+    A boolean is 0.0 or 1.0. Any other type that the IR lacks is its bits, sign-extended.
+    """
+    if dtype == "bool":
+        return "f32"
+    return "i8" if bits_of(dtype) <= 8 else signless(dtype)
 
 
 def tile_shape(shape: tuple[int, ...]) -> Shape:
     rows, columns = (1, 1, *shape)[-2:]
     return rows, columns
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where the elements of a block came from, if primitives have only moved them since."""
+
+    sources: tuple["Block", ...]
+    positions: Callable[[], np.ndarray]  # of each element, in the sources laid end to end
+    is_awkward: bool  # whether the moves passed through memory, or through many tiles
 
 
 @dataclass(frozen=True)
@@ -44,6 +78,7 @@ class Block:
     shape: tuple[int, ...]
     dtype: str
     values: np.ndarray
+    provenance: Provenance | None = None
 
     @classmethod
     def build(
@@ -99,6 +134,10 @@ class Block:
 def constant_block(builder: Builder, values: ArrayLike, dtype: np.dtype) -> Block:
     array = np.asarray(values, dtype)
     name = dtype_name(dtype)
+    if name in ("i4", "u4"):
+        array = array.astype(jnp.int4).astype(np.int8)
+    elif name != "bool":
+        array = array.view(NUMPY[held_as(name)])
     if array.ndim == 0:
         return Block.of(float(array) if name in FLOATS else int(array), name)
     return Block.build(

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import Function, JaxprLike
-from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, dtype_name
+from ascend_xla_backend.kernel.frontend.arithmetic import count_arithmetic
+from ascend_xla_backend.kernel.frontend.blocks import JAX_TYPES, Block, constant_block, dtype_name
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.passes.legalise.split_tiles import largest_tile
 from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.scalars import Index
 
@@ -28,10 +30,11 @@ _Rule = TypeVar("_Rule", bound=Rule)
 _Function = TypeVar("_Function", bound=Function)
 
 _RULES: dict[str, Rule] = {}
-# The primitives that only move their operands, and so can take uint16.
+# The primitives that only move or make elements, and so are no part of a kernel's arithmetic.
 _MOVES = frozenset(
-    "get swap dma_start dma_wait bitcast_convert_type bitcast slice concatenate reshape squeeze "
-    "transpose jit cond scan while run_scoped".split()
+    "bitcast bitcast_convert_type broadcast_in_dim concatenate copy dynamic_slice "
+    "dynamic_update_slice iota multiple_of pad reshape rev roll slice split squeeze stack "
+    "stop_gradient tile transpose unstack".split()
 )
 
 
@@ -56,6 +59,11 @@ class Context:
     def equation(self) -> JaxprEqn:
         assert self.current is not None, "only a rule has an equation"
         return self.current
+
+    @property
+    def largest_tile(self) -> int:
+        """The most 32-bit elements in a tile that no pass can split, such as a gather's table."""
+        return largest_tile(self.chip)
 
     @property
     def result_types(self) -> list[ShapedArray]:
@@ -98,11 +106,15 @@ class Context:
 
     def call(self, function: Function, *operands: Block) -> Results:
         """Lowers a JAX function of the equation's operands in the equation's place."""
-        avals = map(type_of, self.equation.invars)
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        jaxpr = jax.make_jaxpr(function)(*shapes)
-        results = replace(self, follows_source=False).evaluate(jaxpr, *operands)
+        results = self.trace(function, *operands)
         return results if self.equation.primitive.multiple_results else results[0]
+
+    def trace(self, function: Function, *operands: Block) -> list[Block]:
+        """Lowers a JAX function of any blocks, and returns its results."""
+        shapes = [jax.ShapeDtypeStruct(x.shape, JAX_TYPES[x.dtype]) for x in operands]
+        with jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+            jaxpr = jax.make_jaxpr(function)(*shapes)
+        return replace(self, follows_source=False).evaluate(jaxpr, *operands)
 
     def _apply(
         self, equation: JaxprEqn, read: Callable[[Var | Literal], KernelValue]
@@ -115,11 +127,13 @@ class Context:
                     fix="Write it with others, "
                     "compute it outside the kernel, or add a rule with `register_rule`.",
                 )
-            _refuse_uint16_arithmetic(equation)
             context = replace(self, current=equation)
             params = {key: _plain(value) for key, value in equation.params.items()}
             lower = _empty_rule(equation) or _RULES[name]
-            results = lower(context, *map(read, equation.invars), **params)
+            operands = list(map(read, equation.invars))
+            results = lower(context, *operands, **params)
+            if self.follows_source and _is_arithmetic(equation, operands):
+                count_arithmetic(self.builder, equation)
         except AscendError as error:
             if error.source or not self.follows_source:
                 raise
@@ -135,12 +149,10 @@ def as_block(value: KernelValue) -> Block:
     return value
 
 
-def _refuse_uint16_arithmetic(equation: JaxprEqn) -> None:
-    dtypes = (getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars))
-    if equation.primitive.name not in _MOVES and any(dtype == np.uint16 for dtype in dtypes):
-        raise AscendError(
-            "uint16 can only be moved, or bitcast to a 16-bit float.", fix="Use int32."
-        )
+def _is_arithmetic(equation: JaxprEqn, operands: Sequence[KernelValue]) -> bool:
+    is_call = any(jaxprs_in_params(equation.params))
+    is_on_arrays = all(isinstance(x, Block) for x in operands) and not equation.effects
+    return is_on_arrays and not is_call and equation.primitive.name not in _MOVES
 
 
 def _empty_rule(equation: JaxprEqn) -> Rule | None:

@@ -199,6 +199,10 @@ class Builder(ScalarBuilder[Op]):
         rows, columns = x.shape
         return self.emit(Kind.PACK, [x], (rows, columns // 2), "i8")
 
+    def stride(self, x: Op, first: int, step: int) -> Op:
+        rows, columns = x.shape
+        return self.emit(Kind.STRIDE, [x], (rows, columns // step), x.dtype, Corner(0, first))
+
     def gather(self, table: Op, positions: Op) -> Op:
         return self.emit(Kind.GATHER, [table, positions], positions.shape, table.dtype)
 

@@ -60,7 +60,7 @@ class Kind(StrEnum):
     CEIL = auto()
     ROUND = auto()
     BROADCAST = auto()
-    # Rearrangements and reductions.
+    # Rearrangements.
     TRANSPOSE = auto()
     RESHAPE = auto()
     SLICE = auto()
@@ -74,6 +74,10 @@ class Kind(StrEnum):
     # A position in these is an element's row times its tile's natural pitch, plus its column.
     GATHER = auto()  # from a table and positions
     SCATTER = auto()  # from values and positions. The rest of its result is zero
+    # These make sorted runs of (key, position) pairs, in one row, as TSORT32 and TMRGSORT do.
+    SORT = auto()
+    MERGE = auto()
+    # Reductions.
     SUM = auto()
     AMAX = auto()
     # The cube's work: a sum of products, one for each pair of factors, cast to the result's type.
@@ -192,7 +196,8 @@ OP_SIGNATURES: dict[Kind, OpSignature] = {
     **dict.fromkeys(UNARY | {Kind.BROADCAST, Kind.TRANSPOSE, Kind.RESHAPE}, OpSignature(_TILE)),
     **dict.fromkeys(RESIZING - {Kind.STRIDE}, OpSignature(_TILE)),
     **dict.fromkeys((Kind.SLICE, Kind.STRIDE), OpSignature(_TILE, attribute=Corner)),
-    **dict.fromkeys((Kind.GATHER, Kind.SCATTER), OpSignature(2 * _TILE)),
+    **dict.fromkeys((Kind.GATHER, Kind.SCATTER, Kind.SORT), OpSignature(2 * _TILE)),
+    Kind.MERGE: OpSignature((OperandType.TILE, OperandType.SCALAR)),
     Kind.CONCAT: OpSignature(repeated=_TILE, attribute=Along),
     **dict.fromkeys(REDUCTIONS, OpSignature(_TILE, attribute=Along)),
     Kind.MATMUL: OpSignature((), 2 * _TILE, Scale, is_attribute_optional=True),

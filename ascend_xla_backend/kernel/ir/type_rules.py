@@ -123,6 +123,10 @@ def _has_right_shape(op: Op) -> bool:
             return op.input.shape == op.shape
         case Kind.SCATTER:
             return shapes[0] == shapes[1]
+        case Kind.SORT:
+            return rows == 1 and shapes[0] == shapes[1] == (1, columns / 2)
+        case Kind.MERGE:
+            return rows == 1 and shapes[0] == op.shape
         case Kind.SLICE:
             axes = zip(op.corner, op.shape, op.input.shape, strict=True)
             return all(0 <= start <= whole - size for start, size, whole in axes)
@@ -146,6 +150,9 @@ def _dtype_fault(op: Op) -> str | None:
         result, operand = wanted = _FIXED_DTYPES[op.kind]
         return None if (op.dtype, op.input.dtype) == wanted else f"it takes {operand} to {result}."
     tiles = op.tiles
+    if op.kind is Kind.SORT:
+        is_right = [x.dtype for x in (op, *tiles)] == ["i32", "f32", "i32"]
+        return None if is_right else "it takes f32 keys and i32 positions to i32 pairs."
     if op.kind in (Kind.GATHER, Kind.SCATTER):
         *tiles, positions = tiles
         if positions.dtype != "i32":

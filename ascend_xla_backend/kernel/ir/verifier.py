@@ -12,8 +12,9 @@ from ascend_xla_backend.kernel.ir.machine import CallKind, CubeCall, MachineOp
 from ascend_xla_backend.kernel.ir.operations import (
     EFFECTS,
     ELEMENTWISE,
-    INTEGER_ONLY,
     REDUCTIONS,
+    RESIZING,
+    SHIFTS,
     Kind,
     Op,
     is_aligned,
@@ -44,7 +45,7 @@ class Property(Enum):
     """Something that one pass makes true of the IR, and that every later pass must keep true."""
 
     LOCAL_TILES = "each tile is used only in its own basic block"
-    EXPANDED_INTEGERS = "integer division and bitwise operations have been expanded"
+    EXPANDED_INTEGERS = "integer division, xor and shifts by a tile have been expanded"
     OFFLOADED_MATMULS = "every matmul is a gemm from memory to memory"
     SELECTED_INSTRUCTIONS = "all arithmetic is a PTO instruction"
     LAID_OUT = "whatever makes or moves a tile is an instruction, a transfer or an aligned view"
@@ -165,7 +166,9 @@ def _dominance_faults(body: Body[Op], visible: set[Op], defined: set[Op]) -> Ite
 
 
 def _needs_expansion(op: Op) -> bool:
-    return op.kind in INTEGER_ONLY or (op.kind in (Kind.DIV, Kind.AMAX) and op.dtype not in FLOATS)
+    if op.kind in SHIFTS:
+        return isinstance(op.operands[1], Op)
+    return op.kind in (Kind.XOR, Kind.REM, Kind.DIV, Kind.AMAX) and op.dtype not in FLOATS
 
 
 def _needs_layout(op: Op) -> bool:
@@ -174,10 +177,12 @@ def _needs_layout(op: Op) -> bool:
     return op.kind in (Kind.CONSTANT, Kind.FILL, Kind.TRANSPOSE)
 
 
+_COMPUTED = ELEMENTWISE | REDUCTIONS | RESIZING - {Kind.BITCAST}
+_COMPUTED |= {Kind.GATHER, Kind.SCATTER, Kind.SORT, Kind.MERGE}
 _FORBIDDEN: dict[Property, Callable[[Op], bool]] = {
     Property.EXPANDED_INTEGERS: _needs_expansion,
     Property.OFFLOADED_MATMULS: lambda op: op.kind in (Kind.MATMUL, Kind.STORE_MATMUL),
-    Property.SELECTED_INSTRUCTIONS: lambda op: op.kind in ELEMENTWISE or op.kind in REDUCTIONS,
+    Property.SELECTED_INSTRUCTIONS: lambda op: op.kind in _COMPUTED,
     Property.LAID_OUT: _needs_layout,
 }
 

@@ -1,9 +1,11 @@
 """The built-in rules. Importing a module registers its rules, over any that came before."""
 
 from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
+    bitcast,
     bits,
     contraction,
     control,
+    conversion,
     elementwise,
     gather,
     maths,
@@ -11,5 +13,6 @@ from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
     random,
     selection,
     shapes,
+    sorting,
     trigonometry,
 )

@@ -1,6 +1,6 @@
 """Reductions and matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 from math import prod
@@ -9,12 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
-from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
+from ascend_xla_backend.kernel.frontend.blocks import Block, bits_of, dtype_name, held_as, is_float8
+from ascend_xla_backend.kernel.frontend.interpreter import Context, Results, decomposition, rule
+from ascend_xla_backend.kernel.frontend.rules.conversion import cast
+from ascend_xla_backend.kernel.frontend.rules.promotion import in_any_type
 from ascend_xla_backend.kernel.frontend.rules.shapes import reshaped, transposed
 from ascend_xla_backend.kernel.ir.operations import Kind, Op
 from ascend_xla_backend.program.dtypes import FLOATS
+
+_FIT_INT8 = {"i8", "i4", "u4", "bool"}
 
 
 def _reduce(kind: Kind, context: Context, x: Block, *, axes: Sequence[int], **_: Any) -> Block:
@@ -37,15 +40,29 @@ def _reduce(kind: Kind, context: Context, x: Block, *, axes: Sequence[int], **_:
     return reshaped(builder, Block.build(kept, x.dtype, reduced), context.shape)
 
 
-rule("reduce_sum")(partial(_reduce, Kind.SUM))
-rule("reduce_max")(partial(_reduce, Kind.AMAX))
+rule("reduce_sum")(in_any_type(partial(_reduce, Kind.SUM)))
+rule("reduce_max")(in_any_type(partial(_reduce, Kind.AMAX)))
 
 
 @rule("reduce_or")
-def reduce_or(context: Context, x: Block, **params: Any) -> Block:
-    if x.dtype != "bool":
-        raise AscendError("the chip has no bitwise reduction.", fix="Reduce a mask instead.")
-    return _reduce(Kind.AMAX, context, x, **params)
+def reduce_or(context: Context, x: Block, *, axes: Sequence[int], **_: Any) -> Results:
+    if x.dtype == "bool":
+        return _reduce(Kind.AMAX, context, x, axes=axes)
+    return context.call(partial(_reduce_bits, lax.bitwise_or, axes=axes), x)
+
+
+@decomposition("reduce_xor")
+def reduce_xor(x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    return _reduce_bits(lax.bitwise_xor, x, axes)
+
+
+def _reduce_bits(combine: Callable[[Array, Array], Array], x: Array, axes: Sequence[int]) -> Array:
+    """Halves each axis until it has one element. Zeros pad it, and change neither reduction."""
+    for axis in axes:
+        while x.shape[axis] > 1:
+            widths = [(0, size % 2 if other == axis else 0) for other, size in enumerate(x.shape)]
+            x = combine(*jnp.split(jnp.pad(x, widths), 2, axis))
+    return x.squeeze(axes)
 
 
 @decomposition("reduce_and")
@@ -66,15 +83,12 @@ def dot_general(
 ) -> Block:
     builder = context.builder
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
-    if a.dtype == b.dtype and a.dtype in (*FLOATS, "i8"):
-        dtype = a.dtype
-    elif {a.dtype, b.dtype} & set(FLOATS):
-        dtype = "f32"
-    else:
-        raise AscendError(
-            f"the cube cannot multiply {a.dtype} by {b.dtype}.",
-            fix="Use int8 or floating-point operands.",
-        )
+    dtype = _factor_type(a.dtype, b.dtype, context.dtype)
+    if dtype is None:
+        [total] = context.trace(partial(_dot_by_digits, dimension_numbers=dimension_numbers), a, b)
+        return cast(context, total, context.dtype)
+    a = cast(context, a, dtype)
+    b = cast(context, b, dtype)
 
     def matrices(x: Block, batch: Sequence[int], summed: Sequence[int], left: bool) -> Block:
         """An operand as [batch, rows, columns]."""
@@ -87,8 +101,41 @@ def dot_general(
     b = matrices(b, b_batch, b_summed, left=False)
 
     def multiplied(index: tuple[int, ...]) -> Op:
-        left, right = (builder.convert(x.tile(builder, index), dtype) for x in (a, b))
-        return builder.convert(builder.matmul(left, right), context.dtype)
+        return builder.matmul(a.tile(builder, index), b.tile(builder, index))
 
-    result = Block.build((*a.shape[:2], b.shape[2]), context.dtype, multiplied)
-    return reshaped(builder, result, context.shape)
+    result = Block.build((*a.shape[:2], b.shape[2]), "i32" if dtype == "i8" else "f32", multiplied)
+    return reshaped(builder, cast(context, result, context.dtype), context.shape)
+
+
+def _factor_type(a: str, b: str, result: str) -> str | None:
+    """The type in which the cube multiplies two factors exactly, if it has one."""
+    if {a, b} <= _FIT_INT8:
+        return "i8"
+    wide = {x for x in (a, b) if bits_of(x) > 8}  # bfloat16 holds any narrower type exactly
+    if not any(x in FLOATS or is_float8(x) for x in (a, b, result)):
+        return None
+    if wide <= {"bf16"}:
+        return "bf16"
+    return "f16" if wide == {"f16"} and not (is_float8(a) or is_float8(b)) else "f32"
+
+
+def _dot_by_digits(a: Array, b: Array, dimension_numbers: lax.DotDimensionNumbers) -> Array:
+    """Multiplies integers that are wider than int8 as long multiplication does, modulo 2^32."""
+    terms = [
+        lax.dot_general(left, right, dimension_numbers, preferred_element_type=jnp.int32)
+        << 8 * (i + j)
+        for (i, left), (j, right) in product(enumerate(_digits(a)), enumerate(_digits(b)))
+        if i + j < 4
+    ]
+    return reduce(lax.add, terms)
+
+
+def _digits(x: Array) -> list[Array]:
+    """Returns the signed digits of base 256, the least significant first."""
+    count = 1 if dtype_name(x.dtype) in _FIT_INT8 else min(4, x.dtype.itemsize + 1)
+    rest = x.astype(jnp.int32)
+    digits = []
+    for _ in range(count):
+        digits.append(rest.astype(jnp.int8))
+        rest = (rest - digits[-1]) >> 8
+    return digits

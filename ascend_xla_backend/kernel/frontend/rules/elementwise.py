@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
+from ascend_xla_backend.kernel.frontend.blocks import Block, bits_of, held_as
 from ascend_xla_backend.kernel.frontend.interpreter import Context, Results, rule
+from ascend_xla_backend.kernel.frontend.rules.promotion import in_any_type
+from ascend_xla_backend.kernel.frontend.rules.remainder import float_remainder
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import UNARY, Kind, Op, Value
-from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.scalars import Scalar, as_index
 
 
@@ -38,11 +38,7 @@ _KINDS = {
     "div": Kind.DIV,
     "max": Kind.MAX,
     "min": Kind.MIN,
-    "and": Kind.AND,
-    "or": Kind.OR,
-    "xor": Kind.XOR,
     "shift_left": Kind.SHL,
-    "shift_right_arithmetic": Kind.SHR,
     "eq": Kind.EQ,
     "ne": Kind.NE,
     "lt": Kind.LT,
@@ -53,6 +49,8 @@ _KINDS = {
     "floor": Kind.FLOOR,
     "ceil": Kind.CEIL,
 }
+# These give the same bits in every integer type.
+_BITWISE = {"and": Kind.AND, "or": Kind.OR, "xor": Kind.XOR, "shift_right_arithmetic": Kind.SHR}
 _ON_MASKS = {Kind.AND: Kind.MUL, Kind.OR: Kind.MAX, Kind.XOR: Kind.NE}  # which hold 0.0 and 1.0
 
 
@@ -60,7 +58,8 @@ def apply(builder: Builder, kind: Kind, *operands: Block) -> Value:
     """Emits one elementwise operation, on the scalar unit if that can do it."""
     dtype = operands[-1].dtype
     scalars = [x.first for x in operands if not isinstance(x.first, Op)]
-    if len(scalars) == len(operands) and dtype in ("i32", "bool", "f32") and kind not in UNARY:
+    is_scalar = len(scalars) == len(operands) and held_as(dtype) in ("i32", "f32")
+    if is_scalar and kind not in UNARY:
         return _on_scalar_unit(builder, kind, dtype, scalars)
     values = [operand.operand(builder, ()) for operand in operands]
     if not isinstance(values[-1], Op):  # the last operand gives the result its type
@@ -74,6 +73,11 @@ def _on_scalar_unit(builder: Builder, kind: Kind, dtype: str, values: Sequence[S
     """A scalar operation has the name of its kind, with an `f` before it for floats."""
     if dtype == "f32":
         return builder.let(f"f{kind.value}", *values)
+    if kind is Kind.SHR_LOGICAL:
+        x, count = map(as_index, values)
+        is_valid = builder.let("eq", builder.let("and", count, -32), 0)
+        kept = builder.let("select", is_valid, builder.index("shl", 1, 32 - count) - 1, 0)
+        return builder.let("and", builder.let("shr", x, count), kept)
     if kind not in (Kind.ADD, Kind.SUB, Kind.MUL):
         return builder.let(kind.value, *values)
     a, b = map(as_index, values)
@@ -91,21 +95,33 @@ def _swapped(kind: Kind, context: Context, a: Block, b: Block) -> Block:
 
 
 for _primitive, _kind in _KINDS.items():
+    rule(_primitive)(in_any_type(partial(_direct, _kind)))
+for _primitive, _kind in _BITWISE.items():
     rule(_primitive)(partial(_direct, _kind))
-rule("gt")(partial(_swapped, Kind.LT))
-rule("ge")(partial(_swapped, Kind.LE))
+rule("gt")(in_any_type(partial(_swapped, Kind.LT)))
+rule("ge")(in_any_type(partial(_swapped, Kind.LE)))
+
+
+@rule("shift_right_logical")
+def shift_right_logical(context: Context, x: Block, counts: Block) -> Results:
+    def in_a_byte(x: Array, counts: Array) -> Array:
+        return ((x.astype(jnp.int8) & 15) >> (counts.astype(jnp.int8) & 15)).astype(x.dtype)
+
+    if bits_of(x.dtype) == 4:
+        return context.call(in_a_byte, x, counts)
+    return _direct(Kind.SHR_LOGICAL, context, x, counts)
 
 
 @rule("rem")
-def remainder(context: Context, a: Block, b: Block) -> Block:
+@in_any_type
+def remainder(context: Context, a: Block, b: Block) -> Results:
     if a.dtype in FLOATS:
-        raise AscendError(
-            "the chip has no exact floating-point remainder.", fix="Use x - y * floor(x / y)."
-        )
+        return context.call(float_remainder, a, b)
     return _direct(Kind.REM, context, a, b)
 
 
 @rule("abs")
+@in_any_type
 def absolute(context: Context, x: Block) -> Results:
     if x.dtype in FLOATS:
         return _direct(Kind.ABS, context, x)
@@ -113,6 +129,7 @@ def absolute(context: Context, x: Block) -> Results:
 
 
 @rule("round")
+@in_any_type
 def round_(context: Context, x: Block, *, rounding_method: lax.RoundingMethod) -> Results:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return _direct(Kind.ROUND, context, x)
@@ -135,33 +152,6 @@ def select_n(context: Context, which: Block, *cases: Block) -> Results:
         return chosen
 
     return context.call(chain, which, *cases)
-
-
-@rule("convert_element_type")
-def convert(context: Context, x: Block, **_: Any) -> Block:
-    return cast(context.builder, x, context.dtype)
-
-
-def cast(builder: Builder, x: Block, new: str) -> Block:
-    """`x` converted to the type `new`."""
-    old = x.dtype
-
-    def converted(part: Block) -> Value:
-        value = part.first
-        if old == new:
-            return value
-        if new == "bool":
-            return apply(builder, Kind.NE, part, Block.of(0.0 if old in FLOATS else 0, old))
-        if isinstance(value, int | float) and new in FLOATS:
-            with np.errstate(over="ignore"):
-                return float(np.asarray(value).astype(NUMPY[new]))
-        if not isinstance(value, Op) and new in ("f32", "i32"):
-            if (old in FLOATS) == (new in FLOATS):
-                return value
-            return builder.let("float" if new == "f32" else "int", value)
-        return builder.convert(value if isinstance(value, Op) else part.tile(builder), new)
-
-    return each(x.shape, new, converted, x)
 
 
 @rule("copy", "stop_gradient", "multiple_of", "pvary", "reshard", "optimization_barrier")

@@ -1,20 +1,26 @@
-"""Gathers by run-time indices, as a loop that copies one slice at a time."""
+"""Gathers by run-time indices, by the vector unit or as a loop that copies one slice at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block
 from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
 from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
+from ascend_xla_backend.kernel.frontend.rules.conversion import cast
+from ascend_xla_backend.kernel.frontend.rules.lookup import look_up
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.program.control import For, If
 from ascend_xla_backend.program.scalars import Index
+
+_PIECES = 32  # of a table, each of which costs a look-up of every element
 
 
 def _for_each(builder: Builder, shape: Sequence[int], visit: Callable[[list[Index]], None]) -> None:
@@ -58,6 +64,61 @@ def gather_by_arrays(
     return result.load(builder)
 
 
+@dataclass(frozen=True)
+class _ElementGather:
+    """A gather from an array of shape `source`, as a look-up of each element of its `result`."""
+
+    numbers: lax.GatherDimensionNumbers
+    slice_sizes: Sequence[int]
+    source: tuple[int, ...]
+    result: tuple[int, ...]
+
+    @property
+    def batch_axes(self) -> list[int]:
+        """The axes of the result that the indices have too."""
+        return [axis for axis in range(len(self.result)) if axis not in self.numbers.offset_dims]
+
+    @property
+    def followed(self) -> dict[int, int]:
+        """The axes of the source that advance with an axis of the result, and that axis."""
+        numbers = self.numbers
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        sliced = [axis for axis in range(len(self.source)) if axis not in dropped]
+        batches = (self.batch_axes[axis] for axis in numbers.start_indices_batching_dims)
+        pairs = [*zip(sliced, numbers.offset_dims, strict=True)]
+        return dict([*pairs, *zip(numbers.operand_batching_dims, batches, strict=True)])
+
+    @property
+    def is_row_wise(self) -> bool:
+        """Whether each row of the result comes from the same row of the source."""
+        return self.source[:-1] == self.result[:-1] and all(
+            self.followed.get(axis) == axis and axis not in self.numbers.start_index_map
+            for axis in range(len(self.source) - 1)
+        )
+
+    @property
+    def row_length(self) -> int:
+        """The length of the table in which an element is looked up."""
+        return self.source[-1] if self.is_row_wise else prod(self.source)
+
+    def gather(self, x: Array, indices: Array, fill: ArrayLike | None, longest: int) -> Array:
+        position = jnp.zeros(self.result, jnp.int32)
+        is_inside = jnp.ones(self.result, bool)
+        for number, axis in enumerate(self.numbers.start_index_map):
+            wanted = lax.index_in_dim(indices, number, -1, keepdims=False)
+            wanted = lax.expand_dims(wanted, self.numbers.offset_dims)
+            start = jnp.clip(wanted, 0, self.source[axis] - self.slice_sizes[axis])
+            position += start * prod(self.source[axis + 1 :])
+            is_inside &= start == wanted
+        for axis, along in self.followed.items():
+            if not self.is_row_wise or axis == len(self.source) - 1:
+                offset = lax.broadcasted_iota(jnp.int32, self.result, along)
+                position += offset * prod(self.source[axis + 1 :])
+        columns = position.reshape(-1, self.result[-1] if self.result else 1)
+        found = look_up(x.reshape(-1, self.row_length), columns, longest).reshape(self.result)
+        return found if fill is None else jnp.where(is_inside, found, jnp.asarray(fill, x.dtype))
+
+
 @rule("gather")
 def gather(
     context: Context,
@@ -73,8 +134,16 @@ def gather(
     builder = context.builder
     numbers = dimension_numbers
     shape = context.shape
-    if indices.dtype != "i32":
-        raise AscendError("indices must be int32.")
+    indices = cast(context, indices, "i32")
+    fill = fill_value if mode == lax.GatherScatterMode.FILL_OR_DROP else None
+    elements = _ElementGather(numbers, slice_sizes, x.shape, shape)
+    if (
+        slice_sizes
+        and slice_sizes[-1] == 1
+        and elements.row_length <= _PIECES * context.largest_tile
+    ):
+        function = partial(elements.gather, fill=fill, longest=context.largest_tile)
+        return context.trace(function, x, indices)[0]
     source = Ref.holding(builder, x)
     table = Ref.holding(builder, indices)
     result = Ref.scratch(shape, x.dtype)

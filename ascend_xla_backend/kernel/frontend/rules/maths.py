@@ -106,14 +106,6 @@ def log2(x: Array) -> Array:
     return jnp.log(x) / log(2)
 
 
-@decomposition("shift_right_logical")
-def shift_right_logical(x: Array, bits: Array) -> Array:
-    width = jnp.iinfo(x.dtype).bits
-    one = jnp.ones_like(bits)
-    kept = jnp.where((bits < 0) | (bits >= width), 0, (one << (width - bits)) - 1)
-    return (x >> bits) & kept
-
-
 @decomposition("logistic")
 @in_float32
 def logistic(x: Array) -> Array:

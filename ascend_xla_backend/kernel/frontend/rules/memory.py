@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,14 +11,13 @@ from jax.tree_util import PyTreeDef
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Shaped
-from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name, held_as
+from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, rule
 from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
-from ascend_xla_backend.kernel.frontend.rules.elementwise import cast
+from ascend_xla_backend.kernel.frontend.rules.conversion import cast
 from ascend_xla_backend.kernel.frontend.rules.gather import gather_by_arrays
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Kind, Op
-from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.scalars import Index
 
 
@@ -94,7 +92,7 @@ def masked_load(context: Context, *operands: KernelValue, args_tree: PyTreeDef, 
     value = _read(context.builder, ref, transforms, context.shape)
     if mask is None or other is None:
         return value
-    return _where(context.builder, mask, value, other)
+    return _where(context, mask, value, other)
 
 
 @rule("masked_swap")
@@ -107,15 +105,15 @@ def masked_swap(context: Context, *operands: KernelValue, args_tree: PyTreeDef, 
     if mask is None:
         view.store(builder, value)
         return old
-    view.store(builder, _where(builder, mask, value, old))
-    return _where(builder, mask, old, value)
+    view.store(builder, _where(context, mask, value, old))
+    return _where(context, mask, old, value)
 
 
-def _where(builder: Builder, mask: Block, chosen: Block, other: Block) -> Block:
+def _where(context: Context, mask: Block, chosen: Block, other: Block) -> Block:
     """`jnp.where`, with the shape and the type of `chosen`."""
-    mask = cast(builder, mask, "bool")
-    other = cast(builder, other, chosen.dtype)
-    return _combine(builder, Kind.SELECT, chosen.shape, mask, chosen, other)
+    mask = cast(context, mask, "bool")
+    other = cast(context, other, chosen.dtype)
+    return _combine(context.builder, Kind.SELECT, chosen.shape, mask, chosen, other)
 
 
 def _combine(builder: Builder, kind: Kind, shape: tuple[int, ...], *operands: Block) -> Block:
@@ -154,18 +152,6 @@ def debug_print(context: Context, *operands: KernelValue, **params: Any) -> list
     message = "the Ascend backend prints nothing. Write the value to an output to see it."
     warnings.warn(f"{context.builder.source}: {message}", stacklevel=1)
     return []
-
-
-@rule("bitcast_convert_type", "bitcast")
-def bitcast(context: Context, x: Block, **_: Any) -> Block:
-    old = held_as(x.dtype)
-    new = held_as(context.dtype)
-    if size_of(old) != size_of(new):
-        raise AscendError("a bitcast cannot change the width of an element.")
-    if old == new:
-        return replace(x, dtype=context.dtype)
-    held = Ref.holding(context.builder, x)
-    return replace(held, dtype=context.dtype, stored=new).load(context.builder)
 
 
 def scratch_ref(aval: Shaped) -> Ref:

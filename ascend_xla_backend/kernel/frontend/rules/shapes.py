@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, tile_shape
+from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, held_as, tile_shape
 from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
 from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
+from ascend_xla_backend.kernel.frontend.rules.rearrangement import rearranges
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.ir.operations import Op, Value
+from ascend_xla_backend.kernel.ir.operations import Op, Value, is_aligned
 
 
 def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
@@ -28,9 +29,11 @@ def reshaped(builder: Builder, x: Block, shape: tuple[int, ...]) -> Block:
         return reshaped(builder, _swap_last_axes(builder, x), shape)
     if new[1] == 1 < new[0]:
         return _swap_last_axes(builder, reshaped(builder, x, (*shape[:-2], 1, new[0])))
-    if old[1] != new[1]:
+    is_dense = all(is_aligned(columns, held_as(x.dtype)) for _, columns in (old, new))
+    if old[1] != new[1] and not is_dense:
         return Ref.of(Ref.holding(builder, x).tensor, x.dtype, shape).load(builder)
     rows = builder.concat([x.tile(builder, index) for index in np.ndindex(x.values.shape)], 0)
+    rows = builder.reshape(rows, (prod(shape) // new[1], new[1]))
     starts = np.arange(prod(shape[:-2])).reshape(shape[:-2]) * new[0]
     return Block.build(shape, x.dtype, lambda i: builder.slice(rows, int(starts[i]), 0, *new))
 
@@ -58,19 +61,37 @@ def _swap_last_axes(builder: Builder, x: Block) -> Block:
     return Block.build((*x.shape[:-2], *tile_shape(x.shape)[::-1]), x.dtype, swapped)
 
 
-@rule("reshape", "squeeze")
-def reshape(context: Context, x: Block, **params: Any) -> Block:
-    if context.equation.primitive.name == "reshape" and params.get("dimensions"):
-        x = transposed(context.builder, x, params["dimensions"])
+@rule("squeeze")
+@rearranges(lambda shape, x, **_: x.reshape(shape))
+def squeeze(context: Context, x: Block, **_: Any) -> Block:
+    return reshaped(context.builder, x, context.shape)
+
+
+@rule("reshape")
+@rearranges(
+    lambda shape, x, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(shape)
+)
+def reshape(context: Context, x: Block, *, dimensions: Sequence[int] | None, **_: Any) -> Block:
+    if dimensions:
+        x = transposed(context.builder, x, dimensions)
     return reshaped(context.builder, x, context.shape)
 
 
 @rule("transpose")
+@rearranges(lambda _, x, permutation: x.transpose(permutation))
 def transpose(context: Context, x: Block, *, permutation: Sequence[int]) -> Block:
     return transposed(context.builder, x, permutation)
 
 
+def _broadcast_array(
+    shape: Sequence[int], x: np.ndarray, /, *, broadcast_dimensions: Sequence[int], **_: Any
+) -> np.ndarray:
+    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, added), shape)
+
+
 @rule("broadcast_in_dim")
+@rearranges(_broadcast_array)
 def broadcast(
     context: Context, x: Block, *, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Block:
@@ -89,7 +110,13 @@ def iota(
     return Block(context.shape, context.dtype, np.broadcast_to(values, context.shape[:-2]))
 
 
+def _slice_array(_: Sequence[int], x: np.ndarray, **params: Any) -> np.ndarray:
+    steps = params["strides"] or [1] * x.ndim
+    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], steps))]
+
+
 @rule("slice")
+@rearranges(_slice_array)
 def slice_(
     context: Context,
     x: Block,
@@ -115,6 +142,7 @@ def slice_(
 
 
 @rule("concatenate")
+@rearranges(lambda _, *parts, dimension: np.concatenate(parts, dimension))
 def concatenate(context: Context, *parts: Block, dimension: int) -> Block:
     builder = context.builder
     shape = context.shape

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ascend_xla_backend.kernel.ir.operations import REDUCTIONS, Kind, Op, Operand, Value
-from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
+from ascend_xla_backend.kernel.ir.operations import REDUCTIONS, VIEWS, Kind, Op, Operand, Value
+from ascend_xla_backend.program.dtypes import FLOATS, NUMPY, size_of
+from ascend_xla_backend.program.scalars import wrap_int32
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -45,7 +46,7 @@ _EVALUATORS: dict[Kind, Callable[..., np.ndarray]] = {
     Kind.BROADCAST: np.asarray,
     Kind.TRANSPOSE: np.transpose,
 }
-_FOLDABLE = frozenset({*_EVALUATORS, Kind.SLICE, Kind.CONCAT, *REDUCTIONS})
+_FOLDABLE = frozenset({*_EVALUATORS, *VIEWS, Kind.SHR_LOGICAL, Kind.CONCAT, *REDUCTIONS})
 
 
 def is_known(operand: Operand) -> bool:
@@ -60,7 +61,9 @@ def is_known(operand: Operand) -> bool:
 def values_of(value: Value) -> np.ndarray:
     """A compile-time constant as float32 or int64, either of which holds it exactly."""
     if not isinstance(value, Op):
-        return np.asarray(value, np.float32 if isinstance(value, float) else np.int64)
+        if isinstance(value, int):
+            return np.asarray(wrap_int32(value), np.int64)
+        return np.asarray(value, np.float32)
     held = value.elements if value.kind is Kind.CONSTANT else values_of(value.values[0])
     wide = np.asarray(held, np.float32 if value.dtype in FLOATS else np.int64)
     return np.broadcast_to(wide, value.shape)
@@ -68,8 +71,11 @@ def values_of(value: Value) -> np.ndarray:
 
 def fold(op: Op) -> np.ndarray | None:
     """The operation's values, if they can be computed now."""
-    if op.kind not in _FOLDABLE or not all(map(is_known, op.operands)):
+    if op.kind not in _FOLDABLE or op.dtype == "u8" or not all(map(is_known, op.operands)):
         return None
+    if op.kind is Kind.BITCAST:
+        held = values_of(op.input).astype(NUMPY[op.input.dtype])
+        return np.ascontiguousarray(held).view(NUMPY[op.dtype])
     with np.errstate(all="ignore"):
         result = _evaluate(op, [values_of(x) for x in op.values])
         if result.dtype.kind == "f" and op.dtype not in FLOATS:  # XLA saturates, and NaN gives 0
@@ -83,6 +89,11 @@ def _evaluate(op: Op, arrays: list[np.ndarray]) -> np.ndarray:
         row, column = op.corner
         rows, columns = op.shape
         return arrays[0][row : row + rows, column : column + columns]
+    if op.kind is Kind.RESHAPE:
+        return arrays[0].reshape(op.shape)
+    if op.kind is Kind.SHR_LOGICAL:
+        unsigned = arrays[0] % 2 ** (8 * size_of(op.dtype))
+        return unsigned >> np.where(arrays[1] // 32 == 0, arrays[1], 32)
     if op.kind is Kind.CONCAT:
         return np.concatenate(arrays, op.axis)
     if op.kind is Kind.SUM:

@@ -15,6 +15,7 @@ from ascend_xla_backend.kernel.ir.builder import Builder, OperandKey, operand_ke
 from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import (
+    BINARY,
     EFFECTS,
     ELEMENTWISE,
     WRITES,
@@ -81,6 +82,19 @@ def _is_expansion(x: Operand) -> bool:
     return isinstance(x, Op) and x.kind in (Kind.BROADCAST, Kind.FILL)
 
 
+def _is_contiguous(window: Window) -> bool:
+    return window.is_whole and (window.rows == 1 or window.stride == window.columns)
+
+
+def _reshaped(window: Window, shape: Shape) -> Window:
+    rows, columns = shape
+    return replace(window, rows=rows, columns=columns, stride=columns)
+
+
+def _bits_of_nan(dtype: np.dtype) -> int:
+    return int(np.asarray(np.nan, dtype).view(f"u{dtype.itemsize}"))
+
+
 class Simplifier(Builder):
     """Builds one basic block, and simplifies each operation as it is emitted.
 
@@ -88,7 +102,7 @@ class Simplifier(Builder):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__("n")
         self.users: Counter[Op] = Counter()  # of this block's tiles, as `rewrite` found them
         self._built: dict[tuple[Kind, Shape, str, tuple[OperandKey, ...]], Op] = {}
         self._contents: dict[Tensor, dict[Window, Op]] = defaultdict(dict)  # known to be in memory
@@ -160,6 +174,8 @@ class Simplifier(Builder):
         bits = np.ascontiguousarray(elements).view(f"u{elements.itemsize}")
         if op.dtype == "u8" or (bits != bits.flat[0]).any():
             return None
+        if np.isnan(elements.flat[0]) and bits.flat[0] != _bits_of_nan(elements.dtype):
+            return None  # a scalar would lose its sign and its payload
         value = float(elements.flat[0]) if op.dtype in FLOATS else int(elements.flat[0])
         return self.expand(value, op.shape, op.dtype)
 
@@ -172,12 +188,14 @@ class Simplifier(Builder):
         return self.transpose(self.load(row)) if row else None
 
     def _store(self, op: Op) -> Op | None:
-        """Stores a column as a row, and a concatenation part by part."""
+        """Stores a column as a row, a reshaped tile as it was, and a concatenation part by part."""
         window = op.window
         x = op.input
         row = window.as_row()
         if row:
             self.store(row, self.transpose(x))
+        elif x.kind is Kind.RESHAPE and _is_contiguous(window):
+            self.store(_reshaped(window, x.input.shape), x.input)
         elif x.kind is Kind.CONCAT:
             for corner, part in parts_of(x):
                 self.store(window.part(*corner, *part.shape), part)
@@ -196,6 +214,8 @@ class Simplifier(Builder):
         """Computes on what was broadcast, and broadcasts the result."""
         if op.kind is Kind.CONVERT and op.input.kind is Kind.CONCAT and op.input.axis == 0:
             return self.concat([self.convert(part, op.dtype) for part in op.input.tiles], 0)
+        if op.kind in BINARY and (unflattened := self._before_reshape(op)):
+            return unflattened
         given = op.values
         operands = [x.values[0] if isinstance(x, Op) and _is_expansion(x) else x for x in given]
         if op.kind is Kind.SELECT and isinstance(operands[0], float):
@@ -207,6 +227,41 @@ class Simplifier(Builder):
         if shape == op.shape and all(a is b for a, b in zip(operands, given, strict=True)):
             return None
         return self.expand(self.emit(op.kind, operands, shape, op.dtype), op.shape, op.dtype)
+
+    def _before_reshape(self, op: Op) -> Op | None:
+        """Computes in the shape from which an operand was reshaped, if it is a broadcast there."""
+        views = (x.input for x in op.tiles if x.kind is Kind.RESHAPE)
+        shape = next((x.shape for x in views if x.kind is Kind.BROADCAST), None)
+        if shape is None or any(x.shape != op.shape for x in op.tiles):
+            return None
+        operands = (self.reshape(x, shape) if isinstance(x, Op) else x for x in op.values)
+        return self.reshape(self.elementwise(op.kind, *operands), op.shape)
+
+    def _reshape(self, op: Op) -> Op | None:
+        """Merges two reshapes, and loads what is contiguous in its new shape."""
+        x = op.input
+        if x.kind is Kind.RESHAPE:
+            return self.reshape(x.input, op.shape)
+        if x.kind is Kind.FILL:
+            return self.expand(x.values[0], op.shape, op.dtype)
+        window = self.window_holding(x) if x.kind is Kind.LOAD else None
+        return self.load(_reshaped(window, op.shape)) if window and _is_contiguous(window) else None
+
+    def _bitcast(self, op: Op) -> Op | None:
+        """Moves a bitcast towards the source of its tile, and loads that in the new type."""
+        x = op.input
+        if x.kind is Kind.BITCAST:
+            return self.bitcast(x.input, op.dtype)
+        if x.shape != op.shape:
+            return None
+        if x.kind is Kind.TRANSPOSE:
+            return self.transpose(self.bitcast(x.input, op.dtype))
+        if x.kind is Kind.BROADCAST:
+            return self.expand(self.bitcast(x.input, op.dtype), op.shape, op.dtype)
+        if x.kind is Kind.CONCAT:
+            return self.concat([self.bitcast(part, op.dtype) for part in x.tiles], x.axis)
+        window = self.window_holding(x) if x.kind is Kind.LOAD else None
+        return self.load(replace(window, dtype=op.dtype)) if window else None
 
     def _transpose(self, op: Op) -> Op | None:
         """Cancels two transposes, and moves one inside an expansion."""
@@ -259,6 +314,8 @@ class Simplifier(Builder):
 _RULES: dict[Kind, Callable[[Simplifier, Op], Op | None]] = {
     **dict.fromkeys(ELEMENTWISE, Simplifier._elementwise),
     Kind.BROADCAST: Simplifier._broadcast,
+    Kind.RESHAPE: Simplifier._reshape,
+    Kind.BITCAST: Simplifier._bitcast,
     Kind.CONSTANT: Simplifier._constant,
     Kind.LOAD: Simplifier._load,
     Kind.STORE: Simplifier._store,

@@ -5,8 +5,10 @@ The PTO headers issue those a row at a time, even on a tile with no padding.
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
-from ascend_xla_backend.kernel.ir.operations import Kind, Op, Shape
+from ascend_xla_backend.kernel.ir.operations import Kind, Op, Shape, is_aligned
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
+from ascend_xla_backend.kernel.passes.legalise.layout import CASTS
+from ascend_xla_backend.program.limits import INT4_REPEAT
 
 MAX_COLUMNS = 8192  # within a machine instruction's 255 repeats
 
@@ -16,7 +18,7 @@ def flatten_rows(kernel: TileKernel, chip: Chip) -> TileKernel:
 
 
 def _rule(builder: Simplifier, op: Op) -> Op:
-    factor = _rows_to_join(op) if op.opcode in ("TCVT", "TCMPS", "TSEL") else 1
+    factor = _rows_to_join(op) if op.opcode in (*CASTS, "TCMPS", "TSEL") else 1
     if factor == 1:
         return builder.copy(op)
 
@@ -30,20 +32,16 @@ def _rule(builder: Simplifier, op: Op) -> Op:
 def _rows_to_join(op: Op) -> int:
     """Goes by shape alone, so that a mask is flattened where it is made and where it is used."""
     rows, columns = op.tiles[-1].shape
-    has_bytes = any(x.dtype == "i8" for x in (op, *op.tiles))
-    if columns % (32 if has_bytes else 16):
+    are_bytes_dense = all(is_aligned(x.shape[1], "i8") for x in (op, *op.tiles) if x.dtype == "i8")
+    if columns % 16 or not are_bytes_dense:
         return 1
-    divisors = (n for n in range(1, rows + 1) if rows % n == 0)
+    divisors = [n for n in range(1, rows + 1) if rows % n == 0]
+    if op.opcode in ("TCVT_PACK", "TCVT_UNPACK"):
+        divisors = [n for n in divisors if n * max(columns, op.shape[1]) % INT4_REPEAT == 0]
     return max((n for n in divisors if n * columns <= MAX_COLUMNS), default=1)
 
 
 def _reshaped(builder: Simplifier, x: Op, shape: Shape) -> Op:
-    if x.kind is Kind.RESHAPE:
-        x = x.input
-    if x.shape == shape:
-        return x
     if x.kind is Kind.CONSTANT and x.dtype == "u8":  # as a tile, its rows would be padded
         return builder.constant(x.elements.reshape(shape), x.dtype)
-    if x.kind is Kind.FILL:
-        return builder.expand(x.values[0], shape, x.dtype)
-    return builder.emit(Kind.RESHAPE, [x], shape, x.dtype)
+    return builder.reshape(x, shape)

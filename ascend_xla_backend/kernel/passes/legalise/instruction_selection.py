@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import (
-    BINARY,
     COMPARISONS,
     ELEMENTWISE,
     REDUCTIONS,
@@ -19,11 +17,14 @@ from ascend_xla_backend.kernel.ir.operations import (
     Pto,
     Shape,
     Value,
+    is_aligned,
     is_column,
 )
 from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import is_known, values_of
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
+from ascend_xla_backend.kernel.passes.legalise.layout import ONES
 from ascend_xla_backend.program.dtypes import FLOATS, ceil_div
+from ascend_xla_backend.program.instructions import INSTRUCTIONS
 from ascend_xla_backend.program.scalars import FloatVariable
 
 
@@ -41,16 +42,28 @@ _BINARY = {
     Kind.SUB: _BinaryOpcodes("TSUB", None, "TROWEXPANDSUB", "TCOLEXPANDSUB"),
     Kind.MUL: _BinaryOpcodes("TMUL", "TMULS", "TROWEXPANDMUL", "TCOLEXPANDMUL"),
     Kind.DIV: _BinaryOpcodes("TDIV", "TDIVS", "TROWEXPANDDIV", "TCOLEXPANDDIV"),
-    Kind.MAX: _BinaryOpcodes("TMAX", "TMAXS"),
-    Kind.MIN: _BinaryOpcodes("TMIN", "TMINS"),
+    Kind.MAX: _BinaryOpcodes("TMAX", "TMAXS", "TROWEXPANDMAX", "TCOLEXPANDMAX"),
+    Kind.MIN: _BinaryOpcodes("TMIN", "TMINS", "TROWEXPANDMIN", "TCOLEXPANDMIN"),
+    Kind.AND: _BinaryOpcodes("TAND", None),
+    Kind.OR: _BinaryOpcodes("TOR", None),
 }
+_SHIFTS = {Kind.SHL: "TSHLS", Kind.SHR: "TSHRS", Kind.SHR_LOGICAL: "TSHRS_LOGICAL"}
+# These are each one instruction, on the same operands.
+_DIRECT = {
+    Kind.UNPACK: Pto("TCVT_UNPACK", "RINT"),
+    Kind.PACK: Pto("TCVT_PACK", "RINT"),
+    Kind.SCATTER: Pto("TSCATTER"),
+    Kind.SORT: Pto("TSORT32"),
+    Kind.MERGE: Pto("TMRGSORT"),
+}
+_PATTERNS = {2: ("P0101", "P1010"), 4: ("P0001", "P0010", "P0100", "P1000")}  # by step, and start
 _UNARY = {Kind.ABS: "TABS", Kind.EXP: "TEXP", Kind.LOG: "TLOG", Kind.SQRT: "TSQRT"}
 _REDUCTIONS = {Kind.SUM: ("TCOLSUM", "TROWSUM"), Kind.AMAX: ("TCOLMAX", "TROWMAX")}  # by axis
 _ROUNDING_MODES = {Kind.FLOOR: "FLOOR", Kind.CEIL: "CEIL", Kind.ROUND: "RINT"}
 _COMPARISON_MODES = {Kind.EQ: "EQ", Kind.NE: "NE", Kind.LT: "LT", Kind.LE: "LE"}
 _MIRRORED_MODES = {"LT": "GT", "LE": "GE"}
-_COMMUTATIVE = (Kind.ADD, Kind.MUL, Kind.MAX, Kind.MIN)
-_PROMOTIONS = {"bf16": "f32", "i8": "i32"}  # the vector unit has no arithmetic in these
+_COMMUTATIVE = (Kind.ADD, Kind.MUL, Kind.MAX, Kind.MIN, Kind.AND, Kind.OR)
+_PROMOTIONS = {"bf16": "f32", "i8": "i32", "i16": "i32"}  # arithmetic is not done in these
 _LARGEST = float(np.finfo(np.float32).max)
 _FEW_ROWS = 16
 
@@ -62,6 +75,10 @@ def select_instructions(kernel: TileKernel, chip: Chip) -> TileKernel:
 def _rule(builder: Simplifier, op: Op) -> Op:
     if op.kind in REDUCTIONS:
         return _reduce(builder, op.kind, op.input, op.axis)
+    if op.kind in _DIRECT:
+        return builder.instruction(_DIRECT[op.kind], op.values, op.shape, op.dtype)
+    if op.kind in (Kind.GATHER, Kind.STRIDE):
+        return _gather(builder, op)
     if op.kind not in ELEMENTWISE:
         return builder.copy(op)
     if not is_column(op.shape):
@@ -69,6 +86,24 @@ def _rule(builder: Simplifier, op: Op) -> Op:
     rows = [builder.transpose(x) if isinstance(x, Op) else x for x in op.values]
     selector = _Selector(builder, (1, op.shape[0]))
     return builder.transpose(selector.elementwise(op.kind, op.dtype, rows))
+
+
+def _gather(builder: Simplifier, op: Op) -> Op:
+    """Gathers into one long row if it can, since PTO issues a gather row by row."""
+
+    def as_row(x: Op) -> Op:
+        is_dense = is_aligned(x.shape[1], x.dtype)
+        return builder.reshape(x, (1, math.prod(x.shape))) if is_dense else x
+
+    if op.kind is Kind.STRIDE:
+        pattern = _PATTERNS[op.input.shape[1] // op.shape[1]][op.corner[1]]
+        pto = Pto("TGATHER_PATTERN", pattern)
+        result = builder.instruction(pto, [as_row(op.input)], (1, math.prod(op.shape)), op.dtype)
+    else:
+        table, positions = op.tiles
+        positions = as_row(positions)
+        result = builder.instruction(Pto("TGATHER"), [table, positions], positions.shape, op.dtype)
+    return builder.reshape(result, op.shape)
 
 
 def _reduce(builder: Simplifier, kind: Kind, x: Op, axis: int) -> Op:
@@ -101,6 +136,8 @@ class _Selector:
             return self.full(tiles[0], dtype)
         if kind is Kind.CONVERT:
             return self.convert(tiles[0], dtype)
+        if kind is Kind.UNSIGNED:
+            return self.builder.instruction(Pto("TCVT_UNSIGNED", "RINT"), tiles, self.shape, dtype)
         if kind is Kind.SELECT and dtype != "i8":
             return self.select(dtype, *operands)
         given = dtype if kind is Kind.SELECT else tiles[0].dtype
@@ -108,10 +145,13 @@ class _Selector:
             return self.promoted(kind, dtype, operands, given)
         if kind in COMPARISONS:
             return self.compare(kind, given, *operands)
-        if kind in BINARY:
+        if kind in _SHIFTS:
+            return self.emit(_SHIFTS[kind], dtype, *operands)
+        if kind in _BINARY:
             return self.binary(kind, dtype, *operands)
         if kind in _ROUNDING_MODES:
-            return self.round(_ROUNDING_MODES[kind], tiles[0])
+            pto = Pto("TCVT", _ROUNDING_MODES[kind])
+            return self.builder.instruction(pto, tiles, self.shape, dtype)
         return self.emit(_UNARY[kind], dtype, self.full(tiles[0], dtype))
 
     def promoted(self, kind: Kind, dtype: str, operands: Sequence[Value], given: str) -> Op:
@@ -135,10 +175,10 @@ class _Selector:
             return self.builder.expand(x, self.shape, dtype)
         if x.shape[0] < self.shape[0]:
             x = self.full_row(x, dtype)
-            if dtype not in ("f32", "f16") or self.shape[0] < _FEW_ROWS:
+            if dtype not in ONES or self.shape[0] < _FEW_ROWS:
                 return self.emit("TCOLEXPAND", dtype, x)
-        if dtype in ("f32", "f16"):  # either expansion costs a machine instruction for each row
-            return self.binary(Kind.MUL, dtype, self.full(1.0, dtype), x)
+        if dtype in ONES:  # either expansion costs a machine instruction for each row
+            return self.binary(Kind.MUL, dtype, self.full(ONES[dtype], dtype), x)
         return self.emit("TROWEXPAND", dtype, x)
 
     def full_row(self, x: Op, dtype: str) -> Op:
@@ -150,15 +190,17 @@ class _Selector:
             a, b = b, a
         if kind is Kind.DIV and not isinstance(a, Op):
             return self.emit("TDIVS", dtype, a, self.full(b, dtype))
-        if kind is Kind.SUB and not self.is_full(a) and self.is_full(b) and dtype != "i32":
-            return self.binary(Kind.ADD, dtype, self.emit("TMULS", dtype, b, -1.0), a)
+        if kind is Kind.SUB and not self.is_full(a) and self.is_full(b):
+            return self.binary(
+                Kind.ADD, dtype, self.emit("TMULS", dtype, b, -1 if dtype == "i32" else -1.0), a
+            )
         a = self.full(a, dtype)
         if not isinstance(b, Op):
             if opcodes.scalar:
                 return self.emit(opcodes.scalar, dtype, a, b)
-            if not isinstance(b, FloatVariable):  # a subtraction, of what can be negated now
+            if kind is Kind.SUB and not isinstance(b, FloatVariable):  # it can be negated now
                 return self.emit("TADDS", dtype, a, b * -1)
-        elif not self.is_full(b) and opcodes.column and opcodes.row and dtype != "i32":
+        elif not self.is_full(b) and opcodes.column and opcodes.row:
             if b.shape == (self.shape[0], 1):
                 return self.emit(opcodes.column, dtype, a, self.builder.transpose(b))
             return self.emit(opcodes.row, dtype, a, self.full_row(b, dtype))
@@ -220,31 +262,24 @@ class _Selector:
             bits = self.bits("NE", "f32", mask, 0.0)
         return self.choose(bits, dtype, a, b)
 
-    def cast(self, x: Op, dtype: str, rounding: str = "RINT") -> Op:
-        """One conversion that the chip has."""
-        if x.dtype == dtype:
-            return x
-        return self.builder.instruction(Pto("TCVT", rounding), [x], x.shape, dtype)
-
     def convert(self, x: Op, dtype: str) -> Op:
-        """Any conversion, as a chain of casts."""
-        if x.dtype == dtype:
-            return x
-        if is_column(x.shape):
+        """Any conversion, as a chain of the casts that the chip has."""
+        if is_column(x.shape) and x.dtype != dtype:
             return self.builder.transpose(self.convert(self.builder.transpose(x), dtype))
-        if x.dtype == "i8":
-            return self.convert(self.cast(x, "f16"), dtype)
-        x = self.cast(x, "f32")
-        if dtype in FLOATS:
-            return self.cast(x, dtype)
-        x = self.cast(x, "i32", "TRUNC")
-        return x if dtype == "i32" else reduce(self.cast, ("f32", "f16", "i8"), x)
+        while x.dtype != dtype:
+            step = _next_cast(x.dtype, dtype)
+            rounding = "TRUNC" if x.dtype in FLOATS and step not in FLOATS else "RINT"
+            x = self.builder.instruction(Pto("TCVT", rounding), [x], x.shape, step)
+        return x
 
-    def round(self, mode: str, x: Op) -> Op:
-        """Rounds by way of int32. A float32 that is too large for that is already whole."""
-        rounded = self.cast(self.cast(x, "i32", mode), "f32")
-        is_small = self.bits("LT", "f32", self.emit("TABS", "f32", x), 2.0**23)
-        return self.choose(is_small, "f32", rounded, x)
+
+def _next_cast(old: str, new: str) -> str:
+    """The type to cast to next. No step rounds, unless the result would be rounded there too."""
+    if (new, old) in INSTRUCTIONS["TCVT"][0].dtypes:
+        return new
+    if old == "i8" or (old, new) == ("i16", "i8"):
+        return "f16"
+    return "i16" if new == "i8" and old in ("f32", "i32") else "f32"
 
 
 def _is_comparison(mask: Op) -> bool:

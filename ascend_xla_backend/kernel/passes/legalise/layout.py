@@ -13,13 +13,14 @@ from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, Pto, is_aligned, parts_of
 from ascend_xla_backend.program.control import BasicBlock, Body, Let
-from ascend_xla_backend.program.dtypes import round_up
+from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.memory import Window, constant_window, temporary
 from ascend_xla_backend.program.program import BLOCK_BYTES, natural_pitch
 from ascend_xla_backend.program.scalars import Scalar
 
 ONES: dict[str, Scalar] = {"f32": 1.0, "f16": 1.0, "i32": 1}  # for the types that TMULS has
-_FILLED_THROUGH = {"bf16": ("f32",), "i8": ("i32", "f32", "f16")}  # TEXPANDS has neither type
+CASTS = ("TCVT", "TCVT_UNSIGNED", "TCVT_UNPACK", "TCVT_PACK")  # these take tiles of any pitch
+_FILLED_THROUGH = {"bf16": ("f32",), "i8": ("i16", "f16")}  # TEXPANDS has neither type
 
 
 def lay_out(kernel: TileKernel, chip: Chip) -> TileKernel:
@@ -31,6 +32,8 @@ def pitch_of(x: Op) -> int:
     """The elements from one of a tile's rows to the next, in the Unified Buffer."""
     if x.kind is Kind.SLICE and x.shape[0] > 1:
         return pitch_of(x.input)
+    if x.kind is Kind.BITCAST:
+        return pitch_of(x.input) * size_of(x.input.dtype) // size_of(x.dtype)
     chosen = x.pto.pitch if x.kind is Kind.PTO else None
     return chosen or natural_pitch(x.shape[1], x.dtype)
 
@@ -70,7 +73,7 @@ class _LayoutBuilder(Builder):
             pitch = round_up(op.tiles[0].shape[1], BLOCK_BYTES)
             operands = [self._with_pitch(op.tiles[0], pitch), op.values[1]]
             return self.instruction(replace(op.pto, pitch=pitch), operands, op.shape, op.dtype)
-        if op.kind in (Kind.CONCAT, Kind.RESHAPE, Kind.PTO) and op.opcode != "TCVT":
+        if op.kind in (Kind.CONCAT, Kind.RESHAPE, Kind.PTO) and op.opcode not in CASTS:
             operands = [self._with_pitch(x) if isinstance(x, Op) else x for x in op.values]
             return self.copy(op, operands)
         return self.copy(op)
