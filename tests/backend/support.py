@@ -36,7 +36,9 @@ def emulated(function, *arrays):
 def assert_matches_jax(function, *arrays):
     """As a kernel, the function gives just what it does under jit, and is found safe."""
     actual = jax.tree.leaves(emulated(as_kernel(function), *arrays))
-    expected = jax.tree.leaves(jax.jit(function)(*arrays))
+    # Without its optimisations, XLA's compiler crashes on some 16-bit integer arithmetic.
+    optimised = jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
+    expected = jax.tree.leaves(optimised(*arrays))
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         np.testing.assert_array_equal(np.float64(a), np.float64(b), f"result {number}")
     for program in ascend.compile(as_kernel(function), *arrays):

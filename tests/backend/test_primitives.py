@@ -103,13 +103,10 @@ def test_copies_from_main_memory_into_scoped_scratch():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, i: i ^ i[::-1], "`xor`: the chip has no bitwise"),
-        (lambda x, i: i[None] @ i[:, None], "`dot_general`: the cube cannot multiply i32"),
-        (lambda x, i: x % 3, "`rem`: .*no exact floating-point remainder"),
-        (lambda x, i: i.astype(jnp.uint32).astype(int), "`convert_element_type`: .*no uint32"),
-        (lambda x, i: i.astype(jnp.uint16), "`convert_element_type`: uint16 can only be moved"),
+        (lambda x, i: lax.digamma(x), "`digamma`: .*no rule for this primitive"),
+        (lambda x, i: x.astype(jnp.complex64).real, "`convert_element_type`: .*no complex64"),
     ],
 )
-def test_what_cannot_be_exact_is_refused_with_its_primitive_and_line(function, message):
+def test_what_cannot_be_compiled_is_refused_with_its_primitive_and_line(function, message):
     with pytest.raises(ascend.AscendError, match=rf"test_primitives.py:\d+: {message}"):
         ascend.compile(as_kernel(function), X, INDICES)

@@ -1,13 +1,11 @@
 """Every integer type and FP8: arithmetic, conversions and bitcasts, against XLA's own results."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-import ascend_xla_backend as ascend
 from tests.backend.support import assert_matches_jax
 
 INTEGERS = ["int32", "uint32", "int16", "uint16", "int8", "uint8"]
@@ -101,10 +99,3 @@ def test_bitcasts_between_widths(width):
 def test_integer_matmuls_are_exact(dtype):
     a, b = (random_bits(9, 40, seed=seed).astype(dtype) for seed in (0, 1))
     assert_matches_jax(lambda a, b: jnp.dot(a, b.T, preferred_element_type=jnp.int32), a, b)
-
-
-def test_an_unknown_type_is_refused_by_name():
-    with pytest.raises(ascend.AscendError, match="no complex64 arrays"):
-        assert_matches_jax(
-            lambda x: abs(jax.lax.convert_element_type(x, "complex64")), np.ones(3, "f")
-        )

@@ -1,6 +1,5 @@
 import pytest
 
-from ascend_xla_backend.errors import AscendError
 from tests.backend.kernel.support import assert_keeps, assert_rewrites, run, tile
 
 
@@ -63,13 +62,33 @@ ON_INTEGERS = """
 """
 
 
-def test_integers_shifts_left_by_multiplying():
-    assert_rewrites("integers", ON_INTEGERS.format("shl %0, 3"), ON_INTEGERS.format("mul %0, 8"))
+def test_integers_divides_by_a_power_of_two_with_shifts():
+    after = """
+        %0: i32 1x8 = load @n[0 i32 1x8/8]
+        %1: i32 1x8 = shr %0, 31
+        %2: i32 1x8 = and %1, 7
+        %3: i32 1x8 = add %0, %2
+        %4: i32 1x8 = shr %3, 3
+        store @m[0 i32 1x8/8], %4
+    """
+    assert_rewrites("integers", ON_INTEGERS.format("div %0, 8"), after)
 
 
-def test_integers_refuses_a_bitwise_operation_on_two_tiles():
-    with pytest.raises(AscendError, match="no bitwise instructions for tiles"):
-        run("integers", tile(ON_INTEGERS.format("xor %0, %0")))
+def test_integers_keeps_what_the_chip_has():
+    for operation in ("shl %0, 3", "shr_logical %0, 3", "and %0, 12", "or %0, %0"):
+        assert_keeps("integers", ON_INTEGERS.format(operation))
+
+
+def test_integers_wraps_a_narrowing_only_if_its_values_may_not_fit():
+    narrowing = """
+        %0: i32 1x8 = load @n[0 i32 1x8/8]
+        %1: i32 1x8 = and %0, {}
+        %2: i8 1x8 = convert %1
+        store @m[0 i8 1x8/8], %2
+    """
+    assert_keeps("integers", narrowing.format(127))
+    wrapped = run("integers", tile(narrowing.format(128)))
+    assert [op.name for op in wrapped.body][2:-1] == ["shl", "shr", "convert"]
 
 
 def test_offload_matmuls_passes_computed_tiles_through_memory_and_reads_inputs_in_place():

@@ -41,8 +41,21 @@ from ascend_xla_backend.program.memory import Tensor, Window
 
 
 def simplify(kernel: TileKernel, chip: Chip) -> TileKernel:
-    kernel = rewrite(kernel, Simplifier.copy)
+    kernel = rewrite(kernel, _reshape_in_transfers)
     return replace(kernel, body=remove_dead_stores(kernel.body))
+
+
+def _reshape_in_transfers(builder: "Simplifier", op: Op) -> Op:
+    """Copies an operation, but leaves a reshape to its load or its store, if that is contiguous."""
+    if op.kind is Kind.RESHAPE and op.input.kind is Kind.LOAD:
+        window = builder.window_holding(op.input)
+        if window and _can_reshape(window):
+            return builder.load(_reshaped(window, op.shape))
+    if op.kind is Kind.STORE and op.input.kind is Kind.RESHAPE and _can_reshape(op.window):
+        original = op.input.input
+        builder.store(_reshaped(op.window, original.shape), original)
+        return op
+    return builder.copy(op)
 
 
 def rewrite(kernel: TileKernel, rule: Callable[["Simplifier", Op], Op]) -> TileKernel:
@@ -82,8 +95,9 @@ def _is_expansion(x: Operand) -> bool:
     return isinstance(x, Op) and x.kind in (Kind.BROADCAST, Kind.FILL)
 
 
-def _is_contiguous(window: Window) -> bool:
-    return window.is_whole and (window.rows == 1 or window.stride == window.columns)
+def _can_reshape(window: Window) -> bool:
+    is_contiguous = window.rows == 1 or window.stride == window.columns
+    return is_contiguous and window.is_whole and not window.tensor.is_pinned
 
 
 def _reshaped(window: Window, shape: Shape) -> Window:
@@ -188,14 +202,12 @@ class Simplifier(Builder):
         return self.transpose(self.load(row)) if row else None
 
     def _store(self, op: Op) -> Op | None:
-        """Stores a column as a row, a reshaped tile as it was, and a concatenation part by part."""
+        """Stores a column as a row, and a concatenation part by part."""
         window = op.window
         x = op.input
         row = window.as_row()
         if row:
             self.store(row, self.transpose(x))
-        elif x.kind is Kind.RESHAPE and _is_contiguous(window):
-            self.store(_reshaped(window, x.input.shape), x.input)
         elif x.kind is Kind.CONCAT:
             for corner, part in parts_of(x):
                 self.store(window.part(*corner, *part.shape), part)
@@ -238,14 +250,11 @@ class Simplifier(Builder):
         return self.reshape(self.elementwise(op.kind, *operands), op.shape)
 
     def _reshape(self, op: Op) -> Op | None:
-        """Merges two reshapes, and loads what is contiguous in its new shape."""
+        """Merges a reshape with another, or with a fill."""
         x = op.input
-        if x.kind is Kind.RESHAPE:
-            return self.reshape(x.input, op.shape)
         if x.kind is Kind.FILL:
             return self.expand(x.values[0], op.shape, op.dtype)
-        window = self.window_holding(x) if x.kind is Kind.LOAD else None
-        return self.load(_reshaped(window, op.shape)) if window and _is_contiguous(window) else None
+        return self.reshape(x.input, op.shape) if x.kind is Kind.RESHAPE else None
 
     def _bitcast(self, op: Op) -> Op | None:
         """Moves a bitcast towards the source of its tile, and loads that in the new type."""
