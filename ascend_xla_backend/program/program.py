@@ -82,9 +82,9 @@ class Program:
     vector: Body
     # Scalar code that adds up the kernel's own arithmetic, in cycles at the peak rate of one core.
     arithmetic: Body = ()
-    text_format: int = field(default=FORMAT_VERSION, compare=False)  # parsed text keeps its own
     # Runs the kernel on Pallas's interpreter. The text form does not keep it.
     interpret: Interpret | None = field(default=None, compare=False)
+    text_format: int = field(default=FORMAT_VERSION, compare=False)  # parsed text keeps its own
 
     @property
     def streams(self) -> dict[str, Body]:
