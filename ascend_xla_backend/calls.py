@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 
 from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.hook import chip_of, emulate
+from ascend_xla_backend.hook import chip_of, emulate, refuse_mesh_kernel
 from ascend_xla_backend.jax_internals import (
     pallas_call_p,
     type_of,
@@ -164,7 +164,11 @@ def _trace(
     target: ChipLike | None,
 ) -> ClosedJaxpr:
     with emulate(target):
-        return jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
+        jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
+    for equation, _ in equations(jaxpr, _host_jaxprs):
+        if equation.primitive.name in ("mpmd_map", "core_map"):
+            refuse_mesh_kernel(equation.params)
+    return jaxpr
 
 
 def _each_call(jaxpr: ClosedJaxpr) -> list[TracedCall]:

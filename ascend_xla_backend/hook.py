@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -19,6 +19,8 @@ from jax.interpreters import mlir
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip, ChipLike, find_chip
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.jax_types import Params
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.runtime.emulator.launch import Emulator
 from ascend_xla_backend.runtime.protocol import Runtime
@@ -75,9 +77,30 @@ def chip_of(equation: JaxprEqn) -> Chip:
     return _DEVICES[metadata[_MARK]].chip
 
 
+def refuse_mesh_kernel(params: Params) -> NoReturn:
+    """Raises the error for a kernel that is mapped over a mesh of cores, and not over a grid."""
+    meshes = params.get("meshes") or [params["mesh"]]
+    if any("mosaic_gpu" in type(mesh).__module__ for mesh in meshes):
+        raise AscendError(
+            "this is a Mosaic GPU kernel, which programs NVIDIA's warpgroups and barriers.",
+            fix="Use the library's Triton or TPU kernel, or write it with `pl.pallas_call`.",
+        )
+    raise AscendError(
+        "`pl.kernel` and `pl.core_map`, which map a kernel over a mesh of cores, are unsupported.",
+        fix="Use `pl.pallas_call`, with a parallel grid axis for the cores.",
+    )
+
+
 @cache
 def _install_lowering() -> None:
     jax_internals.replace_pallas_lowering(_lower)
+    jax_internals.replace_mesh_kernel_lowering(_lower_mesh_kernel)
+
+
+def _lower_mesh_kernel(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    if _MARK in jax_internals.metadata_at_trace_time(context):
+        refuse_mesh_kernel(params)
+    return jax_internals.lower_mesh_kernel_as_jax_does(context, *operands, **params)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:

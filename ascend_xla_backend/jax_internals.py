@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from jax import Array
 from jax._src import source_info_util
 from jax._src.pallas import core as pallas_core
-from jax._src.pallas import hlo_interpreter, pallas_call
+from jax._src.pallas import hlo_interpreter, mpmd, pallas_call
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
@@ -23,11 +23,18 @@ GridMapping: TypeAlias = pallas_core.GridMapping
 pallas_call_p = pallas_call.pallas_call_p
 lower_as_jax_does: Function = pallas_call._pallas_call_lowering
 _run_as_jax_does: Function = pallas_call_p.impl
+mesh_kernel_p = mpmd.mpmd_map_p  # of pl.kernel, pl.core_map and Mosaic GPU's `kernel`
+lower_mesh_kernel_as_jax_does: Function = mpmd._mpmd_map_lowering
 
 
 def replace_pallas_lowering(rule: Function) -> None:
     """Makes `rule` the lowering of every pallas_call in this process."""
     mlir.register_lowering(pallas_call_p, rule)
+
+
+def replace_mesh_kernel_lowering(rule: Function) -> None:
+    """Makes `rule` the lowering of every kernel over a mesh of cores in this process."""
+    mlir.register_lowering(mesh_kernel_p, rule)
 
 
 def watch_eager_pallas_calls(watch: Callable[[Sequence[Array], Params], None]) -> None:

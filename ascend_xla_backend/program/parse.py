@@ -77,7 +77,7 @@ class _ProgramParser(StatementParser[Instruction]):
             cube,
             vector,
             arithmetic,
-            version,
+            text_format=version,
         )
 
     def chip(self) -> Chip:

@@ -30,7 +30,7 @@ def test_text_reads_the_same_however_it_was_saved():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format 1", "format 2", "reads format 1"),
+        ("format 1", "format 3", "reads formats 1 to 2"),
         ("chip 910B3", "chip 910X", "no chip '910X'"),
         ("groups", "groops", "expected `groups COUNT`"),
         ("TLOAD", "TLOOD", "no instruction `TLOOD`"),

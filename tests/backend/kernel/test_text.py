@@ -1,5 +1,7 @@
 """The IR's text holds all that the later passes need."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,8 @@ def test_a_kernel_that_goes_through_text_before_every_pass_gives_the_same_progra
         kernel = parse_kernel(text)
         assert format_kernel(kernel) == text
         kernel = step.apply(kernel, chip)
-    assert str(kernel) == str(compile_call(avals, params, chip))
+    # The IR's text leaves out the count of the kernel's own arithmetic.
+    assert str(kernel) == str(replace(compile_call(avals, params, chip), arithmetic=()))
 
 
 @pytest.mark.parametrize("repeats", [1, 100])

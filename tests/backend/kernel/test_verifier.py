@@ -96,7 +96,8 @@ def test_a_malformed_instruction_is_found(kernel, message):
 COUNTEREXAMPLES = {
     Property.LOCAL_TILES: [tile(LOADS + "barrier\n%r: f32 4x8 = exp %x")],
     Property.EXPANDED_INTEGERS: [
-        tile(LOADS + "%r: i32 4x8 = and %n, 1"),
+        tile(LOADS + "%r: i32 4x8 = xor %n, 1"),
+        tile(LOADS + "%r: i32 4x8 = shl %n, %n"),
         tile(LOADS + "%r: i32 4x8 = div %n, 3"),
     ],
     Property.OFFLOADED_MATMULS: [tile("%a: f32 8x8 = fill 1.0\n%r: f32 8x8 = matmul %a, %a")],
