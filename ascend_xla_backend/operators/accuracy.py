@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import compile
 from ascend_xla_backend.checker.check import check
@@ -19,7 +18,7 @@ from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
-from ascend_xla_backend.tuning.verify import relative_error
+from ascend_xla_backend.tuning.verify import error_of
 
 _REPORT = "This is a fault in the compiler: please report it."
 
@@ -48,20 +47,6 @@ class Case:
         return cls(path.stem, inputs, expected)
 
 
-def error_of(actual: Sequence[ArrayLike], expected: Sequence[np.ndarray]) -> float:
-    """Returns the error of the worst result.
-
-    For integers it is the share that differ, since a tie may fall either way.
-    """
-
-    def error(a: np.ndarray, b: np.ndarray) -> float:
-        if a.dtype.kind in "iub":
-            return float((a != b).sum() / max(a.size, 1))
-        return relative_error(a, b)
-
-    return max(error(np.asarray(a), b) for a, b in zip(actual, expected, strict=True))
-
-
 def runner(
     plan: Plan, schedule: PlainSchedule | None = None, shuffle: int | None = None
 ) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
@@ -75,7 +60,9 @@ def runner(
     return run
 
 
-def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[str, float]:
+def measure(
+    plan: Plan, schedule: PlainSchedule, cases: Iterable[Case], has_ties: bool
+) -> dict[str, float]:
     """Returns the error on each case. A random order of the pipes must give the same bits."""
     in_order = runner(plan, schedule)
     shuffled = runner(plan, schedule, shuffle=0)
@@ -86,7 +73,7 @@ def measure(plan: Plan, schedule: PlainSchedule, cases: Iterable[Case]) -> dict[
         if any(a.tobytes() != b.tobytes() for a, b in pairs):
             message = f"the results on the {case.name} inputs change with the order of the pipes."
             raise GateError("pipe_order", message, _REPORT, case=case.name)
-        errors[case.name] = error_of(results, case.expected)
+        errors[case.name] = error_of(results, case.expected, has_ties)
     return errors
 
 

@@ -17,8 +17,9 @@ from ascend_xla_backend.graph.ir.nodes import (
 )
 from ascend_xla_backend.graph.plan import Plan, make_plan
 from ascend_xla_backend.jaxprs import Operation
-from ascend_xla_backend.operators.accuracy import Case, error_of, runner
+from ascend_xla_backend.operators.accuracy import Case, runner
 from ascend_xla_backend.operators.float64 import steps_in_float64
+from ascend_xla_backend.tuning.verify import error_of, ranks_floats
 
 _MOVES = (InputNode, ConstantNode, ArrangeNode, ReshapeNode, SliceNode)
 
@@ -46,6 +47,7 @@ def first_divergence(
 ) -> Divergence:
     """Runs the function as far as each operation in turn. If none diverges, gives the worst."""
     steps = steps_in_float64(closed, case.inputs)
+    has_ties = ranks_floats(closed)
     found = []
     paths = tuple(operation.path for operation in steps)
     for number, (operation, expected) in enumerate(steps.items()):
@@ -53,7 +55,7 @@ def first_divergence(
         if is_move and number + 1 < len(steps):
             continue
         probe = make_plan(closed, plan.chip, "probe", wide, operation.path)
-        error = error_of(runner(probe)(case.inputs), expected)
+        error = error_of(runner(probe)(case.inputs), expected, has_ties)
         found.append(Divergence(operation, error, paths[:number], paths[number + 1 :]))
         if error > tolerance:
             break

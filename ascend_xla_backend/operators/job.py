@@ -17,6 +17,7 @@ from ascend_xla_backend.operators.maths import Maths
 from ascend_xla_backend.operators.request import Request
 from ascend_xla_backend.operators.specification import Specification
 from ascend_xla_backend.operators.state import Note, State, digest, typed
+from ascend_xla_backend.tuning.verify import ranks_floats
 
 _T = TypeVar("_T")
 Needs = Collection[object]  # all that a stage depends on. It is rerun if their digest changes
@@ -87,6 +88,11 @@ class Job:
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
         return [x.type for x in self.specification.inputs.values()]
+
+    @property
+    def has_ties(self) -> bool:
+        """Whether a near tie can give the function quite another integer result."""
+        return ranks_floats(self.maths.closed)
 
     def cases(self) -> Iterator[Case]:
         return map(self.case, self.specification.cases)

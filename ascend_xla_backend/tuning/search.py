@@ -25,7 +25,12 @@ from ascend_xla_backend.tuning.store import (
     user_store,
 )
 from ascend_xla_backend.tuning.sweep import Problem, Trial, ranked, sweep
-from ascend_xla_backend.tuning.verify import default_tolerance, verify, with_values
+from ascend_xla_backend.tuning.verify import (
+    default_tolerance,
+    picks_among_ties,
+    verify,
+    with_values,
+)
 from ascend_xla_backend.tuning.winner import first_verified
 
 
@@ -72,7 +77,8 @@ def tune(
         scalars: Operands that control a kernel's addresses or branches, by name, if they do not
             follow from integer arguments.
         tolerance: For the largest difference in a result, over its largest value. By default
-            2e-2 if an argument or a result has 16 bits, and otherwise 1e-4.
+            2e-2 if an argument or a result has 16 bits, and otherwise 1e-4. For integers it is
+            the share that may be off by 1, or by more if the reference ranks floats.
         store: A JSON file. By default the user's own.
         progress: Whether to print each trial to standard error.
     """
@@ -110,7 +116,10 @@ def tune(
         say(f"{'':6} {rejected}")
 
     timed = [trial for trial in trials if trial.time_us is not None]
-    winner = first_verified(timed, lambda x: verify(problem, x.schedule, expected, limit), reject)
+    has_ties = picks_among_ties(reference, problem.arguments)
+    winner = first_verified(
+        timed, lambda x: verify(problem, x.schedule, expected, limit, has_ties), reject
+    )
     if winner is None:
         journal.discard()
         reasons = "".join(f"\n  {describe(x.schedule)}: {x.reason}" for x in trials[:3])

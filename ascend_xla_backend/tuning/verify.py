@@ -6,18 +6,21 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import tally
 from ascend_xla_backend.checker.check import check
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import emulate
-from ascend_xla_backend.jax_types import PyTree
+from ascend_xla_backend.jax_types import Function, JaxprLike, PyTree
+from ascend_xla_backend.jaxprs import equations
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors
 from ascend_xla_backend.tuning.space import Schedule
 from ascend_xla_backend.tuning.sweep import Problem
+
+_RANKING = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 
 
 def with_values(arguments: Sequence[PyTree]) -> Sequence[PyTree]:
@@ -42,7 +45,31 @@ def default_tolerance(*trees: PyTree) -> float:
     return 2e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
 
 
-def verify(problem: Problem, schedule: Schedule, expected: PyTree, tolerance: float) -> float:
+def picks_among_ties(reference: Function, arguments: Sequence[PyTree]) -> bool:
+    """Whether a function ranks floats, so that a near tie can give quite another integer."""
+    try:
+        traced = jax.make_jaxpr(lambda: reference(*arguments))()
+    except Exception:  # it has run on these arguments, but is not written in JAX alone
+        return False
+    return ranks_floats(traced)
+
+
+def ranks_floats(traced: JaxprLike) -> bool:
+    """Whether a jaxpr sorts floats, or finds where the largest or the smallest are."""
+    operands = (
+        operand.aval
+        for equation, _ in equations(traced)
+        if equation.primitive.name in _RANKING
+        for operand in equation.invars
+    )
+    return any(
+        isinstance(x, ShapedArray) and jnp.issubdtype(x.dtype, jnp.floating) for x in operands
+    )
+
+
+def verify(
+    problem: Problem, schedule: Schedule, expected: PyTree, tolerance: float, has_ties: bool = False
+) -> float:
     """Returns a schedule's error, with the pipes in a random order.
 
     It raises an AscendError if the checker refuses a Program, or the error is over the tolerance.
@@ -60,7 +87,7 @@ def verify(problem: Problem, schedule: Schedule, expected: PyTree, tolerance: fl
     shapes = [[np.shape(x) for x in arrays] for arrays in (results, references)]
     if shapes[0] != shapes[1]:
         raise AscendError(f"its results have shapes {shapes[0]}, and the reference's {shapes[1]}.")
-    error = max(map(relative_error, results, references), default=0.0)
+    error = error_of(results, references, has_ties)
     if error > tolerance:
         raise AscendError(
             f"it is off the reference by {error:.2g}; the tolerance is {tolerance:g}."
@@ -68,16 +95,31 @@ def verify(problem: Problem, schedule: Schedule, expected: PyTree, tolerance: fl
     return error
 
 
-def relative_error(actual: Array | np.ndarray, expected: Array | np.ndarray) -> float:
+def error_of(
+    actual: Sequence[ArrayLike], expected: Sequence[ArrayLike], has_ties: bool = False
+) -> float:
+    """Returns the error of the worst result. `tune` and `build` both compare by this."""
+    pairs = zip(actual, expected, strict=True)
+    return max((relative_error(a, b, has_ties) for a, b in pairs), default=0.0)
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike, has_ties: bool = False) -> float:
     """Returns the largest difference over the largest expected value.
 
-    Integers and values that are not finite must match exactly, or the error is infinite.
+    Values that are not finite must match exactly, or the error is infinite. For integers it is the
+    share that differ. Rounding can move one by 1; if one is further off, the error is infinite,
+    unless the reference `has_ties` to pick among.
     """
-    is_float = jnp.issubdtype(actual.dtype, jnp.floating)
-    actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
-    inexact = np.isfinite(actual) & np.isfinite(expected) & is_float
-    if not np.array_equal(actual[~inexact], expected[~inexact], equal_nan=True):
+    is_float = jnp.issubdtype(np.asarray(actual).dtype, jnp.floating)
+    found = np.asarray(actual, np.float64)
+    wanted = np.asarray(expected, np.float64)
+    finite = np.isfinite(found) & np.isfinite(wanted)
+    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
         return np.inf
-    actual = actual[inexact]
-    expected = expected[inexact]
-    return float(abs(actual - expected).max(initial=0) / (abs(expected).max(initial=0) or 1))
+    differences = abs(found[finite] - wanted[finite])
+    largest = differences.max(initial=0)
+    if is_float:
+        return float(largest / (abs(wanted[finite]).max(initial=0) or 1))
+    if largest > 1 and not has_ties:
+        return np.inf
+    return float(np.count_nonzero(differences) / max(found.size, 1))

@@ -168,7 +168,7 @@ def test_errors_count_a_lost_nan_and_a_wrong_integer():
         0.025
     )
     assert relative_error(np.array([1, np.nan]), np.array([1.0, 2])) == np.inf
-    assert relative_error(np.array([10**6]), np.array([10**6 + 1])) == np.inf
+    assert relative_error(np.array([10**6]), np.array([10**6 + 2])) == np.inf
 
 
 def save(tokens, chip, rows, path=None):

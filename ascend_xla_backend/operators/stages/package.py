@@ -14,7 +14,6 @@ from ascend_xla_backend.exporter.folder import export
 from ascend_xla_backend.files import Json
 from ascend_xla_backend.graph.plan import PlainSchedule
 from ascend_xla_backend.operators import entry
-from ascend_xla_backend.operators.accuracy import error_of
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job, Needs, TuningResult
 from ascend_xla_backend.operators.maths import source_file
@@ -23,6 +22,7 @@ from ascend_xla_backend.operators.state import as_json
 from ascend_xla_backend.timing.picture import MAX_LAUNCHES, write_picture
 from ascend_xla_backend.timing.profile import profile
 from ascend_xla_backend.timing.trace import write_trace
+from ascend_xla_backend.tuning.verify import error_of
 
 FAILURE = "package"
 _ENTRY_POINT = '''\
@@ -54,7 +54,7 @@ def run(job: Job, folder: Path) -> str:
     shapes = [[x.shape for x in arrays] for arrays in (results, case.expected)]
     profiles = [profile(call.program) for call in calls]
     is_alike = shapes[0] == shapes[1] and sum(x.time_us for x in profiles) == tuning.time_us
-    if not is_alike or error_of(results, case.expected) > job.tolerance:
+    if not is_alike or error_of(results, case.expected, job.has_ties) > job.tolerance:
         message = "the packaged function does not give the results and the time that were verified."
         raise GateError("package", message, "Make it depend only on its arguments and its file.")
     for call in calls:

@@ -115,7 +115,7 @@ def _verify(job: Job, schedule: _Schedule) -> dict[str, float]:
     """Holds the gates of stages 4 and 5 again, and returns the error on each case."""
     for program in programs_of(job.plan, schedule, job.types):
         require_safe(program)
-    errors = measure(job.plan, schedule, job.cases())
+    errors = measure(job.plan, schedule, job.cases(), job.has_ties)
     if (worst := max(errors.values())) > job.tolerance:
         raise AscendError(f"its error is {worst:.2g}.")
     return errors

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from ascend_xla_backend.files import Json
-from ascend_xla_backend.operators.accuracy import error_of, measure
+from ascend_xla_backend.operators.accuracy import measure
 from ascend_xla_backend.operators.diagnosis import first_divergence, next_remedy
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job, Needs, Retry, Widening
 from ascend_xla_backend.operators.state import as_json
+from ascend_xla_backend.tuning.verify import error_of
 
 FAILURE = "emulator"
 
@@ -20,7 +21,7 @@ def needs(job: Job) -> Needs:
 
 
 def run(job: Job, folder: Path) -> str:
-    errors = measure(job.plan, job.plan.default, job.cases())
+    errors = measure(job.plan, job.plan.default, job.cases(), job.has_ties)
     name, error = max(errors.items(), key=lambda pair: pair[1])
     if error > job.tolerance:
         _send_back(job, name, error)
