@@ -16,6 +16,7 @@ Kind = Literal[
     "race",
     "deadlock",
     "limit",
+    "mismatch",
 ]
 Severity = Literal["error", "warning", "unproved"]
 

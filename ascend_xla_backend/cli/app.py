@@ -2,10 +2,13 @@
 
 import json
 import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import ascend_xla_backend as ascend
@@ -29,6 +32,10 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import Json, new_folder
 from ascend_xla_backend.kernel.compiler import PASS_NAMES, RELEASED_NAMES, compile_call, lower_call
 from ascend_xla_backend.kernel.ir.printer import format_kernel
+from ascend_xla_backend.runtime.emulator.comparison import (
+    compare_with_interpreter,
+    poisoned_results,
+)
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 
 PASSES = list(PASS_NAMES)
@@ -94,11 +101,13 @@ def check(
     keywords: Keywords = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the diagnostics as JSON.")] = False,
 ) -> None:
-    """Check each kernel that the function launches on these arguments. An error exits with 1."""
-    found = [
-        (program, ascend.check(program, operands))
-        for program, operands in distinct(run_launches(target, arrays, chip, keywords))
-    ]
+    """Check each kernel that the function launches on these arguments. An error exits with 1.
+
+    A safe kernel's results on the emulator are also compared with those of Pallas's interpreter.
+    """
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a kernel may print
+        launches = distinct(run_launches(target, arrays, chip, keywords))
+    found = [(program, _diagnose(program, operands)) for program, operands in launches]
     if as_json:
         records = [_as_json(program.name, x) for program, each in found for x in each]
         print(json.dumps(records, indent=1))
@@ -131,6 +140,17 @@ def export(
 
 for command in (timing.profile, timing.tune, timing.validate, build):
     app.command()(command)
+
+
+def _diagnose(
+    program: ascend.Program, operands: Sequence[np.ndarray] | None
+) -> list[ascend.Diagnostic]:
+    diagnostics = ascend.check(program, operands)
+    if program.interpret is None or any(x.severity == "error" for x in diagnostics):
+        return diagnostics
+    operands = operands or ()
+    results = poisoned_results(program, operands)
+    return [*diagnostics, *compare_with_interpreter(program, operands, results)]
 
 
 def _as_json(kernel: str, diagnostic: ascend.Diagnostic) -> dict[str, Json]:

@@ -11,6 +11,7 @@ from math import prod
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ascend_xla_backend.errors import AscendError
@@ -19,7 +20,9 @@ from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.tuning.space import Keywords
 
 MAX_ARRAY_BYTES = 2**32
-_DTYPES = {**NUMPY, **{dtype.name: dtype for dtype in NUMPY.values()}, "bool": np.dtype(bool)}
+_SHORT_NAMES = {**NUMPY, "i4": np.dtype(jnp.int4), "u4": np.dtype(jnp.uint4)}
+_OTHERS = map(np.dtype, (np.bool_, jnp.float8_e4m3fn, jnp.float8_e5m2))
+_DTYPES = {**_SHORT_NAMES, **{dtype.name: dtype for dtype in (*_SHORT_NAMES.values(), *_OTHERS)}}
 _EXAMPLES = "such as f32[64,128], f32[8]=-5..0, i32[3]=4,0,2 or a .npy file"
 
 
@@ -104,7 +107,7 @@ class ArraySpec:
             raise AscendError(
                 f"{self.text} is over {MAX_ARRAY_BYTES >> 30} GiB.", fix="Use a smaller shape."
             )
-        is_whole = self.dtype.kind in "iub"
+        is_whole = self._is_whole
         low, dots, high = (self.values or ("0" if is_whole else "-1..1")).partition("..")
         try:
             if not dots:
@@ -125,9 +128,13 @@ class ArraySpec:
             ) from None
         return self._narrowed(np.asarray(values))
 
+    @property
+    def _is_whole(self) -> bool:
+        return not jnp.issubdtype(self.dtype, jnp.inexact)
+
     def _narrowed(self, values: np.ndarray) -> np.ndarray:
         narrowed = values.astype(self.dtype)
-        if self.dtype.kind in "iub" and (narrowed != values).any():
+        if self._is_whole and (narrowed.astype(np.int64) != values).any():
             raise AscendError(
                 f"The values in {self.text} do not fit {self.dtype}.", fix="Correct them."
             )

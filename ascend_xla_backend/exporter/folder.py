@@ -1,5 +1,6 @@
 """The exported folder: sources, a Makefile and test vectors."""
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.arguments import arguments_header
 from ascend_xla_backend.exporter.kernel import kernel_header
@@ -17,27 +19,34 @@ from ascend_xla_backend.files import new_folder
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.scalar_operands import scalar_operands
-from ascend_xla_backend.runtime.emulator.launch import run
+from ascend_xla_backend.program.storage import to_stored
+from ascend_xla_backend.runtime.emulator.comparison import (
+    compare_with_interpreter,
+    poisoned_results,
+)
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_log = logging.getLogger(__name__)
 
 
 def export(
     program: Program, folder: str | os.PathLike[str], inputs: Sequence[ArrayLike] | None = None
 ) -> Path:
-    """Writes a Program as PTO C++ into a new or empty folder, unless the checker finds an error.
+    """Writes a Program as PTO C++ into a new or empty folder.
+
+    It refuses a Program in which the checker finds an error, or whose results on the emulator are
+    not those of Pallas's interpreter. Lesser findings are logged as warnings.
 
     `inputs` are the test vectors' operands, such as those from `record`. By default they are
     random, except that those which control addresses or branches are as the Program holds
     them, or else zero.
     """
     with new_folder(Path(folder)) as staged:
-        operands = _random_operands(program) if inputs is None else list(inputs)
-        # In this mode, what the kernel leaves unset comes out as NaN.
-        results = run(program, *operands, shuffle=0)
-        for diagnostic in check(program, operands):
-            if diagnostic.severity == "error":
-                raise AscendError(f"{program.name} is not safe to export. {diagnostic}")
+        given = _random_operands(program) if inputs is None else inputs
+        operands = [np.asarray(to_stored(jnp.asarray(x))) for x in given]
+        results = poisoned_results(program, operands)
+        _report(program, check(program, operands))
+        _report(program, compare_with_interpreter(program, operands, results))
 
         for template in _TEMPLATES.iterdir():
             shutil.copyfile(template, staged / template.name)
@@ -54,9 +63,17 @@ def export(
             ("out", program.results, results),
         ):
             for tensor, array in zip(tensors, arrays, strict=True):
-                data = np.asarray(jnp.asarray(array)).tobytes()
+                data = np.asarray(array).tobytes()
                 (staged / "vectors" / f"{tensor.name}.{suffix}.bin").write_bytes(data)
     return Path(folder)
+
+
+def _report(program: Program, diagnostics: Sequence[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        if diagnostic.severity == "error":
+            raise AscendError(f"{program.name} is not safe to export. {diagnostic}")
+    for diagnostic in diagnostics:
+        _log.warning("%s: %s", program.name, diagnostic)
 
 
 def _random_operands(program: Program) -> list[np.ndarray]:

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 
 from ascend_xla_backend.exporter.arguments import C_TYPES, arguments_of, pointer_name
 from ascend_xla_backend.program.control import Body, For, If, Let, While, walk
-from ascend_xla_backend.program.dtypes import round_up
-from ascend_xla_backend.program.instructions import DEFINITIONS
+from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
+from ascend_xla_backend.program.instructions import DEFINITIONS, WORDS
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     Instruction,
@@ -45,6 +46,12 @@ _EXPRESSIONS = {
     "feq": "{} == {}", "fne": "{} != {}", "flt": "{} < {}", "fle": "{} <= {}",
     "fmin": "scalar::min({}, {})", "fmax": "scalar::max({}, {})",
 }  # fmt: skip
+_PREFIXES = {
+    "compare": "CmpMode::",
+    "rounding": "RoundMode::CAST_",
+    "pattern": "MaskPattern::",
+}
+_MODES = {word: _PREFIXES[kind] + word for kind, words in WORDS.items() for word in words}
 _SYNCHRONISATION = {
     "set_flag": "set_flag(PIPE_{}, PIPE_{}, EVENT_ID{})",
     "wait_flag": "wait_flag(PIPE_{}, PIPE_{}, EVENT_ID{})",
@@ -74,13 +81,13 @@ def kernel_header(program: Program) -> str:
 
 #include "support.h"
 
-#if defined(__DAV_CUBE__) || defined(__CPU_SIM)
+#if HAS_TILES && (defined(__DAV_CUBE__) || defined(__CPU_SIM))
 AICORE inline void cube_core(int64_t group,
     {parameters}) {{
 {cube}}}
 #endif
 
-#if defined(__DAV_VEC__) || defined(__CPU_SIM)
+#if HAS_TILES && (defined(__DAV_VEC__) || defined(__CPU_SIM))
 AICORE inline void vector_core(int64_t group, int64_t lane,
     {parameters}) {{
   set_mask_norm();
@@ -92,12 +99,14 @@ AICORE inline void vector_core(int64_t group, int64_t lane,
 #if !defined(__CPU_SIM) && !defined(__COSTMODEL)
 extern "C" __global__ AICORE void KERNEL(uint64_t flags,
     {parameters}) {{
+#if HAS_TILES
   set_ffts_base_addr(flags);
 #ifdef __DAV_CUBE__
   cube_core(get_block_idx(), {", ".join(names)});
 #endif
 #ifdef __DAV_VEC__
   vector_core(get_block_idx(), get_subblockid(), {", ".join(names)});
+#endif
 #endif
 }}
 #endif
@@ -122,10 +131,7 @@ class _Function:
         for kind, c_type in ((AffineExpr, "int64_t"), (FloatVariable, "float")):
             names = [f"{_index(x)} = 0" for x in self.variables if isinstance(x, kind)]
             head += (f"{c_type} {', '.join(names[i : i + 8])};" for i in range(0, len(names), 8))
-        head += (
-            f"{_tile_type(tile)} {name}; TASSIGN({name}, {tile.address});"
-            for tile, name in self.tiles.items()
-        )
+        head += (_declaration(tile, name) for tile, name in self.tiles.items())
         declarations = "".join(f"  {line}\n" for line in head)
         statements = "".join(f"{line}\n" for line in code)
         return f"{declarations}\n{statements}" if head else statements
@@ -152,8 +158,12 @@ class _Function:
                 if item.source and item.source != self.source and item.name not in _SYNCHRONISATION:
                     self.source = item.source
                     yield f"{indent}// {item.source}"
-                code = self.let(item) if isinstance(item, Let) else self.instruction(item)
-                yield f"{indent}{code};"
+                if isinstance(item, Let):
+                    yield f"{indent}{self.let(item)};"
+                elif item.name == "PRINT":
+                    yield f"{indent}// The kernel prints here, on the emulator only."
+                else:
+                    yield f"{indent}{self.instruction(item)};"
                 continue
             self.source = None
             yield f"{indent}}}"
@@ -178,25 +188,35 @@ class _Function:
         name = item.name
         if name in _SYNCHRONISATION:
             return _SYNCHRONISATION[name].format(*item.operands)
-        if name in ("TLOAD", "TSTORE"):
+        if any(isinstance(operand, Window) for operand in item.operands):
             return self.transfer(item)
         if target := variable_set(item):
             return f"{_index(target)} = {self.tile(item.tiles[0])}.GetValue(0)"
         arguments = [self.argument(item, operand) for operand in _as_pto_wants(item)]
+        function = DEFINITIONS[name].pto or name
         if DEFINITIONS[name].accumulates:  # PTO names the accumulator again as a source
             arguments.insert(0, arguments[0])
-        if name == "TEXTRACT" and len(arguments) == 2:
+        elif function == "TCVT" and item.tiles[0].dtype not in FLOATS:
+            arguments.append("SaturationMode::ON")
+        elif name == "TEXTRACT" and len(arguments) == 2:
             arguments += ["0", "0"]
-        if name == "TCOLSUM":
+        elif name == "TCOLSUM":
             arguments.append("false")
-        return f"{name}({', '.join(arguments)})"
+        elif name == "TGATHER":  # scratch of the positions' type, which only 16-bit tables use
+            arguments.append(arguments[-1])
+        elif name == "TGATHER_PATTERN":
+            pattern = arguments.pop()
+            function += f"<{', '.join(map(_tile_type, item.tiles))}, {pattern}>"
+        elif name == "TMRGSORT":  # PTO counts a run in floats, two to a pair
+            arguments[-1] = f"2 * {arguments[-1]}"
+        return f"{function}({', '.join(arguments)})"
 
     def argument(self, item: Instruction, operand: Operand) -> str:
         assert not isinstance(operand, Window)
         if isinstance(operand, Tile):
             return self.tile(operand)
         if isinstance(operand, str):
-            return f"RoundMode::CAST_{operand}" if item.name == "TCVT" else f"CmpMode::{operand}"
+            return _MODES[operand]
         if item.name == "TEXTRACT":
             return str(operand)
         dtype = item.tiles[-1].dtype
@@ -209,15 +229,21 @@ class _Function:
         window = item.window
         near = self.tile(tile) if window.is_whole else str(tile.address)
         far = self.place(window)
-        verb, ends = (
-            ("load", f"{near}, {far}") if item.name == "TLOAD" else ("store", f"{far}, {near}")
-        )
-        if window.is_whole:
-            return f"{verb}<{window.stride}>({ends})"
-        rows = _clipped(window.rows, window.valid_rows)
-        columns = _clipped(window.columns, window.valid_columns)
-        tile_type = _tile_type(tile, "-1, -1")
-        return f"{verb}_edge<{tile_type}, {window.stride}>({ends}, {rows}, {columns})"
+        verb = "load" if item.name == "TLOAD" else "store"
+        arguments = [near, far] if item.name == "TLOAD" else [far, near]
+        # A single row has no use for its array's stride, which may not fit the instruction.
+        template = str(window.columns if window.rows == 1 else window.stride)
+        if not window.is_whole:
+            verb += "_edge"
+            template = f"{_tile_type(tile, '-1, -1')}, {template}"
+            arguments.append(_clipped(window.rows, window.valid_rows))
+            arguments.append(_clipped(window.columns, window.valid_columns))
+        if item.name == "TSTORE_ADD":
+            arguments.append("Add()")
+        elif item.name == "TSTORE_SCALED":
+            scale = np.float32(item.operands[-1])
+            arguments.append(f"Scale{{{int(scale.view(np.uint32)):#x} /* {scale!s} */}}")
+        return f"{verb}<{template}>({', '.join(arguments)})"
 
     def place(self, window: Window) -> str:
         tensor = window.tensor
@@ -240,12 +266,14 @@ class _Function:
 
 
 def _as_pto_wants(item: Instruction) -> list[Operand]:
-    """Widens some tiles into their own padding, where the packaged headers go wrong otherwise.
+    """Gives tiles the types that PTO takes, and widens some into their own padding.
 
     On the device, TEXPANDS takes any tile for a contiguous one. The simulator's TCMPS and TSEL
     take a mask for one unbroken stream of bits, and its row reductions want as many rows in the
     source as the result has room for.
     """
+    if views := DEFINITIONS[item.name].views:
+        return [_viewed(x, dtype) for x, dtype in zip_longest(item.operands, views)]
     if item.name in ("TROWSUM", "TROWMAX"):
         result, source, tmp = item.tiles
         if source.rows != result.pitch:
@@ -260,6 +288,26 @@ def _as_pto_wants(item: Instruction) -> list[Operand]:
 
     is_affected = item.name in ("TEXPANDS", "TCMPS", "TSEL")
     return list(map(widened, item.operands) if is_affected else item.operands)
+
+
+def _viewed(x: Operand, dtype: str | None) -> Operand:
+    """Returns a tile's bytes as another type. For i4, the pitch still counts bytes."""
+    if dtype is None or not isinstance(x, Tile):
+        return x
+    if dtype == "i4":
+        return replace(x, dtype=dtype, columns=2 * x.columns)
+    parts = size_of(x.dtype) // size_of(dtype)
+    return replace(x, dtype=dtype, columns=parts * x.columns, pitch=parts * x.pitch)
+
+
+def _declaration(tile: Tile, name: str) -> str:
+    assign = f"TASSIGN({name}, {tile.address});"
+    if tile.dtype == "i4":  # it may have more columns than its pitch, which a type cannot say
+        return f"{_tile_type(tile, '-1, -1')} {name}({tile.rows}, {tile.columns}); {assign}"
+    if tile.buffer in ("L0A", "L0B"):
+        # Unless it is told that they are padded to 16, the cube takes float32 as padded to 8.
+        assign += f" {name}.SetKAligned({str(tile.dtype == 'f32').lower()});"
+    return f"{_tile_type(tile)} {name}; {assign}"
 
 
 def _clipped(size: int, valid: Index | None) -> str:

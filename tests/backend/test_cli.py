@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ascend_xla_backend.cli import app
+from ascend_xla_backend.cli.arguments import ArraySpec
 
 
 @pytest.mark.parametrize("name", app.PASSES)
@@ -63,6 +64,7 @@ def test_a_function_can_come_from_a_module(run):
         ("check k.py:pick i32[1]=1,2 f32[4,8]", "do not fit"),
         ("check k.py:pick i32[1] f32[99999,99999]", "is over 4 GiB"),
         ("check k.py:pick i32[1]=4294967297 f32[4,8]", "do not fit int32"),
+        ("check k.py:pick i4[2]=8 f32[4,8]", "do not fit int4"),
         ("inspect jax.numpy:exp f32[1]", "makes no pallas_call"),
         ("inspect k.py:pick --after nothing", "one of frontend, peel"),
         ("inspect k.py:pick i32[1] f32[4,8] --set scale", "is not NAME=VALUE"),
@@ -70,3 +72,20 @@ def test_a_function_can_come_from_a_module(run):
 )
 def test_bad_input_gets_a_message(run, command, message):
     assert message in run(command).error
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        ("u8[2]=0,255", "uint8"),
+        ("i16[2]=-300,7", "int16"),
+        ("u16[2]=1,65535", "uint16"),
+        ("u32[2]=1,4294967295", "uint32"),
+        ("i4[2]=-8,7", "int4"),
+        ("float8_e4m3fn[2]=-0.5,448", "float8_e4m3fn"),
+    ],
+)
+def test_an_array_can_have_any_type_that_a_kernel_takes(text, dtype):
+    array = ArraySpec.parse(text).array(np.random.default_rng(0))
+    assert array.dtype.name == dtype
+    assert np.float64(array).tolist() == [float(x) for x in text.split("=")[1].split(",")]

@@ -13,9 +13,11 @@ from jax.experimental import pallas as pl
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.exporter.kernel import kernel_header
 from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.instructions import INSTRUCTIONS, form_of
 from ascend_xla_backend.program.program import Instruction
+from tests.backend.instruction_cases import all_cases
 from tests.backend.random_kernels import RandomKernel
 from tests.backend.support import as_kernel, emulated, normal
 
@@ -59,6 +61,10 @@ def instruction_call():
     return ascend.record(as_kernel(every_instruction), *arrays)[0]
 
 
+def cases_call():
+    return ascend.Call(all_cases().program(), all_cases().operands)
+
+
 def make(folder, target):
     compiler = f"CXX={os.environ.get('PTO_CXX', 'g++')}"
     return subprocess.run(
@@ -75,9 +81,10 @@ def assert_passes_both_checks(call, folder):
         )
 
 
-def test_one_kernel_has_every_form_of_every_instruction():
-    program = instruction_call().program
-    instructions = (x for x in walk(program.cube + program.vector) if isinstance(x, Instruction))
+def test_two_programs_have_every_form_of_every_instruction():
+    programs = instruction_call().program, all_cases().program()
+    statements = (x for program in programs for x in walk(program.cube + program.vector))
+    instructions = (x for x in statements if isinstance(x, Instruction))
     used = {(x.name, form_of(x)) for x in instructions}
     assert [
         (name, form.operands)
@@ -110,6 +117,21 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["first"]
 
 
+def test_a_single_row_is_exported_without_its_arrays_stride(tmp_path):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    corner = pl.BlockSpec((1, 64), lambda i: (1, 0))
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((1, 64), "f"), grid=1, in_specs=[corner])
+    [program] = ascend.compile(call, normal(2, 66560))
+    assert "load<64>(" in kernel_header(program)
+
+
+def test_what_a_kernel_prints_stays_out_of_the_code():
+    header = kernel_header(all_cases().program())
+    assert "// The kernel prints here" in header and "#error" not in header
+
+
 def test_names_from_the_user_stay_out_of_the_code(tmp_path):
     source = "def kernel(constants, é_ref, constants_0):\n    constants_0[...] = é_ref[...]"
     names = {}
@@ -138,8 +160,11 @@ def test_lings_kernels_pass_both_checks(tmp_path, case, dtype):
 
 @needs_headers
 @pytest.mark.slow
-def test_every_instruction_passes_both_checks(tmp_path):
-    assert_passes_both_checks(instruction_call(), tmp_path / "out")
+@pytest.mark.parametrize("call", [instruction_call, cases_call])
+def test_every_instruction_passes_both_checks_and_all_three_passes(tmp_path, call):
+    assert_passes_both_checks(call(), tmp_path / "out")
+    result = make(tmp_path / "out", "passes")
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 @needs_headers
@@ -161,3 +186,33 @@ def test_both_checks_can_fail(tmp_path):
     assert "FAIL" in make(header.parent, "simulate").stdout
     header.write_text(source.replace("float", "bfloat16_t"))
     assert "static assertion failed" in make(header.parent, "legality").stderr
+
+
+def padded_product(x, y):
+    return x @ y
+
+
+def quantised(x, _):
+    return (x * 300).astype(jnp.int8)
+
+
+@needs_headers
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "file", "remedy", "without", "target", "complaint"),
+    [
+        (padded_product, "kernel.h", r" \w+\.SetKAligned\(true\);", "", "legality", "padding of K"),
+        (quantised, "kernel.h", ", SaturationMode::ON", "", "simulate", "error inf"),
+        (quantised, "support.h", "HAS_TILES 0", "HAS_TILES 1", "passes", "does not name a type"),
+        (quantised, "kernel.h", "#if HAS_TILES\n", "#if 1\n", "passes", "set_ffts_base_addr"),
+    ],
+)
+def test_an_export_check_fails_without_a_remedy(
+    tmp_path, function, file, remedy, without, target, complaint
+):
+    [call] = ascend.record(as_kernel(function), normal(64, 24), normal(24, 64))
+    folder = ascend.export(call.program, tmp_path / "out", call.operands)
+    assert make(folder, target).returncode == 0
+    (folder / file).write_text(re.sub(remedy, without, (folder / file).read_text()))
+    result = make(folder, target)
+    assert result.returncode != 0 and complaint in result.stdout + result.stderr

@@ -39,12 +39,28 @@ double small_float(int bits, int mantissa_bits) {
 double value_at(const Bytes& bytes, const std::string& dtype, size_t index) {
   if (dtype == "f32") return element<float>(bytes, index);
   if (dtype == "i32") return element<int32_t>(bytes, index);
+  if (dtype == "i16") return element<int16_t>(bytes, index);
   if (dtype == "i8") return element<int8_t>(bytes, index);
+  if (dtype == "u32") return element<uint32_t>(bytes, index);
+  if (dtype == "u16") return element<uint16_t>(bytes, index);
+  if (dtype == "u8") return element<uint8_t>(bytes, index);
   return small_float(element<uint16_t>(bytes, index), dtype == "f16" ? 10 : 7);
 }
 
+// The share of integers that differ. Rounding can move one by 1, and no further.
+double integer_error(const Argument& argument, const Bytes& actual, const Bytes& expected) {
+  double count = 0;
+  for (size_t i = 0; i < argument.elements; ++i) {
+    const double wanted = value_at(expected, argument.dtype, i);
+    const double difference = std::abs(value_at(actual, argument.dtype, i) - wanted);
+    if (difference > 1) return INFINITY;
+    count += difference;
+  }
+  return count ? count / argument.elements : 0;
+}
+
 // The largest difference, as a share of the largest value. NaN marks what the kernel leaves unset.
-double error_of(const Argument& argument, const Bytes& actual, const Bytes& expected) {
+double float_error(const Argument& argument, const Bytes& actual, const Bytes& expected) {
   double error = 0, scale = 1e-30;
   for (size_t i = 0; i < argument.elements; ++i) {
     const double wanted = value_at(expected, argument.dtype, i);
@@ -76,7 +92,8 @@ int main(int count, char** words) try {
     const Argument& argument = kArguments[i];
     if (!argument.is_result) continue;
     const Bytes expected = read_file(folder + "/" + argument.name + ".out.bin", argument.bytes);
-    const double error = error_of(argument, arrays[i], expected);
+    const bool is_integer = *argument.dtype == 'i' || *argument.dtype == 'u';
+    const double error = (is_integer ? integer_error : float_error)(argument, arrays[i], expected);
     passed &= error <= argument.tolerance;
     std::printf("%s: error %.2e, limit %.0e\n", argument.name, error, argument.tolerance);
   }

@@ -3,6 +3,16 @@
 
 #include <pto/pto-inst.hpp>
 
+// CANN compiles a source three times: for the vector core, for the cube core and for the host. The
+// PTO headers declare no tiles for the host.
+#if defined(__CCE_AICORE__) || defined(__CPU_SIM) || defined(__COSTMODEL)
+#define HAS_TILES 1
+#else
+#define HAS_TILES 0
+#endif
+
+#if HAS_TILES
+
 using namespace pto;
 
 // Tiles give their size in memory, then how much of that is valid.
@@ -27,34 +37,52 @@ AICORE inline void load(TileT& tile, __gm__ T* start) {
   TLOAD(tile, window);
 }
 
-template <int RowStride, class TileT, class T>
-AICORE inline void store(__gm__ T* start, TileT& tile) {
-  Window<T, TileT::ValidRow, TileT::ValidCol, RowStride> window(start);
+// A store may add to what is there, or multiply by a float32 with these bits.
+struct Add {};
+struct Scale {
+  uint32_t bits;
+};
+
+template <class WindowT, class TileT>
+AICORE inline void put(WindowT& window, TileT& tile) {
   TSTORE(window, tile);
 }
 
+template <class WindowT, class TileT>
+AICORE inline void put(WindowT& window, TileT& tile, Add) {
+  TSTORE<TileT, WindowT, AtomicType::AtomicAdd>(window, tile);
+}
+
+template <class WindowT, class TileT>
+AICORE inline void put(WindowT& window, TileT& tile, Scale scale) {
+  constexpr uint64_t kIsSignedByte = uint64_t(sizeof(typename WindowT::DType) == 1) << 46;
+  TSTORE(window, tile, kIsSignedByte | scale.bits);
+}
+
+template <int RowStride, class TileT, class T, class... How>
+AICORE inline void store(__gm__ T* start, TileT& tile, How... how) {
+  Window<T, TileT::ValidRow, TileT::ValidCol, RowStride> window(start);
+  put(window, tile, how...);
+}
+
 // A transfer that may hang over its array's edge moves only the rows and columns that are inside.
-template <class TileT, bool Loads, int RowStride, class T>
-AICORE inline void transfer_edge(uint32_t address, __gm__ T* start, int rows, int columns) {
+template <class TileT, int RowStride, class T>
+AICORE inline void load_edge(uint32_t address, __gm__ T* start, int rows, int columns) {
   if (rows <= 0 || columns <= 0) return;
   TileT tile(rows, columns);
   TASSIGN(tile, address);
   Window<T, -1, -1, RowStride> window(start, Shape<1, 1, 1, -1, -1>(rows, columns));
-  if constexpr (Loads) {
-    TLOAD(tile, window);
-  } else {
-    TSTORE(window, tile);
-  }
+  TLOAD(tile, window);
 }
 
-template <class TileT, int RowStride, class T>
-AICORE inline void load_edge(uint32_t address, __gm__ T* start, int rows, int columns) {
-  transfer_edge<TileT, true, RowStride>(address, start, rows, columns);
-}
-
-template <class TileT, int RowStride, class T>
-AICORE inline void store_edge(__gm__ T* start, uint32_t address, int rows, int columns) {
-  transfer_edge<TileT, false, RowStride>(address, start, rows, columns);
+template <class TileT, int RowStride, class T, class... How>
+AICORE inline void store_edge(__gm__ T* start, uint32_t address, int rows, int columns,
+                              How... how) {
+  if (rows <= 0 || columns <= 0) return;
+  TileT tile(rows, columns);
+  TASSIGN(tile, address);
+  Window<T, -1, -1, RowStride> window(start, Shape<1, 1, 1, -1, -1>(rows, columns));
+  put(window, tile, how...);
 }
 
 // Mode 2: the cube's signal reaches both vector cores, and it waits for both of theirs.
@@ -101,3 +129,5 @@ AICORE inline T read_fresh(__gm__ T* place) {
 }
 
 }  // namespace scalar
+
+#endif  // HAS_TILES
