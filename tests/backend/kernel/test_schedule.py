@@ -1,4 +1,4 @@
-from tests.backend.kernel.support import assert_keeps, assert_rewrites
+from tests.backend.kernel.support import assert_keeps, assert_rewrites, run, tile
 
 
 def test_list_schedule_starts_the_cube_first_and_fills_the_wait():
@@ -52,3 +52,18 @@ def test_forward_l1_leaves_a_result_that_a_vector_core_reads():
         store @y[0 f32 16x16/16], %1
     """
     assert_keeps("forward_l1", body, header="temporary t f16[16,16]")
+
+
+def test_list_schedule_finishes_the_pieces_of_a_store_that_share_a_tile():
+    before = """
+        %a: f32 1x8 = load @x[0 f32 1x8/8]
+        %b: f32 1x8 = load @x[8 f32 1x8/8]
+        %p: f32 1x8 = TEXP %a
+        %q: f32 1x8 = TEXP %b
+        %r: f32 1x8 = TABS %p
+        store @y[0 f32 1x8/8], %p  # k.py:1
+        store @y[8 f32 1x8/8], %q  # k.py:1
+        store @y[16 f32 1x8/8], %r  # k.py:1
+    """
+    scheduled = run("list_schedule", tile(before))
+    assert [op.window.offset for op in scheduled.body if op.written] == [0, 16, 8]

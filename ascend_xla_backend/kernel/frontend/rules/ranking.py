@@ -62,7 +62,7 @@ def _rank(context: Context, keys: Block, *, k: int) -> Block:
     builder = context.builder
     tile = keys.tile(builder)
     rows, columns = tile.shape
-    height = max(1, context.largest_tile // _merged_length(columns))
+    height = max(1, context.largest_tile // (2 * _merged_length(columns)))  # as pairs
     strips = [
         _Ranker(builder, size, k).rank(builder.slice(tile, row, 0, size, columns))
         for row, size in spans(rows, height)

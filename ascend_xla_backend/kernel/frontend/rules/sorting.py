@@ -47,11 +47,11 @@ def _digits(x: Array) -> list[Array]:
     NaN is larger than any number, and the two zeros are equal.
     """
     if jnp.issubdtype(x.dtype, jnp.floating):
-        x = x.astype(jnp.float32)
+        x = x.astype(jnp.float32) + 0.0  # which turns -0 into 0
         # Each positive number steps down to the one before, which leaves infinity free for NaN.
         bits = lax.bitcast_convert_type(x, jnp.int32)
         lowered = lax.bitcast_convert_type(bits - jnp.clip(bits, 0, 1), jnp.float32)
-        return [jnp.where(x != x, jnp.inf, jnp.where(x == 0, 0.0, lowered))]
+        return [jnp.where(x != x, jnp.inf, lowered)]
     if x.dtype.itemsize < 4:
         return [x.astype(jnp.float32)]
     return [half.astype(jnp.int32).astype(jnp.float32) for half in (x >> 16, x & 0xFFFF)]

@@ -1,8 +1,9 @@
 """List scheduling: orders each basic block so that the cube starts early, and few tiles are live.
 
 A gemm is asked for as soon as its factors are in memory. Stores keep their order, except that one
-which would wait for the cube makes way for one which would not. Each tile is computed just before
-the first store that needs it, or sooner if that frees a much larger one.
+which would wait for the cube makes way for one which would not, and that the pieces of one store
+follow the tiles that they share. Each tile is computed just before the first store that needs it,
+or sooner if that frees a much larger one.
 """
 
 from collections import defaultdict
@@ -94,16 +95,46 @@ class _ListScheduler:
         return conflicts
 
     def _schedule(self, pending: list[Op]) -> None:
+        destinations = self._destinations(pending)
         while pending:
             ready = (op for op in pending[:LOOKAHEAD] if self.prior_effects[op] <= self.done)
             chosen = min(ready, key=self._earliest_start)
             pending.remove(chosen)
             self.clock = max(self.clock, self._earliest_start(chosen))
+            start = len(self.ordered)
             self._emit_with_ancestors(chosen)
+            if siblings := self._siblings(chosen, self.ordered[start:], destinations):
+                pending[:] = dict.fromkeys(siblings + pending)
             if chosen.kind is Kind.GEMM:
                 self.cube_clock = max(self.cube_clock, self.clock) + cube_cycles(chosen, self.chip)
                 round_trip = self.chip.estimates.kernel_round_trip_cycles
                 self.result_times[chosen] = self.cube_clock + round_trip
+
+    def _destinations(self, effects: list[Op]) -> dict[Op, Op]:
+        """The first of the effects that needs each operation that is still to be scheduled."""
+        destinations: dict[Op, Op] = {}
+        for effect in effects:
+            stack = [effect]
+            while stack:
+                op = stack.pop()
+                if op not in destinations and op not in self.done:
+                    destinations[op] = effect
+                    stack += op.tiles
+        return destinations
+
+    def _siblings(
+        self, store: Op, computed: list[Let | Op], destinations: dict[Op, Op]
+    ) -> list[Op]:
+        """The other pieces of a store that need a tile which was computed for this piece."""
+        kept = (x for x in computed if isinstance(x, Op) and not x.is_rematerialisable)
+        waiting = (
+            destinations.get(op) for x in kept for op in self.readers[x] if op not in self.done
+        )
+        stores = (x for x in waiting if x and x.kind is store.kind is Kind.STORE)
+        pieces = (x for x in stores if x.window.tensor is store.window.tensor)
+        return [
+            x for x in pieces if x.source == store.source and self.prior_effects[x] <= self.done
+        ]
 
     def _earliest_start(self, op: Op) -> int:
         if op.kind is Kind.GEMM:
