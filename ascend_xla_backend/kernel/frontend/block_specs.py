@@ -6,10 +6,9 @@ from functools import partial
 
 from jax.experimental import pallas as pl
 
-from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.jax_internals import BlockMapping
+from ascend_xla_backend.jax_internals import BlockMapping, open_jaxpr
 from ascend_xla_backend.kernel.frontend.grid import Copying
-from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
+from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref, Span, zeros
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.program.control import If
 from ascend_xla_backend.program.scalars import Index, as_index
@@ -19,19 +18,28 @@ def locate_block(builder: Builder, array: Ref, spec: BlockMapping, indices: Sequ
     """A view of the block at `indices`, which are what the spec's index map returned."""
     selection: list[Index | AxisSlice] = []
     axes = list(array.axes)
-    if len(indices) != len(axes):
-        raise AscendError("pl.BoundedSlice is not supported.", fix="Use blocks of a fixed size.")
-    for number, (dimension, index) in enumerate(zip(spec.block_shape, indices, strict=True)):
+    given = iter(indices)
+    for number, dimension in enumerate(spec.block_shape):
+        index = next(given)
         if isinstance(dimension, pl.Squeezed):
             selection.append(index)
             continue
         size = dimension.block_size
-        by_element = isinstance(dimension, pl.Element)
-        if isinstance(dimension, pl.Element) and dimension.padding[0]:
-            raise AscendError("pl.Element with low padding is not supported.", fix="Pad the array.")
-        selection.append(AxisSlice(index if by_element else index * size, size))
-        if by_element or axes[number].size % max(size, 1):
-            axes[number] = replace(axes[number], valid=axes[number].size)
+        whole = axes[number].size
+        if isinstance(dimension, pl.BoundedSlice):
+            length = next(given) if len(indices) > len(axes) else None
+            selection.append(AxisSlice(index, size, length=length))
+            axes[number] = replace(axes[number], valid=Span(high=whole))
+        elif isinstance(dimension, pl.Element):
+            padding = dimension.padding[0]
+            selection.append(AxisSlice(index - padding, size))
+            axes[number] = replace(axes[number], valid=Span(0 if padding else None, whole))
+        else:
+            selection.append(AxisSlice(index * size, size))
+            if whole % max(size, 1):
+                axes[number] = replace(axes[number], valid=Span(high=whole))
+    if axes:  # an index that leaves the first axis leaves the array, which is checked anyway
+        axes[0] = replace(axes[0], enclosures=())
     return replace(array, axes=tuple(axes)).select(builder, selection)
 
 
@@ -42,10 +50,13 @@ class BlockCopy:
         self._builder = builder
         self._copying = copying
         self._locate = partial(locate_block, builder, array, spec)
-        self._held = [builder.integer_variable() for _ in range(len(array.axes) + 1)]
+        count = len(open_jaxpr(spec.index_map_jaxpr)[0].outvars)
+        self._held = [builder.integer_variable() for _ in range(count + 1)]
         for cell in self._held:  # whether a block is held, then its indices
             builder.assign(cell, 0)
-        self.ref = Ref.scratch(self._locate([0] * len(array.axes)).shape, array.dtype)
+        self.ref = Ref.scratch(self._locate([0] * count).shape, array.dtype)
+        if not copying.fetches:  # the kernel may read it first, and select nothing from it
+            self.ref.store(builder, zeros(array.dtype))
 
     def move_to(self, indices: Sequence[Index]) -> Ref:
         """Holds the block at `indices`, after writing back another if that was held."""

@@ -2,13 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from ascend_xla_backend.jax_internals import BlockMapping, GridMapping, block_type, open_jaxpr
+from ascend_xla_backend.jax_internals import (
+    BlockMapping,
+    block_type,
+    open_jaxpr,
+    type_of,
+)
 from ascend_xla_backend.jax_types import Params
+from ascend_xla_backend.kernel.frontend.blocks import dtype_name
+from ascend_xla_backend.kernel.frontend.refs import ATOMIC_ADD_TYPES
+
+
+class _Atomic(Enum):
+    """How an atomic can run."""
+
+    ADD = auto()  # the chip's own, which commutes with others like it
+    IN_ORDER = auto()  # as a read and a write
 
 
 class _Use(NamedTuple):
@@ -16,6 +31,7 @@ class _Use(NamedTuple):
 
     ref: int
     writes: bool
+    atomic: _Atomic | None = None
 
 
 # Whether each of a primitive's accesses to its ref writes.
@@ -41,13 +57,16 @@ def parallel_axes(params: Params) -> list[int]:
     mapping = params["grid_mapping"]
     axes = [axis for axis in range(len(mapping.grid)) if axis not in mapping.vmapped_dims]
     semantics = getattr(params.get("compiler_params"), "dimension_semantics", None) or ()
-    if scalars_written(params):  # they carry state from each step to the next
+    if any(use.atomic is _Atomic.IN_ORDER for use in _block_uses(params)):
         axes = []
     elif semantics:
         kinds = [str(getattr(kind, "value", kind)) for kind in semantics][-len(axes) :]
         axes = [axis for axis, kind in zip(axes, kinds, strict=False) if kind == "parallel"]
+        blocks = [spec for spec in _owned_outputs(params) if not _is_in_main_memory(spec)]
         # An output block that stays put may be serving as scratch, which on a TPU is private.
-        axes = [a for a in axes if all(_moves(spec, a) for spec in _output_blocks(mapping))]
+        axes = [a for a in axes if all(_moves(spec, a) for spec in blocks)]
+    elif scalars_written(params):  # they carry state from each step to the next
+        axes = []
     else:
         axes = [axis for axis in axes if _steps_are_independent(params, axis)]
     return sorted([*mapping.vmapped_dims, *axes])
@@ -66,11 +85,8 @@ def blocks_to_copy(params: Params, loops: Sequence[int]) -> dict[int, Copying]:
     one after writing to an output that shares its array, or reads back an output's padding.
     """
     mapping = params["grid_mapping"]
-    uses = _block_uses(params)
-    aliases = {
-        operand - mapping.num_index_operands: mapping.num_inputs + result
-        for operand, result in params["input_output_aliases"]
-    }
+    uses = [_Use(use.ref, use.writes) for use in _block_uses(params)]
+    aliases = _aliases(params)
 
     def is_read_after_its_alias_is_written(number: int) -> bool:
         if number not in aliases or _Use(aliases[number], writes=True) not in uses:
@@ -93,8 +109,30 @@ def blocks_to_copy(params: Params, loops: Sequence[int]) -> dict[int, Copying]:
     return copied
 
 
-def _output_blocks(mapping: GridMapping) -> list[BlockMapping]:
-    return [x for x in mapping.block_mappings[mapping.num_inputs :] if not _is_in_main_memory(x)]
+def _aliases(params: Params) -> dict[int, int]:
+    """The number of each aliased input's block, and of its output's."""
+    mapping = params["grid_mapping"]
+    return {
+        operand - mapping.num_index_operands: mapping.num_inputs + result
+        for operand, result in params["input_output_aliases"]
+    }
+
+
+def _sums(params: Params) -> set[int]:
+    """The outputs that the kernel only adds to atomically, in any order."""
+    uses = _block_uses(params)
+    aliases = _aliases(params)
+    added = {use.ref for use in uses if use.atomic is _Atomic.ADD}
+    others = {aliases.get(use.ref, use.ref) for use in uses if use.atomic is not _Atomic.ADD}
+    return added - others
+
+
+def _owned_outputs(params: Params) -> list[BlockMapping]:
+    """The outputs whose blocks two steps must not have at the same time."""
+    mapping = params["grid_mapping"]
+    sums = _sums(params)
+    numbered = list(enumerate(mapping.block_mappings))[mapping.num_inputs :]
+    return [spec for number, spec in numbered if number not in sums]
 
 
 def _is_in_main_memory(spec: BlockMapping) -> bool:
@@ -121,9 +159,10 @@ def _steps_are_independent(params: Params, axis: int) -> bool:
     """Whether steps along `axis` keep no state and write different blocks."""
     mapping = params["grid_mapping"]
     writes_an_input = any(x.writes and 0 <= x.ref < mapping.num_inputs for x in _block_uses(params))
-    if mapping.scratch_avals or params["input_output_aliases"] or writes_an_input:
+    is_in_place = not _sums(params).issuperset(_aliases(params).values())
+    if mapping.scratch_avals or is_in_place or writes_an_input:
         return False
-    for spec in mapping.block_mappings[mapping.num_inputs :]:
+    for spec in _owned_outputs(params):
         jaxpr, _ = open_jaxpr(spec.index_map_jaxpr)
         pairs = zip(jaxpr.outvars, spec.block_shape, strict=False)
         if not any(i is jaxpr.invars[axis] and not isinstance(d, pl.Element) for i, d in pairs):
@@ -145,11 +184,25 @@ def _uses(jaxpr: Jaxpr, numbers: Mapping[Var, int]) -> Iterator[_Use]:
         refs = {place: number for place, number in enumerate(operands) if number is not None}
         if name in _ACCESSES:
             yield from (_Use(ref, writes) for ref in refs.values() for writes in _ACCESSES[name])
+        elif name in ("atomic_rmw", "atomic_cas") and _is_plain_add(jaxpr, equation):
+            yield from (_Use(ref, True, _Atomic.ADD) for ref in refs.values())
+        elif name in ("atomic_rmw", "atomic_cas"):
+            for ref in refs.values():
+                yield from (_Use(ref, writes, _Atomic.IN_ORDER) for writes in (False, True))
         elif name == "dma_start":  # the source comes first
             yield from (_Use(ref, writes=place > 0) for place, ref in refs.items())
         elif refs:
             for _ in range(2 if name in ("scan", "while") else 1):
                 yield from _nested_uses(equation, operands)
+
+
+def _is_plain_add(jaxpr: Jaxpr, atomic: JaxprEqn) -> bool:
+    """Whether an atomic is an add of which nothing uses the old value."""
+    [old] = atomic.outvars
+    used = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    is_add = getattr(atomic.params.get("atomic_type"), "value", None) == "add"
+    is_atomic = dtype_name(type_of(old).dtype) in ATOMIC_ADD_TYPES
+    return is_add and is_atomic and not any(x is old for x in used)
 
 
 def _nested_uses(equation: JaxprEqn, operands: list[int | None]) -> Iterator[_Use]:

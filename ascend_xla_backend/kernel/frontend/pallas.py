@@ -20,9 +20,10 @@ from ascend_xla_backend.jax_internals import BlockMapping, GridMapping
 from ascend_xla_backend.jax_types import Params, Shaped
 from ascend_xla_backend.kernel.frontend.arithmetic import separate_arithmetic
 from ascend_xla_backend.kernel.frontend.block_specs import BlockCopy, locate_block
-from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
+from ascend_xla_backend.kernel.frontend.blocks import Block, bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.grid import blocks_to_copy, parallel_axes, scalars_written
 from ascend_xla_backend.kernel.frontend.interpreter import Context, GridAxis
+from ascend_xla_backend.kernel.frontend.ranges import RangeBuilder, declare_counter
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
@@ -41,7 +42,7 @@ def translate(avals: Sequence[Shaped], params: Params, chip: Chip) -> TileKernel
 
     `avals` are the call's operands: dynamic grid extents, prefetched scalars, and then inputs.
     """
-    builder = Builder()
+    builder = RangeBuilder()
     builder.source = source = jax_internals.source_of_kernel(params["jaxpr"])
     try:
         return separate_arithmetic(_translate(builder, avals, params, chip))
@@ -63,6 +64,8 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params, chip: 
         lambda: [n if isinstance(n, int) else next(bounds) for n in mapping.grid]
     )
     counters = [variable(f"grid{axis}") for axis in range(len(extents))]
+    for counter, extent in zip(counters, extents, strict=True):
+        declare_counter(builder, counter, extent)
     positions: list[Index] = [0 if n == 1 else i for i, n in zip(counters, extents, strict=True)]
     visible = (axis for axis in range(len(extents)) if axis not in mapping.vmapped_dims)
     context = Context(
@@ -73,7 +76,7 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params, chip: 
     arrays = list(zip(operands[first_input:] + results, mapping.block_mappings, strict=True))
 
     def job() -> None:
-        scratch = [scratch_ref(aval) for aval in mapping.scratch_avals]
+        scratch = [scratch_ref(builder, aval) for aval in mapping.scratch_avals]
         if PIN_SCRATCH.items() <= dict(params.get("metadata") or {}).items():
             scratch = [replace(x, tensor=replace(x.tensor, is_pinned=True)) for x in scratch]
         for number in scalars_written(params):
@@ -164,7 +167,8 @@ def _arrays(avals: Sequence[Shaped], params: Params) -> tuple[list[Ref], list[Re
         stored, shape = stored_type(aval)
         role: Role = "input" if number < len(avals) else "output"
         data = aval if isinstance(aval, np.ndarray) and dtype == "i32" else None
-        return Ref.of(Tensor(name, role, stored, shape, data), dtype)
+        ref = Ref.of(Tensor(name, role, stored, shape, data), dtype, aval.shape)
+        return replace(ref, is_packed=bits_of(dtype) == 4)
 
     arrays = [array(number, aval) for number, aval in enumerate([*avals, *params["out_avals"]])]
     operands = arrays[: len(avals)]

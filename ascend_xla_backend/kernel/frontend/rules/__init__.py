@@ -1,6 +1,7 @@
 """The built-in rules. Importing a module registers its rules, over any that came before."""
 
 from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
+    atomics,
     bitcast,
     bits,
     contraction,
@@ -10,8 +11,11 @@ from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
     gather,
     maths,
     memory,
+    printing,
     random,
+    scatter,
     selection,
+    semaphores,
     shapes,
     sorting,
     trigonometry,

@@ -13,6 +13,7 @@ from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import JaxprLike, Shaped
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, as_block, rule
+from ascend_xla_backend.kernel.frontend.ranges import declare_counter
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
 from ascend_xla_backend.kernel.ir.builder import Builder
@@ -32,7 +33,7 @@ class Cell:
     @classmethod
     def like(cls, builder: Builder, aval: Shaped) -> "Cell":
         dtype = dtype_name(aval.dtype)
-        place = scratch_ref(aval) if aval.shape else builder.variable(dtype in FLOATS)
+        place = scratch_ref(builder, aval) if aval.shape else builder.variable(dtype in FLOATS)
         return cls(dtype, place)
 
     def read(self, builder: Builder) -> Block:
@@ -64,8 +65,51 @@ def call(context: Context, *operands: KernelValue, **params: Any) -> list[Block]
 @rule("run_scoped")
 def run_scoped(context: Context, *operands: KernelValue, jaxpr: Jaxpr, **_: Any) -> list[Block]:
     """Runs a jaxpr on fresh scratch. The operands are the jaxpr's constants."""
-    scratch = [scratch_ref(type_of(name)) for name in jaxpr.invars]
+    scratch = [scratch_ref(context.builder, type_of(name)) for name in jaxpr.invars]
     return context.evaluate(jaxpr, *scratch, constants=operands)
+
+
+def _new_ref(builder: Builder, value: Block) -> Ref:
+    ref = Ref.scratch(value.shape, value.dtype)
+    ref.store(builder, value)
+    return ref
+
+
+@rule("run_state")
+def run_state(
+    context: Context,
+    *operands: KernelValue,
+    jaxpr: Jaxpr,
+    is_initialized: Sequence[bool],
+    **_: Any,
+) -> list[KernelValue]:
+    """Runs a jaxpr on refs that start as the operands, and returns what they end as."""
+    builder = context.builder
+    given = iter(operands)
+    refs = []
+    outer = set()  # the places of the operands that were refs already
+    for place, name in enumerate(jaxpr.invars):
+        value = next(given) if is_initialized[place] else scratch_ref(builder, type_of(name))
+        if is_initialized[place] and isinstance(value, Ref):
+            outer.add(place)
+        refs.append(value if isinstance(value, Ref) else _new_ref(builder, value))
+    context.evaluate(jaxpr, *refs)
+    return [ref if place in outer else ref.load(builder) for place, ref in enumerate(refs)]
+
+
+@rule("new_ref")
+def new_ref(context: Context, value: Block, **_: Any) -> Ref:
+    return _new_ref(context.builder, value)
+
+
+@rule("empty_ref")
+def empty_ref(context: Context, **_: Any) -> Ref:
+    return scratch_ref(context.builder, context.result_types[0])
+
+
+@rule("freeze")
+def freeze(context: Context, ref: Ref) -> Block:
+    return ref.load(context.builder)
 
 
 @rule("cond")
@@ -101,8 +145,9 @@ def scan(
     arrays = [as_block(x) for x in operands[fixed:]]
     _write(builder, cells, arrays[:carried])
     inputs = [Ref.holding(builder, x) for x in arrays[carried:]]
-    outputs = [scratch_ref(result) for result in results[carried:]]
+    outputs = [scratch_ref(builder, result) for result in results[carried:]]
     counter = builder.integer_variable("i")
+    declare_counter(builder, counter, length)
     position = [length - 1 - counter if params["reverse"] else counter]
 
     is_counted = carried and _counts_iterations(jaxpr, fixed)

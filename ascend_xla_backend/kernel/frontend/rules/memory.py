@@ -1,78 +1,37 @@
 """Reading, writing and copying refs, and a kernel's place in its grid."""
 
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
-from jax.experimental import pallas as pl
+import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Shaped
+from ascend_xla_backend.kernel.frontend import access
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, rule
-from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref
+from ascend_xla_backend.kernel.frontend.refs import AxisSlice, Ref, zeros
 from ascend_xla_backend.kernel.frontend.rules.conversion import cast
-from ascend_xla_backend.kernel.frontend.rules.gather import gather_by_arrays
+from ascend_xla_backend.kernel.frontend.rules.updates import adding, combining, overwriting
+from ascend_xla_backend.kernel.frontend.rules.views import has_run_time_size, selected, view_of
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Kind, Op
-from ascend_xla_backend.program.scalars import Index
+from ascend_xla_backend.program.memory import Tensor
 
-
-def _selection(builder: Builder, index: pl.Slice | Block | int, size: int) -> Index | AxisSlice:
-    def position(index: Block | Array | int) -> Index:
-        if isinstance(index, Block) and index.shape:
-            raise AscendError("only a plain read can index a ref by an array.", fix="Use a loop.")
-        return index.index(builder) if isinstance(index, Block) else int(index)
-
-    if not isinstance(index, pl.Slice):
-        return builder.from_either_end(position(index), size)
-    if isinstance(index.size, Block):
-        return AxisSlice(position(index.start), size, index.stride, position(index.size))
-    return AxisSlice(position(index.start), int(index.size), index.stride)
-
-
-def _view(builder: Builder, ref: Ref, transforms: Sequence[Any]) -> Ref:
-    for transform in transforms:
-        kind = type(transform).__name__
-        if kind == "NDIndexer":
-            pairs = zip(transform.indices, ref.shape, strict=True)
-            ref = ref.select(builder, [_selection(builder, index, size) for index, size in pairs])
-        elif kind == "ReshapeTransform":
-            ref = ref.reshape(transform.shape)
-        elif kind == "TransposeTransform":
-            ref = ref.permute(transform.permutation)
-        else:
-            raise AscendError(
-                f"a ref cannot take a {kind}.", fix="Load it, then transform the array."
-            )
-    return ref
-
-
-def _read(builder: Builder, ref: Ref, transforms: Sequence[Any], shape: tuple[int, ...]) -> Block:
-    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
-    if not any(isinstance(index, Block) and index.shape for index in indices):
-        return _view(builder, ref, transforms).load(builder)
-    ref = _view(builder, ref, transforms[:-1])
-    selections = [
-        index if isinstance(index, Block) else _selection(builder, index, size)
-        for index, size in zip(indices, ref.shape, strict=True)
-    ]
-    return gather_by_arrays(builder, ref, selections, shape)
+COPY_SEMAPHORE = "copy_semaphore"  # the name of its scratch, which nothing touches
 
 
 @rule("get")
 def get(context: Context, ref: Ref, *indices: Block, tree: PyTreeDef) -> Block:
-    return _read(context.builder, ref, jax.tree.unflatten(tree, indices), context.shape)
+    return access.load(context.builder, selected(context, ref, jax.tree.unflatten(tree, indices)))
 
 
 @rule("swap")
 def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: PyTreeDef) -> Block:
-    view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
-    old = view.load(context.builder)  # pruned if nothing uses it
-    view.store(context.builder, value)
+    selection = selected(context, ref, jax.tree.unflatten(tree, indices), writes=True)
+    old = access.load(context.builder, selection)  # pruned if nothing uses it
+    access.update(context.builder, selection, value, None, overwriting(context))
     return old
 
 
@@ -80,19 +39,23 @@ def swap(context: Context, ref: Ref, value: Block, *indices: Block, tree: PyTree
 def add_update(
     context: Context, ref: Ref, value: Block, *indices: Block, tree: PyTreeDef
 ) -> list[Block]:
-    view = _view(context.builder, ref, jax.tree.unflatten(tree, indices))
-    total = _combine(context.builder, Kind.ADD, view.shape, value, view.load(context.builder))
-    view.store(context.builder, total)
+    selection = selected(context, ref, jax.tree.unflatten(tree, indices), writes=True)
+    # A plain sum can stay in the Unified Buffer or join a matmul, which an atomic add cannot.
+    step = adding(context) if selection.arrays else combining(context, jnp.add)
+    access.update(context.builder, selection, value, None, step)
     return []
 
 
 @rule("masked_load")
 def masked_load(context: Context, *operands: KernelValue, args_tree: PyTreeDef, **_: Any) -> Block:
+    """A masked lane is zero unless `other` is given. A row past the array's end is not read."""
+    builder = context.builder
     ref, transforms, mask, other = jax.tree.unflatten(args_tree, operands)
-    value = _read(context.builder, ref, transforms, context.shape)
-    if mask is None or other is None:
-        return value
-    return _where(context, mask, value, other)
+    if transforms and hasattr(transforms[0], "indices"):
+        ref = ref.cut_at_last_row()
+    mask = mask and cast(context, mask, "bool")
+    value = access.load(builder, selected(context, ref, transforms), mask)
+    return value if mask is None else where(context, mask, value, other or zeros(value.dtype))
 
 
 @rule("masked_swap")
@@ -100,30 +63,40 @@ def masked_swap(context: Context, *operands: KernelValue, args_tree: PyTreeDef, 
     """As in Pallas's interpreter, the result holds the new value where the mask is false."""
     builder = context.builder
     ref, transforms, value, mask = jax.tree.unflatten(args_tree, operands)
-    view = _view(builder, ref, transforms)
-    old = view.load(builder)
-    if mask is None:
-        view.store(builder, value)
-        return old
-    view.store(builder, _where(context, mask, value, old))
-    return _where(context, mask, old, value)
+    selection = selected(context, ref, transforms, writes=True)
+    mask = mask and cast(context, mask, "bool")
+    old = access.load(builder, selection, mask)  # pruned if nothing uses it
+    if mask is not None and not selection.arrays and ref.tensor.role == "workspace":
+        # No other core sees scratch, so a masked lane may be given back its own value.
+        merged = where(context, mask, value.broadcast_to(old.shape), old)
+        access.update(builder, selection, merged, mask, overwriting(context), is_strict=False)
+    else:
+        access.update(builder, selection, value, mask, overwriting(context))
+    return old if mask is None else where(context, mask, old, value)
 
 
-def _where(context: Context, mask: Block, chosen: Block, other: Block) -> Block:
+def where(context: Context, mask: Block, chosen: Block, other: Block) -> Block:
     """`jnp.where`, with the shape and the type of `chosen`."""
-    mask = cast(context, mask, "bool")
-    other = cast(context, other, chosen.dtype)
-    return _combine(context.builder, Kind.SELECT, chosen.shape, mask, chosen, other)
+    builder = context.builder
+    operands = (mask, chosen, cast(context, other, chosen.dtype))
+    spread = [operand.broadcast_to(chosen.shape) for operand in operands]
+
+    def select(index: tuple[int, ...]) -> Op:
+        return builder.elementwise(Kind.SELECT, *(x.tile(builder, index) for x in spread))
+
+    return Block.build(chosen.shape, chosen.dtype, select)
 
 
-def _combine(builder: Builder, kind: Kind, shape: tuple[int, ...], *operands: Block) -> Block:
-    """An elementwise operation on operands that are first broadcast to `shape`."""
-    spread = [operand.broadcast_to(shape) for operand in operands]
+@rule("broadcast_to")
+def broadcast_to(context: Context, x: Block, **_: Any) -> Block:
+    return x.broadcast_to(context.shape)
 
-    def combined(index: tuple[int, ...]) -> Op:
-        return builder.elementwise(kind, *(x.tile(builder, index) for x in spread))
 
-    return Block.build(shape, operands[-1].dtype, combined)
+def between_devices(what: str) -> AscendError:
+    return AscendError(
+        f"{what} is a transfer between devices, and a kernel runs on one.",
+        fix="Use a collective outside the kernel, under `shard_map`.",
+    )
 
 
 @rule("dma_start")
@@ -131,15 +104,23 @@ def copy(context: Context, *operands: KernelValue, tree: PyTreeDef, **params: An
     """Makes an asynchronous copy at once, which is one of the times at which it may happen."""
     builder = context.builder
     source, target, *_, device = jax.tree.unflatten(tree, operands)
-    if device is not None or params.get("add"):
-        raise AscendError("only plain copies within one device are supported.")
-    source, target = (
-        x if isinstance(x, Ref) else _view(builder, x.ref, x.transforms) for x in (source, target)
-    )
+    if device is not None:
+        raise between_devices("`make_async_remote_copy`")
+    source = _end_of_copy(context, source, writes=False)
+    target = _end_of_copy(context, target, writes=True)
     # A size that is known only at run time stands for the most that its own array allows.
     common = [AxisSlice(0, min(sizes)) for sizes in zip(source.shape, target.shape, strict=True)]
-    target.select(builder, common).store(builder, source.select(builder, common).load(builder))
+    step = adding(context) if params.get("add") else overwriting(context)
+    step(target.select(builder, common), source.select(builder, common).load(builder))
     return []
+
+
+def _end_of_copy(context: Context, end: Any, *, writes: bool) -> Ref:
+    """A size of run time may have been rounded up to a TPU's tiles, so it is cut at the edge."""
+    if isinstance(end, Ref):
+        return end
+    view = view_of(context, end.ref, end.transforms, writes=writes)
+    return view.inside(context.builder) if has_run_time_size(end.transforms) else view
 
 
 @rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
@@ -147,17 +128,15 @@ def nothing(context: Context, *operands: KernelValue, **params: Any) -> list[Blo
     return []
 
 
-@rule("debug_print", "debug_callback")
-def debug_print(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
-    message = "the Ascend backend prints nothing. Write the value to an output to see it."
-    warnings.warn(f"{context.builder.source}: {message}", stacklevel=1)
-    return []
-
-
-def scratch_ref(aval: Shaped) -> Ref:
-    """New scratch. A semaphore gets some too, but copies finish at once and never touch it."""
-    is_semaphore = "sem" in str(aval.dtype)
-    return Ref.scratch(tuple(aval.shape), "i32" if is_semaphore else dtype_name(aval.dtype))
+def scratch_ref(builder: Builder, aval: Shaped) -> Ref:
+    """New scratch. A semaphore's is a count, which starts at zero."""
+    shape = tuple(aval.shape)
+    if "sem" not in str(aval.dtype):
+        return Ref.scratch(shape, dtype_name(aval.dtype))
+    name = COPY_SEMAPHORE if "dma" in str(aval.dtype) else "semaphore"
+    counts = Ref.of(Tensor(name, "workspace", "i32", shape), "i32")
+    counts.store(builder, Block.of(0, "i32"))
+    return counts
 
 
 @rule("program_id")
