@@ -23,6 +23,7 @@ from ascend_xla_backend.kernel.frontend.block_specs import BlockCopy, locate_blo
 from ascend_xla_backend.kernel.frontend.blocks import Block, bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.grid import blocks_to_copy, parallel_axes, scalars_written
 from ascend_xla_backend.kernel.frontend.interpreter import Context, GridAxis
+from ascend_xla_backend.kernel.frontend.keys import without_keys
 from ascend_xla_backend.kernel.frontend.ranges import RangeBuilder, declare_counter
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.frontend.rules.memory import scratch_ref
@@ -53,6 +54,8 @@ def translate(avals: Sequence[Shaped], params: Params, chip: Chip) -> TileKernel
 def _translate(builder: Builder, avals: Sequence[Shaped], params: Params, chip: Chip) -> TileKernel:
     if params.get("mesh") is not None:
         raise AscendError("kernels over a core mesh are not supported.", fix="Use a grid.")
+    interpret = partial(_interpret, avals, params)
+    avals, params = without_keys(avals, params)
     mapping = params["grid_mapping"]
     operands, results = _arrays(avals, params)
     dynamic = mapping.num_dynamic_grid_bounds
@@ -108,7 +111,7 @@ def _translate(builder: Builder, avals: Sequence[Shaped], params: Params, chip: 
         kernel_name(params),
         tuple(ref.tensor for ref in operands),
         tuple(ref.tensor for ref in results),
-        interpret=partial(_interpret, avals, params),
+        interpret=interpret,
     )
     lets = tuple(statement for statement in prologue if isinstance(statement, Let))
     assert lets == prologue, "an extent is read by the scalar unit"

@@ -81,7 +81,7 @@ def debug_print(
     arguments, keywords = jax.tree.unflatten(in_tree, leaves)
     text = "".join(_pieces(fmt, arguments, keywords))
     if all(name is None for _, name, *_ in string.Formatter().parse(fmt)):  # the values follow it
-        text = " ".join([text, *(piece for x in arguments for piece in _value(x))])
+        text = " ".join([_escaped(fmt), *(piece for x in arguments for piece in _value(x))])
 
     avals = [type_of(atom) for atom in context.equation.invars]
     described = [{"dtype": aval.dtype.name, "shape": list(aval.shape)} for aval in avals]
