@@ -94,6 +94,7 @@ def refuse_mesh_kernel(params: Params) -> NoReturn:
 @cache
 def _install_lowering() -> None:
     jax_internals.replace_pallas_lowering(_lower)
+    jax_internals.describe_host_as_tpu(lambda: _RUNTIME.get() is not None)
     jax_internals.replace_mesh_kernel_lowering(_lower_mesh_kernel)
 
 

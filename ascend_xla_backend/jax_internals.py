@@ -37,6 +37,21 @@ def replace_mesh_kernel_lowering(rule: Function) -> None:
     mlir.register_lowering(mesh_kernel_p, rule)
 
 
+def describe_host_as_tpu(is_wanted: Callable[[], bool]) -> None:
+    """Lets `pltpu.get_tpu_info` answer on a CPU, as for a TPU v6e, whenever `is_wanted()`.
+
+    `pltpu.emit_pipeline` asks it for the TPU's tiling as it is traced.
+    """
+    from jax._src.pallas.mosaic import tpu_info  # importing Mosaic is slow
+
+    def describe() -> tpu_info.TpuInfo:
+        if not is_wanted():
+            raise ValueError("Unsupported TPU device kind: cpu")
+        return tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V6E, 1)
+
+    tpu_info.registry.setdefault("cpu", describe)
+
+
 def watch_eager_pallas_calls(watch: Callable[[Sequence[Array], Params], None]) -> None:
     """Gives `watch` the arrays and parameters of each pallas_call that runs outside jit."""
 

@@ -75,9 +75,9 @@ def test_a_ref_can_be_indexed_by_a_scalar_or_an_array_from_either_end():
     np.testing.assert_array_equal(emulated(call, X, INDICES), expected)
 
 
-def test_a_debug_print_warns_that_it_prints_nothing():
-    with pytest.warns(UserWarning, match=r"test_primitives.py:\d+: .*prints nothing"):
-        ascend.compile(as_kernel(lambda x: pl.debug_print("{}", x[0, 0]) or x), X)
+def test_a_callback_warns_that_it_is_not_run():
+    with pytest.warns(UserWarning, match=r"test_primitives.py:\d+: .*runs no callback"):
+        ascend.compile(as_kernel(lambda x: jax.debug.callback(print, x[0, 0]) or x), X)
 
 
 def test_copies_from_main_memory_into_scoped_scratch():

@@ -218,3 +218,5 @@ def test_a_kernel_can_emit_a_pipeline_of_its_own():
     call = pl.pallas_call(kernel, like(x[:, :128]), in_specs=[anywhere], out_specs=anywhere)
     expected = (x[:, :128] + x[:, 128:]) * (np.arange(20) // 8 + 1)[:, None]
     np.testing.assert_array_equal(checked(call, x)[0], expected)
+    with pytest.raises(ValueError, match="cpu"):  # outside the emulator, JAX is as it was
+        pltpu.get_tpu_info()
