@@ -1,5 +1,7 @@
 """Sorting, top-k, look-ups and rearrangements, against XLA's own results."""
 
+from random import Random
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -42,6 +44,14 @@ def test_sorting_is_stable_along_either_axis(dtype):
     assert_matches_jax(
         lambda x: (x.argsort(1), jnp.sort(x, 0), lax.top_k(x[4:], 3)[1]), x.astype(dtype)
     )
+
+
+def test_a_sorted_row_is_searched():
+    def searches(x):
+        places = jnp.searchsorted(jnp.sort(x[0]), x[1], side="right", method="compare_all")
+        return places, lax.approx_min_k(x[2:], 3)[0], lax.approx_max_k(x[2:], 3)[0]
+
+    assert_matches_jax(searches, with_ties(4, 40))
 
 
 def test_several_keys_sort_in_dictionary_order():
@@ -104,6 +114,35 @@ REARRANGEMENTS = {
 def test_rearrangements_give_the_same_elements(rows, dtype):
     x = normal(rows, 128).astype(dtype)
     assert_matches_jax(lambda x: [f(x) for f in REARRANGEMENTS.values()], x)
+
+
+def random_move(random, x):
+    """Reshapes, transposes, slices, repeats or joins an array."""
+    axis = random.randrange(x.ndim)
+    size = x.shape[axis]
+    divisor = random.choice([n for n in (1, 2, 3, 4, 8, 16) if size % n == 0])
+    moves = [
+        lambda: x.reshape(*x.shape[:axis], -1, divisor, *x.shape[axis + 1 :]),
+        lambda: x.reshape(*x.shape[:axis], -1),
+        lambda: jnp.moveaxis(x, axis, -1),
+        lambda: lax.slice_in_dim(x, random.randrange(min(size, 3)), size, divisor, axis),
+        lambda: jnp.repeat(x, random.choice([2, 8]), axis),
+        lambda: jnp.concatenate([x * 2, x], axis),
+    ]
+    return random.choice(moves[1:4] if x.ndim > 2 or x.size > 2000 else moves)()
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.sampled_from(["float32", "bfloat16", "uint8"]))
+def test_any_chain_of_moves_gives_the_same_elements(seed, dtype):
+    def chain(x):
+        random = Random(seed)
+        x = x + 1
+        for _ in range(5):
+            x = random_move(random, x)
+        return x.reshape(len(x), -1) + 1
+
+    assert_matches_jax(chain, abs(normal(4, 48) * 30).round().astype(dtype))
 
 
 @pytest.mark.parametrize("name", REARRANGEMENTS)

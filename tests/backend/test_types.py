@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from tests.backend.support import assert_matches_jax
+from tests.backend.support import as_kernel, assert_matches_jax, emulated
 
 INTEGERS = ["int32", "uint32", "int16", "uint16", "int8", "uint8"]
 FOUR_BITS = ["int4", "uint4"]
@@ -99,3 +99,11 @@ def test_bitcasts_between_widths(width):
 def test_integer_matmuls_are_exact(dtype):
     a, b = (random_bits(9, 40, seed=seed).astype(dtype) for seed in (0, 1))
     assert_matches_jax(lambda a, b: jnp.dot(a, b.T, preferred_element_type=jnp.int32), a, b)
+
+
+def test_an_unsigned_index_may_have_its_top_bit_set():
+    def row(x, index):
+        return lax.dynamic_index_in_dim(x, index[0], allow_negative_indices=False)
+
+    x = random_bits(256, 8)
+    np.testing.assert_array_equal(emulated(as_kernel(row), x, np.uint8([200])), x[200:201])

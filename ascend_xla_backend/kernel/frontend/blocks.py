@@ -127,8 +127,11 @@ class Block:
         return builder.extract(builder.convert(value, "f32" if self.dtype in FLOATS else "i32"))
 
     def index(self, builder: Builder) -> Index:
-        """`scalar`, for a block of one integer."""
-        return as_index(self.scalar(builder))
+        """The value of a block of one integer, on the scalar unit."""
+        bits = as_index(self.scalar(builder))
+        if self.dtype in ("u4", "u8", "u16"):
+            return builder.index("and", bits, 2 ** bits_of(self.dtype) - 1)
+        return bits
 
 
 def constant_block(builder: Builder, values: ArrayLike, dtype: np.dtype) -> Block:

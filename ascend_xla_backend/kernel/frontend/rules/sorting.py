@@ -1,14 +1,15 @@
 """Stable sorting and top-k, of any type and length, from the ranking of float32 keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend.blocks import Block
-from ascend_xla_backend.kernel.frontend.interpreter import Context, Results, rule
+from ascend_xla_backend.kernel.frontend.interpreter import Context, Results, decomposition, rule
 from ascend_xla_backend.kernel.frontend.rules.lookup import look_up
 from ascend_xla_backend.kernel.frontend.rules.ranking import longest_row, rank
 
@@ -30,6 +31,32 @@ def top_k(context: Context, x: Block, *, k: int, axis: int = -1, **_: Any) -> Re
         return [_from_rows(result, x.shape, axis) for result in results]
 
     return context.call(along_rows, x)
+
+
+@decomposition("approx_top_k")
+def exact_top_k(x: Array, *, k: int, reduction_dimension: int, **params: Any) -> list[Array]:
+    """The exact result meets any target of recall."""
+    if not params["aggregate_to_topk"]:
+        raise AscendError("its candidates are not defined.", fix="Leave `aggregate_to_topk` on.")
+    sign = 1 if params["is_max_k"] else -1
+    values, indices = lax.top_k(x * sign, k, axis=reduction_dimension)
+    return [values * sign, indices]
+
+
+def _in_total_order(compare: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Compares floats by sign and magnitude, so that NaN has a place, as `searchsorted` needs."""
+
+    def place(x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+    return compare(place(a), place(b))
+
+
+for _compare in (lax.eq, lax.lt, lax.le):
+    decomposition(f"{_compare.__name__}_to")(partial(_in_total_order, _compare))
 
 
 def _as_rows(x: Array, axis: int) -> Array:

@@ -19,7 +19,7 @@ from ascend_xla_backend.kernel.ir.operations import (
     Value,
 )
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
-from ascend_xla_backend.kernel.passes.legalise.value_ranges import Range, range_of
+from ascend_xla_backend.kernel.passes.legalise.value_ranges import WHOLE_FLOATS, Range, range_of
 from ascend_xla_backend.program.dtypes import FLOATS, size_of
 from ascend_xla_backend.program.scalars import Index, as_index, wrap_int32
 
@@ -65,12 +65,10 @@ class _Integers:
 
     def convert(self, x: Op, dtype: str) -> Op:
         """Converts an integer tile, straight from the tile that it was itself converted from."""
-        if x.kind is Kind.CONVERT and (
-            x.input.dtype not in FLOATS or x.input.kind is Kind.UNSIGNED
-        ):
-            is_exact = x.input.dtype not in FLOATS or dtype in FLOATS
-            x = x.input if is_exact else x
-        if dtype in FLOATS or range_of(x) in Range.of(dtype):
+        fits = dtype in FLOATS or range_of(x) in Range.of(dtype)
+        if x.kind is Kind.CONVERT and (x.input.dtype not in FLOATS or x.input.kind in WHOLE_FLOATS):
+            x = x.input
+        if fits:
             return self.builder.convert(x, dtype)
         spare = 32 - 8 * size_of(dtype)
         raised = self.apply(Kind.SHL, self.to_int(x), spare)

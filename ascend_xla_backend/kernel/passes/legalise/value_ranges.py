@@ -34,6 +34,10 @@ class Range:
         return self.low <= other.low and other.high <= self.high
 
 
+# The kinds whose float16 results are whole numbers.
+WHOLE_FLOATS = {Kind.UNSIGNED: Range(0, 255), Kind.UNPACK: Range(-8, 7)}
+
+
 def range_of(x: Value, depth: int = _DEPTH) -> Range:
     """Returns a range that holds every element of `x`."""
     widest = Range.of(x.dtype if isinstance(x, Op) else "i32")
@@ -45,7 +49,7 @@ def range_of(x: Value, depth: int = _DEPTH) -> Range:
 
 def _from_operands(op: Op, depth: int) -> Range | None:
     if op.kind is Kind.CONVERT and op.input.dtype in FLOATS:
-        return Range(0, 255) if op.input.kind is Kind.UNSIGNED else None
+        return WHOLE_FLOATS.get(op.input.kind)
     if op.kind in (Kind.CONVERT, Kind.BROADCAST, Kind.TRANSPOSE, Kind.SLICE):
         return range_of(op.input, depth)
     if op.kind not in (*_MONOTONIC, Kind.AND, Kind.SHR, Kind.SHR_LOGICAL):
