@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.kernel.frontend import interpreter
 from ascend_xla_backend.operators import accuracy
 from ascend_xla_backend.operators.stages import construct, tune
 from tests.operators.support import assert_stopped, write_request
@@ -46,7 +47,8 @@ def test_design_stops_a_block_that_is_over_the_buffers_budget(build):
     assert_stopped(build(), "design", "budget")
 
 
-def test_construct_stops_what_the_compiler_refuses(build):
+def test_construct_stops_what_the_compiler_refuses(build, monkeypatch):
+    monkeypatch.delitem(interpreter._RULES, "rem")
     write_request("return x % 3")
     outcome = build()
     assert_stopped(outcome, "construct", "compile")
@@ -99,7 +101,7 @@ def test_tune_stops_at_a_target_that_it_cannot_meet(build):
 
 def test_tune_passes_over_a_wrong_winner_and_never_tries_it_again(build, monkeypatch):
     tried = []
-    monkeypatch.setattr(tune, "measure", lambda _, schedule, __: tried.append(schedule) or {"": 1})
+    monkeypatch.setattr(tune, "measure", lambda _, schedule, *__: tried.append(schedule) or {"": 1})
     monkeypatch.setattr(tune, "ranked", lambda trials: [*trials][::-1])
     write_request("return x * 2", more='cases = ["ties"]\ntarget_us = 0.01')
     first, second = build(), build()
