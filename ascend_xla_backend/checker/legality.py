@@ -21,6 +21,7 @@ from ascend_xla_backend.program.instructions import (
     form_of,
     place_of,
 )
+from ascend_xla_backend.program.limits import MAX_SIDE
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     BLOCK_BYTES,
@@ -36,7 +37,6 @@ from ascend_xla_backend.program.scalars import SIGNATURES, AffineExpr, FloatVari
 
 Fault = tuple[Kind, str]
 _FlagName = tuple[Operand, ...]  # its two pipes and its id
-MAX_SIDE = 4095  # the most rows in a transfer, and the longest side of a matmul
 _SCALARS = {"i": (int, AffineExpr), "f": (float, FloatVariable)}
 
 

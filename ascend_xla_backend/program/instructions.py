@@ -164,6 +164,7 @@ _STORE = [
     _form("vector", "MTE3", "GM:rc UB:rc", _EVERY),
     _form("cube", "FIX", "GM:rc L0C:rc", ["f32", "i32", *_NARROWINGS]),
 ]
+_STORE_LIMITS = (limits.stride_fits_transfer, limits.short_cube_sides)
 _MOVE = [*_vector("UB:rc UB:rc", _EVERY), _form("cube", "FIX", "L1:rc L0C:rc", _NARROWINGS)]
 _EXTRACT = [
     _form("cube", "MTE1", f"{buffer}:rc {source}", _CUBE)
@@ -199,11 +200,21 @@ def _with_lines(suffix: str, operation: str, dtypes: _Types) -> list[Definition]
     with_column = _in_place("UB:rc UB:rc UB:r1^", dtypes)
     with_row = _in_place("UB:rc UB:rc UB:1c", dtypes)
     return [
-        Definition(f"{prefix}{suffix}", forms, VectorWork(operation, expansion), f"T{suffix}")
-        for prefix, forms, expansion in (
-            ("TROWEXPAND", with_column, Expansion.WITH_COLUMN),
-            ("TCOLEXPAND", with_row, Expansion.WITH_ROW),
-        )
+        Definition(
+            f"TROWEXPAND{suffix}",
+            with_column,
+            VectorWork(operation, Expansion.WITH_COLUMN),
+            f"T{suffix}",
+            requires=(limits.whole_batches,),
+        ),
+        Definition(
+            f"TCOLEXPAND{suffix}",
+            with_row,
+            VectorWork(operation, Expansion.WITH_ROW),
+            f"T{suffix}",
+            one_pitch=True,
+            requires=(limits.rows_fit_repeats,),
+        ),
     ]
 
 
@@ -212,22 +223,29 @@ _TABLE = (
     Definition("GETVALUE", [_form("vector", "S", "variable UB:11", _WORDS)]),
     # A line of text, on the emulator alone: how to format it, and its values. It writes nothing.
     Definition("PRINT", [_form("vector", "S", "GM:1c GM:1C", [("u8", "i32")])]),
-    Definition("TLOAD", _LOAD),
-    Definition("TSTORE", _STORE),
+    Definition("TLOAD", _LOAD, requires=(limits.stride_fits_transfer,)),
+    Definition("TSTORE", _STORE, requires=_STORE_LIMITS),
     Definition(
         "TSTORE_ADD",
         [_form("vector", "MTE3", "GM:rc UB:rc", (*_NUMBERS, "bf16"))],
         accumulates=True,
         is_atomic=True,
+        requires=(limits.stride_fits_transfer,),
         pto="TSTORE",
     ),
     Definition(
-        "TSTORE_SCALED", [_form("cube", "FIX", "GM:rc L0C:rc scale", _SCALINGS)], pto="TSTORE"
+        "TSTORE_SCALED",
+        [_form("cube", "FIX", "GM:rc L0C:rc scale", _SCALINGS)],
+        requires=_STORE_LIMITS,
+        pto="TSTORE",
     ),
     Definition("TEXTRACT", _EXTRACT),
     Definition("TMOV", _MOVE, VectorWork("copy", Expansion.COPY), one_pitch=True),
     Definition(
-        "TTRANS", _vector("UB:cr UB:rc tmp", _EVERY), VectorWork("transpose", Expansion.TRANSPOSE)
+        "TTRANS",
+        _vector("UB:cr UB:rc tmp", _EVERY),
+        VectorWork("transpose", Expansion.TRANSPOSE),
+        requires=(limits.whole_strips_fit,),
     ),
     # Conversions.
     _cast("TCVT", "UB:rc UB:rc rounding", _CASTS),
@@ -238,13 +256,13 @@ _TABLE = (
     ),
     replace(
         _cast("TCVT_UNPACK", "UB:rC UB:rc rounding", [("f16", "i8")]),
-        requires=(limits.twice_as_wide,),
+        requires=(limits.twice_as_wide, limits.whole_int4_repeats),
         pto="TCVT",
         views=(None, "i4"),
     ),
     replace(
         _cast("TCVT_PACK", "UB:rc UB:rC rounding", [("i8", "f16")]),
-        requires=(limits.half_as_wide,),
+        requires=(limits.half_as_wide, limits.whole_int4_repeats),
         pto="TCVT",
         views=("i4", None),
     ),
@@ -284,8 +302,8 @@ _TABLE = (
         views=("f32", "f32"),
     ),
     # The cube.
-    Definition("TMATMUL", _MATMUL),
-    Definition("TMATMUL_ACC", _MATMUL, accumulates=True),
+    Definition("TMATMUL", _MATMUL, requires=(limits.short_cube_sides,)),
+    Definition("TMATMUL_ACC", _MATMUL, accumulates=True, requires=(limits.short_cube_sides,)),
     # Elementwise, on one tile or two.
     Definition("TEXP", _UNARY, VectorWork("exp")),
     Definition("TLOG", _UNARY, VectorWork("log")),

@@ -152,14 +152,15 @@ def test_a_refill_of_l1_must_wait_for_its_last_reader():
             slot = step % 2
             tile = f"L1[{1024 * slot} f32 16x16/16]"
             lines += [f"wait_flag MTE1, MTE2, {slot}"] * (waits and step >= 2)
+            lines += ["pipe_barrier MTE2"] * (not waits)
             lines += [f"TLOAD {tile}, @x[0 f32 16x16/16]", flag("MTE2", "MTE1", step)]
             lines += [f"TEXTRACT L0A[{1024 * step} f32 16x16/16], {tile}"]
             lines += [f"set_flag MTE1, MTE2, {slot}"] * (waits and step < 2)
         return diagnostics(cube=lines)
 
     assert two_buffers(waits=True) == []
-    races = [x.message for x in two_buffers(waits=False) if x.kind == "race"]
-    assert any("TEXTRACT reads bytes 0 to 1024 on MTE1" in message for message in races)
+    first = two_buffers(waits=False)[0]
+    assert first.kind == "race" and "TEXTRACT reads bytes 0 to 1024 on MTE1" in first.message
 
 
 def test_an_address_from_data_is_unproved_until_its_values_are_given():

@@ -42,9 +42,12 @@ class Gemm:
 
     result: Window
     products: tuple[Product, ...]
+    scale: float | None = None  # by which the Fixpipe multiplies the sum, as it stores it
 
     @classmethod
-    def of(cls, windows: Sequence[Window], transposed: Sequence[bool]) -> "Gemm":
+    def of(
+        cls, windows: Sequence[Window], transposed: Sequence[bool], scale: float | None = None
+    ) -> "Gemm":
         """`windows` are the result and then the factors."""
         factors = list(map(Factor, windows[1:], transposed))
-        return cls(windows[0], tuple(map(Product, factors[::2], factors[1::2])))
+        return cls(windows[0], tuple(map(Product, factors[::2], factors[1::2])), scale)

@@ -44,7 +44,7 @@ class CubeCall:
 
     @property
     def gemm(self) -> Gemm:
-        return Gemm.of(self.operands, self.transposed)
+        return Gemm.of(self.operands, self.transposed, self.scale)
 
 
 MachineOp = Instruction | CubeCall

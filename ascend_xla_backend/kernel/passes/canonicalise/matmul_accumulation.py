@@ -19,6 +19,7 @@ from ascend_xla_backend.program.control import (
     map_regions,
     variables_read,
 )
+from ascend_xla_backend.program.limits import is_stride_legal
 from ascend_xla_backend.program.scalars import name_of
 
 
@@ -120,6 +121,8 @@ def _deepened(x: Op, axis: int, loop: For[Op], trip_count: int) -> list[Op] | No
     if not first.continues_into(second, axis):
         return None
     window = first.lengthened(axis, trip_count * x.shape[axis])
+    if not is_stride_legal(window, "L1"):  # it must be copied, which is better done block by block
+        return None
     last = x.window.substituted({name_of(loop.index): loop.stop - 1})
     window = replace(window, margins=first.margins + last.margins)
     return [replace(x, operands=(window,), shape=window.shape)]

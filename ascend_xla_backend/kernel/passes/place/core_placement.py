@@ -31,6 +31,7 @@ from ascend_xla_backend.kernel.ir.machine import (
 )
 from ascend_xla_backend.kernel.passes.canonicalise.dead_code import remove_dead_code
 from ascend_xla_backend.kernel.passes.place.handshakes import plan_handshakes
+from ascend_xla_backend.kernel.passes.place.narrow_fields import fit_fields
 from ascend_xla_backend.program.control import (
     BasicBlock,
     Body,
@@ -76,6 +77,7 @@ class _JobPosition(NamedTuple):
 
 
 def place(kernel: MachineKernel, chip: Chip) -> PlacedKernel:
+    kernel = replace(kernel, body=fit_fields(kernel.body))
     if not has_cube_call(kernel.body):
         groups, vector = _on_one_kind_of_core(kernel, chip, lanes=2)
         streams = _Streams(groups, (), vector)
@@ -193,7 +195,7 @@ def _only_calls(body: Body[MachineOp], change: Callable[[CubeCall], CubeCall]) -
 def _without_work(call: CubeCall) -> CubeCall:
     if call.kind is not CallKind.GEMM:
         return call
-    return replace(call, kind=CallKind.HANDSHAKE, operands=(), transposed=())
+    return replace(call, kind=CallKind.HANDSHAKE, operands=(), transposed=(), scale=None)
 
 
 def _either(condition: Index, body: Body[MachineOp], otherwise: Body[MachineOp]) -> Body[MachineOp]:

@@ -162,7 +162,7 @@ class _CubeEmitter:
     ) -> None:
         result = gemm.result
         shape = rows.length, columns.length
-        total = self._take("L0C", shape, "f32" if result.dtype in FLOATS else "i32")
+        total = self._take("L0C", shape, "f32" if gemm.products[0].dtype in FLOATS else "i32")
 
         def multiply(product: Product, is_first: bool, depth: _Interval) -> None:
             self._panel(product.left, rows, depth)
@@ -179,8 +179,12 @@ class _CubeEmitter:
             self._for_each_piece(tiling, product.depth, panel, emit, unroll=2)
         if result.tensor.role == "resident":
             self._emit("TMOV", self._resident(result), total)
+            return
+        part = result.part(rows.start, columns.start, *shape)
+        if gemm.scale is None:
+            self._emit("TSTORE", part, total)
         else:
-            self._emit("TSTORE", result.part(rows.start, columns.start, *shape), total)
+            self._emit("TSTORE_SCALED", part, total, gemm.scale)
 
     def _matmul(self, total: Tile, a: Tile, b: Tile, accumulates: Index) -> None:
         """Sets `total` to the product, or adds the product to it if `accumulates` is not zero."""
@@ -218,7 +222,10 @@ class _CubeEmitter:
             tile = self._take("L1", window.shape, window.dtype)
             self._in_l1 = {x: old for x, old in self._in_l1.items() if not old.may_overlap(tile)}
             self._in_l1[window] = tile
-            self._emit("TLOAD", tile, window)
+            # A single row has no stride, but the field for one must still hold a legal value.
+            self._emit(
+                "TLOAD", tile, window if window.rows > 1 else replace(window, stride=window.columns)
+            )
         return self._in_l1[window]
 
     def _extract(self, buffer: str, panel: _Panel, corner: Shape, shape: Shape) -> Tile:

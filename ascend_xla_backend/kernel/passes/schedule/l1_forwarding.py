@@ -77,6 +77,8 @@ def _forward(block: BasicBlock[Op], uses: Mapping[Tensor, list[_Use]], chip: Chi
 def _can_forward(gemm: Op, users: list[_Use], tilings: Mapping[Op, GemmTiling]) -> bool:
     """Whether the result is one 16-bit tile, and only this block's unrolled gemms use it, whole."""
     result = gemm.window
+    if gemm.scale is not None:  # the table has no such move to L1
+        return False
     if size_of(result.dtype) != _ELEMENT_BYTES or tilings[gemm].tile != result.shape:
         return False
     return all(
