@@ -196,3 +196,80 @@ def test_a_kernel_is_told_of_its_own_mistakes_at_its_own_lines():
     assert found["uninitialised"].startswith(f"test_checker.py:{line + 1}: error: TLOAD reads")
     assert found["race"].startswith(f"test_checker.py:{line + 2}: error: a race on `o`")
     assert found["race"].endswith('Steps of a "parallel" grid axis must not share what they write.')
+
+
+@pytest.mark.parametrize(
+    ("window", "scalars", "expected"),
+    [
+        ("0 f32 4x8/16 margin=k+-3", [[3]], []),
+        ("0 f32 4x8/16 margin=k margin=k+-3", [[1]], ["error: TLOAD has an index that leaves"]),
+        ("0 f32 4x8/16 rows<=k margin=-1", [[0]], []),
+        ("0 f32 4x8/16 margin=k", None, ["unproved: whether an index stays in its block of `x`"]),
+        ("k f32 4x8/16 margin=k", None, ["unproved: the address in `x`"]),
+    ],
+)
+def test_an_index_must_stay_in_its_block_if_anything_is_moved(window, scalars, expected):
+    lines = ["k = load @n[0 i32 1x1/1]", f"TLOAD UB[0 f32 4x8/8], @x[{window}]"]
+    found = diagnostics(*lines, scalars=scalars)
+    assert [x.kind for x in found] == ["bounds"] * len(expected)
+    assert all(text in str(x) for text, x in zip(expected, found, strict=True))
+
+
+def test_a_sum_that_the_cube_takes_over_still_shows_its_last_index_leaving_the_block():
+    def call(steps):
+        def kernel(a_ref, b_ref, out_ref):
+            def step(i, total):
+                return total + a_ref[:, pl.ds(16 * i, 16)] @ b_ref[pl.ds(16 * i, 16), :]
+
+            out_ref[...] = jax.lax.fori_loop(0, steps, step, jax.numpy.zeros(out_ref.shape))
+
+        blocks = [pl.BlockSpec(shape, lambda _: (0, 0)) for shape in ((16, 64), (64, 16))]
+        out = jax.ShapeDtypeStruct((16, 16), "f")
+        return pl.pallas_call(kernel, out, grid=(1,), in_specs=blocks)
+
+    arrays = jax.ShapeDtypeStruct((16, 128), "f"), jax.ShapeDtypeStruct((128, 16), "f")
+    [inside], [outside] = (ascend.compile(call(steps), *arrays) for steps in (4, 5))
+    assert outside.vector == ()
+    assert ascend.check(inside) == []
+    assert {(x.kind, x.severity) for x in ascend.check(outside)} == {("bounds", "error")}
+
+
+def test_bytes_of_a_result_that_nothing_writes_are_a_warning():
+    [warning] = ascend.check(program(*COPY))
+    assert (warning.kind, warning.severity) == ("unwritten", "warning")
+    assert "512 of the 1024 bytes of `y`, starting at [0, 8]" in warning.message
+    assert ascend.check(program(*COPY, STORE.replace("@y[", "@y[8+"))) == []
+
+
+def test_no_byte_is_called_unwritten_if_an_unknown_store_may_reach_it():
+    lines = ["k = load @n[0 i32 1x1/1]", *COPY[:2], STORE.replace("@y[", "@y[k+")]
+    assert [x.severity for x in ascend.check(program(*lines))] == ["unproved"]
+
+
+def test_atomic_additions_race_with_stores_but_not_with_each_other():
+    def errors(*lines):
+        return {x.kind for x in diagnostics(*COPY[:2], *lines) if x.severity == "error"}
+
+    add = "TSTORE_ADD @y[0 f32 4x8/16], UB[0 f32 4x8/8]"
+    assert errors(add, add) == set()
+    assert errors(STORE, "pipe_barrier MTE3", add) == {"race"}  # with another core's store
+    [read] = diagnostics(*COPY[:2], add)
+    assert (read.kind, read.severity) == ("uninitialised", "warning")
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        "2305843009213693951+lane f32 2x8/8",
+        f"{2**63 - 1} f32 2x8/8",
+        f"{2**62} f32 2x8/8",
+        f"{2**62}*lane f32 2x8/8",
+        f"-{2**70}*lane f32 2x8/8",
+        f"0 f32 2x8/{2**29} rows<={2**64}",
+    ],
+)
+def test_an_address_that_overflows_64_bits_is_out_of_bounds(window):
+    far = program(f"TLOAD UB[0 f32 2x8/8], @x[{window}]")
+    assert [x.kind for x in ascend.check(far)] == ["bounds"]
+    with pytest.raises(ascend.AscendError, match=r"TLOAD reaches .* of `x`, which has 1024"):
+        ascend.run(far, np.zeros(1, np.int32), np.zeros((16, 16), np.float32))

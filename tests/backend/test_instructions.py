@@ -20,7 +20,7 @@ def test_the_native_opcodes_are_those_of_the_table():
 
 def test_the_emulator_has_a_case_for_every_opcode_on_tiles():
     cases = re.findall(r"case Opcode::k(\w+):", (NATIVE / "execute.cc").read_text())
-    opcodes = {x.opcode for x in DEFINITIONS.values() if x.forms[0].pipe != "S"}
+    opcodes = {x.opcode for x in DEFINITIONS.values() if x.name != "GETVALUE"}
     assert {case.upper() for case in cases} == {name.replace("_", "") for name in opcodes}
 
 

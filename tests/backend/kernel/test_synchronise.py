@@ -1,3 +1,6 @@
+import pytest
+
+import ascend_xla_backend as ascend
 from tests.backend.kernel.support import lines, placed, run, section
 
 
@@ -60,3 +63,35 @@ def test_synchronise_carries_a_flag_from_one_iteration_to_the_next():
         pipe_barrier ALL
     """
     assert_synchronised(before, after)
+
+
+def test_synchronise_knows_that_a_carried_wait_implies_the_loads_before_it():
+    before = """
+        for i from 0 to 4 by 1:
+          TLOAD UB[0 f32 1x8/8], @x[8*i f32 1x8/8]
+          TEXP UB[32 f32 1x8/8], UB[0 f32 1x8/8]
+          TSTORE @y[8*i f32 1x8/8], UB[32 f32 1x8/8]
+    """
+    after = section(run("synchronise", placed(vector=before)), "vector")
+    assert [line for line in after.splitlines() if "barrier" in line] == ["pipe_barrier ALL"]
+
+
+@pytest.mark.parametrize(
+    ("read", "written"),
+    [
+        ("8*i f32 1x8/8", "8*i+24 f32 1x8/8"),
+        ("-8*i+128 f32 1x8/8", "-8*i+104 f32 1x8/8"),
+        ("8*i f32 2x8/128", "8*i+152 f32 2x8/128"),
+    ],
+)
+def test_synchronise_orders_a_load_after_a_store_of_several_iterations_before(read, written):
+    rows = read.split()[-1].partition("x")[0]
+    before = f"""
+        if lane:
+          for i from 0 to 8 by 1:
+            TLOAD UB[0 f32 {rows}x8/8], @y[{read}]
+            TEXPANDS UB[256 f32 {rows}x8/8], 1.0
+            TSTORE @y[{written}], UB[256 f32 {rows}x8/8]
+    """
+    program = ascend.parse(run("synchronise", placed(vector=before)))
+    assert [x for x in ascend.check(program) if x.severity == "error"] == []

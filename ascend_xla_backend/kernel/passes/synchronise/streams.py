@@ -6,6 +6,7 @@ iteration to the next instead, so that one's loads run beside the last one's ari
 
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.kernels import PlacedKernel
@@ -21,7 +22,8 @@ from ascend_xla_backend.program.control import (
     Statement,
     map_regions,
 )
-from ascend_xla_backend.program.memory import Tile
+from ascend_xla_backend.program.dtypes import ceil_div
+from ascend_xla_backend.program.memory import Tile, Window
 from ascend_xla_backend.program.program import Instruction, Program, variable_set
 from ascend_xla_backend.program.scalars import Index, name_of, names_in, variable
 
@@ -64,6 +66,22 @@ def _synchronise_control(statement: ControlFlow[MachineOp], chip: Chip) -> Body[
 
 def _ends_block(statement: Statement[MachineOp]) -> bool:
     return isinstance(statement, Control) and not pipe_work(statement)
+
+
+def _trail(window: Window, previous: Window, loop: For[MachineOp]) -> Window:
+    """Stretches a window of the previous iteration over all the iterations before that."""
+    shift = window.offset - previous.offset
+    if not isinstance(shift, int) or shift == 0:
+        return previous
+    length = loop.stop - loop.start
+    trip_count = ceil_div(length, loop.step) if isinstance(length, int) else 2**31
+    if window.rows > 1 and abs(shift) < window.stride:  # it moves along its rows, to their end
+        trip_count = min(trip_count, window.stride // abs(shift))
+    reach = max(trip_count - 2, 0) * abs(shift)
+    trail = replace(previous, offset=previous.offset - reach) if shift > 0 else previous
+    if window.stride and shift % window.stride == 0:
+        return replace(trail, rows=window.rows + reach // window.stride)
+    return replace(trail, columns=window.columns + reach)
 
 
 class _OutOfFlags(Exception):
@@ -123,7 +141,7 @@ class _LoopSynchroniser(Synchroniser):
                     touched.append((region, writes))
                 # Parallel steps share nothing that they write, except scratch.
                 elif loop.index != JOB or region.tensor.role != "output":
-                    touched.append((region.substituted(earlier), writes))
+                    touched.append((_trail(region, region.substituted(earlier), loop), writes))
             # It waited for all that it shares a tile with, so its end implies theirs.
             tiles = [access for access in touched if isinstance(access[0], Tile)]
             for time in self.history.conflicts(tiles, known[work.pipe]).values():
