@@ -6,7 +6,7 @@ A mutant is harmful if, in some random pipe order, it gives other numbers or han
 must report every harmful one. It may report more: a race need not show in the orders tried.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,20 +17,36 @@ import typer
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.program.control import map_basic_blocks, walk
+from ascend_xla_backend.program.control import Body, map_basic_blocks, regions
 from ascend_xla_backend.program.instructions import SYNCHRONISATION
 from ascend_xla_backend.program.program import Instruction
 from ascend_xla_backend.runtime.emulator.launch import faults_as_errors, launch
 
 
 def synchronisations(program: ascend.Program) -> Iterator[list[Instruction]]:
-    """A barrier, a cross-core signal or wait, or a flag's set together with its wait."""
-    sets: dict[object, deque[Instruction]] = defaultdict(deque)
-    for item in walk(program.cube + program.vector):
-        if isinstance(item, Instruction) and item.name == "set_flag":
-            sets[item.operands].append(item)
-        elif isinstance(item, Instruction) and item.name in SYNCHRONISATION:
-            yield [sets[item.operands].popleft(), item] if item.name == "wait_flag" else [item]
+    """A barrier on any pipe, a cross-core signal or wait, or a flag's set together with its wait.
+
+    A flag that a loop carries goes whole, so that what is left is still paired.
+    """
+    begun: dict[object, list[Instruction]] = defaultdict(list)
+    depths: dict[int, int] = {}
+    for item, depth in nested_instructions(program.cube + program.vector):
+        if item.name in ("set_flag", "wait_flag"):
+            depths[id(item)] = depth
+            uses = begun[item.operands]
+            uses.append(item)
+            if item.name == "wait_flag" and depth == depths[id(uses[0])]:
+                yield begun.pop(item.operands)
+        elif item.name in SYNCHRONISATION:
+            yield [item]
+
+
+def nested_instructions(body: Body, depth: int = 0) -> Iterator[tuple[Instruction, int]]:
+    for item in body:
+        if isinstance(item, Instruction):
+            yield item, depth
+        for region in regions(item):
+            yield from nested_instructions(region, depth + 1)
 
 
 def without(program: ascend.Program, removed: list[Instruction]) -> ascend.Program:
@@ -68,13 +84,13 @@ def survey(call: ascend.Call, orders: int, every: int = 1) -> Counter[str]:
     return counts
 
 
-def main(orders: int = 16) -> None:
+def main(orders: int = 16, every: int = 1) -> None:
     columns = "mutants", "harmful", "reported", "missed"
     print(f"{'':16}" + "".join(f"{name:>10}" for name in columns))
     for case in CASES.values():
         function, arguments = case(jnp.float32, "ascend")
         for call in ascend.record(function, *arguments):
-            counts = survey(call, orders)
+            counts = survey(call, orders, every)
             print(
                 f"{call.program.name:16}" + "".join(f"{counts[x]:10}" for x in columns), flush=True
             )

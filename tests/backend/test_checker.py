@@ -201,8 +201,8 @@ def test_a_kernel_is_told_of_its_own_mistakes_at_its_own_lines():
 @pytest.mark.parametrize(
     ("window", "scalars", "expected"),
     [
-        ("0 f32 4x8/16 margin=k+-3", [[3]], []),
-        ("0 f32 4x8/16 margin=k margin=k+-3", [[1]], ["error: TLOAD has an index that leaves"]),
+        ("0 f32 4x8/16 margin=k-3", [[3]], []),
+        ("0 f32 4x8/16 margin=k margin=k-3", [[1]], ["error: TLOAD has an index that leaves"]),
         ("0 f32 4x8/16 rows<=k margin=-1", [[0]], []),
         ("0 f32 4x8/16 margin=k", None, ["unproved: whether an index stays in its block of `x`"]),
         ("k f32 4x8/16 margin=k", None, ["unproved: the address in `x`"]),

@@ -93,5 +93,5 @@ def test_synchronise_orders_a_load_after_a_store_of_several_iterations_before(re
             TEXPANDS UB[256 f32 {rows}x8/8], 1.0
             TSTORE @y[{written}], UB[256 f32 {rows}x8/8]
     """
-    program = ascend.parse(run("synchronise", placed(vector=before)))
+    program = run("synchronise", placed(vector=before))
     assert [x for x in ascend.check(program) if x.severity == "error"] == []
