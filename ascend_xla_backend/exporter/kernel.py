@@ -240,9 +240,9 @@ class _Function:
             arguments.append(_clipped(window.columns, window.valid_columns))
         if item.name == "TSTORE_ADD":
             arguments.append("Add()")
-        elif item.name == "TSTORE_SCALED":
-            scale = np.float32(item.operands[-1])
-            arguments.append(f"Scale{{{int(scale.view(np.uint32)):#x} /* {scale!s} */}}")
+        elif isinstance(scale := item.operands[-1], float):
+            bits = int(np.float32(scale).view(np.uint32))
+            arguments.append(f"Scale{{{bits:#x} /* {scale:g} */}}")
         return f"{verb}<{template}>({', '.join(arguments)})"
 
     def place(self, window: Window) -> str:

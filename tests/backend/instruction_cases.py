@@ -194,7 +194,7 @@ def add_stores(cases):
     right = cases.random.integers(-20, 20, (24, 40), np.int8)
     scaled = np.int32(left) @ right * 0.375
     quantised = saturated(np.rint(scaled), np.int8)
-    cases.add_scaled(np.float16(scaled), left, right, 0.375)
+    cases.add_scaled(np.float16(scaled), left, right, 0.3752)  # which 10 bits hold as 0.375
     cases.add_scaled(quantised, left, right, 0.375)
     cases.add_scaled(quantised, np.float32(left), np.float32(right), 0.375)
 

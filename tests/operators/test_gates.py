@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.kernel.frontend import interpreter
 from ascend_xla_backend.operators import accuracy
 from ascend_xla_backend.operators.stages import construct, tune
@@ -48,7 +49,10 @@ def test_design_stops_a_block_that_is_over_the_buffers_budget(build):
 
 
 def test_construct_stops_what_the_compiler_refuses(build, monkeypatch):
-    monkeypatch.delitem(interpreter._RULES, "rem")
+    def refuse(*_, **__):
+        raise AscendError("This rule takes nothing.", fix="Use another.")
+
+    monkeypatch.setitem(interpreter._RULES, "rem", refuse)
     write_request("return x % 3")
     outcome = build()
     assert_stopped(outcome, "construct", "compile")

@@ -19,6 +19,7 @@ from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.storage import from_stored, to_stored
+from ascend_xla_backend.runtime.emulator.printing import PRINTER
 
 # XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
 _FAULT_TAG = "[ascend emulator] "
@@ -60,7 +61,7 @@ def launch(
 
     `vector_bits` caps the width of the host's own vector instructions.
     """
-    load_library()
+    load_library().AscendSetPrinter(PRINTER)
     words, strings = encode(program)
     result_types = [jax.ShapeDtypeStruct(x.shape, NUMPY[x.dtype]) for x in program.results]
     call = jax.ffi.ffi_call(

@@ -50,8 +50,10 @@ inline void Convert(const Argument& d, const Argument& a, Word mode) {
   FailOnType();
 }
 
-// The Fixpipe multiplies an accumulator by a scalar as it narrows it.
-inline void Scale(const Argument& d, const Argument& a, float scale) {
+// The Fixpipe multiplies an accumulator by a scalar as it narrows it. It reads only the top 19
+// bits of the scalar.
+inline void Scale(const Argument& d, const Argument& a, float scalar) {
+  const float scale = BitCast<float>(BitCast<uint32_t>(scalar) & 0xffffe000);
   auto scaled = [=](float x) { return x * scale; };
   auto quantised = [=](float x) { return ToInteger<int8_t>(std::nearbyint(x * scale)); };
   auto is = [&](DType to, DType from) { return d.dtype == to && a.dtype == from; };

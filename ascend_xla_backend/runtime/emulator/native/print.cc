@@ -1,5 +1,6 @@
 #include "print.h"
 
+#include <atomic>
 #include <string>
 
 namespace ascend {
@@ -8,7 +9,7 @@ namespace {
 // Returns whether the header describes the record.
 using Printer = bool (*)(const char* header, size_t header_size, const char* record,
                          size_t record_size);
-Printer printer;  // set as the library is loaded
+std::atomic<Printer> printer;  // set before a launch
 
 std::string BytesOf(const Argument& window) {
   const int size = SizeOf(window.dtype);
@@ -23,7 +24,7 @@ std::string BytesOf(const Argument& window) {
 
 void Print(const Argument& header, const Argument& record) {
   const std::string text = BytesOf(header), words = BytesOf(record);
-  if (!printer(text.data(), text.size(), words.data(), words.size())) {
+  if (!printer.load()(text.data(), text.size(), words.data(), words.size())) {
     throw InstructionFault("has a format that does not fit its values");
   }
 }

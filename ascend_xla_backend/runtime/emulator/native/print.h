@@ -1,4 +1,4 @@
-// PRINT, which hands its two windows to Python. program/printing.py says what they hold.
+// PRINT, which hands its two windows to Python. ../printing.py says what they hold.
 #pragma once
 
 #include "execute.h"
