@@ -181,3 +181,99 @@ def test_indices_that_the_grid_and_its_loops_keep_inside_need_no_margins():
     x = normal(8, 20)
     call = pl.pallas_call(kernel, like(x), grid=(2, 3), in_specs=[block], out_specs=block)
     assert not margins_in(checked(call, x)[1])
+
+
+def assert_refused_by_the_checker(call, *arrays):
+    [program] = ascend.compile(call, *arrays)
+    found = [x for x in ascend.check(program) if x.severity == "error"]
+    assert [x.kind for x in found] == ["bounds"] and "leaves its" in found[0].message
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, scratch, i: x[pl.ds(2 * i + 1, 2), :4],
+        lambda x, scratch, i: x[:2, pl.ds(5 * i, 4)],
+        lambda x, scratch, i: scratch[:2, pl.ds(5 * i, 4)],
+        lambda x, scratch, i: x.at[:2].at[pl.ds(i, 2)][:, :4],
+        lambda x, scratch, i: plgpu.load(x.at[:2, pl.ds(6 * i, 4)], mask=jnp.arange(4) < 3),
+    ],
+    ids=["rows", "columns", "scratch", "view", "masked"],
+)
+def test_the_checker_finds_an_index_that_leaves_its_block_but_not_its_array(read):
+    def kernel(x_ref, o_ref, scratch_ref):
+        scratch_ref[...] = x_ref[...]
+        o_ref[...] = read(x_ref, scratch_ref, pl.program_id(0))
+
+    call = pl.pallas_call(
+        kernel,
+        like(normal(4, 4)),
+        grid=(2,),
+        in_specs=[pl.BlockSpec((4, 8), lambda i: (0, 0))],
+        out_specs=pl.BlockSpec((2, 4), lambda i: (i, 0)),
+        scratch_shapes=[pltpu.VMEM((4, 8), jnp.float32)],
+    )
+    assert_refused_by_the_checker(call, normal(8, 16))
+
+
+def test_the_checker_finds_an_index_map_that_leaves_an_inner_axis():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    specs = [pl.BlockSpec((2, 8), lambda i, shift=shift: (0, i + shift)) for shift in (1, 0)]
+    call = pl.pallas_call(
+        kernel, like(normal(2, 16)), grid=(2,), in_specs=specs[:1], out_specs=specs[1]
+    )
+    assert_refused_by_the_checker(call, normal(4, 16))
+
+
+class RandomAccess:
+    """A masked window of a random array, which may hang over any edge of it."""
+
+    def __init__(self, seed):
+        random = np.random.default_rng(seed)
+        rank = random.integers(1, 4)
+        self.shape = tuple(random.integers(1, 12, rank).tolist())
+        self.window = (*random.integers(1, 4, rank)[:-2], *random.integers(1, 11, rank)[-2:])
+        self.starts = random.integers(-2, 5, rank).astype(np.int32)
+        self.steps = random.choice([1, 1, 2, -1], rank).tolist()
+        self.dtype = [np.float32, jnp.bfloat16, np.int32, np.int8][random.integers(4)]
+        self.weights = random.integers(-2, 3, rank) * (random.random(rank) < 0.6)
+        self.limit = int(random.integers(-2, 9))
+        self.extra = random.integers(4)
+        self.x = random.integers(1, 50, self.shape).astype(self.dtype)
+
+    def indices_and_mask(self, xp, starts):
+        places = xp.indices(self.window, sparse=True)
+        indices = [starts[axis] + self.steps[axis] * x for axis, x in enumerate(places)]
+        total = sum(int(weight) * x for weight, x in zip(self.weights, indices, strict=True))
+        mask = [True, total < self.limit, total >= self.limit, total % 3 > 0][self.extra]
+        for index, size in zip(indices, self.shape, strict=True):
+            mask = mask & (index >= 0) & (index < size)
+        return tuple(indices), mask
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 60))]
+)
+def test_a_random_masked_access_equals_numpys(seed):
+    case = RandomAccess(seed)
+
+    def kernel(starts_ref, x_ref, loaded_ref, stored_ref):
+        indices, mask = case.indices_and_mask(jnp, starts_ref)
+        loaded = loaded_ref[...] = plgpu.load(x_ref.at[indices], mask=mask, other=-1)
+        stored_ref[...] = x_ref[...]
+        plgpu.store(stored_ref.at[indices], loaded + 50, mask=mask)
+
+    indices, mask = case.indices_and_mask(np, case.starts)
+    selected = tuple(np.broadcast_to(index, case.window)[mask] for index in indices)
+    loaded = np.full(case.window, -1, case.dtype)
+    loaded[mask] = case.x[selected]
+    stored = case.x.copy()
+    stored[selected] += 50
+    call = pl.pallas_call(kernel, [like(loaded), like(stored)])
+    results, program = checked(call, case.starts, case.x)
+    if len(case.shape) < 3 and case.extra < 3:  # the checker can follow all of it
+        assert not ascend.check(program, [case.starts])
+    np.testing.assert_array_equal(results[0], loaded)
+    np.testing.assert_array_equal(results[1], stored)

@@ -34,6 +34,9 @@ def test_scatters_accumulate_duplicates_and_drop_or_clip_what_is_outside(dtype):
             x.at[i[1:]].set(rows[1:]),
             x.at[i, i[::-1]].set(rows[:, 0]),
             x.at[i, i].add(rows[:, 0]),
+            x.at[i, 1].min(rows[:, 0], mode="clip"),
+            x.at[0, i].max(rows[:, 0]),
+            x.at[0, i].multiply(rows[:, 0]),
             jax.vmap(lambda row, j: row.at[j].set(7))(x, i[:4]),
             jax.ops.segment_sum(rows, i, 4),
         ])  # fmt: skip

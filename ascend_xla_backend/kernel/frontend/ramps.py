@@ -4,12 +4,12 @@ Masks and index arrays such as `program_id(0) * 128 + arange(128)` have this for
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ascend_xla_backend.kernel.frontend.blocks import Block
-from ascend_xla_backend.kernel.frontend.refs import Ref
+from ascend_xla_backend.kernel.frontend.refs import Axis, Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Elements, Kind, Op, Value
 from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import fold, is_known, values_of
@@ -84,6 +84,9 @@ class Table:
         for axis in range(values.ndim):
             first = values.take([0], axis)
             values = first if (values == first).all() else values
+        if values.size == 1 and (source := _loaded_from(values.flat[0])):
+            units = (Axis(1, 0),) * values.ndim
+            return cls(replace(source, axes=(*units, *source.axes)[-len(block.shape) :]))
         tiles = [x.shape for x in values.flat if isinstance(x, Op)]
         shape = (*values.shape, *np.broadcast_shapes((1, 1), *tiles))
         kept = Block(shape[len(shape) - len(block.shape) :], block.dtype, values)
@@ -95,6 +98,19 @@ class Table:
     def entry(self, builder: Builder, position: Sequence[Index]) -> Index:
         own = [i if self.varies(axis) else 0 for axis, i in enumerate(position)]
         return self.ref.select(builder, own).load(builder).index(builder) + self.offset
+
+
+def _loaded_from(value: Value) -> Ref | None:
+    """The read-only matrix that a tile is a copy of. The checker can be given its entries."""
+    if not isinstance(value, Op):
+        return None
+    if value.kind is Kind.TRANSPOSE and (source := _loaded_from(value.input)):
+        return source.permute([1, 0])
+    if value.kind is not Kind.LOAD or not value.is_rematerialisable or not value.window.is_whole:
+        return None
+    window = value.window
+    axes = Axis(window.rows, window.stride), Axis(window.columns, 1)
+    return Ref(window.tensor, "i32", "i32", window.offset, axes, margins=window.margins)
 
 
 def readable(shifted: Shifted) -> Ramp | Table:
