@@ -78,7 +78,7 @@ def index_scores(dtype: DTypeLike, backend: Backend) -> Case:
 def top_k(dtype: DTypeLike, backend: Backend) -> Case:
     """Rounded scores, so that many tie. One token has fewer than k."""
     function = partial(sparse.top_k, k=150, backend=backend, schedule=TopKSchedule(8, 8))
-    return function, (jnp.round(4 * normal(0, 2, 2500)), np.array([2400, 90], np.int32))
+    return function, (jnp.round(4 * normal(0, 2, 70_000)), np.array([69_000, 90], np.int32))
 
 
 def gathered(pool: int, dtype: DTypeLike, backend: Backend) -> Case:

@@ -22,14 +22,19 @@ class Implementations(Generic[Result]):
         pallas: The Pallas kernel, which serves the `pallas` and `ascend` backends. It also takes
             the keywords `backend` and `schedule`. None marks glue, which has no kernel: XLA
             runs it between the kernels on those backends.
+        ascend: A Pallas kernel that takes the place of `pallas` on the `ascend` backend, if that
+            chip has a better way.
     """
 
     xla: Callable[..., Result]
     cpu: Callable[..., Result]
     pallas: Callable[..., Result] | None
+    ascend: Callable[..., Result] | None = None
 
     def on(self, backend: Backend, schedule: object = None) -> Callable[..., Result]:
         """Returns the implementation for a backend. A schedule tiles the Pallas kernel."""
+        if backend == "ascend" and self.ascend:
+            return partial(self.ascend, backend=backend, schedule=schedule)
         if backend in PALLAS_BACKENDS and self.pallas:
             return partial(self.pallas, backend=backend, schedule=schedule)
         return self.cpu if backend == "cpu" else self.xla

@@ -177,7 +177,7 @@ def test_the_checker_proves_each_kernel_safe_and_finds_no_error_without_scalars(
     for call in calls:
         found = {x.kind for x in ascend.check(call.program, call.operands)}
         assert found == ({"unwritten"} if call.program.name in SKIP_PADDING else set())
-        is_steered = call.program.name not in ("matmul", "top_k_count", "top_k_list")
+        is_steered = call.program.name not in ("matmul", "top_k_runs", "top_k_choose")
         expected = {"unproved"} if is_steered else set()
         assert {x.severity for x in ascend.check(call.program)} == expected
 

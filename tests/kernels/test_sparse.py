@@ -56,11 +56,37 @@ def test_top_k_is_exact_and_gives_a_tie_to_the_earlier(
     ).astype(np.float32)
     with ascend.emulate(shuffle=1):
         found = top_k(scores, np.array(counts, np.int32), k, backend, TopKSchedule(block, 16))
+    assert_best(found, scores, counts, k)
+
+
+def assert_best(found, scores, counts, k):
     for row, count, columns in zip(
         np.where(np.isnan(scores), -np.inf, scores).tolist(), counts, found.tolist(), strict=True
     ):
         best = sorted(range(count), key=lambda column: -row[column])[:k]
         assert columns == sorted(best) + [0] * (k - len(best))
+
+
+@pytest.mark.parametrize(
+    ("width", "k", "block"),
+    [
+        (30_000, 700, 8),
+        pytest.param(100, 130, 8, marks=pytest.mark.slow),
+        pytest.param(9000, 3000, 8, marks=pytest.mark.slow),
+        pytest.param(2**20, 2048, 32, marks=pytest.mark.slow),
+    ],
+)
+def test_top_k_on_ascend_is_exact_wherever_the_best_scores_lie(width, k, block):
+    random = np.random.default_rng(0)
+    noise = random.standard_normal(width)
+    tied = np.round(noise)
+    awkward = np.where(random.random(width) < 0.5, random.choice(AWKWARD, width), noise)
+    rising = np.arange(width) // 7  # so that the last part holds all the best
+    scores = np.float32([noise, tied, awkward, rising, noise, np.full(width, np.nan)])
+    counts = [width, width - 1, width, width - 37, min(k, width) - 5, width // 2]
+    with ascend.emulate(shuffle=1):
+        found = top_k(scores, np.int32(counts), k, "ascend", TopKSchedule(block, 64))
+    assert_best(found, scores, counts, k)
 
 
 @on_every_form
@@ -116,8 +142,9 @@ def test_each_kernel_compiles_for_ascend_and_lowers_for_tpu_at_flashs_real_shape
     assert set(names) == {
         "index_scores",
         "top_k_peaks",
-        "top_k_count",
-        "top_k_list",
+        "top_k_sort",
+        "top_k_runs",
+        "top_k_choose",
         "mla_gathered",
     }
     for function, shapes in at_a_million_tokens(pool, "pallas"):

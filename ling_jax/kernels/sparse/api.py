@@ -1,5 +1,6 @@
 """Sparse attention's three kernels, on any backend. XLA's forms serve the cpu backend too."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.pallas import run_on
 from ling_jax.kernels.rows import Rows
-from ling_jax.kernels.sparse import pallas_attend, pallas_scores, pallas_top_k, xla
+from ling_jax.kernels.sparse import ascend_top_k, pallas_attend, pallas_scores, pallas_top_k, xla
 from ling_jax.kernels.sparse.schedule import GatherSchedule, ScoreSchedule, TopKSchedule
 from ling_jax.kernels.tuned import tuned_schedule
 
@@ -85,10 +86,16 @@ def _index_scores_with_pallas(
 
 
 def _top_k_with_pallas(
-    scores: Array, counts: Array, k: int, *, backend: Backend, schedule: TopKSchedule | None
+    kernels: Callable[..., Array],
+    scores: Array,
+    counts: Array,
+    k: int,
+    *,
+    backend: Backend,
+    schedule: TopKSchedule | None,
 ) -> Array:
     tuned = schedule or tuned_schedule(TopKSchedule, *TopKSchedule.key(scores, k), backend)
-    kernel = partial(pallas_top_k.top_k, k=k, schedule=tuned or TopKSchedule())
+    kernel = partial(kernels, k=k, schedule=tuned or TopKSchedule.default(scores, k))
     return run_on(backend, kernel, scores, counts)
 
 
@@ -113,7 +120,12 @@ def _attend_gathered_with_pallas(
 _INDEX_SCORES = Implementations(
     xla=xla.index_scores, cpu=xla.index_scores, pallas=_index_scores_with_pallas
 )
-_TOP_K = Implementations(xla=xla.top_k, cpu=xla.top_k, pallas=_top_k_with_pallas)
+_TOP_K = Implementations(
+    xla=xla.top_k,
+    cpu=xla.top_k,
+    pallas=partial(_top_k_with_pallas, pallas_top_k.top_k),
+    ascend=partial(_top_k_with_pallas, ascend_top_k.top_k),
+)
 _ATTEND_GATHERED = Implementations(
     xla=xla.attend_gathered, cpu=xla.attend_gathered, pallas=_attend_gathered_with_pallas
 )

@@ -60,6 +60,12 @@ class TopKSchedule:
     def key(scores: Array, k: int) -> Key:
         return "top_k", {"tokens": len(scores), "keys": scores.shape[1], "k": k}
 
+    @classmethod
+    def default(cls, scores: Array, k: int) -> "TopKSchedule":
+        """Returns larger tiles for a longer list, so that peaks are about as many as candidates."""
+        block = next((size for size in (8, 16) if scores.shape[1] <= k * size**2), 32)
+        return cls(block, rows=32 if block == 8 else 64)
+
 
 @dataclass(frozen=True)
 class GatherSchedule:
