@@ -87,7 +87,7 @@ class ScalarUnit:
                 yield item
                 self.values[name_of(item.target)] = self._evaluate(item)
             elif isinstance(item, If):
-                holds = self.index(item.condition)
+                holds = self.word(item.condition)
                 if isinstance(holds, AffineExpr):
                     holds = self.world.guess(self._note_guess(holds, item))
                 yield from self.run(item.body if holds else item.otherwise)
@@ -101,10 +101,15 @@ class ScalarUnit:
         if isinstance(scalar, FloatVariable):
             known = self.values.get(scalar.name)
             return self._computed(self.identity) if known is None else known
-        return self.index(scalar)
+        return self.word(scalar)
+
+    def word(self, index: Index) -> Index:
+        """Evaluates an integer that the scalar unit holds, and so wraps to 32 bits."""
+        value = self.index(index)
+        return wrap_int32(value) if isinstance(value, int) else value
 
     def index(self, index: Index) -> Index:
-        """Evaluates an integer."""
+        """Evaluates an address or an extent, which never wraps."""
         if isinstance(index, int):
             return index
         total: Index = index.constant
@@ -118,14 +123,14 @@ class ScalarUnit:
         guessed = 0
         name = name_of(loop.index) if isinstance(loop, For) else ""
         if isinstance(loop, For):
-            self.values[name] = self.index(loop.start)
+            self.values[name] = self.word(loop.start)
         while True:
             if isinstance(loop, For):
-                left = self.index(loop.stop - loop.index)
+                left = self.word(loop.stop) - self.index(loop.index)
                 goes_on: Index = left if isinstance(left, AffineExpr) else left > 0
             else:
                 yield from self.run(loop.head)
-                goes_on = self.index(loop.condition)
+                goes_on = self.word(loop.condition)
             if isinstance(goes_on, AffineExpr):
                 self._note_guess(goes_on, loop)
                 guessed += 1
@@ -134,7 +139,7 @@ class ScalarUnit:
                 return
             yield from self.run(loop.body)
             if isinstance(loop, For):
-                self.values[name] = self.index(loop.index + loop.step)
+                self.values[name] = self.word(loop.index + loop.step)
                 yield Let(loop.index, "copy", (loop.index,))  # so that even an empty body counts
             else:
                 yield Let(variable("iteration"), "copy", (0,))
@@ -158,7 +163,7 @@ class ScalarUnit:
         if len(known) < len(operands):
             return self._unknown(name, operands, known)
         if name in INTEGER_OPERATIONS:
-            return wrap_int32(int(INTEGER_OPERATIONS[name](*(wrap_int32(int(x)) for x in known))))
+            return wrap_int32(int(INTEGER_OPERATIONS[name](*map(int, known))))
         with np.errstate(all="ignore"):
             result = _FLOAT_OPERATIONS[name](*operands)
         return result if isinstance(result, np.float32) else int(result)

@@ -273,3 +273,10 @@ def test_an_address_that_overflows_64_bits_is_out_of_bounds(window):
     assert [x.kind for x in ascend.check(far)] == ["bounds"]
     with pytest.raises(ascend.AscendError, match=r"TLOAD reaches .* of `x`, which has 1024"):
         ascend.run(far, np.zeros(1, np.int32), np.zeros((16, 16), np.float32))
+
+
+def test_a_variable_wraps_to_32_bits_for_the_checker_as_for_the_emulator():
+    wrapped = program(f"k = copy {2**31}", LOAD.replace("@x[0", f"@x[k-{2**31}"))
+    assert [x.kind for x in ascend.check(wrapped)] == ["bounds"]
+    with pytest.raises(ascend.AscendError, match="TLOAD reaches bytes -17179869184"):
+        ascend.run(wrapped, np.zeros(1, np.int32), np.zeros((16, 16), np.float32))

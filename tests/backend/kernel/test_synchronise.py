@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 import ascend_xla_backend as ascend
@@ -95,3 +97,40 @@ def test_synchronise_orders_a_load_after_a_store_of_several_iterations_before(re
     """
     program = run("synchronise", placed(vector=before))
     assert [x for x in ascend.check(program) if x.severity == "error"] == []
+
+
+def random_loop(core, draw):
+    """A loop whose instructions share a few tiles, and windows that move through one array."""
+
+    def window(shape):
+        start = 16 * draw.randrange(5) + 1024
+        return f"@y[{draw.choice(['16*i+', '16*i+', '-16*i+', ''])}{start} f32 {shape}]"
+
+    def tile(buffer, shape="16x16/16"):
+        return f"{buffer}[{(32 if buffer == 'UB' else 1024) * draw.randrange(4)} f32 {shape}]"
+
+    def vector():
+        a, b = tile("UB", "1x16/16"), tile("UB", "1x16/16")
+        place = window("1x16/16")
+        return [f"TLOAD {a}, {place}", f"TSTORE {place}, {a}", f"TEXP {a}, {b}"]
+
+    def cube():
+        return [
+            f"TLOAD {tile('L1')}, {window('16x16/128')}",
+            f"TEXTRACT {tile(draw.choice(['L0A', 'L0B']))}, {tile('L1')}",
+            f"TMATMUL_ACC {tile('L0C')}, {tile('L0A')}, {tile('L0B')}",
+            f"TSTORE {window('16x16/128')}, {tile('L0C')}",
+        ]
+
+    choices = vector if core == "vector" else cube
+    body = [f"    {draw.choice(choices())}" for _ in range(draw.randrange(2, 14))]
+    guard = "if lane:" if core == "vector" else "if 1:"
+    return "\n".join([guard, "  for i from 0 to 4 by 1:", *body])
+
+
+@pytest.mark.parametrize("core", ["vector", "cube"])
+def test_synchronise_leaves_no_race_in_a_random_loop(core):
+    for seed in range(100):
+        loop = random_loop(core, random.Random(seed))
+        program = run("synchronise", placed(**{core: loop}))
+        assert {x.kind for x in ascend.check(program)} <= {"uninitialised", "unwritten"}, loop
