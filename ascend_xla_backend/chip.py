@@ -41,6 +41,8 @@ _SIZES = {
     "l0c_kib": (8, 2**14),
     "ub_kib": (2, 2**14),
     "ub_reserved_kib": (0, 2**14),
+    "cube_icache_kib": (1, 2**14),
+    "vector_icache_kib": (1, 2**14),
     "pipe_flags": (2, 16),
     "core_flags": (2, 16),
     "core_flag_depth": (1, 255),
@@ -90,6 +92,11 @@ class Speeds:
     vector_chain_cycles: float
     vector_mask_cycles: float
     scalar_divide_cycles: float
+    launch_groups: float = field(default_factory=lambda: _default_chip().speeds.launch_groups)
+
+    def time_to_launch(self, groups: int) -> float:
+        """Returns the microseconds that a launch on some core groups takes, apart from its work."""
+        return self.launch_us + self.launch_group_us * min(groups, self.launch_groups)
 
 
 class VectorCost(NamedTuple):
@@ -109,6 +116,7 @@ class Estimates:
     kernel_vector_rate: int
     kernel_transfer_rate: int
     kernel_product_rate: int
+    kernel_fetch_rate: int
     # For the graph compiler's choice of block sizes.
     tiling_round_trip_cycles: int
     tiling_start_up_cycles: int
@@ -140,11 +148,13 @@ class Chip:
     core_flag_depth: int
     queue_depth: int
     speeds: Speeds
-    # By default these two are the default chip's. The costs are in the order of VECTOR_OPERATIONS.
+    # By default the rest are the default chip's. The costs are in the order of VECTOR_OPERATIONS.
     vector_costs: tuple[VectorCost, ...] = field(
         default_factory=lambda: _default_chip().vector_costs
     )
     estimates: Estimates = field(default_factory=lambda: _default_chip().estimates)
+    cube_icache_kib: int = field(default_factory=lambda: _default_chip().cube_icache_kib)
+    vector_icache_kib: int = field(default_factory=lambda: _default_chip().vector_icache_kib)
 
     def capacity(self, buffer: str) -> int:
         """Returns the bytes of an on-core buffer that a kernel may use."""

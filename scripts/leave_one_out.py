@@ -22,6 +22,7 @@ CORE = Path(chip.__file__).with_name("chips") / "cores/dav-c220.toml"
 # The range of each search: from the value with no effect, to one that is far too slow.
 RANGES = {
     "hbm_efficiency": (1, 0.5),
+    "hbm_core_rate": (64, 16),
     "hbm_write_cost": (1, 3),
     "l2_group_rate": (256, 32),
     "l2_read_rate": (256, 32),
@@ -30,8 +31,6 @@ RANGES = {
     "memory_latency_cycles": (0, 1000),
     "transfer_cycles": (0, 100),
     "issue_cycles": (0, 20),
-    "launch_us": (0, 10),
-    "launch_group_us": (0, 1),
 }
 PULL = 0.01  # towards no effect: the whole of a range weighs as much as a 1% error on one row
 STEP = 0.02  # of a range, for a derivative. An event simulation is not smooth at a finer scale

@@ -1,4 +1,4 @@
-"""What each statement costs, in cycles. The engine adds the traffic with global memory."""
+"""What each statement costs, in cycles and in code. The engine adds traffic with global memory."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -6,9 +6,10 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip, Speeds
+from ascend_xla_backend.program.code_size import code_bytes
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.instructions import DEFINITIONS, form_of
+from ascend_xla_backend.program.instructions import DEFINITIONS, form_of, pipe_of
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import BLOCK_BYTES, Instruction, Operand, Tile, fractal_side
 from ascend_xla_backend.program.scalars import AffineExpr
@@ -56,12 +57,39 @@ def cost_of(statement: Let | Instruction, chip: Chip) -> Cost:
     raise AssertionError(f"{statement.name} has no cost on {form.pipe}")
 
 
+def start_up_cycles(instruction: Instruction, chip: Chip) -> float:
+    """Returns the cycles of a vector instruction that would not grow if its tiles did."""
+    batches = [x for x in expand(instruction) if x is not BARRIER and x.operation != "scalar"]
+    return sum(chip.vector_cost(x.operation).latency_cycles for x in batches if not x.chained)
+
+
+def size_of_code(statement: Let | Instruction) -> int:
+    """Returns the bytes of machine code that a statement takes in the instruction cache."""
+    if isinstance(statement, Let) or statement.name not in DEFINITIONS:
+        return code_bytes(instructions=1 + _additions(statement))
+    if statement.name == "PRINT":
+        return 0
+    if pipe_of(statement) == "V":
+        return _size_of_vector_code(replace(statement, source=None))
+    return code_bytes(operations=1, instructions=sum(map(_terms, statement.operands)))
+
+
+@lru_cache(maxsize=2**14)
+def _size_of_vector_code(instruction: Instruction) -> int:
+    """A batch is one loop, and so are batches that are alike."""
+    batches = set(expand(instruction))
+    return code_bytes(operations=len(batches - {BARRIER}), instructions=BARRIER in batches)
+
+
 def _scalar(statement: Let | Instruction, speeds: Speeds) -> Cost:
     """Costs scalar code, a jump or a flag: a cycle, and one for each addition in an operand."""
     operands = statement.operands
     is_slow = statement.name in ("div", "rem", "fdiv") and not isinstance(operands[1], int)
-    additions = sum(max(0, _terms(operand) - 1) for operand in operands)
-    return Cost((speeds.scalar_divide_cycles if is_slow else 1) + additions)
+    return Cost((speeds.scalar_divide_cycles if is_slow else 1) + _additions(statement))
+
+
+def _additions(statement: Let | Instruction) -> int:
+    return sum(max(0, _terms(operand) - 1) for operand in statement.operands)
 
 
 def _terms(operand: Operand | None) -> int:

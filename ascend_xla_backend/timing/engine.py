@@ -16,23 +16,25 @@ from ascend_xla_backend.program.encode import arrays_of, encode, flatten
 from ascend_xla_backend.program.instructions import ALL_PIPES
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.timing.costs import cost_of
+from ascend_xla_backend.timing.costs import cost_of, size_of_code
 
 CORES = ("cube", "vector0", "vector1")
-CAUSES = ("issue", "work", "latency", "HBM", "L2", "signal")
+CAUSES = ("issue", "work", "latency", "HBM", "L2", "signal", "fetch")
 ISSUING = -1  # a span's statement, for any work of the scalar unit
 MAX_EVENTS = 200_000_000  # statements, and 4 for each 16 KiB that is moved
 PATH_WINDOW = 4_000_000  # steps of 24 bytes
 MAX_SPANS = 500_000
 
-_ARRAY = np.dtype([(name, "i8") for name in "values bypasses_l2 read written fetched".split()])
+_ARRAY = np.dtype(
+    [(name, "i8") for name in "values bypasses_l2 stays_in_l2 read written fetched".split()]
+)
 _SPAN = np.dtype([("core", "i4"), ("statement", "i4"), ("start", "f8"), ("end", "f8")])
 
 
 class _Run(ctypes.Structure):
     _fields_ = (
-        ("words", c_void_p), ("strings", c_char_p), ("hardware", c_double * 12),
-        ("costs", c_void_p), ("arrays", c_void_p), ("max_events", c_int64),
+        ("words", c_void_p), ("strings", c_char_p), ("hardware", c_double * 14),
+        ("costs", c_void_p), ("code", c_void_p), ("arrays", c_void_p), ("max_events", c_int64),
         ("cycles", c_double), ("hbm_busy", c_double),
         ("l2_read_busy", c_double), ("l2_write_busy", c_double),
         ("written_back", c_int64), ("last_group", c_int64),
@@ -72,7 +74,7 @@ class Simulation:
         bypass_l2: Collection[str] = (),
     ) -> None:
         self.program = program
-        self._values = values
+        self.values = values
         self._bypass_l2 = bypass_l2
         cube = flatten(program.cube)
         self.statements = cube + flatten(program.vector)
@@ -80,12 +82,18 @@ class Simulation:
         costs = np.array([cost_of(x, program.chip) for x in self.statements], float).reshape(-1, 7)
         self._costs = costs[:, :-1].copy()
         self.ideal_cycles = costs[:, -1]
+        self._code = np.cumsum([0, *map(size_of_code, self.statements)], dtype=np.int64)
         self._words, self._strings = encode(program)
 
     @property
     def launch_us(self) -> float:
-        speeds = self.program.chip.speeds
-        return speeds.launch_us + speeds.launch_group_us * self.program.groups
+        return self.program.chip.speeds.time_to_launch(self.program.groups)
+
+    @property
+    def code_bytes(self) -> dict[str, int]:
+        """The size of the machine code for each kind of core."""
+        cube = int(self._code[self.cube_statements])
+        return {"cube": cube, "vector": int(self._code[-1]) - cube}
 
     def run(self, *, find_path: bool = False, traced_group: int | None = None) -> SimulationResult:
         """Simulates the launch, and also finds its critical path or one group's spans if asked.
@@ -104,14 +112,22 @@ class Simulation:
         Thread(target=work, daemon=True).start()
         return outcome.result()
 
+    def _stays_in_l2(self, tensor: Tensor) -> bool:
+        """Whether what is written to an array costs HBM nothing until L2 overflows.
+
+        The workspace is written over and over. So are the results, from launch to launch, if every
+        operand bypasses L2, since then nothing pushes them out.
+        """
+        bypasses = [x.name in self._bypass_l2 for x in self.program.operands]
+        return tensor is self.program.workspace or (bool(bypasses) and all(bypasses))
+
     def _run(self, find_path: bool, traced_group: int | None) -> SimulationResult:
         statements = len(self.statements)
         tensors = arrays_of(self.program)
         arrays = np.zeros(len(tensors), _ARRAY)
-        arrays["values"] = [
-            self._values[x].ctypes.data if x in self._values else 0 for x in tensors
-        ]
+        arrays["values"] = [self.values[x].ctypes.data if x in self.values else 0 for x in tensors]
         arrays["bypasses_l2"] = [x.name in self._bypass_l2 for x in tensors]
+        arrays["stays_in_l2"] = [self._stays_in_l2(x) for x in tensors]
         busy = np.zeros((self.program.groups, len(CORES), len(ALL_PIPES)))
         counts, guesses = np.zeros((2, statements), np.int64)
         path = np.zeros((statements if find_path else 0, len(CAUSES)))
@@ -121,6 +137,7 @@ class Simulation:
             strings=self._strings.encode(),
             hardware=_hardware(self.program.chip),
             costs=self._costs.ctypes.data,
+            code=self._code.ctypes.data,
             arrays=arrays.ctypes.data,
             max_events=MAX_EVENTS,
             busy=busy.ctypes.data,
@@ -156,4 +173,6 @@ def _hardware(chip: Chip) -> tuple[float, ...]:
         speeds.issue_cycles,
         speeds.core_flag_cycles,
         chip.queue_depth,
+        chip.cube_icache_kib * 1024,
+        chip.vector_icache_kib * 1024,
     )

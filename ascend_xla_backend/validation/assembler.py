@@ -12,7 +12,7 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.program.control import Body, For, If, Let, Statement
 from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.instructions import pipe_of
+from ascend_xla_backend.program.instructions import finishes_late, pipe_of
 from ascend_xla_backend.program.memory import Role, Tensor, Window
 from ascend_xla_backend.program.program import (
     GROUP,
@@ -53,7 +53,7 @@ class Core:
         return self._tops[buffer]
 
     def do(self, name: str, *operands: Operand) -> None:
-        """Emits an instruction. One on V gets a barrier after it, as in hand-written kernels."""
+        """Emits an instruction, and the barrier that follows one on V or a small matmul."""
         instruction = Instruction(name, operands)
         pipe = pipe_of(instruction)
         if self._last_pipe and name[0].isupper():
@@ -61,8 +61,8 @@ class Core:
                 self.order(self._last_pipe, pipe)
             self._last_pipe = pipe
         self._body.append(instruction)
-        if pipe == "V" and name[0].isupper():
-            self.do("pipe_barrier", "V")
+        if name[0].isupper() and (pipe == "V" or (pipe == "M" and finishes_late(instruction))):
+            self.do("pipe_barrier", pipe)
 
     def let(self, name: str, *operands: Index) -> AffineExpr:
         self._body.append(Let(target := self._variable(), name, operands))

@@ -1,5 +1,6 @@
 """The kernels that the timing model is held against are safe, and compute what they stand for."""
 
+import re
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -68,9 +69,18 @@ def halves(*shape, seed=0, scale=1):
     return (normal(*shape, seed=seed) * scale).astype(np.float16)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [name for name in SMALL if "loads" not in name])
 def test_it_passes_the_checker(name):
     assert ascend.check(small(name)) == []
+
+
+@pytest.mark.parametrize("name", ["ragged loads", "rotated loads"])
+def test_a_benchmark_of_loads_lacks_only_the_barriers_between_them(name):
+    """As in its source, each load overwrites the last, since nothing reads what they bring."""
+    program = small(name)
+    assert {x.kind for x in ascend.check(program)} == {"race"}
+    ordered = re.sub(r"(?m)^( *)TLOAD", r"\1pipe_barrier MTE2\n\1TLOAD", str(program))
+    assert ascend.check(ascend.parse(ordered)) == []
 
 
 def test_gemm():

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 import ascend_xla_backend as ascend
 from ascend_xla_backend.chip import extend_chip, find_chip, shipped_names
 from ascend_xla_backend.timing import engine
-from ascend_xla_backend.validation.assembler import Assembler, window
+from ascend_xla_backend.validation.assembler import VECTOR_CORE, Assembler, window
 from ascend_xla_backend.validation.kernels.elementwise import add, elementwise
 from ascend_xla_backend.validation.kernels.gemm import gemm
 from ascend_xla_backend.validation.kernels.instruction import repeated
@@ -96,7 +96,7 @@ def test_cores_share_hbm():
         )
 
     assert 1 / seconds_a_byte(40) == pytest.approx(1.6e12 * CHIP.speeds.hbm_efficiency, rel=0.02)
-    assert 1 / seconds_a_byte(4) == pytest.approx(4 * 32 * 1800e6, rel=0.02)
+    assert 1 / seconds_a_byte(4) == pytest.approx(4 * 30.5 * 1800e6, rel=0.02)
 
 
 @pytest.mark.parametrize(("l2_mib", "fetched_mib"), [(16, 8), (4, 24), (0, 24)])
@@ -104,6 +104,70 @@ def test_l2_saves_fetches_only_while_the_data_fits(l2_mib, fetched_mib):
     program = loads(changed(l2_mib=l2_mib), "UB", (1024, 4096), "f16", 8, (16, 4096), passes=3)
     traffic = ascend.profile(program).traffic
     assert (traffic.loaded, traffic.hbm_read) == (24 << 20, fetched_mib << 20)
+
+
+def filling(name, dtype="f32", passes=1):
+    """Each of 40 cores writes 1 MiB of a result, with the instruction `name`."""
+    builder = Assembler("fill", CHIP, 20)
+    y, core = builder.result("y", dtype, 40 * 64, 4096), builder.vector
+    tile = core.tile("UB", dtype, 8, 4096)
+    for _ in core.loop(passes):
+        for row in core.loop(64, step=8):
+            core.do(name, window(y, VECTOR_CORE * 64 + row, 0, tile.shape), tile)
+    return ascend.profile(builder.program())
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_a_result_that_fits_l2_is_still_written_to_hbm_once(passes):
+    profile = filling("TSTORE", passes=passes)
+    assert (profile.traffic.hbm_read, profile.traffic.hbm_written) == (0, 40 << 20)
+    assert profile.time_us - profile.launch_us > (40 << 20) / 1.6e6
+
+
+def test_an_atomic_add_fetches_the_line_that_it_adds_to():
+    traffic = filling("TSTORE_ADD", passes=2).traffic
+    assert (traffic.stored, traffic.hbm_read, traffic.hbm_written) == (80 << 20, 40 << 20, 40 << 20)
+
+
+def test_a_workspace_that_fits_l2_never_reaches_hbm():
+    builder = Assembler("spill", CHIP, 1, workspace_bytes=4096)
+    tile = builder.vector.tile("UB", "f32", 1, 1024)
+    builder.vector.do("TSTORE", builder.scratch(0, "f32", 1, 1024), tile)
+    assert ascend.profile(builder.program()).traffic.hbm_written == 0
+
+
+@pytest.mark.parametrize(
+    ("core", "kib", "misses"),
+    [("vector", 15, 0), ("vector", 17, 136), ("cube", 31, 0), ("cube", 33, 264)],
+)
+def test_a_loop_is_fetched_again_each_time_only_if_it_overflows_its_cache(core, kib, misses):
+    def build(iterations):
+        builder = Assembler("long", CHIP, 1)
+        stream = getattr(builder, core)
+        for _ in stream.loop(iterations):
+            for _ in range(kib * 256 - 5):  # of 4 bytes each, and the loop's own 5 make up the rest
+                stream.let("copy", 0)
+        return builder.program()
+
+    assert cycles(build(3)) - cycles(build(2)) == pytest.approx(kib * 256 - 1 + 125 * misses)
+
+
+def test_the_launch_cost_stops_growing_with_the_groups():
+    one, four, ten, twenty = (
+        ascend.profile(Assembler("empty", CHIP, groups).program()).time_us
+        for groups in (1, 4, 10, 20)
+    )
+    assert 1.1 <= one <= 1.5  # as was measured for an empty kernel
+    assert one < four < ten == twenty
+
+
+@pytest.mark.parametrize("offset", [2**61 - 1, 2**62, 2**63 - 1, -(2**62)])
+def test_an_address_too_large_for_64_bits_is_out_of_bounds(offset):
+    builder = Assembler("far", CHIP, 1)
+    x, tile = builder.operand("x", "f32", 4, 64), builder.vector.tile("UB", "f32", 1, 1)
+    builder.vector.do("TLOAD", tile, window(x, 0, VECTOR_CORE + offset, tile.shape))
+    with pytest.raises(ascend.AscendError, match="`x`"):
+        ascend.profile(builder.program())
 
 
 def test_short_and_misaligned_rows_are_slower():

@@ -8,12 +8,14 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import fit_launch
 import leave_one_out
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_xla_backend import AscendError
+from ascend_xla_backend.chip import find_chip
 from ascend_xla_backend.validation import predict as predicting
 from ascend_xla_backend.validation.families import rebuild
 from ascend_xla_backend.validation.predict import errors_by_group, predict, predict_all
@@ -56,6 +58,19 @@ def test_the_leave_one_out_errors_are_those_of_the_manual_and_the_readme():
     summary = f"{statistics.median(sizes):.0%} at the median and {max(sizes):.0%} at worst"
     for text in (MANUAL, (ROOT / "README.md").read_text()):
         assert summary in " ".join(text.split())
+
+
+def test_the_launch_cost_is_the_one_that_fits_the_vendors_short_kernels():
+    kernels = fit_launch.short_kernels()
+    speeds = find_chip("910B3").speeds
+    assert vars(fit_launch.fit(kernels)) == pytest.approx(vars(speeds))
+    errors = [x.error(speeds) for x in kernels]
+    median = statistics.median(map(abs, errors))
+    assert len(errors) == 19 and median <= 0.1 and max(errors) <= 0.15
+    summary = (
+        f"{median:.0%} at the median, from {-min(errors):.0%} too fast to {max(errors):.0%} too"
+    )
+    assert summary in " ".join(MANUAL.split())
 
 
 def test_a_fit_finds_a_constant_without_seeing_the_row_that_is_held_out():

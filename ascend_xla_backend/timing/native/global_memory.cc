@@ -83,14 +83,19 @@ bool GlobalMemory::Touch(const Transfer& transfer, uint64_t number, double now, 
                          Demand& demand) {
   if (!transfer.cached || !cache_.Exists()) {
     demand.written_back += transfer.writes;
-    return transfer.writes;
+    return transfer.writes && !transfer.adds;
   }
   const auto [line, hit, wrote_back] = cache_.Touch(number);
   demand.written_back += wrote_back;
   if (transfer.writes || now > line->since + hardware_.l2_sharing_cycles) line->readers = 0;
   if (transfer.writes) {
     demand.l2_lines += 1;
-    return line->dirty = true;
+    // A result must reach HBM in the end. L2 is full of the lines that earlier launches wrote, so
+    // each line that this one writes pushes one out, and HBM is charged for it now.
+    line->owes_write = transfer.array->stays_in_l2;
+    demand.written_back += !line->owes_write && !line->written;
+    line->written = true;
+    return hit || !transfer.adds;
   }
   if (!line->readers) line->since = now;
   line->readers |= uint64_t{1} << core % 64;

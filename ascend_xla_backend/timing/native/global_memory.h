@@ -14,6 +14,7 @@ struct Transfer {
   uint64_t address;  // of the current row, in a space where no two arrays meet
   int64_t rows, row_bytes, stride;
   bool writes, cached;
+  bool adds = false;  // whether it adds to what is there, and so needs the line's old value
   int64_t moved = 0;  // bytes of the current row
   uint64_t last_line = ~0ull;
 };

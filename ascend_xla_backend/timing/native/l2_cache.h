@@ -18,7 +18,9 @@ class L2Cache {
     uint64_t readers = 0;  // a bit for each core that has read it since `since`
     double since = 0;
     int32_t next = kNone;  // in its bucket
-    bool dirty = false, used = true;
+    bool used = true;
+    bool written = false;
+    bool owes_write = false;  // whether HBM is charged for it when it is evicted
   };
   struct Lookup {
     Line* line;
@@ -45,7 +47,7 @@ class L2Cache {
     const bool full = lines_.size() == capacity_;
     const int32_t slot = full ? Evict() : lines_.size();
     if (!full) lines_.emplace_back();
-    const bool wrote_back = lines_[slot].dirty;
+    const bool wrote_back = lines_[slot].owes_write;
     lines_[slot] = {number, 0, 0, bucket};
     bucket = slot;
     return {&lines_[slot], false, wrote_back};

@@ -11,6 +11,7 @@ struct Hardware {
   double hbm_rate, hbm_write_cost, hbm_core_rate;
   double l2_rate, l2_bytes, l2_sharing_cost, l2_sharing_cycles;
   double memory_latency_cycles, row_cycles, issue_cycles, core_flag_cycles, queue_depth;
+  double cube_icache_bytes, vector_icache_bytes;
 };
 
 // What a statement costs, apart from its traffic with global memory. See timing/costs.py.
@@ -22,11 +23,12 @@ struct Cost {
 struct Array {
   const std::byte* values;  // null unless the scalar units may read them
   int64_t bypasses_l2;
+  int64_t stays_in_l2;  // whether what is written reaches HBM only if L2 evicts it
   int64_t read, written, fetched;
 };
 
-enum class Cause : int32_t { kIssue, kWork, kLatency, kHbm, kL2, kSignal };
-inline constexpr int kCauses = 6;
+enum class Cause : int32_t { kIssue, kWork, kLatency, kHbm, kL2, kSignal, kFetch };
+inline constexpr int kCauses = 7;
 
 // A time for which a pipe ran a statement, or waited at it.
 inline constexpr int32_t kIssuing = -1;  // in place of a statement: any work of the scalar unit
@@ -40,8 +42,9 @@ struct Run {
   const int64_t* words;
   const char* strings;
   Hardware hardware;
-  const Cost* costs;  // by statement
-  Array* arrays;      // the workspace first
+  const Cost* costs;    // by statement
+  const int64_t* code;  // the address of each statement's code, and then the end of the last
+  Array* arrays;        // the workspace first
   int64_t max_events;
 
   double cycles, hbm_busy, l2_read_busy, l2_write_busy;

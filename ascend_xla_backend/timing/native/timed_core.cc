@@ -26,7 +26,10 @@ Core::Core(Shared& shared, int number, Link* links)
       traced_(run_.spans && run_.traced_group == group_),
       next_(first_),
       variables_(shared.program.variables),
-      in_guessed_loop_(stream_.size()) {
+      in_guessed_loop_(stream_.size()),
+      instruction_cache_(
+          role_ ? run_.hardware.vector_icache_bytes : run_.hardware.cube_icache_bytes,
+          run_.code[end_] - run_.code[first_]) {
   variables_.Set(kGroupVariable, group_);
   variables_.Set(kLaneVariable, role_ - 1);
   size_t ring = 1;
@@ -63,6 +66,7 @@ bool Core::Issue() {
   if (holding_pipe_ != kScalar && !Drain(holding_pipe_, holding_pipe_)) return false;
   holding_pipe_ = kScalar;
   if (next_ == end_) return false;
+  if (fetched_ != next_) Fetch();
   const Statement& statement = At(next_);
   const auto& x = statement.operands;
   if (statement.pipe != Word::kS) return Enqueue(statement);
@@ -87,6 +91,15 @@ bool Core::Issue() {
   }
   ++next_;
   return true;
+}
+
+// The scalar unit stalls for each line of code that is missing, while the other pipes go on.
+void Core::Fetch() {
+  const int64_t origin = run_.code[first_];
+  const int64_t misses =
+      instruction_cache_.Fetch(run_.code[next_] - origin, run_.code[next_ + 1] - origin);
+  Spend(misses * run_.hardware.memory_latency_cycles, Cause::kFetch);
+  fetched_ = next_;
 }
 
 // Where the condition is not known, an `if` is entered and a loop runs once. All three cores of a
@@ -119,7 +132,7 @@ Value Core::Load(const Operand& window) {
     Spend(run_.hardware.memory_latency_cycles, Cause::kLatency);
   }
   cached = line;
-  const Value offset = variables_.Evaluate(window.value);
+  const Value offset = variables_.EvaluateSaturated(window.value);
   return values && offset ? Value(LoadScalar(window.dtype, values + *offset)) : std::nullopt;
 }
 
@@ -138,8 +151,9 @@ bool Core::Enqueue(const Statement& statement) {
   queued.statement = next_;
   queued.transfer.rows = 0;
   if (cost.rate) {
-    const bool writes = statement.opcode == Opcode::kTstore;
+    const bool writes = statement.opcode != Opcode::kTload;
     Transfer& transfer = queued.transfer = Locate(statement.operands[!writes], writes);
+    transfer.adds = statement.is_atomic;
     (writes ? transfer.array->written : transfer.array->read) += transfer.rows * transfer.row_bytes;
   }
   // The pipe can start on the first machine instruction while the rest are being issued.
@@ -155,9 +169,9 @@ bool Core::Enqueue(const Statement& statement) {
 
 // A window whose valid extent is not known is whole, and one whose address is not known misses L2.
 Transfer Core::Locate(const Operand& window, bool writes) {
-  const Value offset = variables_.Evaluate(window.value);
-  const Value valid_rows = variables_.Evaluate(window.valid_rows);
-  const Value valid_columns = variables_.Evaluate(window.valid_columns);
+  const Value offset = variables_.EvaluateSaturated(window.value);
+  const Value valid_rows = variables_.EvaluateSaturated(window.valid_rows);
+  const Value valid_columns = variables_.EvaluateSaturated(window.valid_columns);
   const bool is_known = offset && valid_rows && valid_columns;
   if (!is_known && At(next_).opcode != Opcode::kLoad) ++run_.guesses[next_];
   auto clip = [](Value valid, int64_t size) {

@@ -11,6 +11,7 @@
 
 #include "global_memory.h"
 #include "history.h"
+#include "instruction_cache.h"
 #include "variables.h"
 
 namespace ascend::timing {
@@ -78,6 +79,7 @@ class Core {
 
   // The scalar unit.
   bool Issue();
+  void Fetch();
   void Branch(const Statement& statement);
   Value Load(const Operand& window);
   bool Enqueue(const Statement& statement);
@@ -115,6 +117,8 @@ class Core {
   Variables variables_;
   std::vector<char>
       in_guessed_loop_;  // by statement: whether a loop of unknown length is under way
+  InstructionCache instruction_cache_;
+  int fetched_ = -1;  // the statement whose code is at hand, while it waits to issue
   std::array<uint64_t, kScalarCacheLines> scalar_cache_{};
   std::array<Pipe, kPipes> pipes_;
   std::optional<Moment> flags_[kPipes][kPipes][kFlagIds];

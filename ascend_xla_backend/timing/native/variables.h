@@ -1,4 +1,5 @@
 // A scalar unit's variables. With no tensor data, one that is computed from a tile is not known.
+// Nor is one that nothing has set.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +15,7 @@ using Value = std::optional<int64_t>;
 
 class Variables {
  public:
-  explicit Variables(int count) : values_(count), unknown_(count) {}
+  explicit Variables(int count) : values_(count), unknown_(count, true) {}
 
   void Set(int variable, Value value) {
     values_[variable] = value.value_or(0);
@@ -22,10 +23,12 @@ class Variables {
   }
 
   Value Evaluate(const AffineExpr& expression) const {
-    for (auto [variable, _] : expression.terms) {
-      if (unknown_[variable]) return std::nullopt;
-    }
-    return expression.Evaluate(values_.data());
+    return IsKnown(expression) ? Value(expression.Evaluate(values_.data())) : std::nullopt;
+  }
+
+  // For an address or a valid extent, which must not wrap.
+  Value EvaluateSaturated(const AffineExpr& expression) const {
+    return IsKnown(expression) ? Value(expression.EvaluateSaturated(values_.data())) : std::nullopt;
   }
 
   // The result of a statement that reads no memory.
@@ -42,6 +45,11 @@ class Variables {
   }
 
  private:
+  bool IsKnown(const AffineExpr& expression) const {
+    return std::none_of(expression.terms.begin(), expression.terms.end(),
+                        [&](auto term) { return unknown_[term.first]; });
+  }
+
   std::vector<int64_t> values_;
   std::vector<char> unknown_;
 };
