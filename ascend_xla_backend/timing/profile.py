@@ -13,13 +13,14 @@ from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program import instructions
 from ascend_xla_backend.program.control import Let
-from ascend_xla_backend.program.encode import JUMPS, arrays_of
+from ascend_xla_backend.program.encode import JUMPS
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 from ascend_xla_backend.program.scalar_operands import Scalars, controlling_values
 from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, Simulation
 from ascend_xla_backend.timing.limit import what_limits
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import format_profile
+from ascend_xla_backend.timing.roofline import Roofline, roofline_of
 from ascend_xla_backend.timing.trace import write_trace
 
 
@@ -31,22 +32,13 @@ def profile(program: Program, scalars: Scalars | None = None) -> "Profile":
 
 @dataclass(frozen=True)
 class Traffic:
-    """The bytes that a launch moves. What is left in L2 at the end is never written to HBM."""
+    """The bytes that a launch moves. A workspace reaches HBM only if L2 overflows."""
 
     loaded: int
     stored: int
     workspace: int  # of those two, what passed through the workspace
     hbm_read: int
     hbm_written: int
-
-
-@dataclass(frozen=True)
-class Roofline:
-    """The time that each resource would need at its nominal peak, over the whole chip."""
-
-    cube_us: float
-    vector_us: float
-    hbm_us: float
 
 
 @dataclass(frozen=True)
@@ -125,21 +117,10 @@ class Profile:
             for name in BUFFERS
         }
 
-    @property
+    @cached_property
     def roofline(self) -> Roofline:
-        """The roofline. HBM supplies each operand once, and takes results that overflow L2."""
-        chip = self.program.chip
-        arrays = self._outcome.arrays
-        work = self._outcome.counts * self._simulation.ideal_cycles
-        cube, vector = (x.sum() for x in np.split(work, [self._simulation.cube_statements]))
-        sizes = [0, *(x.size for x in arrays_of(self.program)[1:])]
-        read = np.minimum(sizes, np.minimum(arrays["read"], arrays["fetched"])).sum()
-        written = max(0, np.minimum(sizes, arrays["written"]).sum() - chip.l2_mib * 2**20)
-        return Roofline(
-            self._microseconds(cube / chip.groups),
-            self._microseconds(vector / (2 * chip.groups)),
-            float(read + written) / chip.speeds.hbm_gb_per_s / 1000,
-        )
+        """The roofline of the kernel's own arithmetic, operands and results."""
+        return roofline_of(self._simulation, self._outcome)
 
     @property
     def roofline_us(self) -> float:
@@ -187,8 +168,8 @@ class Profile:
 
     @property
     def limit(self) -> str:
-        """A plain sentence on what limits the kernel."""
-        return what_limits(self)
+        """What limits the kernel, what might help, and which line costs most, in plain words."""
+        return what_limits(self, self._simulation, self._outcome)
 
     def write_trace(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the timeline as JSON that Perfetto opens."""

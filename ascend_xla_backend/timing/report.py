@@ -49,7 +49,7 @@ def _figures(profile: Profile) -> Iterator[tuple[str, str]]:
         "Moved",
         "{loaded} loaded and {stored} stored, {workspace} of it workspace".format(**moved),
     )
-    yield "", "{hbm_read} read from HBM and {hbm_written} written back".format(**moved)
+    yield "", "{hbm_read} read from HBM and {hbm_written} written to it".format(**moved)
     capacity = profile.program.chip.capacity
     used = (
         (name, ceil_div(top, 1024), capacity(name) // 1024) for name, top in profile.buffers.items()
