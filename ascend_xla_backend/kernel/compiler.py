@@ -25,6 +25,7 @@ from ascend_xla_backend.kernel.passes.legalise.matmul_offload import offload_mat
 from ascend_xla_backend.kernel.passes.legalise.scalar_broadcast import broadcast_scalars
 from ascend_xla_backend.kernel.passes.legalise.split_tiles import split_tiles
 from ascend_xla_backend.kernel.passes.pipeline.matmul_fusion import fuse_matmuls
+from ascend_xla_backend.kernel.passes.pipeline.strip_mining import mine_strips
 from ascend_xla_backend.kernel.passes.pipeline.unroll_and_jam import unroll_and_jam
 from ascend_xla_backend.kernel.passes.place.core_placement import place
 from ascend_xla_backend.kernel.passes.place.matmul_lowering import lower_matmuls
@@ -62,6 +63,7 @@ PASSES = (
     Pass("simplify", TileKernel, simplify),
     Pass("accumulate", TileKernel, accumulate_matmuls),
     # pipeline/
+    Pass("strip_mine", TileKernel, mine_strips),
     Pass("unroll_and_jam", TileKernel, unroll_and_jam),
     Pass("fuse", TileKernel, fuse_matmuls),
     # legalise/

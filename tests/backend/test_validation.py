@@ -102,7 +102,7 @@ def test_a_prediction_owes_nothing_to_the_rows_name_or_time():
         ("m050", "double buffers", "single buffer", 1.2, 3),
         ("m050", "128x256x64", "64x64x64", 1.5, 4),
         ("m071", "48 cores", "8 cores", 2, 6),
-        ("m071", "tile 16384", "tile 1024", 1.02, 3),
+        ("m071", "tile 16384", "tile 256", 1.5, 5),
         ("m071", "single buffer", "double buffer; inputs bypass L2", 0.6, 0.9),
         ("m076", "tile 64x1024", "tile 64x64", 1.01, 3),
         ("m076", "12288x12288", "12288x12287", 1.05, 2.5),

@@ -3,7 +3,8 @@
 This is the compiler's multiple buffering, and `kernel.buffers` says how many steps are joined.
 They are iterations of an innermost loop or, in a kernel with no such loop, neighbours along a
 parallel axis. Each gets its own buffers from the allocator, and what one iteration stores for the
-next stays on the core.
+next stays on the core. Steps are left apart if their joined code would take longer to fetch than
+to run.
 """
 
 from dataclasses import replace
@@ -19,6 +20,8 @@ from ascend_xla_backend.kernel.passes.canonicalise.cloning import (
     is_straight,
 )
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import simplify
+from ascend_xla_backend.kernel.passes.pipeline.code_estimates import code_size, overflows_cache
+from ascend_xla_backend.kernel.passes.schedule.cost_estimates import vector_cycles
 from ascend_xla_backend.program.control import Body, For, walk
 from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.scalars import Index, name_of
@@ -31,9 +34,9 @@ def unroll_and_jam(kernel: TileKernel, chip: Chip) -> TileKernel:
     factor = kernel.buffers
     if factor == 1:
         return kernel
-    if any(_is_worth_unrolling(x, factor) for x in walk(kernel.body) if isinstance(x, For)):
-        return simplify(replace(kernel, body=_Unroller(kernel.body, factor).run()), chip)
-    if not (_is_small(kernel.body, factor) and _stays_balanced(kernel, 2 * chip.groups)):
+    if any(_is_worth_unrolling(x, factor, chip) for x in walk(kernel.body) if isinstance(x, For)):
+        return simplify(replace(kernel, body=_Unroller(kernel.body, factor, chip).run()), chip)
+    if not (_is_small(kernel.body, factor, chip) and _stays_balanced(kernel, 2 * chip.groups)):
         return kernel
     for axis in reversed(kernel.parallel):
         jammed = _jam(kernel, axis)
@@ -64,8 +67,20 @@ def _has(body: Body[Op], kind: Kind) -> bool:
     return any(operations(body, kind))
 
 
-def _is_small(body: Body[Op], factor: int) -> bool:
-    return factor * sum(1 for _ in walk(body)) <= MAX_STATEMENTS
+def _is_small(body: Body[Op], factor: int, chip: Chip) -> bool:
+    is_quick_to_compile = factor * sum(1 for _ in walk(body)) <= MAX_STATEMENTS
+    return is_quick_to_compile and not _would_wait_for_code(body, factor, chip)
+
+
+def _would_wait_for_code(body: Body[Op], factor: int, chip: Chip) -> bool:
+    """Whether one copy fits the instruction cache, all do not, and their work cannot hide that."""
+    size = code_size(body, chip)
+    if overflows_cache(size, chip) or not overflows_cache(factor * size, chip):
+        return False
+    estimates = chip.estimates
+    work = sum(vector_cycles(op, chip) for op in operations(body))
+    work += estimates.kernel_round_trip_cycles * sum(1 for _ in operations(body, Kind.MATMUL))
+    return size > work * estimates.kernel_fetch_rate
 
 
 def _stays_balanced(kernel: TileKernel, cores: int) -> bool:
@@ -78,24 +93,25 @@ def _stays_balanced(kernel: TileKernel, cores: int) -> bool:
     return jammed <= MAX_IMBALANCE * now
 
 
-def _is_worth_unrolling(loop: For[Op], factor: int) -> bool:
+def _is_worth_unrolling(loop: For[Op], factor: int, chip: Chip) -> bool:
     trip_count = loop.stop - loop.start
     return (
         (not isinstance(trip_count, int) or trip_count >= factor)
         and is_straight(loop.body)
-        and _is_small(loop.body, factor)
+        and _is_small(loop.body, factor, chip)
         and _has(loop.body, Kind.LOAD)
         and not _has(loop.body, Kind.EXTRACT)  # the scalar unit would wait for each one anyway
     )
 
 
 class _Unroller(Cloner):
-    def __init__(self, body: Body[Op], factor: int) -> None:
+    def __init__(self, body: Body[Op], factor: int, chip: Chip) -> None:
         super().__init__(body)
         self.factor = factor
+        self.chip = chip
 
     def loop(self, loop: For[Op], start: Index, stop: Index) -> None:
-        if not _is_worth_unrolling(loop, self.factor):
+        if not _is_worth_unrolling(loop, self.factor, self.chip):
             return super().loop(loop, start, stop)
         builder = self.builder
         trip_count = stop - start
