@@ -58,14 +58,17 @@ def without(program: ascend.Program, removed: list[Instruction]) -> ascend.Progr
     return replace(program, cube=cube, vector=vector)
 
 
-def results(program: ascend.Program, operands: tuple[np.ndarray, ...], orders: int) -> set[bytes]:
-    """What each order gives. A hang or a fault gives nothing."""
+def results(
+    program: ascend.Program, operands: tuple[np.ndarray, ...], orders: int
+) -> Iterator[bytes | None]:
+    """What each order gives. A hang or a fault gives None, and ends them."""
     run = jax.jit(lambda seed: launch(program, operands, shuffle=seed))
     try:
         with faults_as_errors():
-            return {b"".join(np.asarray(x).tobytes() for x in run(seed)) for seed in range(orders)}
+            for seed in range(orders):
+                yield b"".join(np.asarray(x).tobytes() for x in run(seed))
     except ascend.AscendError:
-        return set()
+        yield None
 
 
 def is_reported(program: ascend.Program, operands: tuple[np.ndarray, ...]) -> bool:
@@ -74,11 +77,12 @@ def is_reported(program: ascend.Program, operands: tuple[np.ndarray, ...]) -> bo
 
 def survey(call: ascend.Call, orders: int, every: int = 1) -> Counter[str]:
     """Counts of mutants: all, harmful, reported, and missed, which is harmful but not reported."""
-    expected, counts = results(call.program, call.operands, orders), Counter[str]()
-    assert len(expected) == 1 and not is_reported(call.program, call.operands)
+    [expected] = set(results(call.program, call.operands, orders))
+    counts = Counter[str]()
+    assert expected is not None and not is_reported(call.program, call.operands)
     for removed in list(synchronisations(call.program))[::every]:
         mutant = without(call.program, removed)
-        harmful = results(mutant, call.operands, orders) != expected
+        harmful = any(x != expected for x in results(mutant, call.operands, orders))
         reported = is_reported(mutant, call.operands)
         counts.update(mutants=1, harmful=harmful, reported=reported, missed=harmful > reported)
     return counts
