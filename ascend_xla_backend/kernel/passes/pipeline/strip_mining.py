@@ -184,8 +184,9 @@ class _Strip:
         return (self._size, whole[1]) if axis == 0 else (whole[0], self._size)
 
     def _part(self, window: Window, axis: int) -> Window:
-        corner = (self._start, 0) if axis == 0 else (0, self._start)
-        return window.part(*corner, *self._shape(window.shape, axis))
+        if axis == 0:
+            return window.part(self._start, 0, self._size, window.columns)
+        return window.part(0, self._start, window.rows, self._size)
 
 
 def _is_separable(op: Op, axis: int) -> bool:
