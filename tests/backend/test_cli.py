@@ -89,3 +89,13 @@ def test_an_array_can_have_any_type_that_a_kernel_takes(text, dtype):
     array = ArraySpec.parse(text).array(np.random.default_rng(0))
     assert array.dtype.name == dtype
     assert np.float64(array).tolist() == [float(x) for x in text.split("=")[1].split(",")]
+
+
+def test_what_a_kernel_prints_is_shown_once_and_stays_out_of_the_json(run):
+    Path("p.py").write_text(
+        "from jax.experimental import pallas as pl\n"
+        "from tests.backend.support import as_kernel\n"
+        "f = as_kernel(lambda x: (pl.debug_print('first {}', x[0]), x)[1])\n"
+    )
+    assert run("check p.py:f i32[4]=7").out == "first 7\nkernel is safe on the 910B3.\n"
+    assert json.loads(run("check p.py:f i32[4]=7 --json").out) == []

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plgpu
 from kernel_cases import CASES
 
 import ascend_xla_backend as ascend
@@ -59,6 +60,59 @@ def chained(x, y):
 def instruction_call():
     arrays = normal(24, 200), normal(24, 200, seed=1), np.int32(normal(24, 200, seed=2) * 2)
     return ascend.record(as_kernel(every_instruction), *arrays)[0]
+
+
+def narrow_types(words, shorts, codes, nibbles):
+    """Bit operations, and each kind of type in and out."""
+    mixed = (words >> 4 & 0xF0F) ^ (words << (words[:, :1] & 7)) | (words[:1] >> 31)
+    weights = nibbles.astype(jnp.float32) * codes.astype(jnp.float32)
+    return (
+        mixed + lax.population_count(words),
+        jnp.maximum(shorts, shorts[:1]) * 3,
+        (words % 1000).astype(jnp.uint16),
+        (weights * 20).astype(jnp.uint8),
+        weights.astype(jnp.int4),
+        weights.astype(codes.dtype),
+    )
+
+
+def narrow_types_call():
+    words = np.random.default_rng(0).integers(0, 2**32, (6, 80), np.uint32)
+    codes = normal(6, 80).astype(jnp.float8_e4m3fn)
+    arrays = words, words.astype(np.int16), codes, words.astype(jnp.int4)
+    return ascend.record(as_kernel(narrow_types), *arrays)[0]
+
+
+def permutations(x):
+    values, places = lax.top_k(x, 8)
+    order = jnp.argsort(jnp.round(x[:, :100]), axis=1)
+    return values, places, order, jnp.take_along_axis(x, order, 1), x[:, ::2], x[:, ::-1]
+
+
+def permutations_call():
+    return ascend.record(as_kernel(permutations), normal(6, 256))[0]
+
+
+def updates_call():
+    """Atomic adds from several groups, a scaled product that overhangs its array, and printing."""
+
+    def kernel(a_ref, b_ref, _, sums_ref, product_ref):
+        product = jnp.dot(a_ref[...], b_ref[...], preferred_element_type=jnp.int32)
+        product_ref[...] = (product.astype(jnp.float32) * 0.125).astype(jnp.float16)
+        row = b_ref[pl.program_id(0)].astype(jnp.float32)
+        plgpu.atomic_add(sums_ref, (slice(None),), row, mask=jnp.arange(40) < 37)
+        pl.debug_print("step {}", pl.program_id(0))
+
+    start = normal(40)
+    call = pl.pallas_call(
+        kernel,
+        [jax.ShapeDtypeStruct((40,), "f"), jax.ShapeDtypeStruct((150, 40), jnp.float16)],
+        grid=5,
+        in_specs=[pl.BlockSpec((32, 64), lambda i: (i, 0)), pl.BlockSpec(), pl.BlockSpec()],
+        out_specs=[pl.BlockSpec(), pl.BlockSpec((32, 40), lambda i: (i, 0))],
+        input_output_aliases={2: 0},
+    )
+    return ascend.record(call, np.int8(normal(150, 64) * 9), np.int8(normal(64, 40) * 9), start)[0]
 
 
 def cases_call():
@@ -165,6 +219,14 @@ def test_every_instruction_passes_both_checks_and_all_three_passes(tmp_path, cal
     assert_passes_both_checks(call(), tmp_path / "out")
     result = make(tmp_path / "out", "passes")
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+@needs_headers
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [narrow_types_call, permutations_call, updates_call])
+def test_kernels_of_bits_sorts_and_atomics_pass_both_checks(tmp_path, caplog, call):
+    assert_passes_both_checks(call(), tmp_path / "out")
+    assert caplog.text == ""
 
 
 @needs_headers

@@ -70,6 +70,10 @@ def masks(row, column, n, x):
         row + n >= column,
         (x[:, :1] > 0) & (column < 7),
         x > 0,
+        column <= n + (2**31 - 5),
+        column * 1103515245 + n > 0,
+        (column - n).astype(np.uint32) < 3,
+        2 * row - n < column,
     ]
 
 
@@ -86,7 +90,7 @@ def test_each_form_of_mask_selects_its_own_lanes(in_scratch):
             stored_ref[number] = target[...]
 
     x = normal(6, 10)
-    expected = np.stack(masks(*np.indices(x.shape), 4, x))
+    expected = np.stack(masks(*np.indices(x.shape, np.int32), np.int32(4), x))
     out = [like(expected * x)] * 2
     call = pl.pallas_call(kernel, out, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)])
     (stored, loaded), _ = checked(call, np.array([4], np.int32), x)

@@ -32,3 +32,11 @@ def test_a_random_kernel_is_safe_and_agrees_with_numpy_in_any_pipe_order(seed):
 @pytest.mark.parametrize("seed", range(60, int(os.environ.get("RANDOM_KERNELS", "160"))))
 def test_many_more_random_kernels_agree(seed):
     check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_pallas_interpreter_gives_the_result_that_the_kernels_are_held_to(seed):
+    kernel = RandomKernel(seed)
+    interpreted = kernel.with_pallas(kernel.table, kernel.x, interpret=True)
+    np.testing.assert_array_equal(interpreted, kernel.with_numpy())

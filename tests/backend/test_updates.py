@@ -162,11 +162,11 @@ def test_a_bounded_slice_moves_only_its_own_rows():
         o_ref[...] = x_ref[...] + pl.program_id(0)
 
     def rows(i, ends):
-        return pl.ds(ends[i], ends[i + 1] - ends[i]), 0
+        return pl.ds(ends[i], ends[i + 1] - ends[i]), pl.ds(0, 8)
 
     x = normal(13, 8)
     ends = np.array([0, 3, 3, 11, 13], np.int32)
-    block = pl.BlockSpec((pl.BoundedSlice(8), 8), rows)
+    block = pl.BlockSpec((pl.BoundedSlice(8), pl.BoundedSlice(16)), rows)
     call = pl.pallas_call(
         kernel, like(x), grid_spec=pltpu.PrefetchScalarGridSpec(1, (4,), [block], block)
     )

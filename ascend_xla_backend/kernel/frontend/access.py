@@ -218,12 +218,14 @@ class _Access:
     ) -> Value:
         builder = self.builder
         shape = operand.shape
-        conditions = box.conditions if self.is_strict else ()
+        diagonals = box.diagonals if self.is_strict else []
+        conditions = [x for x in box.conditions if self.is_strict and x not in diagonals]
         looped = [
             axis
             for axis, size in enumerate(shape)
             if (size > 1 and selection.is_looped(len(index) + axis))
             or any(condition.varies(axis - len(shape)) for condition in conditions)
+            or (axis == 0 and diagonals)
         ]
         if not looped and not conditions:
             returned = self.step(self._view(selection, index, box, {}), operand)
@@ -238,7 +240,8 @@ class _Access:
             parts = _parts(shape, position)
 
             def act() -> None:
-                view = self._view(selection, index, box, position)
+                own = box.in_row(builder, position[0]) if diagonals else box
+                view = self._view(selection, index, own, position)
                 part = held.select(builder, parts).load(builder) if held else None
                 returned = self.step(
                     view, part or Block.of(operand.first, operand.dtype, view.shape)

@@ -18,17 +18,17 @@ def locate_block(builder: Builder, array: Ref, spec: BlockMapping, indices: Sequ
     """A view of the block at `indices`, which are what the spec's index map returned."""
     selection: list[Index | AxisSlice] = []
     axes = list(array.axes)
-    given = iter(indices)
-    for number, dimension in enumerate(spec.block_shape):
-        index = next(given)
+    is_bounded = any(isinstance(x, pl.BoundedSlice) for x in spec.block_shape)
+    entries = spec.index_map_out_tree.unflatten(indices) if is_bounded else indices
+    entries = [entries] if isinstance(entries, pl.Slice) else entries
+    for number, (dimension, index) in enumerate(zip(spec.block_shape, entries, strict=True)):
         if isinstance(dimension, pl.Squeezed):
             selection.append(index)
             continue
         size = dimension.block_size
         whole = axes[number].size
         if isinstance(dimension, pl.BoundedSlice):
-            length = next(given) if len(indices) > len(axes) else None
-            selection.append(AxisSlice(index, size, length=length))
+            selection.append(AxisSlice(index.start, size, length=index.size))
             axes[number] = replace(axes[number], valid=Span(high=whole))
         elif isinstance(dimension, pl.Element):
             padding = dimension.padding[0]

@@ -34,6 +34,7 @@ class _Use(NamedTuple):
     atomic: _Atomic | None = None
 
 
+_UNALIGNED = (pl.Element, pl.BoundedSlice)  # blocks that may start anywhere, and so overlap
 # Whether each of a primitive's accesses to its ref writes.
 _ACCESSES = {
     "get": (False,),
@@ -144,7 +145,7 @@ def _overhangs(spec: BlockMapping) -> bool:
     """Whether some block may pass the edge of its array."""
     pairs = zip(spec.block_shape, spec.array_aval.shape, strict=True)
     return any(
-        isinstance(x, pl.Element) or size % (getattr(x, "block_size", 1) or 1) for x, size in pairs
+        isinstance(x, _UNALIGNED) or size % (getattr(x, "block_size", 1) or 1) for x, size in pairs
     )
 
 
@@ -164,8 +165,10 @@ def _steps_are_independent(params: Params, axis: int) -> bool:
         return False
     for spec in _owned_outputs(params):
         jaxpr, _ = open_jaxpr(spec.index_map_jaxpr)
-        pairs = zip(jaxpr.outvars, spec.block_shape, strict=False)
-        if not any(i is jaxpr.invars[axis] and not isinstance(d, pl.Element) for i, d in pairs):
+        if len(jaxpr.outvars) != len(spec.block_shape):  # a slice has a start and a size
+            return False
+        pairs = zip(jaxpr.outvars, spec.block_shape, strict=True)
+        if not any(i is jaxpr.invars[axis] and not isinstance(d, _UNALIGNED) for i, d in pairs):
             return False
     return True
 

@@ -7,6 +7,7 @@ import numpy as np
 from ascend_xla_backend.kernel.frontend.blocks import Block
 from ascend_xla_backend.kernel.frontend.ramps import (
     MAX_DEPTH,
+    MODEST,
     Ramp,
     Shifted,
     Table,
@@ -14,6 +15,7 @@ from ascend_xla_backend.kernel.frontend.ramps import (
     as_shifted,
     readable,
 )
+from ascend_xla_backend.kernel.frontend.ranges import range_of
 from ascend_xla_backend.kernel.frontend.refs import Span
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, Value
@@ -33,6 +35,19 @@ class Box:
             a.intersect(builder, b) for a, b in zip(self.spans, other.spans, strict=True)
         )
         return Box((rows, columns), self.guards + other.guards, self.conditions + other.conditions)
+
+    @property
+    def diagonals(self) -> list[Ramp]:
+        """The conditions that, like a causal mask, select one run of columns in each row."""
+        return [x for x in self.conditions if isinstance(x, Ramp)]
+
+    def in_row(self, builder: Builder, row: Index) -> "Box":
+        """This box, cut to the columns that its diagonals select in one row."""
+        box = self
+        for diagonal in self.diagonals:
+            line = Ramp(diagonal.entry(builder, [row, 0]), diagonal.steps[1:])
+            box = box.intersect(builder, Box((Span(), _positive_span(builder, line))))
+        return box
 
 
 def box_of(builder: Builder, mask: Value, depth: int = MAX_DEPTH) -> Box:
@@ -65,7 +80,25 @@ _ONE = Shifted(np.ones((1, 1), np.int64))
 def _gap(builder: Builder, comparison: Op) -> Shifted | None:
     """A comparison's second operand, less its first."""
     a, b = (as_shifted(builder, x) for x in comparison.values)
-    return None if a is None or b is None else b + a * -1
+    if a is None or b is None:
+        return None
+    if _is_modest(builder, a):
+        b = _saturated(builder, b)
+    elif _is_modest(builder, b):
+        a = _saturated(builder, a)
+    elif isinstance(a.offset, int) or isinstance(b.offset, int):
+        return None
+    return b + a * -1
+
+
+def _is_modest(builder: Builder, x: Shifted) -> bool:
+    return max(map(abs, range_of(builder, x.offset))) + abs(x.array).max() < MODEST
+
+
+def _saturated(builder: Builder, x: Shifted) -> Shifted:
+    """`x`, moved to where it compares alike with a modest integer, and their gap fits int32."""
+    offset = builder.index("max", builder.index("min", x.offset, 2 * MODEST), -2 * MODEST)
+    return Shifted(x.array, offset)
 
 
 def _excess(builder: Builder, mask: Value) -> Shifted | None:

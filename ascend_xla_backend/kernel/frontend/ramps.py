@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ascend_xla_backend.kernel.frontend.blocks import Block
+from ascend_xla_backend.kernel.frontend.ranges import range_of
 from ascend_xla_backend.kernel.frontend.refs import Axis, Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
 from ascend_xla_backend.kernel.ir.operations import Elements, Kind, Op, Value
@@ -17,6 +18,7 @@ from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.scalars import Index, as_index
 
 MAX_DEPTH = 10  # of the expressions that are looked into
+MODEST = 2**29  # sums of a few integers below this cannot wrap around
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +160,27 @@ def as_shifted(builder: Builder, value: Value, depth: int = MAX_DEPTH) -> Shifte
         return None
     constant = as_constant(value)
     if constant is not None:
-        return Shifted(constant.astype(np.int64))
-    shifted = _combined(builder, value, depth) if value.kind in _LINEAR else None
-    if shifted is not None or value.shape != (1, 1):
-        return shifted
+        shifted: Shifted | None = Shifted(constant.astype(np.int64))
+    else:
+        shifted = _combined(builder, value, depth) if value.kind in _LINEAR else None
+    if shifted is not None:
+        return None if _is_meant_to_wrap(builder, shifted) else shifted
+    if value.shape != (1, 1):
+        return None
     if value.kind is Kind.LOAD and value.window.tensor.read_only:
         return as_shifted(builder, builder.let("load", value.window))
     return as_shifted(builder, as_index(builder.extract(value)))
+
+
+def _is_meant_to_wrap(builder: Builder, shifted: Shifted) -> bool:
+    """Whether it has the large constants of a hash, or of a comparison of unsigned integers."""
+    offset = shifted.offset
+    constant = offset if isinstance(offset, int) else offset.constant
+    if max(abs(constant), abs(shifted.array).max()) >= MODEST:
+        return True
+    if isinstance(offset, int) or range_of(builder, offset).fits_int32:
+        return False
+    return any(abs(factor) > 2**16 for _, factor in offset.terms)
 
 
 _LINEAR = (Kind.FILL, Kind.BROADCAST, Kind.TRANSPOSE, Kind.SLICE, Kind.ADD, Kind.SUB, Kind.MUL)

@@ -51,7 +51,7 @@ def masked_load(context: Context, *operands: KernelValue, args_tree: PyTreeDef, 
     """A masked lane is zero unless `other` is given. A row past the array's end is not read."""
     builder = context.builder
     ref, transforms, mask, other = jax.tree.unflatten(args_tree, operands)
-    if transforms and hasattr(transforms[0], "indices"):
+    if all(hasattr(x, "indices") for x in transforms):
         ref = ref.cut_at_last_row()
     mask = mask and cast(context, mask, "bool")
     value = access.load(builder, selected(context, ref, transforms), mask)
