@@ -12,7 +12,7 @@ import ascend_xla_backend as ascend
 
 
 class Case(NamedTuple):
-    """A function of whole arrays. Each grid step takes `rows` rows of those that are the tallest."""
+    """A function of whole arrays. Each grid step takes `rows` rows of the tallest ones."""
 
     title: str
     function: Callable[..., tuple[Array, ...]]

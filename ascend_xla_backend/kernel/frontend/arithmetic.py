@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.dead_code import remove_dead_code
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Op
-from ascend_xla_backend.kernel.passes.canonicalise.dead_code import remove_dead_code
 from ascend_xla_backend.program.control import BasicBlock, Body, For, Let, map_basic_blocks
 from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.memory import Window

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from ascend_xla_backend.kernel.frontend.rules.float_bits import (
+from ascend_xla_backend.kernel.frontend.float_bits import (
     BIAS,
     EXPONENT_MASK,
     MANTISSA_BITS,

@@ -19,7 +19,7 @@ from ascend_xla_backend.kernel.frontend.arithmetic import count_arithmetic
 from ascend_xla_backend.kernel.frontend.blocks import JAX_TYPES, Block, constant_block, dtype_name
 from ascend_xla_backend.kernel.frontend.refs import Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
-from ascend_xla_backend.kernel.passes.legalise.split_tiles import largest_tile
+from ascend_xla_backend.kernel.ir.pieces import largest_tile
 from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.scalars import Index
 

@@ -12,8 +12,8 @@ from ascend_xla_backend.kernel.frontend.blocks import Block
 from ascend_xla_backend.kernel.frontend.ranges import range_of
 from ascend_xla_backend.kernel.frontend.refs import Axis, Ref
 from ascend_xla_backend.kernel.ir.builder import Builder
+from ascend_xla_backend.kernel.ir.constant_folding import fold, is_known, values_of
 from ascend_xla_backend.kernel.ir.operations import Elements, Kind, Op, Value
-from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import fold, is_known, values_of
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.scalars import Index, as_index
 

@@ -1,4 +1,4 @@
-"""The compiler's intermediate representation (IR): its types, text form and verifier.
+"""The compiler's intermediate representation (IR): its types, text form, verifier and folding.
 
 A kernel passes through three dialects, each a type in `kernels.py`, on its way to a Program:
 

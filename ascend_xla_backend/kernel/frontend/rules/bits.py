@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.kernel.frontend.float_bits import BIAS, MANTISSA_BITS, to_bits
 from ascend_xla_backend.kernel.frontend.interpreter import decomposition
-from ascend_xla_backend.kernel.frontend.rules.float_bits import BIAS, MANTISSA_BITS, to_bits
 
 
 def _width(x: Array) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ascend_xla_backend.kernel.frontend.rules.float_bits import (
+from ascend_xla_backend.kernel.frontend.float_bits import (
     BIAS,
     MANTISSA_BITS,
     biased_exponent,

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ascend_xla_backend.kernel.frontend.interpreter import decomposition
-from ascend_xla_backend.kernel.frontend.rules.float_bits import (
+from ascend_xla_backend.kernel.frontend.float_bits import (
     BIAS,
     MANTISSA_BITS,
     biased_exponent,
@@ -21,6 +20,7 @@ from ascend_xla_backend.kernel.frontend.rules.float_bits import (
     times_sign,
     to_bits,
 )
+from ascend_xla_backend.kernel.frontend.interpreter import decomposition
 from ascend_xla_backend.kernel.frontend.rules.maths import in_float32, polynomial
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 2^192 / (2 pi)

@@ -12,6 +12,11 @@ import numpy as np
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.builder import Builder, OperandKey, operand_key
+from ascend_xla_backend.kernel.ir.constant_folding import fold
+from ascend_xla_backend.kernel.ir.dead_code import (
+    remove_dead_code,
+    remove_dead_stores,
+)
 from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import (
@@ -29,11 +34,6 @@ from ascend_xla_backend.kernel.ir.operations import (
     is_column,
     operations,
     parts_of,
-)
-from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import fold
-from ascend_xla_backend.kernel.passes.canonicalise.dead_code import (
-    remove_dead_code,
-    remove_dead_stores,
 )
 from ascend_xla_backend.program.control import BasicBlock, Body
 from ascend_xla_backend.program.dtypes import FLOATS

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.constant_folding import is_known, values_of
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import (
     COMPARISONS,
@@ -20,7 +21,6 @@ from ascend_xla_backend.kernel.ir.operations import (
     is_aligned,
     is_column,
 )
-from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import is_known, values_of
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 from ascend_xla_backend.kernel.passes.legalise.layout import ONES
 from ascend_xla_backend.program.dtypes import FLOATS, ceil_div

@@ -9,10 +9,10 @@ rows themselves are that long, the gemm is split.
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.constant_folding import is_known, values_of
 from ascend_xla_backend.kernel.ir.gemm import Factor, Product
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, Transposed, spans
-from ascend_xla_backend.kernel.passes.canonicalise.constant_folding import is_known, values_of
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.limits import MAX_L1_STRIDE, is_stride_legal

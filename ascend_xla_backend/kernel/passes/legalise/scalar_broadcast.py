@@ -8,9 +8,9 @@ two barriers.
 from dataclasses import replace
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.kernel.ir.dead_code import remove_dead_code
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, barrier, operations
-from ascend_xla_backend.kernel.passes.canonicalise.dead_code import remove_dead_code
 from ascend_xla_backend.program.control import (
     BasicBlock,
     Body,

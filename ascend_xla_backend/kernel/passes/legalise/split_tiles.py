@@ -21,28 +21,18 @@ from ascend_xla_backend.kernel.ir.operations import (
     Shape,
     spans,
 )
+from ascend_xla_backend.kernel.ir.pieces import MAX_ROWS, MAX_WIDTH, MIN_WIDTH, largest_tile
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 from ascend_xla_backend.program.dtypes import size_of
 from ascend_xla_backend.program.limits import INT4_REPEAT
 from ascend_xla_backend.program.memory import temporary
 from ascend_xla_backend.program.program import BLOCK_BYTES
 
-MAX_ROWS = 128  # a machine instruction repeats at most 255 times, often once for each row
-MIN_WIDTH = 256  # global memory moves long rows fastest
-MAX_WIDTH = 2048  # a view may overhang its tile by a row, which must fit in the reserved bytes
-PIECES_AT_ONCE = 5
-
 _SPLIT = ELEMENTWISE | {Kind.LOAD, Kind.STORE, Kind.STORE_ADD, Kind.TRANSPOSE}
 
 
 def split_tiles(kernel: TileKernel, chip: Chip) -> TileKernel:
     return rewrite(kernel, partial(_rule, largest_tile(chip)))
-
-
-def largest_tile(chip: Chip) -> int:
-    """The most elements in a piece: a power of two, such that several of 32 bits fit at once."""
-    most = chip.capacity("UB") // PIECES_AT_ONCE // size_of("f32")
-    return 1 << (most.bit_length() - 1)
 
 
 def _rule(elements: int, builder: Simplifier, op: Op) -> Op:

@@ -4,7 +4,7 @@ from math import prod
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.operations import COMPARISONS, REDUCTIONS, VIEWS, Kind, Op
-from ascend_xla_backend.kernel.passes.legalise.split_tiles import MAX_ROWS, MAX_WIDTH, largest_tile
+from ascend_xla_backend.kernel.ir.pieces import MAX_ROWS, MAX_WIDTH, largest_tile
 from ascend_xla_backend.program.code_size import code_bytes
 from ascend_xla_backend.program.control import Body, walk
 from ascend_xla_backend.program.dtypes import ceil_div

@@ -25,13 +25,8 @@ from ascend_xla_backend.kernel.ir.operations import (
     Shape,
     operations,
 )
+from ascend_xla_backend.kernel.ir.pieces import MAX_ROWS, MAX_WIDTH, MIN_WIDTH, largest_tile
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import simplify
-from ascend_xla_backend.kernel.passes.legalise.split_tiles import (
-    MAX_ROWS,
-    MAX_WIDTH,
-    MIN_WIDTH,
-    largest_tile,
-)
 from ascend_xla_backend.kernel.passes.pipeline.code_estimates import code_size, overflows_cache
 from ascend_xla_backend.program.control import BasicBlock, Body, For, Let, variables_read
 from ascend_xla_backend.program.memory import Window, constant_window

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.builder import ScalarBuilder
+from ascend_xla_backend.kernel.ir.dead_code import remove_dead_code
 from ascend_xla_backend.kernel.ir.fences import is_fence, map_fenced_blocks
 from ascend_xla_backend.kernel.ir.kernels import MachineKernel, ParallelAxis, PlacedKernel
 from ascend_xla_backend.kernel.ir.machine import (
@@ -29,7 +30,6 @@ from ascend_xla_backend.kernel.ir.machine import (
     has_instruction,
     rename,
 )
-from ascend_xla_backend.kernel.passes.canonicalise.dead_code import remove_dead_code
 from ascend_xla_backend.kernel.passes.place.handshakes import plan_handshakes
 from ascend_xla_backend.kernel.passes.place.narrow_fields import fit_fields
 from ascend_xla_backend.program.control import (
