@@ -23,6 +23,7 @@ from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import chip_of, emulate, refuse_mesh_kernel
 from ascend_xla_backend.jax_internals import (
+    expand_high_level_primitives,
     pallas_call_p,
     type_of,
     watch_eager_pallas_calls,
@@ -165,6 +166,7 @@ def _trace(
 ) -> ClosedJaxpr:
     with emulate(target):
         jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
+        jaxpr = expand_high_level_primitives(jaxpr)
     for equation, _ in equations(jaxpr, _host_jaxprs):
         if equation.primitive.name in ("mpmd_map", "core_map"):
             refuse_mesh_kernel(equation.params)

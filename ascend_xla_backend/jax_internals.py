@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 from jax import Array
 from jax._src import source_info_util
+from jax._src.interpreters import partial_eval
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import hlo_interpreter, mpmd, pallas_call
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
@@ -102,6 +103,11 @@ def open_jaxpr(jaxpr: JaxprLike) -> tuple[Jaxpr, Sequence[ArrayLike]]:
     """Returns a jaxpr and its constants, whether or not a ClosedJaxpr wraps them."""
     constants = getattr(jaxpr, "consts", ())
     return (jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr), constants
+
+
+def expand_high_level_primitives(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """Replaces those of `jax.experimental.hijax`, such as `pltpu.einshape`, as jit would."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
 def type_of(atom: Var | Literal) -> ShapedArray:

@@ -43,9 +43,9 @@ def test_a_gate_takes_no_sentence_of_a_problem_for_its_fix():
 
 def test_the_frontend_keeps_a_rules_fix_as_it_adds_the_primitive_and_the_line():
     with pytest.raises(ascend.AscendError) as raised:
-        ascend.compile(as_kernel(lambda x: jnp.fmod(x, 3.0)), normal(8, 8))
-    assert raised.value.problem.startswith("`rem`") and raised.value.source
-    assert raised.value.fix == "Use x - y * floor(x / y)."
+        ascend.compile(as_kernel(lambda x: x.at[0].apply(jnp.exp)), normal(8, 8))
+    assert raised.value.problem.startswith("`scatter`") and raised.value.source
+    assert raised.value.fix == "Use `x.at[i].set(f(x[i]))`."
 
 
 def test_only_the_emulators_own_faults_are_taken_for_them():

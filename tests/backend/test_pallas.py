@@ -129,8 +129,8 @@ def test_an_unsupported_primitive_is_named_with_the_kernels_own_line():
     kernel = as_kernel(lambda x: jnp.fft.irfft(x.astype(jnp.complex64)))
     with pytest.raises(ascend.AscendError, match=rf"test_pallas.py:{line}: `.*complex64"):
         ascend.compile(kernel, normal(4, 4))
-    with pytest.raises(ascend.AscendError, match=r"test_pallas.py:\d+: `sort`.*no rule"):
-        ascend.compile(as_kernel(lambda x: jnp.sort(x)), normal(4, 4))
+    with pytest.raises(ascend.AscendError, match=r"test_pallas.py:\d+: `zeta`.*no rule"):
+        ascend.compile(as_kernel(lambda x: jax.lax.zeta(x, x)), normal(4, 4))
 
 
 def test_an_index_outside_its_array_is_an_error_that_names_both():

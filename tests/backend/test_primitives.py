@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -14,6 +15,11 @@ from tests.backend.support import as_kernel, emulated, normal
 X = np.round(normal(6, 70) * 4)  # with ties
 X[1, 5:] = -np.inf
 INDICES = np.int32([5, 0, -1, 3, 3])
+
+
+def larger(a, b):
+    return jax.tree.map(lambda x, y: jnp.where(a[0] > b[0], x, y), a, b)
+
 
 FUNCTIONS = {
     "top_k values": lambda x, i: lax.top_k(x, 9)[0],
@@ -37,6 +43,11 @@ FUNCTIONS = {
     "switch": lambda x, i: lax.switch(i[3] - 1, [jnp.abs, jnp.negative, jnp.square], x),
     "scan": lambda x, i: lax.scan(lambda c, r: (jnp.maximum(c, r), c), x[0], x, reverse=True)[1],
     "empty pieces": lambda x, i: jnp.roll(x, 0, 1) + x[:0].sum(0) + x[:, :0] @ x[:0],
+    "diagonal": lambda x, i: jnp.diag(x[:, 9:15]),
+    "labels": lambda x, i: jax.device_put(checkpoint_name(x, "x")),
+    "einshape": lambda x, i: pltpu.einshape("a(bc)->(ba)c", x, b=7),
+    "any reduction": lambda x, i: lax.reduce(x[2:], 0.0, lambda a, b: a + b + 0, (1, 0))[None],
+    "a reduction of pairs": lambda x, i: lax.reduce((x, x * 2), (-np.inf, 0.0), larger, (1,))[1],
     "product": lambda x, i: x[2:, :5].prod(1),
     "logical shift": lambda x, i: lax.shift_right_logical(i - 3, 4),
     "associative scan": lambda x, i: lax.associative_scan(jnp.maximum, x[:, :7], axis=1),
@@ -57,6 +68,42 @@ def test_a_kernel_gives_what_xla_gives(name):
     )
     [program] = ascend.compile(as_kernel(function), X, INDICES)
     assert not [x for x in ascend.check(program, [X, INDICES]) if x.severity != "unproved"]
+
+
+def test_a_running_log_sum_exp_does_not_overflow():
+    found = emulated(as_kernel(lambda x: lax.cumlogsumexp(x, 1)), X * 50)
+    np.testing.assert_allclose(found, np.logaddexp.accumulate(X * 50, 1), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16", "uint16"])
+def test_the_high_half_of_a_product_is_exact(dtype):
+    x, y = np.random.default_rng(0).integers(0, 2**32, (2, 200)).astype(dtype)
+    expected = [int(a) * int(b) >> 8 * x.itemsize for a, b in zip(x, y, strict=True)]
+    assert emulated(as_kernel(lax.mulhi), x, y).tolist() == expected
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("float32", "bfloat16"), ("int32", "int8")])
+def test_elements_are_packed_into_words_from_the_lowest_bits_up(wide, narrow):
+    def function(x):
+        words = pltpu.pack_elementwise(list(x), packed_dtype=jnp.dtype(narrow))
+        types = {"packed_dtype": jnp.dtype(narrow), "unpacked_dtype": jnp.dtype(wide)}
+        return words, pltpu.unpack_elementwise(words, index=1, **types)
+
+    x = (normal(4 // jnp.dtype(narrow).itemsize, 3, 20) * 200).astype(wide)
+    words, second = emulated(as_kernel(function), x)
+    narrowed = np.moveaxis(x, 0, -1).astype(jnp.dtype(narrow), order="C")
+    np.testing.assert_array_equal(words, narrowed.view(np.uint32)[..., 0])
+    np.testing.assert_array_equal(second, narrowed[..., 1].astype(wide))
+
+
+def test_a_debug_check_is_skipped_while_checks_are_off_and_refused_while_they_are_on():
+    def function(x):
+        pl.debug_check(x[0, 0] > 100, "too small")
+        return x
+
+    np.testing.assert_array_equal(emulated(as_kernel(function), X), X)
+    with pl.enable_debug_checks(True), pytest.raises(ascend.AscendError, match="failed check"):
+        ascend.compile(as_kernel(function), X)
 
 
 def test_gelu_is_accurate_in_both_tails():

@@ -106,6 +106,14 @@ def test_keys_can_be_blocked_operands_scratch_and_results():
     np.testing.assert_array_equal(last, random.key_data(keys[1::2]))
 
 
+def test_keys_can_be_split_in_a_kernel_that_is_recorded_without_jit():
+    def function(seed):
+        return random.key_data(random.split(random.key(seed[0]))[1])
+
+    [call] = ascend.record(as_kernel(function), SEED)
+    np.testing.assert_array_equal(ascend.run(call.program, SEED)[0], function(SEED))
+
+
 def test_another_generator_is_refused_by_name():
     def function(seed):
         return random.bits(random.key(seed[0], impl="rbg"), SHAPE)

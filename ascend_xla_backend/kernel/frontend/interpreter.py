@@ -33,8 +33,8 @@ _RULES: dict[str, Rule] = {}
 # The primitives that only move or make elements, and so are no part of a kernel's arithmetic.
 _MOVES = frozenset(
     "bitcast bitcast_convert_type broadcast_in_dim concatenate copy dynamic_slice "
-    "dynamic_update_slice iota multiple_of pad reshape rev roll slice split squeeze stack "
-    "stop_gradient tile transpose unstack".split()
+    "device_put dynamic_update_slice einshape_lo iota max_contiguous multiple_of name pad reshape "
+    "rev roll slice split squeeze stack stop_gradient tile transpose unstack".split()
 )
 
 

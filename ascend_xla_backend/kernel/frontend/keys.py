@@ -158,7 +158,7 @@ def _word_by_word(equation: JaxprEqn) -> JaxprEqn:
 
     types = [_as_words(type_of(x)) for x in equation.invars]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
-    with jax_internals.attributed_to(equation.source_info.traceback):
+    with jax_internals.attributed_to(equation.source_info.traceback), jax.disable_jit(False):
         [call] = jax.make_jaxpr(jax.jit(on_keys))(*shapes).eqns
     return call
 

@@ -9,6 +9,7 @@ from ascend_xla_backend.kernel.frontend.rules import (  # noqa: F401
     conversion,
     elementwise,
     gather,
+    hints,
     maths,
     memory,
     printing,

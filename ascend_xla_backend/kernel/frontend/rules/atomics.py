@@ -1,4 +1,4 @@
-"""The atomics and hints of Triton-style kernels.
+"""The atomics, barriers and assembly of Triton-style kernels.
 
 Only an add whose result is unused is atomic on the chip. For the rest, `grid.py` runs the grid in
 order, so that nothing comes between the read and the write.
@@ -53,11 +53,6 @@ def compare_and_swap(context: Context, ref: Ref, expected: Block, value: Block) 
     [new] = context.trace(lambda a, b, new: jnp.where(a == b, new, a), old, expected, value)
     ref.store(builder, new)
     return old
-
-
-@rule("max_contiguous")
-def hint(context: Context, x: Block, **_: Any) -> Block:
-    return x
 
 
 @rule("debug_barrier_p")

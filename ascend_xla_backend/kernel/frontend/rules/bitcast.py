@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ascend_xla_backend.kernel.frontend.blocks import Block, bits_of, held_as
 from ascend_xla_backend.kernel.frontend.interpreter import Context, decomposition, rule
@@ -53,6 +54,25 @@ def bitcast_rows(x: Array, *, ty: np.dtype) -> Array:
         split = [(bits >> (part * step)).astype(new) for part in range(parts)]
         bits = jnp.concatenate(split, axis=-1).reshape(*x.shape[:-2], -1, x.shape[-1])
     return lax.bitcast_convert_type(bits, ty)
+
+
+@decomposition("pack_elementwise")
+def pack_words(*parts: Array, packed_dtype: DTypeLike) -> Array:
+    """Narrows several arrays, and joins their elements from the lowest bits up."""
+    word = jnp.dtype(f"uint{_bits(parts[0].dtype)}")
+    width = _bits(jnp.dtype(packed_dtype))
+    fields = (lax.bitcast_convert_type(x.astype(packed_dtype), f"uint{width}") for x in parts)
+    return sum((x.astype(word) << (n * width) for n, x in enumerate(fields)), jnp.zeros((), word))
+
+
+@decomposition("unpack_elementwise")
+def unpack_words(
+    x: Array, *, index: int, packed_dtype: DTypeLike, unpacked_dtype: DTypeLike
+) -> Array:
+    width = _bits(jnp.dtype(packed_dtype))
+    words = lax.bitcast_convert_type(x, f"uint{_bits(x.dtype)}")
+    field = (words >> (index * width)).astype(f"uint{width}")
+    return lax.bitcast_convert_type(field, packed_dtype).astype(unpacked_dtype)
 
 
 def _bits(dtype: np.dtype) -> int:

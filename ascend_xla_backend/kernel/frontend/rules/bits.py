@@ -42,6 +42,18 @@ def count_leading_zeros(x: Array) -> Array:
     return jnp.clip(BIAS + width - 1 - exponent, 0, width).astype(x.dtype)
 
 
+@decomposition("mulhi")
+def multiply_high(x: Array, y: Array) -> Array:
+    """The upper half of the whole product. At 32 bits, it is summed from products of 16."""
+    if _width(x) < 32:
+        return (x.astype(jnp.int32) * y.astype(jnp.int32) >> _width(x)).astype(x.dtype)
+    x_low, x_high = x & 0xFFFF, x >> 16
+    y_low, y_high = y & 0xFFFF, y >> 16
+    middle = x_high * y_low + lax.shift_right_logical(x_low * y_low, x.dtype.type(16))
+    other = x_low * y_high + (middle & 0xFFFF)
+    return x_high * y_high + (middle >> 16) + (other >> 16)
+
+
 class _Format:
     """The fields of a 16-bit or 32-bit float, whose bits are held sign-extended in int32."""
 

@@ -152,8 +152,3 @@ def select_n(context: Context, which: Block, *cases: Block) -> Results:
         return chosen
 
     return context.call(chain, which, *cases)
-
-
-@rule("copy", "stop_gradient", "multiple_of", "pvary", "reshard", "optimization_barrier")
-def identity(context: Context, *operands: Block, **_: Any) -> Results:
-    return list(operands) if context.equation.primitive.multiple_results else operands[0]

@@ -123,8 +123,9 @@ def _end_of_copy(context: Context, end: Any, *, writes: bool) -> Ref:
     return view.inside(context.builder) if has_run_time_size(end.transforms) else view
 
 
-@rule("dma_wait", "trace_start", "trace_stop", "delay", "add_dependency")
-def nothing(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
+@rule("dma_wait")
+def wait_for_copy(context: Context, *operands: KernelValue, **params: Any) -> list[Block]:
+    """A copy finishes as it starts."""
     return []
 
 

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
 from ascend_xla_backend.kernel.frontend.interpreter import decomposition
@@ -42,6 +45,31 @@ def _scan(combine: Callable[[Array, Array], Array], x: Array, *, axis: int, reve
 
 for _name, _combine in (("sum", lax.add), ("prod", lax.mul), ("max", lax.max), ("min", lax.min)):
     decomposition(f"cum{_name}")(partial(_scan, _combine))
+
+
+decomposition("cumlogsumexp")(partial(_scan, jnp.logaddexp))
+
+
+@decomposition("reduce")
+def reduce_by_halves(
+    *operands: Array, jaxpr: ClosedJaxpr, dimensions: Sequence[int], **_: Any
+) -> list[Array]:
+    """`lax.reduce`, whose function may be applied in any order. Initial values come last."""
+    combine = jaxpr_as_fun(jaxpr)
+    for _axis in operands[0].shape:
+        combine = jax.vmap(combine)
+    count = len(operands) // 2
+    arrays = list(operands[:count])
+    for axis in dimensions:
+        size = arrays[0].shape[axis]
+        widths = [(0, 0, 0)] * arrays[0].ndim
+        widths[axis] = (0, pl.next_power_of_2(size) - size, 0)
+        arrays = [lax.pad(x, a, widths) for x, a in zip(arrays, operands[count:], strict=True)]
+        while arrays[0].shape[axis] > 1:
+            firsts, seconds = zip(*(jnp.split(x, 2, axis) for x in arrays), strict=True)
+            arrays = combine(*firsts, *seconds)
+    initial = (jnp.full(arrays[0].shape, x) for x in operands[count:])
+    return [x.squeeze(dimensions) for x in combine(*initial, *arrays)]
 
 
 @decomposition("reduce_prod")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import Array, lax
 
 from ascend_xla_backend.kernel.frontend.blocks import Block, constant_block, held_as, tile_shape
@@ -185,6 +186,13 @@ def dynamic_update_slice(context: Context, x: Block, update: Block, *starts: Blo
 def split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
     ends = np.cumsum(sizes).tolist()
     return [lax.slice_in_dim(x, e - n, e, axis=axis) for e, n in zip(ends, sizes, strict=True)]
+
+
+@decomposition("einshape_lo")
+def einshape(x: Array, *, equation: str, sizes: Sequence[tuple[str, int]], **_: Any) -> Array:
+    """Its equation is that of einops, with one letter to an axis and no spaces."""
+    pattern = "->".join(" ".join(side) for side in equation.split("->"))
+    return rearrange(x, pattern, **dict(sizes))
 
 
 @decomposition("stack")
