@@ -1,5 +1,7 @@
 """`jax.random` in a kernel, against `jax.random` outside one."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +31,19 @@ def test_bits_of_every_width_from_derived_keys_are_the_same(partitionable):
 
     with jax.threefry_partitionable(partitionable):
         assert_equal_to_jax(function, SEED)
+
+
+@pytest.mark.skipif(
+    "num_streams" not in inspect.signature(jax.random.bits).parameters,
+    reason="this version of JAX draws one stream at a time",
+)
+@pytest.mark.parametrize("count", [2, 4])
+def test_several_streams_from_one_key_are_the_same(count):
+    def function(seed):
+        streams = jax.random.bits(jax.random.key(seed[0]), (3, 40), jnp.uint16, num_streams=count)
+        return jnp.stack(streams)
+
+    assert_equal_to_jax(function, np.int32([7]))
 
 
 def test_the_cipher_gives_its_published_test_vector():

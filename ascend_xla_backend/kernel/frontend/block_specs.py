@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from jax.experimental import pallas as pl
 
@@ -19,7 +20,8 @@ def locate_block(builder: Builder, array: Ref, spec: BlockMapping, indices: Sequ
     selection: list[Index | AxisSlice] = []
     axes = list(array.axes)
     is_bounded = any(isinstance(x, pl.BoundedSlice) for x in spec.block_shape)
-    entries = spec.index_map_out_tree.unflatten(indices) if is_bounded else indices
+    # The entry for a bounded axis is a `pl.Slice` of our own indices.
+    entries: Any = spec.index_map_out_tree.unflatten(indices) if is_bounded else indices
     entries = [entries] if isinstance(entries, pl.Slice) else entries
     for number, (dimension, index) in enumerate(zip(spec.block_shape, entries, strict=True)):
         if isinstance(dimension, pl.Squeezed):

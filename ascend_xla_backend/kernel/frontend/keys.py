@@ -102,16 +102,18 @@ def _rewrite(closed: JaxprLike) -> JaxprLike:
     renamed: dict[Var, Var] = {}
 
     def rename(atom: Var | Literal) -> Var | Literal:
-        if not _is_key(atom.aval):
-            return atom
-        if isinstance(atom, Literal):
-            return Literal(_value_as_words(atom.val), _as_words(atom.aval))
-        return renamed.setdefault(atom, Var(_as_words(atom.aval)))
+        if isinstance(atom, Var):
+            return rename_variable(atom)
+        is_key = _is_key(atom.aval)
+        return Literal(_value_as_words(atom.val), _as_words(atom.aval)) if is_key else atom
+
+    def rename_variable(old: Var) -> Var:
+        return renamed.setdefault(old, Var(_as_words(old.aval))) if _is_key(old.aval) else old
 
     def rewritten(equation: JaxprEqn) -> JaxprEqn:
         try:
             operands = [rename(x) for x in equation.invars]
-            results = [rename(x) for x in equation.outvars]
+            results = [rename_variable(x) for x in equation.outvars]
         except AscendError as error:
             source = jax_internals.source_of(equation)
             raise AscendError(error.problem, source, fix=error.fix) from None

@@ -50,7 +50,7 @@ class Ramp:
             int(array.take(1, axis).flat[0]) - first if size > 1 else 0
             for axis, size in enumerate(array.shape)
         ]
-        places = np.indices(array.shape, sparse=True)
+        places: Sequence[np.ndarray] = np.indices(array.shape, sparse=True)
         even = first + sum(step * place for step, place in zip(steps, places, strict=True))
         return cls(shifted.offset + first, tuple(steps)) if (array == even).all() else None
 
@@ -124,8 +124,8 @@ def index_array(builder: Builder, block: Block) -> Ramp | Table:
     """An int32 block, in a form whose entries the scalar unit can read."""
     array = np.empty(block.shape, np.int64)
     offset: Index | None = None
-    for index in np.ndindex(block.values.shape):
-        shifted = as_shifted(builder, block.values[index])
+    for index, value in np.ndenumerate(block.values):
+        shifted = as_shifted(builder, value)
         if shifted is None:
             return Table.holding(builder, block)
         offset = shifted.offset if offset is None else offset

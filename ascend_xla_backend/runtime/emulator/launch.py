@@ -95,11 +95,8 @@ def run(program: Program, *operands: ArrayLike, shuffle: int | None = None) -> l
         raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
     arrays = [to_stored(jnp.asarray(x)) for x in operands]
     for tensor, x in zip(program.operands, arrays, strict=True):
-        # Format 1 declares a uint16 array as bf16.
-        is_right_type = x.dtype == NUMPY[tensor.dtype] or (x.dtype, tensor.dtype) == (
-            "uint16",
-            "bf16",
-        )
+        is_old_uint16 = x.dtype == jnp.uint16 and tensor.dtype == "bf16"  # as format 1 declares it
+        is_right_type = x.dtype == NUMPY[tensor.dtype] or is_old_uint16
         if x.shape != tensor.shape or not is_right_type:
             raise AscendError(
                 f"`{tensor.name}` must be {NUMPY[tensor.dtype]}{list(tensor.shape)}, "

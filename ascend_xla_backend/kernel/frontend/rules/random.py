@@ -6,7 +6,7 @@ two uint32 words, along a last axis that `keys.py` has added.
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ from ascend_xla_backend.kernel.frontend.interpreter import (
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))  # of four rounds, and of the next four
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _KEY_INJECTIONS = 5
+
+_T = TypeVar("_T")
 
 
 def _threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
@@ -53,7 +55,7 @@ def threefry(context: Context, *words: Block) -> Results:
 
 
 @decomposition("iota_2x32_shape")
-def flat_positions(*, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def flat_positions(*, shape: tuple[int, ...], **_: Any) -> tuple[Array, Array]:
     """The high and low words of each element's position. No block is long enough for a high one."""
     zeros = jnp.zeros(shape, jnp.uint32)
     lines = (
@@ -63,7 +65,7 @@ def flat_positions(*, shape: tuple[int, ...]) -> tuple[Array, Array]:
     return zeros, sum(lines, zeros)
 
 
-def _for_each_key(function: Callable[[Array], Array], keys: Array) -> Array:
+def _for_each_key(function: Callable[[Array], _T], keys: Array) -> _T:
     for _ in keys.shape[:-1]:
         function = jax.vmap(function)
     return function(keys)
@@ -85,13 +87,25 @@ def fold_in(keys: Array, data: Array) -> Array:
 
 
 @decomposition("random_split")
-def split(keys: Array, *, shape: tuple[int, ...]) -> Array:
+def split(keys: Array, *, shape: tuple[int, ...], **_: Any) -> Array:
     return _for_each_key(lambda key: threefry_prng_impl.split(key, shape), keys)
 
 
 @decomposition("random_bits")
-def random_bits(keys: Array, *, bit_width: int, shape: tuple[int, ...]) -> Array:
-    return _for_each_key(lambda key: threefry_prng_impl.random_bits(key, bit_width, shape), keys)
+def random_bits(
+    keys: Array, *, bit_width: int, shape: tuple[int, ...], num_streams: int = 1, **_: Any
+) -> list[Array]:
+    """Later versions of JAX can take two or four streams, each a word of the cipher's output."""
+    generator: Any = threefry_prng_impl
+
+    def streams(key: Array) -> list[Array]:
+        if num_streams == 1:
+            return [generator.random_bits(key, bit_width, shape)]
+        sources = [key] if num_streams == 2 else generator.split(key, (2,))
+        words = [word for source in sources for word in generator.raw_bits(source, shape)]
+        return [word.astype(f"uint{bit_width}") for word in words]
+
+    return _for_each_key(streams, keys)
 
 
 @rule("random_wrap", "random_unwrap", "random_clone")

@@ -4,7 +4,7 @@ TSORT32 sorts runs of 32 keys into (key, position) pairs, and TMRGSORT merges ru
 Both are stable. When only the best k are wanted, each run is cut short before the next round.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,7 @@ from ascend_xla_backend.program.limits import MERGE_WAYS, SORT_RUN
 
 _BLOCK = 8  # keys or positions in 32 bytes
 _LONGEST_ROW = 8192  # the last merge takes runs of a quarter of this
-_PADDING_PAIR = np.float32([-np.inf, 0]).view(np.int32)  # it follows any real key, being later
+_PADDING_PAIR = np.array([-np.inf, 0], np.float32).view(np.int32)  # it sorts after any real key
 
 _rank_p = Primitive("ascend_rank")
 _rank_p.def_abstract_eval(lambda keys, *, k: ShapedArray((keys.shape[0], k), jnp.int32))
@@ -49,7 +49,8 @@ def _merged_length(keys: int) -> int:
     return length
 
 
-class _Runs(NamedTuple):
+@dataclass(frozen=True)
+class _Runs:
     """Sorted runs of pairs: `count` runs of `length` for each row, all in one line of words."""
 
     pairs: Op
@@ -91,8 +92,8 @@ class _Ranker:
 
     def _sort(self, keys: Op, positions: Op) -> _Runs:
         width = round_up(keys.shape[1], SORT_RUN)
-        keys = self._padded(keys, width, np.float32([-np.inf]))
-        positions = self._padded(positions, width, np.int32([0]))
+        keys = self._padded(keys, width, np.array([-np.inf], np.float32))
+        positions = self._padded(positions, width, np.zeros(1, np.int32))
         lines = [self._as_line(keys), self._as_line(positions)]
         pairs = self.builder.emit(Kind.SORT, lines, (1, 2 * self.rows * width), "i32")
         return _Runs(pairs, width // SORT_RUN, SORT_RUN)

@@ -106,11 +106,11 @@ def _selects_everything(transform: Any) -> bool:
     )
 
 
-def _is_array(index: pl.Slice | Block | Ref | int) -> bool:
+def _is_array(index: object) -> bool:
     return isinstance(index, Block | Ref) and bool(index.shape)
 
 
-def _index_block(context: Context, index: Block | Ref | int) -> Block:
+def _index_block(context: Context, index: Block | Ref | Array | int) -> Block:
     if isinstance(index, Ref):
         index = index.load(context.builder)
     return cast(context, index, "i32") if isinstance(index, Block) else Block.of(int(index), "i32")

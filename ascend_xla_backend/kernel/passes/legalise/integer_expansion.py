@@ -78,9 +78,9 @@ class _Integers:
         if kind in (Kind.DIV, Kind.REM):
             quotient = self.divide(self.tile(a), b)
             return quotient if kind is Kind.DIV else self.sub(a, self.mul(quotient, b))
-        if kind in SHIFTS and isinstance(b, Op):
-            return self.shift_by_tile(kind, self.tile(a), b)
         if kind in SHIFTS:
+            if isinstance(b, Op):
+                return self.shift_by_tile(kind, self.tile(a), b)
             return self.shift(kind, self.tile(a), as_index(b))
         if kind in INTEGER_ONLY and isinstance(a, int):
             a, b = b, a

@@ -89,7 +89,9 @@ def _split_resizing(builder: Simplifier, op: Op, elements: int) -> Op:
     if op.kind in (Kind.PACK, Kind.UNPACK) and max(x.shape, op.shape)[1] % INT4_REPEAT:
         width = min(width, INT4_REPEAT)
     # On the narrower side too, a piece has whole blocks of words.
-    width = max(int(width / max(ratio, 1)), BLOCK_BYTES // size_of("f32") * ratio.denominator)
+    width = max(
+        int(width / max(ratio, Fraction(1))), BLOCK_BYTES // size_of("f32") * ratio.denominator
+    )
 
     def piece(row: int, column: int, rows: int, columns: int) -> Op:
         source = builder.slice(x, row, int(column * ratio), rows, int(columns * ratio))

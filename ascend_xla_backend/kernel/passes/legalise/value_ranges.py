@@ -1,6 +1,7 @@
 """Value range analysis: bounds on the elements of an integer tile, from the operations near it."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
@@ -9,7 +10,7 @@ from ascend_xla_backend.program.dtypes import FLOATS, size_of
 
 _DEPTH = 4  # of the operations that are looked through
 # These are monotonic in each operand, so their extremes lie at the corners.
-_MONOTONIC = {
+_MONOTONIC: dict[Kind, Callable[[int, int], int]] = {
     Kind.ADD: operator.add,
     Kind.SUB: operator.sub,
     Kind.MUL: operator.mul,
