@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from jax import Array
 from jax._src import source_info_util
+from jax._src.interpreters import mlir as lowering_tables
 from jax._src.interpreters import partial_eval
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import hlo_interpreter, mpmd, pallas_call
@@ -25,7 +26,7 @@ pallas_call_p = pallas_call.pallas_call_p
 lower_as_jax_does: Function = pallas_call._pallas_call_lowering
 _run_as_jax_does: Function = pallas_call_p.impl
 mesh_kernel_p = mpmd.mpmd_map_p  # of pl.kernel, pl.core_map and Mosaic GPU's `kernel`
-lower_mesh_kernel_as_jax_does: Function = mpmd._mpmd_map_lowering
+lower_mesh_kernel_as_jax_does: Function = lowering_tables._lowerings[mesh_kernel_p].rule
 
 
 def replace_pallas_lowering(rule: Function) -> None:

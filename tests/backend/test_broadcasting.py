@@ -11,7 +11,6 @@ from jax import lax
 from jax._src.pallas import primitives
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas.ops.gpu import attention, decode_attention
 
 import ascend_xla_backend as ascend
 from tests.backend.support import normal
@@ -102,12 +101,14 @@ def test_an_operand_that_does_not_broadcast_is_refused():
 
 
 def test_jaxs_gpu_attention_equals_the_interpreter():
+    attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention")
     q, k, v = normal(3, 1, 32, 2, 16)
     mha = partial(attention.mha, segment_ids=None, block_sizes=attention.BlockSizes(16, 16))
     np.testing.assert_allclose(on_ascend(mha, q, k, v), mha(q, k, v, interpret=True), atol=1e-5)
 
 
 def test_jaxs_gpu_decode_attention_equals_the_interpreter():
+    decode_attention = pytest.importorskip("jax.experimental.pallas.ops.gpu.decode_attention")
     q = normal(1, 32, 16)
     k, v = normal(2, 1, 64, 2, 16, seed=1)
     gqa = partial(decode_attention.gqa, block_k=16, k_splits=2)

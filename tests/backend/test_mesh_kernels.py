@@ -16,6 +16,13 @@ def emulate(function, *arguments):
         return jax.jit(function)(*arguments)
 
 
+def copy(x):
+    def kernel(x_ref, y_ref):
+        pltpu.sync_copy(x_ref, y_ref)
+
+    return pl.kernel(kernel, x, mesh=pltpu.create_tensorcore_mesh("core", num_cores=1))(x)
+
+
 in_each_way = pytest.mark.parametrize("run", [emulate, ascend.compile, ascend.record])
 
 
@@ -34,11 +41,11 @@ def test_a_mosaic_gpu_kernel_is_refused(run):
 
 @in_each_way
 def test_a_kernel_over_a_tpus_cores_is_refused(run):
-    def kernel(x_ref, y_ref):
-        pltpu.sync_copy(x_ref, y_ref)
-
-    def copy(x):
-        return pl.kernel(kernel, x, mesh=pltpu.create_tensorcore_mesh("core", num_cores=1))(x)
-
     with pytest.raises(ascend.AscendError, match=r"pl\.kernel.*parallel grid axis"):
         run(copy, X)
+
+
+def test_outside_the_emulator_such_a_kernel_is_left_to_jax():
+    emulate(jnp.negative, X)
+    lowered = jax.jit(copy).trace(X).lower(lowering_platforms=("tpu",))
+    assert "tpu_custom_call" in lowered.as_text()

@@ -14,6 +14,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.tree_util import PyTreeDef
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
@@ -148,13 +149,13 @@ def _word_by_word(equation: JaxprEqn) -> JaxprEqn:
     if "fill_value" in params:  # of a gather, for indices that are out of bounds
         params["fill_value"] = 0
 
-    def on_word(number: int, operands: Sequence[Array]) -> Any:
+    def on_word(number: int, operands: Sequence[Array]) -> list[Array]:
         pairs = zip(operands, are_keys, strict=True)
         return equation.primitive.bind(
             *(x[..., number] if key else x for x, key in pairs), **params
         )
 
-    def on_keys(*operands: Array) -> Any:
+    def on_keys(*operands: Array) -> list[Array]:
         words = [on_word(number, operands) for number in range(WORDS)]
         return jax.tree.map(lambda *parts: jnp.stack(parts, -1), *words)
 
@@ -165,7 +166,7 @@ def _word_by_word(equation: JaxprEqn) -> JaxprEqn:
     return call
 
 
-def _index_whole_keys(equation: JaxprEqn) -> Any:
+def _index_whole_keys(equation: JaxprEqn) -> PyTreeDef:
     """An equation's tree of indexers, in which each also takes the whole of the last axis."""
 
     def is_indexer(node: object) -> bool:

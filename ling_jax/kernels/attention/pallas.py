@@ -32,11 +32,11 @@ from ling_jax.kernels.weight import from_storage
 class Tiles(NamedTuple):
     """The plan of the query tiles: an array with an entry for each tile, or a ref to it."""
 
-    row: Any
-    first: Any  # its first token's position
-    length: Any  # of its sequence
-    wide: Any  # how many of its steps are wide
-    steps: Any
+    row: Array
+    first: Array  # its first token's position
+    length: Array  # of its sequence
+    wide: Array  # how many of its steps are wide
+    steps: Array
 
     def round_at(self, tile: Array, step: Array, pages: int) -> Array:
         """Returns the first round that a step takes."""

@@ -24,11 +24,11 @@ from ling_jax.kernels.rows import Rows, enumerate_tiles
 class ChunkIndices(NamedTuple):
     """The chunk of each grid step: arrays with an entry for each or, in a kernel, their refs."""
 
-    block: Any
-    slot: Any  # of its sequence's state
-    begin: Any  # its first token, within the block
-    end: Any
-    fresh: Any  # whether its sequence starts from zeros
+    block: Array
+    slot: Array  # of its sequence's state
+    begin: Array  # its first token, within the block
+    end: Array
+    fresh: Array  # whether its sequence starts from zeros
 
     def real(self, step: Array, chunk: int) -> Array:
         token = lax.broadcasted_iota(jnp.int32, (chunk, 1), 0)
@@ -60,7 +60,7 @@ def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.Block
     """Returns specs for q, k, v, g and beta, on a grid of (head, part of the values, chunk)."""
     _, heads, key_width, value_width = pool.shape
 
-    def spec(width: int, column: Callable[[Array, Array], Any]) -> pl.BlockSpec:
+    def spec(width: int, column: Callable[[Array, Array], Array | int]) -> pl.BlockSpec:
         return pl.BlockSpec(
             (schedule.chunk, width),
             lambda head, part, step, block, *_: (block[step], column(head, part)),
