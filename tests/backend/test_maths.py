@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy.special import erfinv
 
 import ascend_xla_backend as ascend
 from tests.backend.support import as_kernel, emulated
@@ -110,11 +111,11 @@ def test_the_remainder_is_exactly_that_of_the_c_library(dtype):
     assert_same_bits(emulated(as_kernel(lax.rem), x, y), expected)
 
 
-def test_erf_inv_undoes_erf_and_agrees_with_xla():
+def test_erf_inv_undoes_erf_and_is_accurate_in_the_tails():
     ends = 1 - np.geomspace(6e-8, 0.1, 500)
     x = np.concatenate([np.linspace(-1, 1, 2001), ends, -ends, EDGES], dtype=np.float32)
     found = emulated(as_kernel(lax.erf_inv), x)
-    np.testing.assert_allclose(found, lax.erf_inv(x), 1e-6)
+    np.testing.assert_allclose(found, erfinv(x.astype(np.float64)), 1e-6)
     inside = abs(x) <= 1
     np.testing.assert_allclose(np.vectorize(math.erf)(found[inside]), x[inside], 1e-6)
 

@@ -1,3 +1,4 @@
+import linecache
 import os
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.runtime.emulator.launch import launch
+from tests.backend import random_kernels
 from tests.backend.baseline import assert_unchanged
 from tests.backend.random_kernels import RandomKernel
 
@@ -16,7 +18,10 @@ def check(seed):
     text = str(program)
     program, expected = ascend.parse(text), kernel.with_numpy()
     assert str(program) == text
-    assert ascend.check(program, [kernel.table]) == []
+    # A scatter's addresses are computed from data, so their bounds are left to the emulator.
+    for found in ascend.check(program, [kernel.table]):
+        assert (found.kind, found.severity) == ("bounds", "unproved"), found
+        assert ".at[indices].add(" in linecache.getline(random_kernels.__file__, found.source.line)
     # Each width of the host's vector instructions takes its turn.
     for options in ({"vector_bits": (128, 256, 512)[seed % 3]}, {"shuffle": seed}):
         [result] = launch(program, [kernel.table, kernel.x], **options)

@@ -179,7 +179,8 @@ def test_a_long_row_is_extrapolated_to_what_the_whole_would_give(name, monkeypat
 @pytest.mark.parametrize(
     ("name", "shape", "reason"),
     [
-        ("m050", "M=98304 N=98304 K=98304", "too large to simulate"),
+        ("m050", "M=61440 N=61440 K=61440", "too large to simulate"),
+        ("m050", "M=98304 N=98304 K=98304", "row stride of 98,304"),
         ("m059", "heads=64 Sq=65536 Skv=65536 D=128", "too large to simulate"),
         ("m083", "4096 elements, issued 999999999 times", "too large to simulate"),
         ("m027", "B=99999 T=8 Hk=48 Hv=96 K=128 V=128", "too large to simulate"),

@@ -55,13 +55,13 @@ def compare_and_swap(context: Context, ref: Ref, expected: Block, value: Block) 
     return old
 
 
-@rule("debug_barrier_p")
+@rule("debug_barrier", "debug_barrier_p")
 def barrier(context: Context) -> list[Block]:
     """One core runs a whole grid step, and the compiler orders its accesses already."""
     return []
 
 
-@rule("elementwise_inline_asm_p")
+@rule("elementwise_inline_asm", "elementwise_inline_asm_p")
 def inline_assembly(context: Context, *operands: Block, asm: str, **_: Any) -> Results:
     if asm.startswith("tanh.approx."):  # which is how `approx_tanh` is written
         return context.call(lambda x: [jnp.tanh(x)], *operands)

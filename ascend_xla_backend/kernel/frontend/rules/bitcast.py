@@ -41,8 +41,10 @@ def _rows(context: Context, x: Block, new: str) -> Block:
 
 
 @decomposition("bitcast")
-def bitcast_rows(x: Array, *, ty: np.dtype) -> Array:
-    """`pltpu.bitcast`, for which the parts of a wider element lie in neighbouring rows."""
+def bitcast_rows(x: Array, *, ty: np.dtype, dim: int = -2) -> Array:
+    """`pltpu.bitcast`, for which the parts of a wider element are neighbours along `dim`."""
+    if dim == x.ndim - 1:
+        return x.view(ty)
     old, new = (jnp.dtype(f"uint{_bits(dtype)}") for dtype in (x.dtype, ty))
     bits = lax.bitcast_convert_type(x, old)
     step = min(_bits(old), _bits(new))

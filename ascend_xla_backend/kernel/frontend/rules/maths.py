@@ -160,12 +160,12 @@ def erfc(x: Array) -> Array:
 @decomposition("erf_inv")
 @in_float32
 def inverse_erf(x: Array) -> Array:
-    # Giles, "Approximating the erfinv function". XLA uses it too, so random normals agree.
+    # Giles, "Approximating the erfinv function".
     centre = [1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.00021858087]
     centre += [-4.39150654e-06, -3.5233877e-06, 3.43273939e-07, 2.81022636e-08]
     tails = [2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773]
     tails += [-0.00367342844, 0.00134934322, 0.000100950558, -0.000200214257]
-    w = -jnp.log(1 - x * x)
+    w = -jnp.log((1 - x) * (1 + x))
     ratio = jnp.where(w < 5, polynomial(w - 2.5, centre), polynomial(jnp.sqrt(w) - 3, tails))
     return x * jnp.where(w == jnp.inf, w, ratio)
 
