@@ -65,14 +65,15 @@ class _Launches:
         return ascend.compile(call, *shapes, target=self.chip)
 
 
-def kernel_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
-    """Returns each kernel's microseconds, for one iteration of any loop around it.
+def kernel_times(
+    deployment: Deployment, program: StepFunction, batch: Batch, traced: Trace
+) -> dict[Task, float]:
+    """Returns the microseconds of each kernel in `traced`, for one iteration of any loop around it.
 
     The kernels of one call share its time equally.
     """
     layout = deployment.layout
     short = replace(batch, length=min(batch.length, MAX_RANK_TOKENS * layout.tp * layout.sp))
-    traced = trace(deployment, program, batch)
     sampled = trace(deployment, program, short)
     indices = Indices(layout, traced, batch)
     short_indices = Indices(layout, sampled, short)

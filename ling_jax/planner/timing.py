@@ -128,7 +128,8 @@ def overlapped_us(times: Mapping[Task, float]) -> float:
 
 def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
     """Returns each task's microseconds in one pass, over all iterations of its loops."""
-    kernels = kernel_times(deployment, program, batch)
+    traced = trace(deployment, program, batch)
+    kernels = kernel_times(deployment, program, batch, traced)
     link_us = lru_cache(lambda collective: collective_us(collective, deployment.layout.topology))
 
     def time(task: Task) -> float:
@@ -136,9 +137,7 @@ def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> 
             return link_us(_balanced(task))
         return kernels[task] if task.is_kernel else _glue_us(task, deployment.chip)
 
-    return {
-        task: time(task) * task.node.trip_count for task in trace(deployment, program, batch).tasks
-    }
+    return {task: time(task) * task.node.trip_count for task in traced.tasks}
 
 
 def _balanced(task: Task) -> Collective:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import count
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import pytest
 
 from ling_jax.engine import programs
 from ling_jax.models.ling3.config import Dsa
-from ling_jax.planner import launches
+from ling_jax.planner import launches, tracing
 from ling_jax.planner.graph import Value, flatten
 from ling_jax.planner.inputs import find_deployment
 from ling_jax.planner.measured import compare_collectives
@@ -53,6 +54,13 @@ def test_overlap_hides_the_exchange_behind_the_shared_expert_but_no_all_reduce()
     exchanges = sum(x.count * x.time_us for x in serial.collectives if x.kind == "all-to-all")
     assert 0 < overlapped.hidden_ms <= exchanges / 1000
     assert overlapped.total_ms == pytest.approx(serial.total_ms - overlapped.hidden_ms)
+
+
+def test_a_schedule_may_be_stored_while_a_step_is_timed(monkeypatch):
+    undisturbed = decode("a3")
+    revisions = count()
+    monkeypatch.setattr(tracing, "revision", lambda stores: next(revisions))
+    assert decode("a3") == undisturbed
 
 
 def test_experts_take_no_less_than_reading_the_weights_of_those_chosen():
