@@ -1,6 +1,7 @@
 // 16-bit floats and elementary functions, without branches so that loops over them vectorise.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -77,7 +78,7 @@ inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
 inline float Exp(float x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  x = x < -104 ? -104 : x > 89 ? 89 : x;
+  x = std::min(std::max(x, -104.0f), 89.0f);  // in this order, a NaN stays
   float shifted = x * 1.44269504f + kRounder;
   float n = shifted - kRounder;
   float r = x - n * kLn2High - n * kLn2Low;

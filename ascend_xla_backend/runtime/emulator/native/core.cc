@@ -9,6 +9,12 @@ namespace {
 
 constexpr size_t kQueueDepth = 256;
 constexpr size_t kReorderDepth = 16;  // how far down its queue a shuffled pipe looks
+constexpr size_t kStatementsAhead = 4;
+
+// The tiles sweep the host's caches, so a loop's statements have left them by its next iteration.
+void Prefetch(const Statement& statement) {
+  for (const Operand& operand : statement.operands) __builtin_prefetch(&operand);
+}
 
 int32_t RunScalar(const Issued& issued) {
   const auto& [_, a, b, c, unused] = issued.arguments;
@@ -44,9 +50,12 @@ Core::Core(const Launch& launch, int group, int lane, std::vector<std::byte*> me
 bool Core::Issue() {
   if (next_ == stream_.size()) return false;
   const Statement& statement = stream_[next_];
-  Issued issued{&statement, {}};
-  for (size_t i = 0; i < statement.operands.size(); ++i) {
-    issued.arguments[i] = Resolve(statement.operands[i], statement);
+  if (next_ + kStatementsAhead < stream_.size()) Prefetch(stream_[next_ + kStatementsAhead]);
+  Issued issued;
+  issued.statement = &statement;
+  for (size_t i = 0; i < kMaxOperands; ++i) {
+    issued.arguments[i] = {};
+    if (i < statement.operands.size()) Resolve(statement, i, issued.arguments[i]);
   }
   if (IsJump(statement.opcode)) {
     const size_t target = issued.arguments[1].integer ? next_ + 1 : issued.arguments[0].integer;
@@ -144,13 +153,13 @@ bool Core::Drained() const {
   return std::all_of(queues_.begin(), queues_.end(), [](auto& queue) { return queue.empty(); });
 }
 
-Argument Core::Resolve(const Operand& operand, const Statement& statement) const {
-  Argument argument{};
+void Core::Resolve(const Statement& statement, size_t number, Argument& argument) const {
+  const Operand& operand = statement.operands[number];
   argument.word = operand.word;
   if (operand.kind != Operand::Kind::kMemory) {
     argument.integer = operand.value.Evaluate(variables_.data());
     argument.real = BitCast<float>(argument.integer);
-    return argument;
+    return;
   }
   auto clip = [&](const AffineExpr& valid, int64_t size) {
     return std::clamp<int64_t>(valid.EvaluateSaturated(variables_.data()), 0, size);
@@ -160,7 +169,7 @@ Argument Core::Resolve(const Operand& operand, const Statement& statement) const
   argument.columns = clip(operand.valid_columns, operand.columns);
   argument.row_step = operand.transposed ? 1 : operand.pitch;
   argument.column_step = operand.transposed ? operand.pitch : 1;
-  if (argument.rows == 0 || argument.columns == 0) return argument;
+  if (argument.rows == 0 || argument.columns == 0) return;
 
   const Memory& memory = launch_.program.memories[operand.memory];
   const int64_t last =
@@ -169,7 +178,6 @@ Argument Core::Resolve(const Operand& operand, const Statement& statement) const
   const int64_t end = start + (last + 1) * SizeOf(operand.dtype);
   if (start < 0 || end > memory.size) Fail(statement, DescribeOverrun(memory, start, end));
   argument.data = memories_[operand.memory] + start;
-  return argument;
 }
 
 void Core::CheckFinished() const {

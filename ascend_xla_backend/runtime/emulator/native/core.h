@@ -49,7 +49,7 @@ class Core {
   bool Run(const Issued& issued);
   bool Synchronise(const Issued& issued);
   bool Drained() const;
-  Argument Resolve(const Operand& operand, const Statement& statement) const;
+  void Resolve(const Statement& statement, size_t number, Argument& argument) const;
   [[noreturn]] void Fail(const Statement& statement, const std::string& fault) const;
 
   const Launch& launch_;

@@ -6,20 +6,23 @@
 #include "conversions.h"
 #include "execute.h"
 #include "numbers.h"
+#include "sparsity.h"
 
 namespace ascend {
 
 inline constexpr int64_t kFractal = 16;
 
-// Keeps kRows x (kVectors * kLanes) sums in registers for the whole depth.
+// Keeps kRows x (kVectors * kLanes) sums in registers for all the depth that counts.
 template <int kLanes, int kRows, int kVectors>
-void MultiplyPanel(const Argument& c, const Argument& a, const Argument& b, int64_t column,
-                   bool accumulate) {
+void MultiplyPanel(const Argument& c, const Argument& a, const Argument& b,
+                   const Sparsity& sparsity, int64_t column, bool accumulate) {
+  static_assert(Sparsity::kBand % kRows == 0);
+  const Span right_span = sparsity.OfColumns(column, kVectors * kLanes);
   typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-  const int64_t depth = a.columns;
   for (int64_t row = 0; row < c.rows; row += kRows) {
+    const auto [begin, end] = sparsity.OfRow(row).Within(right_span);
     Vector sums[kRows][kVectors] = {};
-    for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t k = begin; k < end; ++k) {
       const Vector* right = reinterpret_cast<const Vector*>(b.Row<float>(k) + column);
       for (int i = 0; i < kRows; ++i) {
         const float left = a.Row<float>(row + i)[k];
@@ -64,15 +67,16 @@ void Multiply(const Argument& c, const Argument& a, const Argument& b, bool accu
   if (a.dtype == DType::kI8) return MultiplyIntegers(c, a, b, accumulate);
   thread_local std::vector<float> left_storage, right_storage;
   const Argument left = Widen(a, left_storage), right = Widen(b, right_storage);
+  const Sparsity sparsity(c, left, right);
   int64_t column = 0;
   if constexpr (kLanes == 16) {  // with 32 registers there is room for a wider panel
     for (; column + 4 * kLanes <= c.columns; column += 4 * kLanes) {
-      MultiplyPanel<kLanes, 4, 4>(c, left, right, column, accumulate);
+      MultiplyPanel<kLanes, 4, 4>(c, left, right, sparsity, column, accumulate);
     }
   }
   constexpr int kVectors = kFractal / kLanes;
   for (; column < c.columns; column += kFractal) {
-    MultiplyPanel<kLanes, 8 / kVectors, kVectors>(c, left, right, column, accumulate);
+    MultiplyPanel<kLanes, 8 / kVectors, kVectors>(c, left, right, sparsity, column, accumulate);
   }
 }
 

@@ -1,4 +1,5 @@
 // The vector core's instructions. Each rounds its result to its tile's type.
+// The hottest take their operands by value, so that a store does not force them to be read again.
 #pragma once
 
 #include <algorithm>
@@ -48,7 +49,7 @@ struct Line {
 };
 
 template <class To, class From, class F>
-void Map(const Argument& d, const Argument& a, F f) {
+void Map(const Argument d, const Argument a, F f) {
   const int64_t columns = d.columns;
   for (int64_t row = 0; row < d.rows; ++row) {
     To* out = d.Row<To>(row);
@@ -66,7 +67,7 @@ void Unary(const Argument& d, const Argument& a, F f) {
 }
 
 template <class T, class F>
-void Combine(const Argument& d, const Argument& a, const Argument& b, F f) {
+void Combine(const Argument d, const Argument a, const Argument b, F f) {
   using W = Wide<T>;
   const int64_t columns = d.columns;
   for (int64_t row = 0; row < d.rows; ++row) {
@@ -170,7 +171,7 @@ void Compare(const Argument& mask, const Argument& a, const Argument& b, F f) {
   });
 }
 
-inline void Select(const Argument& d, const Argument& mask, const Argument& a, const Argument& b) {
+inline void Select(const Argument d, const Argument mask, const Argument a, const Argument b) {
   WithBitsType(d.dtype, [&](auto type) {
     using T = decltype(type);
     for (int64_t row = 0; row < d.rows; ++row) {
@@ -194,7 +195,7 @@ inline void Select(const Argument& d, const Argument& mask, const Argument& a, c
 }
 
 // Copies as much as both sides have. The source may be transposed.
-inline void Transfer(const Argument& d, const Argument& a) {
+inline void Transfer(const Argument d, const Argument a) {
   const int64_t rows = std::min(d.rows, a.rows), columns = std::min(d.columns, a.columns);
   if (rows == 0 || columns == 0) return;
   WithBitsType(d.dtype, [&](auto type) {
@@ -211,7 +212,11 @@ inline void Transfer(const Argument& d, const Argument& a) {
         for (int64_t row = 0; row < rows; ++row) {
           T* out = d.Row<T>(row) + start;
           const T* in = a.Row<T>(row) + start * step;
-          for (int64_t i = 0; i < count; ++i) out[i] = in[i * step];
+          auto copy = [&](int64_t length) {
+#pragma omp simd
+            for (int64_t i = 0; i < length; ++i) out[i] = in[i * step];
+          };
+          count == kBand ? copy(kBand) : copy(count);
         }
       }
     }
