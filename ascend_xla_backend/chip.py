@@ -57,6 +57,20 @@ VECTOR_OPERATIONS = (
     "fill", "copy", "spread", "transpose", "repeat_add", "repeat_max", "block_add", "block_max",
     "bitwise", "shift", "gather_pattern", "gather", "sort", "merge",
 )  # fmt: skip
+# Version 1's figures, where they have been fitted again. A copy of its files holds these.
+_RELEASED_FIGURES = {
+    "hbm_efficiency": 0.83,
+    "hbm_write_cost": 1.6,
+    "hbm_core_rate": 32,
+    "l2_group_rate": 117,
+    "l2_read_rate": 92,
+    "l2_sharing_cost": 0.21,
+    "l2_sharing_cycles": 60000,
+    "memory_latency_cycles": 150,
+    "transfer_cycles": 18,
+    "launch_us": 1.2,
+    "launch_group_us": 0.35,
+}
 
 
 @dataclass(frozen=True)
@@ -170,6 +184,11 @@ class Chip:
         base = shipped_chip(self.base).figures()
         return {key: value for key, value in self.figures().items() if value != base[key]}
 
+    def own_changes(self) -> dict[str, float]:
+        """Returns its changes, less any that only repeat an earlier release's figure."""
+        changes = self.changes().items()
+        return {key: value for key, value in changes if value != _RELEASED_FIGURES.get(key)}
+
     def figures(self) -> dict[str, float]:
         """Returns every figure, by its key in a chip file."""
         figures = {key: getattr(self, key) for key in _SIZES} | vars(self.speeds)
@@ -226,7 +245,7 @@ def extend_chip(name: str, base: str, changes: Mapping[str, JsonValue]) -> Chip:
         raise AscendError(f"a chip cannot be named {name!r}.", fix=fix)
     original = shipped_chip(base)
     chip = _make_chip(name, original.base, {**original.figures(), **changes})
-    if chip.name == chip.base and chip != original:
+    if chip.name == chip.base and chip.own_changes():
         fix = "Give it a name of its own."
         raise AscendError(f"{name} is the chip that this one extends.", fix=fix)
     if chip.capacity("UB") <= 0:

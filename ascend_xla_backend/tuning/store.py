@@ -88,17 +88,19 @@ def tuned(
     _LOOKED_UP.add(name)
     shape = plain(shape)
     bounds = near if isinstance(near, Mapping) else dict.fromkeys(near, UP_TO_TWICE)
-    chips = _chip_distances(target_chip(target))
+    chip = target_chip(target)
 
     def distance(entry: Entry) -> tuple[float, float]:
         gaps = (_gap(entry.shape[size], shape[size], bounds.get(size, (1, 1))) for size in shape)
-        return sum(gaps), chips[entry.chip]
+        return sum(gaps), _chip_distance(chip, entry.chip)
 
     entries = (
         entry
         for path in _search_path(stores)
         for entry in read_store(path)
-        if entry.kernel == name and entry.chip in chips and entry.shape.keys() == shape.keys()
+        if entry.kernel == name
+        and entry.shape.keys() == shape.keys()
+        and _chip_distance(chip, entry.chip) < math.inf
     )
     best = min(entries, key=distance, default=None)
     return dict(best.schedule) if best and distance(best)[0] < math.inf else None
@@ -124,12 +126,23 @@ def _search_path(stores: Iterable[PathLike]) -> list[Path]:
     return [user_store(), *map(Path, stores)]
 
 
-def _chip_distances(chip: Chip) -> dict[str, int]:
-    """Returns the keys of the chips whose schedules `chip` may use, each with its distance."""
-    distances = {}
-    if not chip.changes():
-        distances = {x: 1 + abs(find_chip(x).groups - chip.groups) for x in shipped_names()}
-    return distances | {chip_key(chip): 0}
+@lru_cache(maxsize=256)
+def _chip_distance(chip: Chip, key: str) -> float:
+    """Returns how far the chip of a stored key is from `chip`, or infinity if it will not do.
+
+    A key lists the figures that differed from the shipped ones when it was stored. Those may have
+    been fitted again since, so one chip can have several keys.
+    """
+    if key == chip_key(chip):
+        return 0
+    base, _, listed = key.partition(" ")
+    needed = set(describe(chip.own_changes()).split())
+    allowed = set(describe(chip.figures()).split())
+    if base == chip.base and needed <= set(listed.split()) <= allowed:
+        return 0.5
+    if not needed and key in shipped_names():
+        return 1 + abs(find_chip(key).groups - chip.groups)
+    return math.inf
 
 
 def is_stored(name: str, shape: Shape, chip: Chip, store: PathLike | None) -> bool:

@@ -193,6 +193,22 @@ def test_the_nearest_shape_and_chip_win_and_then_the_users_own(tmp_path):
     assert (rows(4096, "910B3"), rows(32, "910B3")) == ((6, 7), 1)
 
 
+@pytest.mark.parametrize(
+    ("key", "changes", "is_found"),
+    [
+        ("910B3 groups=4", {"groups": 4, "launch_us": 1.2}, True),  # as version 1 shipped it
+        ("910B3 groups=4 launch_us=0.9", {"groups": 4, "launch_us": 0.9}, True),  # as it is now
+        ("910B3 groups=4", {"groups": 4, "launch_us": 3}, False),
+        ("910B3 groups=4 launch_us=3.0", {"groups": 4}, False),
+        ("910B2 groups=4", {"groups": 4}, False),
+    ],
+)
+def test_a_chips_schedules_outlive_a_refit_of_its_base(key, changes, is_found):
+    save(32, key, 7)
+    found = ascend.tuned("k", {"dtype": "f", "tokens": 32}, extend_chip("own", "910B3", changes))
+    assert found == ({"rows": 7} if is_found else None)
+
+
 def test_a_store_keeps_its_mode_and_the_keys_that_are_not_known(tmp_path):
     path, shape = tmp_path / "s.json", {"tokens": 1, "dtype": "f"}
     entry = {

@@ -158,6 +158,13 @@ def test_profiles_name_the_functions_own_lines():
     }
 
 
+def test_it_takes_the_backends_trigonometry_and_unsigned_types():
+    def function(x):
+        return jnp.sin(x) + (abs(x) * 20).astype(jnp.uint8)
+
+    assert_matches(function, arrays((12, 40)), block=5)
+
+
 def regrouping(x):
     return lax.scan(lambda h, x: ((h + x).T.reshape(h.shape), None), x[0], x)[0]
 
@@ -166,10 +173,10 @@ def regrouping(x):
     ("function", "message"),
     [
         (lambda x: jnp.sort(x), r"test_tile.py:\d+: `sort`: ascend.tile cannot take"),
-        (lambda x: jnp.sin(x), "`sin`: ascend.tile cannot take"),
+        (lambda x: lax.lgamma(x), "`lgamma`: ascend.tile cannot take"),
         (lambda x: x.at[jnp.array([1, 2])].add(1.0), "`scatter-add`"),
         (lambda x: lax.while_loop(lambda x: x.sum() > 1, jnp.sqrt, x), "`while`"),
-        (lambda x: x.astype(jnp.uint8), "no uint8 arrays"),
+        (lambda x: x.astype(jnp.float4_e2m1fn), "no float4_e2m1fn arrays"),
         (lambda x: lax.dynamic_slice_in_dim(x, x.argmax(), 2), "start must be a constant"),
         (regrouping, "100 turns cannot be a loop in one kernel"),
     ],
