@@ -100,10 +100,11 @@ def compiled(params, operands):
     return compile_call([jax.typeof(x) for x in operands], params, find_chip("910B3"))
 
 
-def assert_safe(launch):
+def assert_safe(launch, faults=()):
     program = compiled(launch.params, launch.operands)
     stored = [np.asarray(to_stored(jnp.asarray(x))) for x in launch.operands]
-    errors = [str(x) for x in ascend.check(program, stored) if x.severity == "error"]
+    found = ascend.check(program, stored)
+    errors = [str(x) for x in found if x.severity == "error" and x.kind not in faults]
     assert not errors, "\n".join(errors)
 
 
@@ -121,17 +122,18 @@ def assert_close(results, expected_results, tolerance):
         )
 
 
-def assert_launch_agrees(launch, tolerance):
-    assert_safe(launch)
+def assert_launch_agrees(launch, tolerance, faults=()):
+    assert_safe(launch, faults)
     with faults_as_errors():
         results = jax.block_until_ready(jax.jit(partial(emulated, launch.params))(*launch.operands))
     assert_close(results, launch.results, tolerance)
 
 
-def assert_agrees(function, *arguments, launches=1, reference=None):
+def assert_agrees(function, *arguments, launches=1, reference=None, faults=()):
     """Asserts that the function makes so many launches, and that each is safe and right.
 
     A `reference` takes the place of the interpreter, for a kernel which that cannot run.
+    `faults` are the kinds of error that the kernel's own source is known to have.
     """
     result, made = run_with(emulated if reference else interpreted, function, *arguments)
     expected = jax.jit(reference)(*arguments) if reference else result
@@ -141,8 +143,8 @@ def assert_agrees(function, *arguments, launches=1, reference=None):
     tolerance = TOLERANCES["bfloat16" if is_narrow else "float32"]
     if reference:
         for launch in made:
-            assert_safe(launch)
+            assert_safe(launch, faults)
         assert_close(result, expected, tolerance)
     else:
         for launch in made:
-            assert_launch_agrees(launch, tolerance)
+            assert_launch_agrees(launch, tolerance, faults)

@@ -33,12 +33,13 @@ def emulated(function, *arrays):
     return jax.tree.map(np.asarray, plain)
 
 
-def assert_matches_jax(function, *arrays):
+def assert_matches_jax(function, *arrays, is_fused=True):
     """As a kernel, the function gives just what it does under jit, and is found safe."""
     actual = jax.tree.leaves(emulated(as_kernel(function), *arrays))
     # Without its optimisations, XLA's compiler crashes on some 16-bit integer arithmetic.
     optimised = jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
-    expected = jax.tree.leaves(optimised(*arrays))
+    reference = optimised if is_fused else function
+    expected = jax.tree.leaves(reference(*jax.device_put(arrays)))
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         np.testing.assert_array_equal(np.float64(a), np.float64(b), f"result {number}")
     for program in ascend.compile(as_kernel(function), *arrays):

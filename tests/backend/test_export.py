@@ -223,10 +223,18 @@ def test_every_instruction_passes_both_checks_and_all_three_passes(tmp_path, cal
 
 @needs_headers
 @pytest.mark.slow
-@pytest.mark.parametrize("call", [narrow_types_call, permutations_call, updates_call])
-def test_kernels_of_bits_sorts_and_atomics_pass_both_checks(tmp_path, caplog, call):
+@pytest.mark.parametrize("call", [narrow_types_call, permutations_call])
+def test_kernels_of_bits_and_sorts_pass_both_checks(tmp_path, caplog, call):
     assert_passes_both_checks(call(), tmp_path / "out")
     assert caplog.text == ""
+
+
+@needs_headers
+@pytest.mark.slow
+def test_a_masked_atomic_passes_both_checks_though_the_interpreter_cannot_run_it(tmp_path, caplog):
+    assert_passes_both_checks(updates_call(), tmp_path / "out")
+    [warning] = caplog.messages
+    assert "it cannot run this kernel (NotImplementedError)" in warning
 
 
 @needs_headers

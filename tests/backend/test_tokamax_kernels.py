@@ -62,9 +62,9 @@ def on_any_device(monkeypatch):
         monkeypatch.setattr(operation, "supported_on", lambda self, device: True)
 
 
-def assert_same(use, kernel, reference, *arguments, launches=1):
+def assert_same(use, kernel, reference, *arguments, **options):
     """Holds one operation to another. `use(operation)` is a function of the arguments."""
-    assert_agrees(use(kernel), *arguments, launches=launches, reference=use(reference))
+    assert_agrees(use(kernel), *arguments, reference=use(reference), **options)
 
 
 def quantised(x, dtype, axis, tile):
@@ -198,6 +198,11 @@ def test_triton_quantised_ragged_dot(stored, tile):
     assert_same(use, triton_kernel_of_ragged_dot(), RaggedDot(), *arrays)
 
 
+# This kernel reads the unset parts of its pipeline's buffers, and then masks them. The checker
+# reports the reads. The emulator fills those parts with NaN, so the results show that none is used.
+READS_UNSET_SCRATCH = {"uninitialised"}
+
+
 @FLOATS
 def test_tpu_ragged_dot_and_its_gradient(dtype):
     def use(multiply):
@@ -207,7 +212,7 @@ def test_tpu_ragged_dot_and_its_gradient(dtype):
     kernel = tpu_ragged_dot.PallasMosaicTpuRaggedDot(config=config)
     arrays = random_arrays(dtype, (256, 136), (3, 136, 136))
     with on_a_tpu():
-        assert_same(use, kernel, RaggedDot(), *arrays, launches=3)
+        assert_same(use, kernel, RaggedDot(), *arrays, launches=3, faults=READS_UNSET_SCRATCH)
 
 
 @pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
@@ -216,7 +221,7 @@ def test_tpu_quantised_ragged_dot_and_its_gradient(stored):
     multiply = partial(operation, group_sizes=jnp.int32([100, 156]))
     with on_a_tpu():
         arrays = random_arrays("bfloat16", (256, 256), (2, 256, 128))
-        assert_agrees(with_gradient(multiply), *arrays, launches=3)
+        assert_agrees(with_gradient(multiply), *arrays, launches=3, faults=READS_UNSET_SCRATCH)
 
 
 @FLOATS

@@ -37,7 +37,8 @@ def test_integer_arithmetic(dtype):
         results += [lax.div(a, jnp.array(4, dtype)), jnp.where(a > 3, a, b)]
         return [x.astype(jnp.int32) for x in results]
 
-    assert_matches_jax(arithmetic, random_bits(5, 43), random_bits(5, 43, seed=1))
+    # For some processors, XLA's compiler crashes on this function as a whole at 8 and 16 bits.
+    assert_matches_jax(arithmetic, random_bits(5, 43), random_bits(5, 43, seed=1), is_fused=False)
 
 
 @pytest.mark.parametrize("dtype", some_quick(INTEGERS, "uint16"))

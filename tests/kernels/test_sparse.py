@@ -139,14 +139,9 @@ def test_each_kernel_compiles_for_ascend_and_lowers_for_tpu_at_flashs_real_shape
         for f, shapes in at_a_million_tokens(pool, "ascend")
         for x in ascend.compile(f, *shapes)
     ]
-    assert set(names) == {
-        "index_scores",
-        "top_k_peaks",
-        "top_k_sort",
-        "top_k_runs",
-        "top_k_choose",
-        "mla_gathered",
-    }
+    sorting = {"top_k_sort", "top_k_runs", "top_k_choose"}
+    narrowing = {"top_k_peaks"} if pool == 1 else set()  # pooled scores are few enough to sort
+    assert set(names) == {"index_scores", "mla_gathered"} | sorting | narrowing
     for function, shapes in at_a_million_tokens(pool, "pallas"):
         assert (
             "tpu_custom_call"

@@ -61,7 +61,7 @@ def compare_with_interpreter(
     try:
         expected = _interpreted(program.interpret, operands)
     except Exception as error:  # JAX has no one type for what its interpreter lacks
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        reason = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
         return [_not_compared(f"it cannot run this kernel ({reason})")]
 
     floats = _float_types(program)
