@@ -170,11 +170,16 @@ def _attention_us(call: _CallTimer, batch: Batch) -> float:
 
     if not whole or start + whole <= pages_allowed(whole) * page:
         return time(start, whole)
-    length = min(whole, 4 * call.deployment.chip.groups * tile)  # two tiles for each vector core
-    position = start + (whole - length) // 2  # which keeps the mean context
+    longest = min(whole, 4 * call.deployment.chip.groups * tile)  # two tiles for each vector core
     # A power of two, since the kernel takes pages in such groups.
-    far = 2 ** int(math.log2(pages_allowed(length))) * page
-    return _extrapolated(lambda x: time(x, length), position, far) * whole / length
+    far = 2 ** int(math.log2(pages_allowed(longest))) * page
+
+    def time_of_middle(length: int) -> float:
+        position = start + (whole - length) // 2  # which keeps the mean context
+        return _extrapolated(lambda x: time(x, length), position, far)
+
+    # A core's first tile costs more than its later ones, so the time is not in proportion.
+    return _extrapolated(time_of_middle, whole, longest)
 
 
 def _scores_us(call: _CallTimer, batch: Batch) -> float:

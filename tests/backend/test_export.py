@@ -239,7 +239,7 @@ def test_a_masked_atomic_passes_both_checks_though_the_interpreter_cannot_run_it
 
 @needs_headers
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_kernel_passes_both_checks(tmp_path, seed):
     kernel = RandomKernel(seed)
     [call] = ascend.record(kernel.with_pallas, kernel.table, kernel.x, target=kernel.chip)

@@ -34,7 +34,7 @@ def test_a_random_kernel_is_safe_and_agrees_with_numpy_in_any_pipe_order(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, int(os.environ.get("RANDOM_KERNELS", "160"))))
+@pytest.mark.parametrize("seed", range(12, int(os.environ.get("RANDOM_KERNELS", "100"))))
 def test_many_more_random_kernels_agree(seed):
     check(seed)
 

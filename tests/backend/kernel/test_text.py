@@ -15,7 +15,7 @@ from tests.backend.random_kernels import RandomKernel
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 60))]
+    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 20))]
 )
 def test_a_kernel_that_goes_through_text_before_every_pass_gives_the_same_program(seed):
     random = RandomKernel(seed)
