@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 from jax.typing import ArrayLike
 
 from ascend_xla_backend import jax_internals
@@ -68,6 +71,7 @@ class Operation:
     name: str = "the function"
     source: Source | None = None
     traceback: jax_internals.Traceback | None = field(default=None, compare=False, repr=False)
+    scope: str = field(default="", compare=False)  # the `jax.named_scope`s round it, as "a/b"
 
     def __str__(self) -> str:
         return f"`{self.name}`" + (f" at {self.source}" if self.source else "")
@@ -76,9 +80,10 @@ class Operation:
         """Names an equation inside this one. One in JAX's own code takes its caller's line."""
         path = f"{self.path}.{number}".lstrip(".")
         name = equation.primitive.name
+        scope = f"{self.scope}/{equation.source_info.name_stack}".strip("/")
         if source := jax_internals.source_of(equation):
-            return Operation(path, name, source, equation.source_info.traceback)
-        return Operation(path, name, self.source, self.traceback)
+            return Operation(path, name, source, equation.source_info.traceback, scope)
+        return Operation(path, name, self.source, self.traceback, scope)
 
 
 def interpret(
@@ -140,6 +145,32 @@ def split_scan(params: Params, operands: list[_Value]) -> ScanOperands[_Value]:
     constants, carries = jax_internals.scan_counts(params, len(operands))
     end = constants + carries
     return ScanOperands(operands[:constants], operands[constants:end], operands[end:])
+
+
+def scan_as_while(params: Params, operands: Sequence[Array]) -> list[Array]:
+    """Computes a scan with these parameters as a `while_loop` that slices and updates in place."""
+    constants, initial, sequences = split_scan(params, list(operands))
+    length = params["length"]
+    body = jaxpr_as_fun(params["jaxpr"])
+    stacked = params["jaxpr"].out_avals[len(initial) :]
+    stacks = [jnp.zeros((length, *x.shape), x.dtype) for x in stacked]
+    State = tuple[Array, list[Array], list[Array]]
+
+    def iterate(state: State) -> State:
+        count, carries, stacks = state
+        time = length - 1 - count if params["reverse"] else count
+        at = {"index": time, "axis": 0, "allow_negative_indices": False}
+        elements = [lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in sequences]
+        results = body(*constants, *carries, *elements)
+        pairs = zip(stacks, results[len(carries) :], strict=True)
+        stacks = [lax.dynamic_update_index_in_dim(stack, y, **at) for stack, y in pairs]
+        return count + 1, results[: len(carries)], stacks
+
+    if length:
+        with jax.disable_jit(False):
+            start = jnp.zeros((), jnp.int32), initial, stacks
+            _, initial, stacks = lax.while_loop(lambda state: state[0] < length, iterate, start)
+    return [*initial, *stacks]
 
 
 def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:

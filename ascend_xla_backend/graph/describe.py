@@ -6,7 +6,6 @@ from math import prod
 
 from ascend_xla_backend.graph.ir.affine import LoopAxis
 from ascend_xla_backend.graph.ir.nodes import Node
-from ascend_xla_backend.graph.ir.terms import LoadTerm
 from ascend_xla_backend.graph.plan import FusedKernel, PlainSchedule, Plan
 from ascend_xla_backend.program.dtypes import ceil_div
 
@@ -23,7 +22,7 @@ def _lines(kernel: FusedKernel, choice: Sequence[int]) -> Iterator[str]:
     work = {x.node.operation.path: x.node.operation.name for x in nest.terms if x.operands}
     fused = (f"{name} x{n}" if n > 1 else name for name, n in Counter(work.values()).items())
     yield f"{kernel.name}: {steps} parallel steps, {choice[-1]} in flight"
-    yield f"  reads   {_types(x.node for x in nest.terms_of(LoadTerm))}"
+    yield f"  reads   {_types(iter(nest.sources))}"
     yield f"  writes  {_types(store.access.node for store in nest.stores)}"
     yield f"  fuses   {', '.join(fused) or 'only a copy'}"
     if nest.recurrence:

@@ -2,25 +2,28 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ascend_xla_backend import jax_internals
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.codegen.grid import Grid
-from ascend_xla_backend.graph.codegen.launch import launch
+from ascend_xla_backend.graph.codegen.launch import launch, viewed
 from ascend_xla_backend.graph.frontend.translate import translate
 from ascend_xla_backend.graph.fusion.indexing import MustMaterialise
-from ascend_xla_backend.graph.fusion.partition import partition, without_reshapes
+from ascend_xla_backend.graph.fusion.partition import partition
 from ascend_xla_backend.graph.ir.affine import LoopAxis
 from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, NodeBuilder, compute_dtype
-from ascend_xla_backend.graph.ir.nodes import Graph, InputNode, Node, ScanResultNode
-from ascend_xla_backend.graph.ir.terms import LoadTerm
+from ascend_xla_backend.graph.ir.nodes import Graph, InputNode, Node, ScanResultNode, without_views
+from ascend_xla_backend.graph.naming import name_of, principal_operation
 from ascend_xla_backend.graph.tiling.loops import Loops
 from ascend_xla_backend.graph.tiling.schedules import Choice, choices
 from ascend_xla_backend.hook import emulate
@@ -81,7 +84,12 @@ class FusedKernel:
     def run(self, arrays: Mapping[Node, ArrayLike], choice: Choice) -> dict[Node, Array]:
         """Launches it on the stored `arrays`, and returns those that it adds."""
         self.largest_block(choice)
-        return launch(Grid(self.loops, self.sizes(choice)), choice[-1], arrays, self.name)
+        operation = principal_operation(self.loops.nest)
+        with ExitStack() as stack:
+            stack.enter_context(jax_internals.attributed_to(operation.traceback))
+            for scope in filter(None, operation.scope.split("/")):
+                stack.enter_context(jax.named_scope(scope))
+            return launch(Grid(self.loops, self.sizes(choice)), choice[-1], arrays, self.name)
 
 
 @dataclass(frozen=True)
@@ -108,8 +116,8 @@ class Plan:
                 f"kernels, as {self.default} has."
             )
         inputs = [*arguments, *self.graph.captured]
-        loads = (x.node for kernel in self.kernels for x in kernel.loops.nest.terms_of(LoadTerm))
-        nodes = (*loads, *map(without_reshapes, self.outputs))
+        sources = (x for kernel in self.kernels for x in kernel.loops.nest.sources)
+        nodes = (*sources, *map(without_views, self.outputs))
         arrays: dict[Node, ArrayLike] = {
             x: inputs[x.number] for x in nodes if isinstance(x, InputNode)
         }
@@ -117,16 +125,21 @@ class Plan:
             for kernel, choice in zip(self.kernels, schedule, strict=True):
                 arrays |= kernel.run(arrays, choice)
         return [
-            jnp.reshape(arrays[without_reshapes(x)] if x.size else jnp.zeros(0, x.dtype), x.shape)
+            viewed(arrays[without_views(x)] if x.size else np.zeros(0, x.dtype), x.shape, x.dtype)
             for x in self.outputs
         ]
 
 
 def make_plan(
-    closed: JaxprLike, chip: Chip, name: str, wide: Collection[str] = (), probe: str | None = None
+    closed: JaxprLike,
+    chip: Chip,
+    name: str | None,
+    wide: Collection[str] = (),
+    probe: str | None = None,
 ) -> Plan:
     """Compiles a jaxpr into a plan.
 
+    Its kernels are numbered after `name`, or with None each is named for what it does.
     `wide` has the paths of operations to compute in float32. With a `probe`, the outputs are the
     results of the operation at that path, before they are rounded.
     """
@@ -146,8 +159,11 @@ def make_plan(
                     fix="Compute it outside the tiled function.",
                 ) from None
             to_unroll.add(scan.operation.path)
-    name = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "kernel"
-    names = [f"{name}_{n}" for n in range(1, len(nests) + 1)] if len(nests) > 1 else [name]
+    if name is None:
+        names = list(map(name_of, nests))
+    else:
+        name = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "kernel"
+        names = [f"{name}_{n}" for n in range(1, len(nests) + 1)] if len(nests) > 1 else [name]
     kernels = (FusedKernel(x, Loops(nest), chip) for x, nest in zip(names, nests, strict=False))
     return Plan(graph, outputs, tuple(kernels), chip)
 

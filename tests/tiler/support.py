@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,9 +7,20 @@ import numpy as np
 import ascend_xla_backend as ascend
 
 
+class Integers(NamedTuple):
+    shape: tuple[int, ...]
+    low: int
+    high: int
+
+
 def arrays(*shapes, dtype=jnp.float32):
     random = np.random.default_rng(0)
-    return [jnp.asarray(random.standard_normal(shape), dtype) for shape in shapes]
+    return [
+        jnp.asarray(random.integers(x.low, x.high, x.shape), jnp.int32)
+        if isinstance(x, Integers)
+        else jnp.asarray(random.standard_normal(x), dtype)
+        for x in shapes
+    ]
 
 
 def small_blocks(tiled, arguments, size, buffers=2):

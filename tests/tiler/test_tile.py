@@ -172,12 +172,10 @@ def regrouping(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: jnp.sort(x), r"test_tile.py:\d+: `sort`: ascend.tile cannot take"),
-        (lambda x: lax.lgamma(x), "`lgamma`: ascend.tile cannot take"),
-        (lambda x: x.at[jnp.array([1, 2])].add(1.0), "`scatter-add`"),
+        (lambda x: lax.lgamma(x), r"test_tile.py:\d+: `lgamma`: ascend.tile cannot take"),
+        (lambda x: x.at[jnp.array([1, 2])].apply(jnp.exp), "`scatter`: `.at...apply` is not"),
         (lambda x: lax.while_loop(lambda x: x.sum() > 1, jnp.sqrt, x), "`while`"),
         (lambda x: x.astype(jnp.float4_e2m1fn), "no float4_e2m1fn arrays"),
-        (lambda x: lax.dynamic_slice_in_dim(x, x.argmax(), 2), "start must be a constant"),
         (regrouping, "100 turns cannot be a loop in one kernel"),
     ],
 )

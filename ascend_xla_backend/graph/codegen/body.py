@@ -8,6 +8,8 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.graph.codegen.blocks import (
@@ -36,13 +39,16 @@ from ascend_xla_backend.graph.ir.terms import (
     DotTerm,
     FoldTerm,
     LoadTerm,
+    LookupTerm,
     MapTerm,
     PositionTerm,
     ReduceTerm,
     Store,
     TensorAccess,
     Term,
+    Update,
     distinct,
+    topological_order,
 )
 from ascend_xla_backend.graph.tiling.loops import BlockRun
 
@@ -67,6 +73,7 @@ class BodyEmitter:
         self._nest = grid.loops.nest
         self._sizes = grid.sizes
         self._known: ChainMap[Hashable, NamedBlock] = ChainMap()  # values, by scope
+        self._points: ChainMap[Piece, list[Piece]] = ChainMap()
 
     def step(self) -> None:
         """Traces one step of the grid."""
@@ -115,36 +122,112 @@ class BodyEmitter:
         """Emits stores. Those that loop over the same axis share the loop."""
         waiting: dict[LoopAxis, list[Store]] = {}
         for store in stores:
-            if looped := [axis for axis in axes_of(store.access.index) if axis not in pieces]:
+            if looped := [axis for axis in store.axes if axis not in pieces]:
                 waiting.setdefault(looped[0], []).append(store)
+                continue
+            if isinstance(store, Update):
+                with jax_internals.attributed_to(store.access.node.operation.traceback):
+                    self._update(store, pieces)
                 continue
             value = self._value(store.value, pieces)
             ref, selection, axes = self._slice(store.access, pieces, is_store=True)
             with jax_internals.attributed_to(store.access.node.operation.traceback):
                 ref[selection] = value.astype(ref.dtype).spread(axes, pieces)
         for axis, each in waiting.items():
-            self._hoist([store.value for store in each], axis, pieces)
+            self._hoist([term for store in each for term in store.terms], axis, pieces)
             self._for_each(axis, pieces, partial(self._store_all, each))
 
-    def _slice(self, access: TensorAccess, pieces: Pieces, is_store: bool) -> _Slice:
+    def _slice(
+        self, access: TensorAccess, pieces: Pieces, is_store: bool, block: Pieces | None = None
+    ) -> _Slice:
+        """Locates an access. If that is by address, `pieces` are one row of `block`."""
         view = self._grid.view(access, is_store)
+        starts = {d: self._in_row(term, pieces, block or pieces) for d, term in access.starts}
         selection = []
-        for position, moves in zip(access.index, view.moves, strict=True):
+        for d, (position, moves) in enumerate(zip(access.index, view.moves, strict=True)):
             start: int | Array = position.offset
             size = stride = 1
             for axis, stride in position.strides:
                 start = 0 if moves else pieces[axis].start * stride + start
                 size = pieces[axis].size
+            if d in starts:
+                start = starts[d].array + start
             selection.append(pl.ds(start, size, stride) if size > 1 else start)
         return _Slice(self._refs[view], tuple(selection), present(axes_of(access.index), pieces))
+
+    # Accesses by address
+
+    def _rows(self, axes: Sequence[LoopAxis], pieces: Pieces) -> Iterator[Pieces]:
+        """Yields the pieces of each point of a block along some axes."""
+        points = []
+        for axis in axes:
+            piece = pieces[axis]
+            if piece not in self._points:  # the same objects each time, so that values are shared
+                offsets = range(piece.size)
+                self._points[piece] = [Piece(piece.start + n, 1, piece.first + n) for n in offsets]
+            points.append(self._points[piece])
+        for point in product(*points):
+            yield {**pieces, **dict(zip(axes, point, strict=True))}
+
+    def _in_row(self, term: Term, row: Pieces, block: Pieces) -> NamedBlock:
+        """Returns a term's part of one row: from the scalar unit, or cut from the whole block."""
+        if all(_is_scalar_work(x, row) for x in reversed(topological_order([term]))):
+            return self._value(term, row)
+        whole = self._value(term, block)
+        starts = [row[axis].first - block[axis].first for axis in whole.axes]
+        ends = [start + row[axis].size for start, axis in zip(starts, whole.axes, strict=True)]
+        return squeezed(lax.slice(whole.array, starts, ends), whole.axes)
+
+    def _load(self, access: TensorAccess, pieces: Pieces) -> NamedBlock:
+        rows = self._loops.ordered(present(access.rows, pieces))
+        parts = [self._slice(access, row, False, pieces) for row in self._rows(rows, pieces)]
+        arrays = [ref[selection] for ref, selection, _ in parts]
+        if not rows:
+            return NamedBlock(arrays[0], parts[0].axes)
+        joined = lax.concatenate([lax.expand_dims(x, [0]) for x in arrays], 0)
+        shape = (*(pieces[axis].size for axis in rows), *joined.shape[1:])
+        return NamedBlock(joined.reshape(shape), rows + parts[0].axes)
+
+    def _update(self, update: Update, pieces: Pieces) -> None:
+        is_masked = not (isinstance(update.is_kept, ConstantTerm) and update.is_kept.value)
+        for row in self._rows(present(update.rows, pieces), pieces):
+            ref, selection, axes = self._slice(update.access, row, True, pieces)
+            value = self._in_row(update.value, row, pieces).spread(axes, row).astype(ref.dtype)
+            mask = None
+            if is_masked:
+                mask = self._in_row(update.is_kept, row, pieces).spread(axes, row)
+            if update.is_atomic:
+                pltriton.atomic_add(ref, selection, value, mask=mask)
+                continue
+            if update.reducer:
+                value = REDUCERS[update.reducer].pair(ref[selection], value)
+            pltriton.store(ref.at[selection], value, mask=mask)
+
+    def _look_up(self, term: LookupTerm, pieces: Pieces) -> NamedBlock:
+        pieces = {**pieces, **{axis: _all_of(axis) for axis in term.bound}}
+        table, position = (self._operand(x, pieces) for x in term.operands)
+        shared = tuple(axis for axis in table.axes if axis not in term.bound)
+        axes = distinct(shared, position.axes)
+        entries = table.spread(shared + term.bound, pieces)
+        positions = position.spread(axes, pieces)
+        if shared:
+            tables = prod(entries.shape[: len(shared)])
+            rows, columns = (x.reshape(tables, -1) for x in (entries, positions))
+            found = jnp.take_along_axis(rows, columns, 1, "clip", wrap_negative_indices=False)
+            return NamedBlock(found.reshape(positions.shape), axes)
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+        found = lax.gather(entries.reshape(-1), positions[..., None], numbers, (1,), mode="clip")
+        return NamedBlock(found, axes)
 
     # Loops
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
         self._known = self._known.new_child()
+        self._points = self._points.new_child()
         yield
         self._known = self._known.parents
+        self._points = self._points.parents
 
     def _for_each(
         self, axis: LoopAxis, pieces: Pieces, body: Callable[[Pieces], None], reverse: bool = False
@@ -221,8 +304,9 @@ class BodyEmitter:
     def _compute(self, term: Term, pieces: Pieces) -> NamedBlock:
         match term:
             case LoadTerm() | CarryTerm():
-                ref, selection, axes = self._slice(term.access, pieces, is_store=False)
-                return NamedBlock(ref[selection], axes)
+                return self._load(term.access, pieces)
+            case LookupTerm():
+                return self._look_up(term, pieces)
             case ConstantTerm():
                 return NamedBlock(jnp.asarray(term.value.item(), compute_dtype(term.dtype)), ())
             case PositionTerm():
@@ -271,10 +355,12 @@ class BodyEmitter:
     def _along(self, term: AlongTerm, pieces: Pieces) -> NamedBlock:
         [source] = term.bound
         pieces = {**pieces, source: _all_of(source)}
-        x = self._value(term.operands[0], pieces)
-        x = x.astype(FLOAT32) if jnp.issubdtype(x.array.dtype, jnp.floating) else x
-        axes = self._order([x], source)
-        array = term.function(x.spread(axes, pieces), axis=axes.index(source))
+        blocks = [self._value(x, pieces) for x in term.operands]
+        blocks = [
+            x.astype(FLOAT32) if jnp.issubdtype(x.array.dtype, jnp.floating) else x for x in blocks
+        ]
+        axes = self._order(blocks, source)
+        array = term.function(*(x.spread(axes, pieces) for x in blocks), axis=axes.index(source))
         return squeezed(array, [term.result_axis if axis == source else axis for axis in axes])
 
     def _fold(self, term: FoldTerm, pieces: Pieces) -> NamedBlock:
@@ -365,6 +451,14 @@ class BodyEmitter:
         totals = self._loop(axis, pieces, iterate, [x.array for x in starts])
         for term, start, total in zip(terms, starts, totals, strict=True):
             self._known[self._key(term, pieces)] = NamedBlock(total, start.axes)
+
+
+def _is_scalar_work(term: Term, pieces: Pieces) -> bool:
+    """Whether a term is a load, or integer arithmetic on single values, in these pieces."""
+    if isinstance(term, LoadTerm | ConstantTerm):
+        return True
+    is_integer = term.dtype.kind in "iub" and not present(term.axes, pieces)
+    return is_integer and isinstance(term, MapTerm | PositionTerm)
 
 
 def _all_of(axis: LoopAxis) -> Piece:

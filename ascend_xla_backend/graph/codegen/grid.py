@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -19,6 +20,7 @@ class RefView:
 
     node: Node
     shape: tuple[int, ...]
+    dtype: np.dtype
     moves: tuple[AffineIndex | None, ...]
 
 
@@ -42,8 +44,10 @@ class Grid:
         """
         is_own = is_store or isinstance(access.node, CarryNode)
         cut = [axis for axis in self.axes if is_own or axis in self.loops.regular]
+        if is_store and access.starts:
+            cut = []
         moves = (x if x.strides and x.strides[0][0] in cut else None for x in access.index)
-        return RefView(access.node, access.shape, tuple(moves))
+        return RefView(access.node, access.shape, access.dtype, tuple(moves))
 
     def block_shape(self, view: RefView) -> tuple[int, ...]:
         pairs = zip(view.moves, view.shape, strict=True)

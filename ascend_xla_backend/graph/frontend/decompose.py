@@ -15,6 +15,7 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.ir.nodes import DotNumbers
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_types import Function
+from ascend_xla_backend.kernel.frontend.blocks import bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.rules import selection, shapes
 from ascend_xla_backend.program.dtypes import ceil_div
 
@@ -124,6 +125,18 @@ def _gather(
     return jnp.moveaxis(y, range(len(batch), y.ndim), numbers.offset_dims)
 
 
+def change_width(x: Array, *, dtype: np.dtype) -> Array:
+    """Bitcasts to another width. The narrower type has one more axis, from the lowest bits up."""
+    old, new = (bits_of(dtype_name(each)) for each in (x.dtype, dtype))
+    bits = lax.bitcast_convert_type(x, f"uint{old}").astype(np.uint32)
+    if old > new:
+        shifts = lax.broadcasted_iota(np.uint32, (*x.shape, old // new), x.ndim) * new
+        bits = (bits[..., None] >> shifts) & (2**new - 1)
+    else:
+        bits = reduce(lax.add, (bits[..., n] << (n * old) for n in range(new // old)))
+    return lax.bitcast_convert_type(bits.astype(f"uint{new}"), dtype)
+
+
 def multiply_and_sum(
     a: Array, b: Array, *, dimension_numbers: DotNumbers, dtype: np.dtype
 ) -> Array:
@@ -164,7 +177,6 @@ DECOMPOSITIONS: dict[str, Function] = {
     "argmin": selection.argmin,
     "cond": _choose,
     "conv_general_dilated": _convolve,
-    "gather": _gather,
     "pad": shapes.pad,
     "reduce_window_max": _pool(lax.max, -np.inf),
     "reduce_window_min": _pool(lax.min, np.inf),

@@ -14,8 +14,10 @@ from jax.typing import ArrayLike
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.frontend import indexed
 from ascend_xla_backend.graph.frontend.decompose import (
     DECOMPOSITIONS,
+    change_width,
     in_two_levels,
     multiply_and_sum,
 )
@@ -28,11 +30,14 @@ from ascend_xla_backend.graph.ir.nodes import (
     Graph,
     InputNode,
     Node,
+    ScatterNode,
+    without_views,
 )
+from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import Function, JaxprLike, Params, Shaped
 from ascend_xla_backend.jaxprs import Operation, interpret, split_scan
-from ascend_xla_backend.kernel.frontend.blocks import dtype_name
+from ascend_xla_backend.kernel.frontend.blocks import bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import has_rule
 
 MAX_UNROLLED = 64  # iterations of a scan that cannot be a loop in one kernel
@@ -130,7 +135,10 @@ class _Translator:
         if types and all(0 in x.shape for x in types):
             return [builder.constant(0, x.dtype, x.shape) for x in types]
         if name not in ("concatenate", "pad") and not all(x.size for x in operands):
-            raise AscendError("an empty operand is not supported here.", fix="Leave it out.")
+            if result := _of_nothing(builder, name, operands, types):
+                return [result]
+            if name not in (*_IDENTITIES, "scan", "cond"):
+                raise AscendError("an empty operand is not supported here.", fix="Leave it out.")
         if name in _IDENTITIES:
             return operands
         if name == "scan":
@@ -139,16 +147,24 @@ class _Translator:
             if params.get("preferred_element_type"):
                 params = {**params, "preferred_element_type": types[0].dtype}
             if name == "cond":  # its branches were traced for the original types
-                pairs = zip(operands, equation.invars, strict=True)
-                operands = [builder.convert(x, type_of(atom).dtype) for x, atom in pairs]
+                atoms = zip(operands, equation.invars, strict=True)
+                operands = [builder.convert(x, type_of(atom).dtype) for x, atom in atoms]
             return self._inline(builder, partial(DECOMPOSITIONS[name], **params), operands)
+        if function := _indexing(equation, operands, types):
+            return self._inline(builder, function, operands)
+        if name == "bitcast_convert_type":
+            return [self._bitcast(builder, equation, operands[0], types[0])]
+        if name == "sort":
+            sorts = (partial(_sorted, params["num_keys"], n) for n in range(len(types)))
+            pairs = zip(sorts, types, strict=True)
+            return [builder.along(f, operands, params["dimension"], aval) for f, aval in pairs]
         if name in _CUMULATIVE and operands[0].shape[params["axis"]] > MAX_CUMULATED:
             return self._inline(builder, partial(in_two_levels, name=name, **params), operands)
         if name == "top_k":
             [x] = operands
             axis = params.get("axis", -1)
             picks = (partial(_top, params["k"], number) for number in range(2))
-            return [builder.along(f, x, axis, aval) for f, aval in zip(picks, types, strict=True)]
+            return [builder.along(f, [x], axis, aval) for f, aval in zip(picks, types, strict=True)]
         if name in _ELEMENTWISE and has_rule(name):
             return [_elementwise(builder, equation, operands, types[0])]
         if name in _REDUCTIONS:
@@ -171,6 +187,15 @@ class _Translator:
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
         jaxpr = jax.make_jaxpr(function)(*types)
         return interpret(jaxpr, operands, apply, self.constant, builder.operation)
+
+    def _bitcast(self, builder: NodeBuilder, equation: JaxprEqn, x: Node, aval: Shaped) -> Node:
+        """Translates a bitcast, between the types that it was traced for."""
+        x = builder.convert(x, type_of(equation.invars[0]).dtype)
+        dtype = type_of(equation.outvars[0]).dtype
+        if bits_of(dtype_name(x.dtype)) == bits_of(dtype_name(dtype)):
+            return builder.convert(builder.bitcast(x, dtype), aval.dtype)
+        [y] = self._inline(builder, partial(change_width, dtype=dtype), [x])
+        return builder.convert(y, aval.dtype)
 
     def _reduce(self, builder: NodeBuilder, name: str, x: Node, axes: Sequence[int]) -> Node:
         """Translates a reduction. A long one to a few results is split, to use every core."""
@@ -243,8 +268,53 @@ def _widened(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype in NARROW else dtype
 
 
+def _of_nothing(
+    builder: NodeBuilder, name: str, operands: list[Node], types: list[Shaped]
+) -> Node | None:
+    """Returns the result of a primitive with an empty operand, if that needs no work."""
+    if name in (*indexed.SCATTERS, "dynamic_update_slice"):
+        return operands[0]
+    if reducer := "sum" if name == "dot_general" else _REDUCTIONS.get(name):
+        [aval] = types
+        return builder.constant(REDUCERS[reducer].identity(aval.dtype), aval.dtype, aval.shape)
+    return None
+
+
 def _top(k: int, result: int, x: Array, axis: int) -> Array:
     return jnp.moveaxis(lax.top_k(jnp.moveaxis(x, axis, -1), k)[result], -1, axis)
+
+
+def _sorted(keys: int, result: int, *arrays: Array, axis: int) -> Array:
+    return lax.sort(arrays, axis, num_keys=keys)[result]
+
+
+def _indexing(equation: JaxprEqn, operands: list[Node], types: list[Shaped]) -> Function | None:
+    """Returns the decomposition of a primitive that indexes by data, or None for any other."""
+    name = equation.primitive.name
+    params = equation.params
+    if name == "gather":
+        return partial(indexed.gather, shape=types[0].shape, params=params)
+    if name == "dynamic_slice" and _known_starts(operands, types[0].shape) is None:
+        return partial(indexed.dynamic_slice, shape=types[0].shape)
+    if name not in (*indexed.SCATTERS, "dynamic_update_slice"):
+        return None
+    in_place = isinstance(without_views(operands[0]), InputNode | ScatterNode)
+    if name == "dynamic_update_slice":
+        return partial(indexed.dynamic_update_slice, in_place=in_place)
+    if name == "scatter" and params["update_jaxpr"] is not None:
+        raise AscendError("`.at[].apply` is not supported.", fix="Gather, apply and set.")
+    return partial(indexed.scatter, name=name, in_place=in_place, params=params)
+
+
+def _known_starts(operands: list[Node], shape: Sequence[int]) -> list[int] | None:
+    """Returns a dynamic slice's starts, if they are constants."""
+    x, *starts = operands
+    known = []
+    for start, spare in zip(starts, np.subtract(x.shape, shape), strict=True):
+        if spare and not isinstance(start, ConstantNode):
+            return None
+        known.append(int(np.clip(start.value, 0, spare)) if isinstance(start, ConstantNode) else 0)
+    return known
 
 
 def _next_after(dtype: np.dtype, x: Array, y: Array) -> Array:
@@ -263,6 +333,10 @@ def _elementwise(
     if len(constants) == len(operands):
         with jax.ensure_compile_time_eval():
             return builder.constant(function(*constants), aval.dtype, aval.shape)
+    if name == "add" and constants == [0] and jnp.issubdtype(aval.dtype, jnp.integer):
+        [x] = (x for x in operands if not isinstance(x, ConstantNode))
+        if x.shape == aval.shape:
+            return x
     if name == "max" and constants == [-np.inf]:  # jnp.max's `initial`, which would hide a softmax
         [x] = (x for x in operands if not isinstance(x, ConstantNode))
         if x.shape == aval.shape:
@@ -296,21 +370,21 @@ def _rearrange(
             return builder.reshape(transposed(x, order) if order else x, shape)
         case "slice", [x]:
             return builder.slice(x, shape, params["start_indices"], params["strides"])
-        case "dynamic_slice", [x, *starts]:
-            values = [start.value for start in starts if isinstance(start, ConstantNode)]
-            if len(values) < len(starts):
-                raise AscendError(
-                    "its start must be a constant.", fix="To step along an axis, scan it."
-                )
-            known = np.clip(values, 0, np.subtract(x.shape, shape))
-            return builder.slice(x, shape, known.tolist(), None)
+        case "dynamic_slice", [x, *_]:
+            return builder.slice(x, shape, _known_starts(operands, shape) or [], None)
+        case indexed.pick_p.name, [x, *starts]:
+            return builder.gather(x, starts, **params)
+        case indexed.look_up_p.name, [table, position]:
+            return builder.look_up(table, position, **params)
+        case indexed.put_p.name, _:
+            return builder.scatter(operands, **params)
         case "concatenate", _:
             return builder.concatenate(operands, params["dimension"])
         case "rev", [x]:
             for axis in params["dimensions"]:
-                x = builder.along(jnp.flip, x, axis, aval)
+                x = builder.along(partial(jnp.flip), [x], axis, aval)
             return x
         case name, [x] if name in _CUMULATIVE:
             function = partial(getattr(lax, name), reverse=params["reverse"])
-            return builder.along(function, x, params["axis"], aval)
+            return builder.along(function, [x], params["axis"], aval)
     return None

@@ -1,8 +1,9 @@
 """Fuses a node with its producers, by pushing its index down the graph as far as what is stored."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from math import prod
 
@@ -13,8 +14,10 @@ from ascend_xla_backend.graph.ir import affine
 from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex, axes_of, ravel
 from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, conversion
 from ascend_xla_backend.graph.ir.nodes import (
+    Addressing,
     AlongNode,
     ArrangeNode,
+    BitcastNode,
     CarryNode,
     ConcatenateNode,
     ConstantNode,
@@ -23,16 +26,20 @@ from ascend_xla_backend.graph.ir.nodes import (
     ElementNode,
     Elementwise,
     FinalNode,
+    GatherNode,
     InputNode,
     IotaNode,
+    LookupNode,
     MapNode,
     Node,
     ReduceNode,
     ReshapeNode,
     Scan,
     ScanResultNode,
+    ScatterNode,
     SliceNode,
     StackedNode,
+    without_views,
 )
 from ascend_xla_backend.graph.ir.terms import (
     AlongTerm,
@@ -41,6 +48,7 @@ from ascend_xla_backend.graph.ir.terms import (
     ConstantTerm,
     DotTerm,
     LoadTerm,
+    LookupTerm,
     LoopNest,
     MapTerm,
     PositionTerm,
@@ -49,13 +57,19 @@ from ascend_xla_backend.graph.ir.terms import (
     Store,
     TensorAccess,
     Term,
+    Update,
     distinct,
     softmax_maximum,
+    topological_order,
     without_casts,
 )
+from ascend_xla_backend.kernel.frontend.blocks import dtype_name
+from ascend_xla_backend.kernel.frontend.refs import ATOMIC_ADD_TYPES
 from ascend_xla_backend.program.dtypes import ceil_div
 
 MAX_DEPTH = 100  # of nodes in one kernel, which bounds its code and Python's stack
+SMALL = 2**16  # elements that one core handles in about the time of a launch
+MAX_PUSHED = 6  # nodes that are computed only where a gather reads them
 # How many times over one kernel may compute a node, as at the shifts of a convolution.
 MAX_REPEATS: dict[type[Node], float] = {
     ReduceNode: 1.5,
@@ -66,8 +80,10 @@ MAX_REPEATS: dict[type[Node], float] = {
 }
 
 _DIVIDE = Elementwise("div", lax.div)
+_REMAINDER = Elementwise("rem", lax.rem)
 
 TermTable = dict[Hashable, Term]  # for hash-consing: it makes equal terms one object
+_Starts = Mapping[int, Term]  # data to add to the index of some dimensions
 _TermFields = tuple[tuple[Term, ...], tuple[LoopAxis, ...], tuple[LoopAxis, ...], np.dtype, Node]
 
 
@@ -89,6 +105,10 @@ class _Split(Exception):
 
 class _Irregular(Exception):
     """An index that a reshape has made of several axes meets something that needs just one."""
+
+
+class _Unaddressable(Exception):
+    """An index that depends on data meets something that has no address."""
 
 
 def nest_of(root: Node, stored: Collection[Node], table: TermTable) -> LoopNest:
@@ -122,10 +142,38 @@ class _Indexer:
         self._carries: dict[CarryNode, TensorAccess] = {}
 
     def nest(self, root: Node) -> LoopNest:
+        if isinstance(root, ScatterNode):
+            return self._scatter(root)
         index = self._new_index(root.dimensions, ())
         store = Store(_whole(root, index), self._compute(root, index))
         recurrence = self._recurrence(self._scan) if self._scan else None
         return LoopNest((store,), recurrence, axes_of(store.access.index))
+
+    def _scatter(self, node: ScatterNode) -> LoopNest:
+        x, *others = node.operands
+        target = self._storage(x)
+        if target is None:
+            raise MustMaterialise(without_views(x))
+        index = self._new_index(others[0].dimensions, ())
+        terms = [self._at(other, index) for other in others]
+        for other, term in zip(others, terms, strict=True):
+            inner = topological_order([term])
+            # Nothing may read the array while it changes, and a scan has a kernel of its own.
+            reads = any(isinstance(y, LoadTerm) and y.access.node is target for y in inner)
+            if reads or any(y.node.scan for y in inner):
+                raise MustMaterialise(other)
+        if self._scan:
+            raise MustMaterialise(others[0])
+        value, is_kept, *starts = terms
+        picked = dict(zip(node.addressing.picked, starts, strict=True))
+        access = _access(node, node, _followed(node.addressing, index), picked)
+        axes = axes_of(index)
+        can_be_atomic = node.reducer == "sum" and dtype_name(node.dtype) in ATOMIC_ADD_TYPES
+        update = Update(access, value, target, axes, is_kept, node.reducer, can_be_atomic)
+        if not (node.is_unique or can_be_atomic):  # one core makes an element's updates, in order
+            moving = dict(access.starts)
+            axes = axes_of(y for d, y in enumerate(access.index) if d not in moving)
+        return LoopNest((update,), None, axes)
 
     def _recurrence(self, scan: Scan) -> Recurrence:
         initial = []
@@ -139,17 +187,23 @@ class _Indexer:
             pending += [x for x in self._carries if x not in pending]
         return Recurrence(scan, self._time[0], tuple(initial), tuple(updates))
 
-    def _new_index(self, dimensions: Sequence[Dimension], taken: Sequence[LoopAxis]) -> MultiIndex:
-        """Returns an index over all of `dimensions`, by their first axes that are not in use."""
+    def _new_index(
+        self, dimensions: Sequence[Dimension], taken: Sequence[LoopAxis], is_whole: bool = False
+    ) -> MultiIndex:
+        """Returns an index over all of `dimensions`, by their first axes that are not in use.
+
+        Axes that are never tiled, which `is_whole` asks for, have negative ordinals.
+        """
         index: list[AffineIndex] = []
         for dimension in (x.root for x in dimensions):
             used = (*taken, *self._time, *axes_of(index))
             if dimension.size == 1:
                 index.append(AffineIndex())
             elif parts := self._splits.get(dimension):
-                index.append(ravel(self._new_index(parts, used), [x.size for x in parts]))
+                inner = self._new_index(parts, used, is_whole)
+                index.append(ravel(inner, [x.size for x in parts]))
             else:
-                axes = (LoopAxis(dimension, ordinal) for ordinal in count())
+                axes = (LoopAxis(dimension, n) for n in (count(-1, -1) if is_whole else count()))
                 index.append(AffineIndex.of(next(axis for axis in axes if axis not in used)))
         return tuple(index)
 
@@ -160,8 +214,10 @@ class _Indexer:
         """Returns the term for an operand: a load if it is stored, and otherwise fused in."""
         pairs = zip(index, node.shape, strict=True)
         index = tuple(position if size > 1 else AffineIndex() for position, size in pairs)
-        if self._is_stored(node):
-            return self._load(node, node, index)
+        if stored := self._storage(node):
+            return self._load(stored, node, index)
+        if isinstance(node, ScatterNode):
+            raise MustMaterialise(node)
         if (node, index) not in self._terms:
             self._computed[node] += min(node.size, prod(axis.size for axis in axes_of(index)))
             is_repeated = self._computed[node] > MAX_REPEATS.get(type(node), np.inf) * node.size
@@ -172,16 +228,18 @@ class _Indexer:
             self._depth -= 1
         return self._terms[node, index]
 
-    def _is_stored(self, node: Node) -> bool:
-        return isinstance(node, InputNode) or node in self._stored
+    def _storage(self, node: Node) -> Node | None:
+        """Returns the stored node of which this one is a view, if there is one."""
+        while not (isinstance(node, InputNode) or node in self._stored):
+            if not isinstance(node, ReshapeNode | BitcastNode):
+                return None
+            [node] = node.operands
+        return node
 
     def _load(self, node: Node, view: Node, index: MultiIndex) -> Term:
-        separated = affine.separate(index, view.shape)
-        if not separated:
-            raise _Irregular
-        index, shape = separated
-        access = TensorAccess(node, shape, index)
-        return self._intern(LoadTerm(*_fields(node, axes=axes_of(index)), access))
+        access = _access(node, view, index, {})
+        fields = _fields(node, axes=axes_of(access.index), dtype=view.dtype)
+        return self._intern(LoadTerm(*fields, access))
 
     def _compute(self, node: Node, index: MultiIndex) -> Term:
         match node:
@@ -210,6 +268,10 @@ class _Indexer:
                 return self._dot(node, index)
             case AlongNode():
                 return self._along(node, index)
+            case GatherNode():
+                return self._gather(node, index)
+            case LookupNode():
+                return self._look_up(node, index)
             case CarryNode():
                 return self._carry(node, index, self._time)
             case ElementNode():
@@ -227,8 +289,8 @@ class _Indexer:
 
     def _reshape(self, node: ReshapeNode, index: MultiIndex) -> Term:
         [x] = node.operands
-        if self._is_stored(x):
-            return self._load(x, node, index)
+        if stored := self._storage(x):
+            return self._load(stored, node, index)
         inner = [AffineIndex()] * len(x.shape)
         for old, new in affine.reshape_groups(x.shape, node.shape):
             flat = ravel([index[d] for d in new], [node.shape[d] for d in new])
@@ -312,7 +374,7 @@ class _Indexer:
         return dot(node.dtype)
 
     def _along(self, node: AlongNode, index: MultiIndex) -> Term:
-        [x] = node.operands
+        x = node.operands[0]
         position = index[node.axis]
         size = node.shape[node.axis]
         if len(position.strides) > 1:
@@ -320,12 +382,85 @@ class _Indexer:
         axis = position.plain_axis(size)
         if size > 1 and not axis:
             raise MustMaterialise(node)
-        source = axis if x.shape == node.shape else LoopAxis(x.dimensions[node.axis].root, -1)
-        if source is None or source.size == 1:
-            source = LoopAxis(Dimension(1))
-        value = self._at(x, _with(index, node.axis, AffineIndex.of(source)))
-        fields = _fields(node, [value], axes=[axis] if axis else [], bound=[source])
+        if x.shape != node.shape:
+            [position] = self._new_index([x.dimensions[node.axis]], axes_of(index), is_whole=True)
+        source, *others = axes_of([position]) or [LoopAxis(Dimension(1))]
+        if others:
+            raise MustMaterialise(without_views(x))
+        inner = _with(index, node.axis, AffineIndex.of(source))
+        values = [self._at(operand, inner) for operand in node.operands]
+        fields = _fields(node, values, axes=[axis] if axis else [], bound=[source])
         return self._intern(AlongTerm(*fields, node.function, axis))
+
+    def _look_up(self, node: LookupNode, index: MultiIndex) -> Term:
+        table, position = node.operands
+        searched = self._new_index(table.dimensions[-1:], axes_of(index), is_whole=True)
+        entries = self._at(table, (*(index[place] for place in node.places), *searched))
+        operands = [entries, self._at(position, index)]
+        return self._intern(LookupTerm(*_fields(node, operands, bound=axes_of(searched))))
+
+    def _gather(self, node: GatherNode, index: MultiIndex) -> Term:
+        x, *others = node.operands
+        pairs = zip(node.addressing.picked, others, strict=True)
+        starts = {d: self._at(start, index) for d, start in pairs}
+        try:
+            return self._at_address(node, x, _followed(node.addressing, index), starts, MAX_PUSHED)
+        except _Unaddressable:
+            raise MustMaterialise(without_views(x)) from None
+
+    def _at_address(
+        self, gather: Node, node: Node, index: MultiIndex, starts: _Starts, depth: int
+    ) -> Term:
+        """Returns the term for a node at an index that depends on data, as far as loads."""
+        starts = {d: start for d, start in starts.items() if node.shape[d] > 1}
+        if not starts or isinstance(node, ConstantNode):
+            return self._at(node, index)
+        if stored := self._storage(node):
+            pairs = zip(index, node.shape, strict=True)
+            index = tuple(position if size > 1 else AffineIndex() for position, size in pairs)
+            access = _access(stored, node, index, starts)
+            operands = [start for _, start in access.starts]
+            fields = _fields(gather, operands, axes=axes_of(access.index), dtype=node.dtype)
+            return self._intern(LoadTerm(*fields, access))
+        at = partial(self._at_address, gather, depth=depth - 1)
+        match node:
+            case MapNode() if depth > 0 and gather.size <= max(node.size, SMALL):
+                terms = [at(x, index, starts) if x.shape else at(x, (), {}) for x in node.operands]
+                return self._map(node, node.function, terms, node.dtype)
+            case ArrangeNode():
+                own = {d: starts[place] for d, place in enumerate(node.places) if place in starts}
+                return at(node.operands[0], tuple(index[place] for place in node.places), own)
+            case SliceNode() if all(node.steps[d][1] == 1 for d in starts):
+                moved = (x.moved(*step) for x, step in zip(index, node.steps, strict=True))
+                return at(node.operands[0], tuple(moved), starts)
+            case ReshapeNode():
+                return at(node.operands[0], *self._unravel_address(node, index, starts))
+        raise _Unaddressable
+
+    def _unravel_address(
+        self, node: ReshapeNode, index: MultiIndex, starts: _Starts
+    ) -> tuple[MultiIndex, _Starts]:
+        """Returns the index and the starts of the same elements in a reshape's operand."""
+        [x] = node.operands
+        inner = [AffineIndex()] * len(x.shape)
+        inner_starts = {}
+        for old, new in affine.reshape_groups(x.shape, node.shape):
+            flat = ravel([index[d] for d in new], [node.shape[d] for d in new])
+            parts = affine.unravel(flat, [x.shape[d] for d in old])
+            moving = [starts[d] for d in new if d in starts]
+            is_split = len(new) > 1 or (len(old) > 1 and flat != AffineIndex())
+            if not parts or (moving and is_split):
+                raise _Unaddressable
+            for d, part in zip(old, parts, strict=True):
+                inner[d] = part
+            for start in moving:
+                for d in old[:0:-1]:
+                    value = np.asarray(x.shape[d], start.dtype)
+                    size = self._intern(ConstantTerm(*_fields(node, dtype=start.dtype), value))
+                    inner_starts[d] = self._map(node, _REMAINDER, [start, size], start.dtype)
+                    start = self._map(node, _DIVIDE, [start, size], start.dtype)
+                inner_starts[old[0]] = start
+        return tuple(inner), inner_starts
 
     def _carry(self, node: CarryNode, index: MultiIndex, time: tuple[LoopAxis, ...]) -> Term:
         """Reads a carry. `time` is empty after the loop, where the carry no longer varies."""
@@ -379,6 +514,29 @@ def _fields(
 
 def _with(index: MultiIndex, dimension: int, position: AffineIndex) -> MultiIndex:
     return (*index[:dimension], position, *index[dimension + 1 :])
+
+
+def _followed(addressing: Addressing, index: MultiIndex) -> MultiIndex:
+    """Returns the index into an array, before its starts are added, of an index into its slices."""
+    return tuple(AffineIndex() if d is None else index[d] for d in addressing.followed)
+
+
+def _access(node: Node, view: Node, index: MultiIndex, starts: _Starts) -> TensorAccess:
+    """Returns the access to a stored node for an index into a view of it."""
+    positions: list[AffineIndex] = []
+    shape: list[int] = []
+    moved = []
+    for d, (position, size) in enumerate(zip(index, view.shape, strict=True)):
+        separated = affine.separate((position,), (size,))
+        if not separated or (d in starts and len(position.strides) > 1):
+            raise _Irregular
+        if d in starts:
+            moved.append((len(shape), starts[d]))
+        positions += separated[0]
+        shape += separated[1]
+    bitcast = None if view.dtype == node.dtype else view.dtype
+    index = tuple(positions) or (AffineIndex(),)
+    return TensorAccess(node, tuple(shape) or (1,), index, tuple(moved), bitcast)
 
 
 def _whole(node: Node, index: MultiIndex) -> TensorAccess:

@@ -9,14 +9,23 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from ascend_xla_backend.graph.fusion.indexing import MustMaterialise, TermTable, nest_of
+from ascend_xla_backend.graph.fusion.indexing import SMALL, MustMaterialise, TermTable, nest_of
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
-from ascend_xla_backend.graph.ir.nodes import InputNode, Node, ReshapeNode, Scan, ScanResultNode
+from ascend_xla_backend.graph.ir.nodes import (
+    GatherNode,
+    InputNode,
+    Node,
+    Scan,
+    ScanResultNode,
+    without_views,
+)
 from ascend_xla_backend.graph.ir.terms import (
+    AlongTerm,
     CarryTerm,
     ChooseTerm,
     DotTerm,
     LoadTerm,
+    LookupTerm,
     LoopNest,
     MapTerm,
     ReduceTerm,
@@ -26,12 +35,7 @@ from ascend_xla_backend.graph.ir.terms import (
 
 MAX_PANEL = 512  # the most of a matmul's other axes that one step takes to avoid repeating work
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle
-SMALL = 2**16  # elements that one core handles in about the time of a launch
-
-
-def without_reshapes(node: Node) -> Node:
-    """Returns what must be stored for a node, since a stored array takes any shape for free."""
-    return node.operands[0] if isinstance(node, ReshapeNode) else node
+MAX_ROWS = 16  # that one block loads by their addresses, since each has code of its own
 
 
 def partition(outputs: Sequence[Node], kept: Collection[Node]) -> list[LoopNest]:
@@ -40,13 +44,13 @@ def partition(outputs: Sequence[Node], kept: Collection[Node]) -> list[LoopNest]
     It raises MustMaterialise for a node inside a scan, or one of its results, that no kernel can
     store. The caller can then unroll that scan.
     """
-    roots = [x for x in map(without_reshapes, outputs) if not isinstance(x, InputNode) and x.size]
+    roots = [x for x in map(without_views, outputs) if not isinstance(x, InputNode) and x.size]
     stored = set(kept)
     while True:
         try:
             nests = _fuse_siblings(_levels(roots, stored))
             _forbid_repeats(nests, stored)
-            return nests
+            return _readers_first(nests, stored)
         except MustMaterialise as request:
             if request.node.scan or request.node in stored:
                 raise
@@ -62,9 +66,8 @@ def _levels(roots: Iterable[Node], stored: Collection[Node]) -> list[list[LoopNe
     while pending:
         if (root := pending[-1]) not in nests:
             nests[root] = _with_parallel_axes(nest_of(root, stored, table), stored)
-        sources = [
-            x.node for x in nests[root].terms_of(LoadTerm) if not isinstance(x.node, InputNode)
-        ]
+            _limit_rows(nests[root], stored)
+        sources = [x for x in nests[root].sources if not isinstance(x, InputNode)]
         if missing := [x for x in sources if x not in depths]:
             pending += missing
         else:
@@ -107,6 +110,26 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
                 raise MustMaterialise(node)
         parallel -= lost
     return replace(nest, parallel=tuple(axis for axis in nest.parallel if axis in parallel))
+
+
+def _limit_rows(nest: LoopNest, stored: Collection[Node]) -> None:
+    """Materialises a gather if its user needs many of its rows in one block."""
+    for user in nest.terms:
+        if isinstance(user, DotTerm):
+            left, right = (set(x.axes) for x in user.operands)
+            together = (left ^ right) | set(user.bound)
+        elif isinstance(user, AlongTerm | LookupTerm):
+            together = set(user.bound)
+        elif nest.recurrence:
+            together = set(user.axes) - {*nest.parallel, nest.recurrence.time}
+        else:
+            continue
+        for load in topological_order([user]):
+            if not isinstance(load, LoadTerm) or not load.operands:
+                continue
+            rows = together.intersection(load.access.rows)
+            if _volume(rows) > MAX_ROWS and load.node not in stored:
+                raise MustMaterialise(load.node)
 
 
 def _spread_totals(nest: LoopNest, stored: Collection[Node]) -> None:
@@ -193,6 +216,8 @@ def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     stores = first.stores + second.stores
     loop = first.recurrence
     other = second.recurrence
+    if first.updates or second.updates:
+        return None
     if loop and other and (loop.scan, loop.time) == (other.scan, other.time):
         initial = tuple(dict.fromkeys(loop.initial + other.initial))
         updates = tuple(dict.fromkeys(loop.updates + other.updates))
@@ -205,6 +230,28 @@ def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
         return None
     least = min(MIN_SHARES, _volume(first.parallel), _volume(second.parallel))
     return both if _volume(parallel) >= least or _is_small(both) else None
+
+
+def _readers_first(nests: list[LoopNest], stored: Collection[Node]) -> list[LoopNest]:
+    """Delays each update until the array's old value has been read, which saves a copy of it."""
+    ordered: list[LoopNest] = []
+    pending = list(nests)
+
+    def readers(nest: LoopNest) -> list[LoadTerm]:
+        targets = {update.target for update in nest.updates}
+        others = (x for x in pending if x is not nest) if targets else ()
+        return [x for other in others for x in other.terms_of(LoadTerm) if x.access.node in targets]
+
+    while pending:
+        missing = {store.access.node for nest in pending for store in nest.stores}
+        ready = [nest for nest in pending if missing.isdisjoint(nest.sources)]
+        chosen = next((nest for nest in ready if not readers(nest)), ready[0])
+        for load in readers(chosen):  # which is fused into a user of the new value
+            if isinstance(load.node, GatherNode) and not (load.node in stored or load.node.scan):
+                raise MustMaterialise(load.node)
+        ordered.append(chosen)
+        pending = [nest for nest in pending if nest is not chosen]
+    return ordered
 
 
 def _forbid_repeats(nests: list[LoopNest], stored: Collection[Node]) -> None:

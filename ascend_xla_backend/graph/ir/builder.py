@@ -6,25 +6,31 @@ from math import prod
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from ascend_xla_backend.graph.ir.affine import reshape_groups
 from ascend_xla_backend.graph.ir.nodes import (
+    Addressing,
     AlongNode,
     ArrangeNode,
     AxisFunction,
+    BitcastNode,
     ConcatenateNode,
     ConstantNode,
     Dimension,
     DotNode,
     DotNumbers,
     Elementwise,
+    GatherNode,
     IotaNode,
+    LookupNode,
     MapNode,
     Node,
     ReduceNode,
     ReshapeNode,
     Scan,
+    ScatterNode,
     SliceNode,
 )
 from ascend_xla_backend.jax_types import Shaped
@@ -89,6 +95,19 @@ class NodeBuilder:
             return self.constant(x.value, dtype, x.shape)
         return self.map(conversion(dtype), [x], dtype)
 
+    def bitcast(self, x: Node, dtype: np.dtype) -> Node:
+        source = x.dtype
+        if source == dtype:
+            return x
+        if isinstance(x, ConstantNode):
+            return self.constant(x.value.view(dtype), dtype, x.shape)
+        if isinstance(x, BitcastNode):
+            return self.bitcast(x.operands[0], dtype)
+        function = Elementwise(
+            "bitcast", lambda x: lax.bitcast_convert_type(x.astype(source), dtype)
+        )
+        return BitcastNode(*self.fields([x], x.dimensions, dtype), function)
+
     def arrange(self, x: Node, shape: Sequence[int], places: Sequence[int]) -> Node:
         if isinstance(x, ConstantNode):
             return self.constant(x.value, x.dtype, shape)
@@ -144,10 +163,42 @@ class NodeBuilder:
             dimensions += (each for axis, each in enumerate(x.dimensions) if axis not in paired)
         return DotNode(*self.fields([a, b], dimensions, dtype), numbers)
 
-    def along(self, function: AxisFunction, x: Node, axis: int, result: Shaped) -> Node:
-        dimensions = _dimensions_like(x, result.shape)
-        dtype = x.dtype if result.dtype in NARROW else result.dtype
-        return AlongNode(*self.fields([x], dimensions, dtype), function, axis % len(dimensions))
+    def along(
+        self, function: AxisFunction, operands: Sequence[Node], axis: int, result: Shaped
+    ) -> Node:
+        _line_up(operands)
+        dimensions = _dimensions_like(operands[0], result.shape)
+        fields = self.fields(operands, dimensions, result.dtype)
+        return AlongNode(*fields, function, axis % len(dimensions))
+
+    def gather(self, x: Node, starts: Sequence[Node], addressing: Addressing) -> Node:
+        _line_up(starts)
+        dimensions = starts[0].dimensions
+        for theirs, place in zip(x.dimensions, addressing.followed, strict=True):
+            if place is not None:
+                theirs.join(dimensions[place])
+        return GatherNode(*self.fields([x, *starts], dimensions, x.dtype), addressing)
+
+    def look_up(self, table: Node, position: Node, places: Sequence[int]) -> Node:
+        for theirs, place in zip(table.dimensions, places, strict=False):
+            theirs.join(position.dimensions[place])
+        fields = self.fields([table, position], position.dimensions, table.dtype)
+        return LookupNode(*fields, tuple(places))
+
+    def scatter(
+        self, operands: Sequence[Node], addressing: Addressing, reducer: str | None, is_unique: bool
+    ) -> Node:
+        x, *others = operands
+        _line_up(others)
+        fields = self.fields(operands, x.dimensions, x.dtype)
+        return ScatterNode(*fields, addressing, reducer, is_unique)
+
+
+def _line_up(nodes: Sequence[Node]) -> None:
+    """Joins the dimensions of nodes of one shape."""
+    for x in nodes[1:]:
+        for own, theirs in zip(nodes[0].dimensions, x.dimensions, strict=True):
+            own.join(theirs)
 
 
 def _dimensions_like(x: Node, shape: Sequence[int]) -> list[Dimension]:

@@ -27,7 +27,15 @@ class Elementwise:
 class AxisFunction(Protocol):
     """A function that needs the whole of one axis at once, as a cumulative sum does."""
 
-    def __call__(self, x: Array, /, *, axis: int) -> Array: ...
+    def __call__(self, *arrays: Array, axis: int) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Addressing:
+    """Where slices lie in an array. Along each dimension, that is a start plus a position."""
+
+    picked: tuple[int, ...]  # the dimensions whose starts depend on data. The others start at 0
+    followed: tuple[int | None, ...]  # for each, the slices' dimension that gives the position
 
 
 @dataclass(eq=False)
@@ -124,6 +132,10 @@ class ReshapeNode(Node):
     """The operand's elements, in order, in another shape."""
 
 
+class BitcastNode(MapNode):
+    """The operand's bits as another type of the same width."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class SliceNode(Node):
     """A strided slice with constant bounds."""
@@ -168,6 +180,32 @@ class AlongNode(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class GatherNode(Node):
+    """Slices of the first operand. The others are their starts, and have this node's shape."""
+
+    addressing: Addressing
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LookupNode(Node):
+    """Elements of the first operand, at the positions along its last axis that the second gives."""
+
+    places: tuple[int, ...]  # where each of the table's other dimensions goes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScatterNode(Node):
+    """The first operand, with slices changed in place.
+
+    The others have one shape: the updates, whether each is kept, and their starts.
+    """
+
+    addressing: Addressing
+    reducer: str | None  # a key of REDUCERS, or None to overwrite
+    is_unique: bool  # whether no element is updated twice
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class CarryNode(Node):
     """One of a scan's carries, as an iteration begins."""
 
@@ -191,6 +229,13 @@ class StackedNode(ScanResultNode):
 
 class FinalNode(ScanResultNode):
     """The operand, which is a carry, after the last iteration."""
+
+
+def without_views(node: Node) -> Node:
+    """Returns what must be stored for a node: an array takes any shape and type for free."""
+    while isinstance(node, ReshapeNode | BitcastNode):
+        [node] = node.operands
+    return node
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,28 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex
+from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex, axes_of
 from ascend_xla_backend.graph.ir.nodes import AxisFunction, Elementwise, Node, Scan
 
 
 @dataclass(frozen=True)
 class TensorAccess:
-    """Elements of a stored node, which is viewed in `shape`."""
+    """Elements of a stored node, which is viewed in `shape`, and as the type `bitcast` if any."""
 
     node: Node
     shape: tuple[int, ...]
     index: MultiIndex
+    starts: tuple[tuple[int, "Term"], ...] = ()  # a dimension, and data to add to its index
+    bitcast: np.dtype | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.node.dtype if self.bitcast is None else self.bitcast
+
+    @property
+    def rows(self) -> tuple[LoopAxis, ...]:
+        """The axes along which its address depends on data, so that each point is a transfer."""
+        return distinct(*(start.axes for _, start in self.starts))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +60,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoadTerm(Term):
-    """Elements of an input, or of an earlier kernel's result."""
+    """Elements of an input, or of an earlier kernel's result. Its operands are their starts."""
 
     access: TensorAccess
 
@@ -117,6 +128,10 @@ class AlongTerm(Term):
     is_costly = True
 
 
+class LookupTerm(Term):
+    """Elements of its first operand, at the second's positions in the whole of its bound axes."""
+
+
 _Kind = TypeVar("_Kind", bound=Term)
 
 
@@ -126,6 +141,39 @@ class Store:
 
     access: TensorAccess
     value: Term
+
+    @property
+    def axes(self) -> tuple[LoopAxis, ...]:
+        return axes_of(self.access.index)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True)
+class Update(Store):
+    """A store to some elements of the array that held `target`, wherever `is_kept` is true."""
+
+    target: Node
+    over: tuple[LoopAxis, ...]  # the axes of the updates
+    is_kept: Term
+    reducer: str | None  # a key of REDUCERS, or None to overwrite
+    is_atomic: bool  # whether several cores may add to one element
+
+    @property
+    def axes(self) -> tuple[LoopAxis, ...]:
+        return self.over
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.value, self.is_kept, *(start for _, start in self.access.starts)
+
+    @property
+    def rows(self) -> tuple[LoopAxis, ...]:
+        """The axes along which each point is a transfer."""
+        window = set(axes_of(self.access.index)) - {*self.access.rows, *self.is_kept.axes}
+        return tuple(axis for axis in self.over if axis not in window)
 
 
 @dataclass(frozen=True)
@@ -154,7 +202,23 @@ class LoopNest:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return topological_order(store.value for store in self.all_stores)
+        return topological_order(term for store in self.all_stores for term in store.terms)
+
+    @property
+    def updates(self) -> list[Update]:
+        return [store for store in self.stores if isinstance(store, Update)]
+
+    @cached_property
+    def sources(self) -> list[Node]:
+        """The stored nodes that it reads, or changes in place."""
+        loaded = (term.access.node for term in self.terms_of(LoadTerm))
+        return list(dict.fromkeys([*loaded, *(update.target for update in self.updates)]))
+
+    @cached_property
+    def rows(self) -> list[tuple[LoopAxis, ...]]:
+        """For each access by address, the axes along which each point is a transfer."""
+        loads = (term.access.rows for term in self.terms_of(LoadTerm) if term.operands)
+        return [*loads, *(update.rows for update in self.updates)]
 
     def terms_of(self, kind: type[_Kind]) -> list[_Kind]:
         return [term for term in self.terms if isinstance(term, kind)]

@@ -20,10 +20,12 @@ from ascend_xla_backend.graph.ir.terms import (
     DotTerm,
     FoldTerm,
     LoadTerm,
+    LookupTerm,
     MapTerm,
     ReduceTerm,
     TensorAccess,
     Term,
+    Update,
 )
 from ascend_xla_backend.graph.tiling.loops import Loops
 
@@ -31,6 +33,8 @@ MAX_INSTRUCTIONS = 500  # roughly, beyond which compiling is slow
 
 _LANES = 64  # float32 elements in one repeat of the vector unit
 _REDUCED_ROWS = 32  # that the kernel compiler holds at once, when it reduces along rows
+_TABLE_PIECE = 8192  # entries that one instruction looks up in
+MAX_ROWS = 8  # that a block moves by their addresses, beyond which compiling is slow
 _CARRY_COPIES = 4  # the carry itself, and what an iteration makes of it
 # The instructions that the kernel compiler expands a function into, where that is more than one.
 _EXPANSIONS = {
@@ -97,8 +101,8 @@ class _Estimator:
         vector: PerTiling = 0.0
         if loops.on_vector_cores:
             for store in loops.nest.stores:
-                times = self._repeats(axes_of(store.access.index))
-                on_vector.append((self._transfer(store.access), times))
+                rows = store.rows if isinstance(store, Update) else ()
+                on_vector.append((self._transfer(store.access, rows), self._repeats(store.axes)))
             vector = costs.tiling_iteration_cycles
             for work, times in on_vector:
                 vector = vector + work.cycles * times
@@ -110,6 +114,8 @@ class _Estimator:
 
         copies = self._code_copies()
         code = copies * sum(work.instructions for work, _ in on_vector) / MAX_INSTRUCTIONS
+        for rows in loops.nest.rows:
+            overlapped = overlapped * np.maximum(1, self._elements(rows) / MAX_ROWS) ** 2
         return overlapped * np.maximum(1, code) * copies**0.1
 
     def _trip_count(self, axis: LoopAxis) -> PerTiling:
@@ -177,22 +183,24 @@ class _Estimator:
             columns = np.where(columns == 1, size, columns)
         return _Tiles(number, rows, columns)
 
-    def _transfer(self, access: TensorAccess) -> _Work:
+    def _transfer(self, access: TensorAccess, rows: Sequence[LoopAxis] = ()) -> _Work:
+        """Costs a load or a store, which is repeated for each point of `rows`."""
         costs = self.chip.estimates
-        axes = axes_of(access.index)
+        axes = [axis for axis in axes_of(access.index) if axis not in rows]
         tiles = self._tiles(axes)
         inner = [x for x, size in zip(access.index, access.shape, strict=True) if size > 1][-1:]
-        is_contiguous = any(stride == 1 for x in inner for _, stride in x.strides)
+        is_contiguous = any(stride == 1 for x in inner for y, stride in x.strides if y in axes)
         run = self.sizes[axes[-1]] if is_contiguous else 1.0
         run_bytes = np.maximum(run * access.node.dtype.itemsize, costs.tiling_short_row_bytes)
         moved = tiles.number * tiles.rows * tiles.columns / run * run_bytes
         instructions = np.where(run > 1, tiles.instructions, 2 * tiles.number * tiles.rows)
         start_up = instructions * costs.tiling_transfer_cycles
-        return _Work(start_up + moved / costs.tiling_vector_load_rate, instructions)
+        cycles = start_up + moved / costs.tiling_vector_load_rate
+        return _Work(cycles * self._elements(rows), instructions * self._elements(rows))
 
     def _on_vector_core(self, term: Term) -> _Work:
         if isinstance(term, LoadTerm):
-            return self._transfer(term.access)
+            return self._transfer(term.access, term.access.rows)
         if isinstance(term, DotTerm):  # its result comes through the workspace
             axes = self.loops.ordered(term.axes)
             shape = tuple(axis.size for axis in axes)
@@ -201,9 +209,12 @@ class _Estimator:
             expansion = _EXPANSIONS.get(term.function.name, 1)
         elif isinstance(term, AlongTerm):
             expansion = 3 * term.bound[0].size.bit_length()
+        elif isinstance(term, LookupTerm):
+            expansion = 8 * (1 + prod(axis.size for axis in term.bound) // _TABLE_PIECE)
         else:
             expansion = 3
-        tiles = self._tiles(self.loops.ordered(term.axes + term.bound))
+        bound = () if isinstance(term, LookupTerm) else term.bound
+        tiles = self._tiles(self.loops.ordered(term.axes + bound))
         instructions = tiles.instructions * expansion
         repeats = tiles.number * tiles.rows * (np.ceil(tiles.columns / _LANES) + 0.5)
         start_up = instructions * self.chip.estimates.tiling_start_up_cycles

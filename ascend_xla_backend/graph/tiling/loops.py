@@ -14,6 +14,7 @@ from ascend_xla_backend.graph.ir.terms import (
     DotTerm,
     FoldTerm,
     LoadTerm,
+    LookupTerm,
     LoopNest,
     ReduceTerm,
     Term,
@@ -52,6 +53,7 @@ class Loops:
         axes = distinct(
             *(axes_of(x.index) for x in accesses), *(x.axes + x.bound for x in nest.terms)
         )
+        axes = distinct(axes, *(update.axes for update in nest.updates))
         axes = distinct(axes, [nest.recurrence.time] if nest.recurrence else [])
         return tuple(sorted(axes, key=lambda x: (last[x], x not in nest.parallel, second[x])))
 
@@ -62,7 +64,8 @@ class Loops:
         if nest.recurrence:
             return tuple(axis for axis in self.axes if axis in nest.parallel)
         whole = {a for x in nest.terms_of(AlongTerm) for a in (*x.bound, x.result_axis)}
-        looped = {axis for store in nest.stores for axis in axes_of(store.access.index)}
+        whole.update(axis for term in nest.terms_of(LookupTerm) for axis in term.bound)
+        looped = {axis for store in nest.stores for axis in store.axes}
         for term in nest.terms:  # the compiler cuts up the depth of a matmul of stored arrays
             looped.update(self.ordered(term.bound)[: -1 if _is_direct(term) else None])
         return tuple(axis for axis in self.axes if axis in looped - whole)
@@ -72,7 +75,11 @@ class Loops:
         """The parallel axes along which all steps run the same code on contiguous blocks."""
         indices = (x for load in self.nest.terms_of(LoadTerm) for x in load.access.index)
         strided = {axis for x in indices for axis, stride in x.strides if stride > 1}
-        return {axis for axis in self.nest.parallel if not self.edges(axis)} - strided
+        # Nothing would stop a block that is found by its address from passing the array's end.
+        addressed = {axis for update in self.nest.updates for axis in update.axes}
+        for access in (load.access for load in self.nest.terms_of(LoadTerm)):
+            addressed.update(access.rows, axes_of(access.index[d] for d, _ in access.starts))
+        return {axis for axis in self.nest.parallel if not self.edges(axis)} - strided - addressed
 
     @cached_property
     def online_sums(self) -> dict[FoldTerm, ReduceTerm]:
@@ -101,7 +108,7 @@ class Loops:
         nest = self.nest
         values = [store.value for store in nest.all_stores]
         values = [x.operands[0] if x.is_map("convert") and x.dtype in NARROW else x for x in values]
-        if not nest.recurrence and all(map(_is_direct, values)):
+        if not (nest.recurrence or nest.rows) and all(map(_is_direct, values)):
             return []
         used = {x for term in nest.terms if not isinstance(term, DotTerm) for x in term.operands}
         return [x for x in nest.terms if not isinstance(x, LoadTerm) or x in used or x in values]

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.graph.ir.terms import LoadTerm
 from ascend_xla_backend.graph.plan import FusedKernel
 from ascend_xla_backend.operators.accuracy import measure, programs_of, require_safe
 from ascend_xla_backend.operators.gate import GateError
@@ -66,7 +65,7 @@ def run(job: Job, folder: Path) -> str:
 
 def time_choices(kernel: FusedKernel, most: int, journal: Journal) -> list[Trial]:
     """Times a kernel's tilings, fastest first. Each launch's time is independent of the others."""
-    nodes = list(dict.fromkeys(x.node for x in kernel.loops.nest.terms_of(LoadTerm)))
+    nodes = kernel.loops.nest.sources
 
     def launch(*arrays: jax.Array, choice: tuple[int, ...]) -> list[jax.Array]:
         return list(kernel.run(dict(zip(nodes, arrays, strict=True)), choice).values())
