@@ -10,10 +10,29 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 # native/kernels.h numbers them in this order.
-Format = Literal["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4"]
+Format = Literal["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4", "w8a8"]
 PANEL = 16  # rows that the cpu backend interleaves
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InputQuantisation:
+    """How a W8A8 matrix quantises its inputs. By default, symmetrically and token by token.
+
+    Each array has a column for every block of inputs, and a stack's has a leading expert axis.
+
+    Attributes:
+        scale: A static scale, with a copy for each rank's slice of the matrix.
+        zero_point: The static zero point, in int32, if it is asymmetric.
+        row_sums: The sum of each row's integers, which a zero point multiplies. With no static
+            scale, its presence means that each token has its own zero point.
+    """
+
+    scale: Any = None
+    zero_point: Any = None
+    row_sums: Any = None
 
 
 @jax.tree_util.register_dataclass
@@ -26,7 +45,9 @@ class Weight:
     Attributes:
         data: Bytes, if it is quantised. Two 4-bit values share one, the first in its low half.
         scales: One for each `block` [out, in] of a quantised matrix. mxfp4's are exponents.
+            w8a8's block is as much of a row as one rank holds.
         in_panels: Whether `interleave` has reordered it for the cpu backend. Its shapes stay.
+        inputs: How w8a8 quantises what it multiplies. No other format does so.
     """
 
     data: Any
@@ -35,6 +56,7 @@ class Weight:
     axes: tuple[str | None, ...] = field(default=(), metadata={"static": True})
     block: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
     in_panels: bool = field(default=False, metadata={"static": True})
+    inputs: InputQuantisation = InputQuantisation()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,31 +94,43 @@ class Weight:
         """The elements of `data` in 32 bits."""
         return 4 // self.data.dtype.itemsize
 
+    def out_of_panels(self) -> "Weight":
+        """Returns it in the published order."""
+        if not self.in_panels:
+            return self
+        scales = self.scales
+        if scales is not None and self.block[0] == 1:
+            scales = _from_panels(scales, 1)
+        data = _from_panels(self.data, self._word)
+        return replace(self, data=data, scales=scales, in_panels=False)
+
     @jax.jit
     def dequantised(self) -> Array:
         """Returns its exact values in the published order: float32 if it is quantised."""
-        data, scales = self.data, self.scales
-        if self.in_panels:
-            data = _from_panels(data, self._word)
-        if scales is None:
-            return from_storage(data)
-        if self.in_panels and self.block[0] == 1:
-            scales = _from_panels(scales, 1)
-        scales = from_storage(scales)
-        if self.format == "mxfp4":
-            scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
-        spread = scales.astype(jnp.float32).repeat(self.block[0], -2).repeat(self.block[1], -1)
-        return _decode(data, self.format) * spread[..., : self.shape[-2], : self.shape[-1]]
+        ordered = self.out_of_panels()
+        if ordered.scales is None:
+            return from_storage(ordered.data)
+        scales = decode_scales(ordered.scales, self.format)
+        spread = scales.repeat(self.block[0], -2).repeat(self.block[1], -1)
+        values = _decode(ordered.data, self.format)
+        return values * spread[..., : self.shape[-2], : self.shape[-1]]
 
 
 def values_in_element(format: Format) -> int:
     return 2 if format in ("mxfp4", "int4") else 1
 
 
+def decode_scales(scales: Array, format: Format) -> Array:
+    """Returns the values of stored scales, in float32."""
+    if format == "mxfp4":
+        return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
+    return from_storage(scales).astype(jnp.float32)
+
+
 def _decode(data: Array, format: Format) -> Array:
     if format == "fp8":
         return lax.bitcast_convert_type(data, jnp.float8_e4m3fn).astype(jnp.float32)
-    if format == "int8":
+    if format in ("int8", "w8a8"):
         return lax.bitcast_convert_type(data, jnp.int8).astype(jnp.float32)
     nibbles = jnp.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
     if format == "int4":

@@ -1,24 +1,22 @@
 """Dense products on any backend."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jax import Array, lax
+from jax import Array
 
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense import cpu, pallas, xla
-from ling_jax.kernels.dense.schedule import MatmulSchedule, tuning_key
+from ling_jax.kernels.dense.operands import as_operand
+from ling_jax.kernels.dense.schedule import MatmulSchedule, choose_schedule
 from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.library import suits_panels
 from ling_jax.kernels.pallas import run_on
-from ling_jax.kernels.tuned import tuned_schedule
-from ling_jax.kernels.weight import PANEL, Weight, from_storage
+from ling_jax.kernels.weight import Weight, from_storage
 
-MAX_DEQUANTISED_ROWS = 1024
 MAX_NATIVE_HEAD_TOKENS = 32  # beyond which XLA's matmul repays its copy of a plain matrix
 
 
@@ -30,7 +28,7 @@ def project(
     backend: Backend,
     schedule: MatmulSchedule | None = None,
 ) -> Array:
-    """Maps [tokens, in] to float32 [tokens, out], with operands of `dtype`."""
+    """Maps [tokens, in] to float32 [tokens, out], with operands of `dtype`, or int8 for W8A8."""
     return _PROJECT.on(backend, schedule)(x, weight, dtype)
 
 
@@ -74,47 +72,18 @@ def wants_panels(weight: Weight, local_shape: Sequence[int], backend: Backend) -
     return reads_panels(backend) and suits_panels(local_shape, weight.format, weight.block)
 
 
-def _project_with_xla(x: Array, weight: Weight, dtype: jnp.dtype) -> Array:
-    return _dequantising(weight, dtype, lambda matrix: xla.project(x, from_storage(matrix), dtype))
-
-
 def _project_natively(x: Array, weight: Weight, dtype: jnp.dtype) -> Array:
     if weight.in_panels:
         return cpu.project(x, [weight], dtype)[0]
-    return _project_with_xla(x, weight, dtype)
+    return xla.project_weight(x, weight, dtype)
 
 
 def _project_with_pallas(
     x: Array, weight: Weight, dtype: jnp.dtype, *, backend: Backend, schedule: MatmulSchedule | None
 ) -> Array:
-    def multiply(matrix: Array) -> Array:
-        key = tuning_key(len(x), matrix, jnp.dtype(dtype))
-        chosen = schedule or tuned_schedule(MatmulSchedule, *key, backend) or MatmulSchedule()
-        return run_on(backend, partial(pallas.project, schedule=chosen), x.astype(dtype), matrix)
-
-    return _dequantising(weight, dtype, multiply)
-
-
-def _dequantising(weight: Weight, dtype: jnp.dtype, multiply: Callable[[Array], Array]) -> Array:
-    """Calls `multiply` on a plain matrix, or on a packed one a dequantised tile at a time.
-
-    The tiles are a loop, or XLA would dequantise every layer's matrices at the start of a step.
-    """
-    if weight.is_plain:
-        return multiply(weight.data)
-
-    def multiply_rows(first: Array | int, count: int) -> Array:
-        return multiply(weight.rows(first, count).dequantised().astype(dtype))
-
-    outputs = weight.shape[0]
-    unit = math.lcm(PANEL, weight.block[0])
-    size = max(unit, min(MAX_DEQUANTISED_ROWS, outputs // 2) // unit * unit)
-    whole, rest = divmod(outputs, size)
-    parts = [multiply_rows(whole * size, rest)] if rest else []
-    if whole:
-        tiles = lax.map(lambda tile: multiply_rows(tile * size, size), jnp.arange(whole))
-        parts.insert(0, rearrange(tiles, "tile t out -> t (tile out)"))
-    return jnp.concatenate(parts, axis=1)
+    schedule = schedule or choose_schedule(len(x), weight, jnp.dtype(dtype), backend)
+    kernel = partial(pallas.project, schedule=schedule, backend=backend)
+    return run_on(backend, kernel, as_operand(x, weight, dtype), weight)
 
 
 def _project_exactly_with_xla(x: Array, matrix: Array) -> Array:
@@ -143,7 +112,7 @@ def _project_heads_natively(
 
 
 _PROJECT = Implementations(
-    xla=_project_with_xla, cpu=_project_natively, pallas=_project_with_pallas
+    xla=xla.project_weight, cpu=_project_natively, pallas=_project_with_pallas
 )
 _PROJECT_EXACTLY = Implementations(
     xla=_project_exactly_with_xla, cpu=_project_exactly_natively, pallas=None

@@ -1,10 +1,18 @@
 """Dense products in plain JAX."""
 
+import math
 from functools import partial
 
 import jax.numpy as jnp
+from einops import rearrange
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from ling_jax.kernels.dense.operands import quantise_blocks
+from ling_jax.kernels.dispatch import differentiated_as
+from ling_jax.kernels.weight import PANEL, Weight, from_storage
+
+MAX_DEQUANTISED_ROWS = 1024
 
 
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
@@ -23,6 +31,53 @@ def contract(equation: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
 def _einsum(equation: str, a: Array, b: Array) -> Array:
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def project_weight(x: Array, weight: Weight, dtype: DTypeLike) -> Array:
+    """Computes `project` with a matrix in any format."""
+    if weight.is_plain:
+        return project(x, from_storage(weight.data), dtype)
+    if weight.format == "w8a8":
+        return project_int8(x, weight)
+    return _project_by_tiles(x, weight, dtype)
+
+
+def _project_by_tiles(x: Array, weight: Weight, dtype: DTypeLike) -> Array:
+    """Dequantises and multiplies a tile of rows at a time.
+
+    The tiles are a loop, or XLA would dequantise every layer's matrices at the start of a step.
+    """
+
+    def multiply_rows(first: Array | int, count: int) -> Array:
+        return project(x, weight.rows(first, count).dequantised().astype(dtype), dtype)
+
+    outputs = weight.shape[0]
+    unit = math.lcm(PANEL, weight.block[0])
+    size = max(unit, min(MAX_DEQUANTISED_ROWS, outputs // 2) // unit * unit)
+    whole, rest = divmod(outputs, size)
+    parts = [multiply_rows(whole * size, rest)] if rest else []
+    if whole:
+        tiles = lax.map(lambda tile: multiply_rows(tile * size, size), jnp.arange(whole))
+        parts.insert(0, rearrange(tiles, "tile t out -> t (tile out)"))
+    return jnp.concatenate(parts, axis=1)
+
+
+def _project_int8(x: Array, weight: Weight) -> Array:
+    """Sums integers exactly within each block of inputs, and scales each block's sums."""
+    weight = weight.out_of_panels()
+    quantised = quantise_blocks(x, weight)
+    matrix = lax.bitcast_convert_type(weight.data, jnp.int8)
+    blocks = rearrange(matrix, "o (block i) -> o block i", i=weight.block[1])
+    sums = jnp.einsum("tbi,obi->tbo", quantised.values, blocks, preferred_element_type=jnp.int32)
+    if quantised.zero_point is not None:
+        sums -= quantised.zero_point * weight.inputs.row_sums.T
+    return (sums.astype(jnp.float32) * weight.scales.T * quantised.scale).sum(1)
+
+
+# Rounding has no useful derivative, so gradients pass straight through it.
+project_int8 = differentiated_as(
+    _project_int8, lambda x, weight: project(x, weight.dequantised(), jnp.float32)
+)
 
 
 def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:

@@ -14,11 +14,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from ling_jax.kernels.dense.pallas import accumulate
+from ling_jax.kernels.backend import Backend
+from ling_jax.kernels.dense.operands import Operand, as_operand, shares_operand
+from ling_jax.kernels.dense.pallas import Blocking
 from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.experts.routing import route
+from ling_jax.kernels.experts.routing import Routing, route
 from ling_jax.kernels.pallas import Ref
+from ling_jax.kernels.weight import Weight
 
 SMALLEST_TILE = 16
 
@@ -27,72 +30,101 @@ def mix_experts(
     x: Array,
     chosen: Array,
     weights: Array,
-    matrices: Sequence[Array],
+    matrices: Sequence[Weight],
     limit: float | None,
+    dtype: DTypeLike,
     schedule: MatmulSchedule,
+    backend: Backend,
     interpret: bool,
 ) -> Array:
-    """Computes what `xla.mix_experts` does, with operands of x's type."""
-    experts = matrices[0].shape[0]
+    """Computes what `xla.mix_experts` does."""
+    gate, up, down = matrices
+    experts = gate.shape[0]
     usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
     routing = route(chosen, experts, min(schedule.rows, usual))
-    grouped = partial(_grouped_matmul, routing.count, routing.tile_expert, schedule, interpret)
-    hidden = grouped(x[routing.tile_tokens], matrices[:2], limit, x.dtype)
-    return routing.combine(grouped(hidden, matrices[2:], None, jnp.float32), weights)
+    grouped = partial(_grouped_matmul, routing, schedule, backend, interpret)
+
+    def for_experts(tiles: Array, stack: Weight) -> Operand:
+        return as_operand(tiles, stack, dtype, routing.tile_expert)
+
+    def dispatched(stack: Weight) -> Operand:
+        if stack.inputs.scale is not None:  # each expert has a static scale of its own
+            return for_experts(x[routing.tile_tokens], stack)
+        tiles: Operand = jax.tree.map(lambda a: a[routing.tile_tokens], as_operand(x, stack, dtype))
+        return tiles
+
+    inputs = [dispatched(gate)] if shares_operand(gate, up) else [dispatched(gate), dispatched(up)]
+    hidden = grouped(inputs, [gate, up], limit, dtype)
+    outputs = grouped([for_experts(hidden, down)], [down], None, jnp.float32)
+    return routing.combine(outputs, weights)
 
 
-def _down(expert_ref: Ref, x_ref: Ref, down_ref: Ref, y_ref: Ref, *, steps: int) -> None:
-    accumulate(y_ref, x_ref, down_ref, pl.program_id(2), steps)
+def _down(
+    expert_ref: Ref,
+    inputs: Sequence[Operand],
+    stacks: Sequence[Weight],
+    y_ref: Ref,
+    *,
+    blocking: Blocking,
+) -> None:
+    blocking.accumulate(y_ref, inputs[0], stacks[0], pl.program_id(1), pl.program_id(2))
 
 
 def _gate_and_up(
     expert_ref: Ref,
-    x_ref: Ref,
-    gate_ref: Ref,
-    up_ref: Ref,
+    inputs: Sequence[Operand],
+    stacks: Sequence[Weight],
     y_ref: Ref,
     gate_total: Ref,
     up_total: Ref,
     *,
-    steps: int,
+    blocking: Blocking,
     limit: float | None,
 ) -> None:
+    column = pl.program_id(1)
     step = pl.program_id(2)
-    accumulate(gate_total, x_ref, gate_ref, step, steps)
-    accumulate(up_total, x_ref, up_ref, step, steps)
+    blocking.accumulate(gate_total, inputs[0], stacks[0], column, step)
+    blocking.accumulate(up_total, inputs[-1], stacks[1], column, step)
 
-    @pl.when(step == steps - 1)
+    @pl.when(step == blocking.steps - 1)
     def activate() -> None:
         y_ref[...] = swiglu(gate_total[...], up_total[...], limit).astype(y_ref.dtype)
 
 
 def _grouped_matmul(
-    count: Array,
-    tile_expert: Array,
+    routing: Routing,
     schedule: MatmulSchedule,
+    backend: Backend,
     interpret: bool,
-    x: Array,
-    stacks: Sequence[Array],
+    inputs: Sequence[Operand],
+    stacks: Sequence[Weight],
     limit: float | None,
     dtype: DTypeLike,
 ) -> Array:
-    """Multiplies x [tiles, rows, in] by a stack [experts, out, in], or by two as gate and up."""
-    (tiles, rows, channels), outputs = x.shape, stacks[0].shape[1]
-    columns, depth = min(schedule.columns, outputs), schedule.step_depth(channels)
-    steps, is_gated = channels // depth, len(stacks) == 2
-    weight = pl.BlockSpec((None, columns, depth), lambda t, column, step, e: (e[t], column, step))
+    """Multiplies tiles [tiles, rows, in] by a stack [experts, out, in], or by two as gate and up.
+
+    The two may share one operand.
+    """
+    tiles, rows = routing.tile_tokens.shape
+    outputs = stacks[0].shape[1]
+    blocking = Blocking.of(rows, stacks, schedule, backend)
+    columns = blocking.columns
+    is_gated = len(stacks) == 2
+    input_specs = [blocking.input_specs(x, lambda t, column, step, _: (t, 0, step)) for x in inputs]
+    stacks = [blocking.arranged(stack) for stack in stacks]
+    stack_specs = [
+        blocking.weight_specs(stack, lambda t, column, step, e: (e[t], column, step))
+        for stack in stacks
+    ]
     return pl.pallas_call(
-        partial(_gate_and_up, steps=steps, limit=limit)
+        partial(_gate_and_up, blocking=blocking, limit=limit)
         if is_gated
-        else partial(_down, steps=steps),
+        else partial(_down, blocking=blocking),
         out_shape=jax.ShapeDtypeStruct((tiles, rows, outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(count, pl.cdiv(outputs, columns), steps),
-            in_specs=[
-                pl.BlockSpec((None, rows, depth), lambda t, column, step, _: (t, 0, step)),
-                *[weight] * len(stacks),
-            ],
+            grid=(routing.count, pl.cdiv(outputs, columns), blocking.steps),
+            in_specs=[input_specs, stack_specs],
             out_specs=pl.BlockSpec(
                 (None, rows, columns), lambda t, column, step, _: (t, 0, column)
             ),
@@ -103,4 +135,4 @@ def _grouped_matmul(
         ),
         interpret=interpret,
         name="experts_gate_up" if is_gated else "experts_down",
-    )(tile_expert, x, *stacks)
+    )(routing.tile_expert, inputs, stacks)

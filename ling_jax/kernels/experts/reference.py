@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from ling_jax.kernels.dense.xla import contract
+from ling_jax.kernels.dense.xla import contract, project_int8
 from ling_jax.kernels.weight import Weight
 
 
@@ -26,9 +26,16 @@ def mix_experts(
     dtype: DTypeLike,
 ) -> Array:
     """Computes what `xla.mix_experts` does."""
-    gate, up, down = (matrix.dequantised() for matrix in matrices)
+    gate, up, down = matrices
     share = (jax.nn.one_hot(chosen, gate.shape[0]) * weights[..., None]).sum(1)
-    hidden = swiglu(
-        contract("td,emd->tem", x, gate, dtype), contract("td,emd->tem", x, up, dtype), limit
-    )
-    return contract("tem,edm->td", hidden * share[..., None], down, dtype)
+
+    def expand(stack: Weight) -> Array:
+        if stack.format == "w8a8":
+            return jax.vmap(project_int8, in_axes=(None, 0), out_axes=1)(x, stack)
+        return contract("td,emd->tem", x, stack.dequantised(), dtype)
+
+    hidden = swiglu(expand(gate), expand(up), limit)
+    if down.format == "w8a8":
+        outputs = jax.vmap(project_int8, in_axes=(1, 0), out_axes=1)(hidden, down)
+        return (outputs * share[..., None]).sum(1)
+    return contract("tem,edm->td", hidden * share[..., None], down.dequantised(), dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ling_jax.kernels.dense.xla import project
+from ling_jax.kernels.dense.xla import project, project_int8
 from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.experts.routing import route
 from ling_jax.kernels.weight import Weight
@@ -31,11 +31,16 @@ def mix_experts(
     experts = matrices[0].data.shape[0]
     routing = route(chosen, experts, min(MAX_TILE, 2 * -(-chosen.size // experts)))
 
+    def multiply(rows: Array, matrix: Weight) -> Array:
+        if matrix.format == "w8a8":
+            return project_int8(rows, matrix)
+        return project(rows, matrix.dequantised(), dtype)
+
     def run_tile(tile: Array, outputs: Array) -> Array:
         expert, rows = routing.tile_expert[tile], x[routing.tile_tokens[tile]]
-        gate, up, down = (matrix.pick(expert).dequantised() for matrix in matrices)
-        hidden = swiglu(project(rows, gate, dtype), project(rows, up, dtype), limit)
-        return outputs.at[tile].set(project(hidden, down, dtype))
+        gate, up, down = (matrix.pick(expert) for matrix in matrices)
+        hidden = swiglu(multiply(rows, gate), multiply(rows, up), limit)
+        return outputs.at[tile].set(multiply(hidden, down))
 
     # Any values will do. Given zeros, XLA would allocate every layer's at the start of the step.
     empty = jnp.broadcast_to(x[0].astype(jnp.float32), (*routing.tile_tokens.shape, x.shape[1]))

@@ -10,6 +10,7 @@ from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES
 
 MAX_SIDE = 128
 MAX_PANEL = 512
+LINE_BYTES = 512  # of L2
 DEEP = 1024  # from here a tile's store is brief beside its matmuls, so it may fill all of L0C
 MAX_UNROLLED = 32  # matmul instructions
 
@@ -54,9 +55,14 @@ class GemmTiling:
         return max(BLOCK_BYTES, most // BLOCK_BYTES * BLOCK_BYTES)
 
     def panel(self, dtype: str) -> int:
-        """The depth of one load, such that L1 holds two of each factor."""
+        """The depth of one load, such that L1 holds two of each factor.
+
+        It is whole steps, unless those fall short of a line of L2: most lines would be read twice.
+        """
         step = self.step(dtype)
-        return max(step, self._deepest_panel(dtype) // step * step)
+        deepest = self._deepest_panel(dtype)
+        line = LINE_BYTES // size_of(dtype)
+        return max(step, deepest // step * step, line if line <= deepest else 0)
 
     def _deepest_panel(self, dtype: str) -> int:
         available = (self.chip.capacity("L1") - resident_bytes(self.chip)) // 2
