@@ -51,7 +51,7 @@ add_compile_options(-Wall -Wextra -fopenmp-simd -ffp-contract=fast -fno-math-err
 set(EMULATOR ascend_xla_backend/runtime/emulator/native)
 set(DECODER ascend_xla_backend/program/native)
 add_native_library(ascend_emulator "${EMULATOR};${DECODER};ascend_xla_backend/timing/native"
-  ${EMULATOR}/ffi.cc ASCEND_SOURCE_DIGEST)
+  ${EMULATOR}/launch.cc ASCEND_SOURCE_DIGEST)
 target_include_directories(ascend_emulator PRIVATE ${DECODER})
 
 # The cpu backend's kernels, with their table compiled once for each instruction set.

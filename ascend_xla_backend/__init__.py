@@ -10,19 +10,27 @@ __all__ = [
     "AscendError",
     "Call",
     "Chip",
+    "DeviceArray",
     "Diagnostic",
+    "Executable",
+    "Gap",
+    "Jitted",
     "Profile",
     "Program",
     "Tiled",
     "Tuning",
     "check",
     "compile",
+    "coverage",
     "current_chip",
+    "device_put",
     "emulate",
     "export",
+    "jit",
     "launches",
     "load_operator",
     "parse",
+    "parse_executable",
     "profile",
     "record",
     "register_rule",
@@ -40,11 +48,16 @@ if TYPE_CHECKING:
     from ascend_xla_backend.errors import AscendError
     from ascend_xla_backend.exporter.folder import export
     from ascend_xla_backend.graph.tiled import Tiled, tile
+    from ascend_xla_backend.graph.whole.coverage import Gap, coverage
+    from ascend_xla_backend.graph.whole.jitted import Jitted, device_put, jit
     from ascend_xla_backend.hook import emulate
     from ascend_xla_backend.kernel.frontend.interpreter import register_rule
     from ascend_xla_backend.operators.entry import load_operator
+    from ascend_xla_backend.program.executable import Executable
+    from ascend_xla_backend.program.executable_parser import parse_executable
     from ascend_xla_backend.program.parse import parse
     from ascend_xla_backend.program.program import Program
+    from ascend_xla_backend.runtime.arrays import DeviceArray
     from ascend_xla_backend.runtime.emulator.launch import launches, run
     from ascend_xla_backend.target import current_chip
     from ascend_xla_backend.timing.profile import Profile, profile
@@ -55,19 +68,27 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "AscendError": "errors",
         "Call": "calls",
         "Chip": "chip",
+        "DeviceArray": "runtime.arrays",
         "Diagnostic": "checker.diagnostics",
+        "Executable": "program.executable",
+        "Gap": "graph.whole.coverage",
+        "Jitted": "graph.whole.jitted",
         "Profile": "timing.profile",
         "Program": "program.program",
         "Tiled": "graph.tiled",
         "Tuning": "tuning.search",
         "check": "checker.check",
         "compile": "calls",
+        "coverage": "graph.whole.coverage",
         "current_chip": "target",
+        "device_put": "graph.whole.jitted",
         "emulate": "hook",
         "export": "exporter.folder",
+        "jit": "graph.whole.jitted",
         "launches": "runtime.emulator.launch",
         "load_operator": "operators.entry",
         "parse": "program.parse",
+        "parse_executable": "program.executable_parser",
         "profile": "timing.profile",
         "record": "calls",
         "register_rule": "kernel.frontend.interpreter",

@@ -49,11 +49,15 @@ def emulate(chip: ChipLike | None = None, *, shuffle: int | None = None) -> Iter
         shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
             padding and outputs start as NaN. By default the enclosing context's.
     """
-    outer = _RUNTIME.get()
-    if shuffle is None and isinstance(outer, Emulator):
-        shuffle = outer.shuffle
-    with running_on(Emulator(shuffle), target_chip(None) if chip is None else find_chip(chip)):
+    emulator = Emulator(current_shuffle() if shuffle is None else shuffle)
+    with running_on(emulator, target_chip(None) if chip is None else find_chip(chip)):
         yield
+
+
+def current_shuffle() -> int | None:
+    """Returns the seed of the enclosing `emulate`, if it has one."""
+    runtime = _RUNTIME.get()
+    return runtime.shuffle if isinstance(runtime, Emulator) else None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from jax import Array
-from jax._src import source_info_util
+from jax._src import core, source_info_util
 from jax._src.interpreters import mlir as lowering_tables
 from jax._src.interpreters import partial_eval
 from jax._src.pallas import core as pallas_core
@@ -92,6 +92,17 @@ def source_of(equation: JaxprEqn) -> Source | None:
 def attributed_to(traceback: Traceback | None) -> AbstractContextManager[None]:
     """Gives the equations that are traced inside the source of an earlier equation."""
     return source_info_util.user_context(traceback)
+
+
+def in_scope(equation: JaxprEqn, scope: str, traceback: Traceback | None) -> JaxprEqn:
+    """Returns an equation as if it had been traced in one named scope, at another place."""
+    stack = source_info_util.new_name_stack(scope)
+    return equation.replace(source_info=source_info_util.SourceInfo(traceback, stack))
+
+
+def is_tracing() -> bool:
+    """Whether a transformation such as `jax.jit` is tracing the caller."""
+    return not core.trace_state_clean()
 
 
 def source_of_kernel(jaxpr: Jaxpr) -> Source | None:

@@ -99,12 +99,19 @@ def interpret(
 
     def inline_or_apply(equation: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
         operation = caller.inner(numbers[id(equation)], equation)
-        if operation.name not in _CALLS:
-            return apply(operation, equation, operands)
-        callee = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-        return interpret(callee, operands, apply, constant, operation)
+        if callee := callee_of(equation):
+            return interpret(callee, operands, apply, constant, operation)
+        return apply(operation, equation, operands)
 
     return evaluate(closed, arguments, inline_or_apply, constant, skip_dead=True)
+
+
+def callee_of(equation: JaxprEqn) -> JaxprLike | None:
+    """Returns the jaxpr that an equation just calls, as `jit` and `custom_jvp_call` do."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    callee: JaxprLike = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    return callee
 
 
 def nested_jaxprs(equation: JaxprEqn) -> list[JaxprLike]:
@@ -171,6 +178,30 @@ def scan_as_while(params: Params, operands: Sequence[Array]) -> list[Array]:
             start = jnp.zeros((), jnp.int32), initial, stacks
             _, initial, stacks = lax.while_loop(lambda state: state[0] < length, iterate, start)
     return [*initial, *stacks]
+
+
+def while_any(params: Params, operands: Sequence[Array]) -> list[Array]:
+    """Computes a `while_loop` whose condition is an array, as `vmap` leaves it, by one that is not.
+
+    It goes on while any element holds, and the others keep their carries.
+    """
+    body_start = params["cond_nconsts"]
+    carry_start = body_start + params["body_nconsts"]
+
+    def holds(carries: list[Array]) -> Array:
+        condition: Array
+        [condition] = jaxpr_as_fun(params["cond_jaxpr"])(*operands[:body_start], *carries)
+        return condition
+
+    def iterate(carries: list[Array]) -> list[Array]:
+        goes_on = holds(carries)
+        updates = jaxpr_as_fun(params["body_jaxpr"])(*operands[body_start:carry_start], *carries)
+        return [
+            lax.select(lax.broadcast_in_dim(goes_on, old.shape, range(goes_on.ndim)), new, old)
+            for new, old in zip(updates, carries, strict=True)
+        ]
+
+    return lax.while_loop(lambda x: holds(x).any(), iterate, list(operands[carry_start:]))
 
 
 def _live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:

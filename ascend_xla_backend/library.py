@@ -20,5 +20,10 @@ def load_library() -> ctypes.CDLL:
     sources = [path for folder in _SOURCES for path in (package / folder).iterdir()]
     library = open_library("ascend_emulator", sources, "AscendSourceDigest", AscendError)
     library.AscendLaunchCounts.restype = library.AscendSimulate.restype = ctypes.c_char_p
+    library.AscendLoad.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+    library.AscendLoad.restype = ctypes.c_void_p
+    library.AscendUnload.argtypes = (ctypes.c_void_p,)
+    library.AscendLaunch.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
+    library.AscendLaunch.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.AscendEmulate), platform="cpu")
     return library

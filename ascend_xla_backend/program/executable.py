@@ -166,6 +166,12 @@ class Executable:
         """The memory for hand-offs and spills inside a launch, which all launches share."""
         return max((x.groups * x.workspace.size for x in self.programs), default=0)
 
+    def __str__(self) -> str:
+        """The text form, which `parse_executable` reads back."""
+        from ascend_xla_backend.program.executable_text import format_executable
+
+        return format_executable(self)
+
     def __repr__(self) -> str:
         return f"<Executable {self.name} for the {self.chip.name}: {len(self.launches)} launches>"
 

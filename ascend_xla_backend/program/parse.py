@@ -18,17 +18,20 @@ from ascend_xla_backend.program.text import FORMAT_VERSION
 MAX_BYTES = 2**30  # of constants, and of workspace
 MAX_ARRAY_BYTES = 2**36  # the most that a chip has
 
+ARRAY_TYPE = rf"({DTYPE})\[((?:{COUNT}(?:,{COUNT})*)?)\]"
 _FIGURE = rf"{COUNT}(?:\.\d+)?(?:e-\d+)?"
 
 
 def parse(text: str, origin: str = "program text") -> Program:
     """Reads the text that `str(program)` gives. `origin` names the text in errors."""
-    parser = _ProgramParser(text, origin)
+    parser = ProgramParser(text, origin)
     with parser.locating_errors():
-        return parser.program()
+        program = parser.program()
+        parser.expect_end("nothing after `end`")
+        return program
 
 
-class _ProgramParser(StatementParser[Instruction]):
+class ProgramParser(StatementParser[Instruction]):
     """Reads a Program's header, its two streams and its constants."""
 
     def leaf(self, source: Source) -> Instruction:
@@ -40,19 +43,21 @@ class _ProgramParser(StatementParser[Instruction]):
             raise AscendError(
                 f"this version reads formats 1 to {FORMAT_VERSION}.", fix="Upgrade ling-jax."
             )
+        if self.accept(f"executable {NAME}"):
+            raise AscendError("this is an Executable.", fix="Read it with `parse_executable`.")
         name = self.expect(rf"program ({NAME})", "`program NAME`")[1]
+        self.tensors = {}
         chip = self.chip()
         groups = int(self.expect(rf"groups ({COUNT})", "`groups COUNT`")[1])
-        array = rf"({NAME}) ({DTYPE})\[((?:{COUNT}(?:,{COUNT})*)?)\]"
+        array = rf"({NAME}) {ARRAY_TYPE}"
         operands = self.repeat(rf"operand {array}(?: = ([-\d, ]+))?", self.input)
         results = self.repeat(f"result {array}", lambda match: self.array(match, "output"))
         size = self.size(
             self.expect(rf"workspace ({COUNT})", "an operand, a result or `workspace BYTES`")
         )
         workspace = self.tensors["workspace"] = Tensor("workspace", "workspace", "u8", (size,))
-        heading = (
-            re.fullmatch(rf"constants ({COUNT}):", line.code, re.ASCII) for line in self.lines
-        )
+        ahead = (line.code for line in self.lines[self.position :] if line.code.endswith(":"))
+        heading = (re.fullmatch(rf"constants ({COUNT}):", code, re.ASCII) for code in ahead)
         table = np.zeros(min(next((int(m[1]) for m in heading if m), 0), MAX_BYTES), np.uint8)
         constants = self.tensors["constants"] = Tensor(
             "constants", "constant", "u8", table.shape, table
@@ -61,9 +66,8 @@ class _ProgramParser(StatementParser[Instruction]):
         vector = self.section("vector")
         arithmetic = self.body(0, 0) if self.accept("arithmetic:") else ()
         self.size(self.expect(rf"constants ({COUNT}):", "`constants BYTES:`"))
-        self.repeat(rf"({COUNT}) ((?:[\w+/]{{4}})*[\w+/=]{{4}})", lambda match: _fill(table, match))
+        self.fill(table)
         self.expect("end", "a row of constants or `end`")
-        self.expect_end("nothing after `end`")
         inputs = tuple(self.tensors[name] for name in operands)
         outputs = tuple(self.tensors[name] for name in results)
         return Program(
@@ -86,6 +90,10 @@ class _ProgramParser(StatementParser[Instruction]):
             return shipped_chip(match[1])
         changes = {key: float(value) for key, value in re.findall(r"(\w+)=(\S+)", match[3])}
         return extend_chip(match[1], match[2], changes)
+
+    def fill(self, table: np.ndarray) -> None:
+        """Reads rows of bytes into a table."""
+        self.repeat(rf"({COUNT}) ((?:[\w+/]{{4}})*[\w+/=]{{4}})", lambda match: _fill(table, match))
 
     def input(self, match: re.Match[str]) -> str:
         name = self.array(match, "input")

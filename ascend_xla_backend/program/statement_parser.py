@@ -134,7 +134,7 @@ class StatementParser(ABC, Generic[M]):
         return tuple(statements)
 
     def _statement(self, nested: Callable[[], Body[M]], indent: int) -> Statement[M]:
-        source = self._source()
+        source = self.source()
         if match := self.accept(
             rf"for ({VARIABLE}) from ({INDEX}) to ({INDEX}) by ([1-9]\d{{0,8}}):"
         ):
@@ -152,7 +152,7 @@ class StatementParser(ABC, Generic[M]):
             return self._let(match[1], match[2], match[3], source)
         return self.leaf(source)
 
-    def _source(self) -> Source:
+    def source(self) -> Source:
         """Returns the source that the next line's comment names, or else that line itself."""
         line = self.lines[self.position]
         named = re.fullmatch(r"(.*):(\d{1,9})", line.comment, re.ASCII)

@@ -19,6 +19,8 @@ def stored_type(array: Shaped) -> tuple[str, tuple[int, ...]]:
     """Returns the element type and the shape of the Tensor that holds an array."""
     if array.dtype in _NAMES:
         return _NAMES[array.dtype], tuple(array.shape)
+    if not is_recoded(array) and array.dtype.itemsize == 1:
+        return "i8" if array.dtype == bool else "u8", tuple(array.shape)
     stored = jax.eval_shape(to_stored, jax.ShapeDtypeStruct(array.shape, array.dtype))
     return _NAMES[stored.dtype], stored.shape
 
@@ -48,6 +50,11 @@ def from_stored(stored: Array, like: Shaped) -> Array:
     if like.dtype == bool:
         return stored != 0
     return lax.bitcast_convert_type(stored, like.dtype) if _is_float8(like) else stored
+
+
+def is_recoded(x: Shaped) -> bool:
+    """Whether an array's bytes in global memory differ from those that NumPy would hold."""
+    return _is_key(x) or _is_four_bit(x)
 
 
 def _is_key(x: Shaped) -> bool:

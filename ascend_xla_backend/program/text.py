@@ -6,6 +6,9 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.program.control import Body, For, If, Let, M, While
 from ascend_xla_backend.program.memory import Tensor, Tile, Window
 
@@ -18,14 +21,12 @@ DATA_LINE_BYTES = 72
 
 def format_program(program: Program) -> str:
     """Returns the text that `parse` reads back."""
-    chip = program.chip
     data = program.constants.data
     assert data is not None
-    changes = "".join(f" {key}={value}" for key, value in chip.changes().items())
     lines = [
         f"format {program.text_format}",
         f"program {program.name}",
-        f"chip {chip.name}" + (f" extends {chip.base}{changes}" if chip.name != chip.base else ""),
+        format_chip(program.chip),
         f"groups {program.groups}",
         *(f"operand {_tensor(tensor)}{_values(tensor)}" for tensor in program.operands),
         *(f"result {_tensor(tensor)}" for tensor in program.results),
@@ -35,11 +36,22 @@ def format_program(program: Program) -> str:
         lines += ["", f"{name}:", *format_body(body, format_instruction)]
     if program.arithmetic:
         lines += ["", "arithmetic:", *format_body(program.arithmetic, format_instruction)]
-    lines += ["", f"constants {data.size}:"]
-    for start in range(0, data.size, DATA_LINE_BYTES):  # rows of zeros are left out
-        if (row := data[start : start + DATA_LINE_BYTES]).any():
-            lines.append(f"  {start} {b64encode(row.tobytes()).decode()}")
+    lines += ["", f"constants {data.size}:", *format_bytes(data)]
     return "\n".join([*lines, "end", ""])
+
+
+def format_chip(chip: Chip) -> str:
+    changes = "".join(f" {key}={value}" for key, value in chip.changes().items())
+    return f"chip {chip.name}" + (
+        f" extends {chip.base}{changes}" if chip.name != chip.base else ""
+    )
+
+
+def format_bytes(data: np.ndarray) -> Iterator[str]:
+    """Yields rows of bytes, each after its offset. Rows of zeros are left out."""
+    for start in range(0, data.size, DATA_LINE_BYTES):
+        if (row := data[start : start + DATA_LINE_BYTES]).any():
+            yield f"  {start} {b64encode(row.tobytes()).decode()}"
 
 
 def format_body(body: Body[M], describe: Callable[[M], str], indent: str = "  ") -> Iterator[str]:

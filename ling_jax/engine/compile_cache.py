@@ -1,11 +1,9 @@
 """Keeps compiled steps on disk between runs."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from ling_common.cache import cache_folder
 
 
 def use_compile_cache() -> None:
@@ -14,9 +12,6 @@ def use_compile_cache() -> None:
         return
     if not jax.config.values["jax_enable_compilation_cache"]:
         return
-    with suppress(OSError, RuntimeError):  # with no writable home, compile each time
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ling-jax"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()
+    if folder := cache_folder():
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()

@@ -15,6 +15,7 @@ import ascend_xla_backend as ascend
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.requests import Generation, Scoring
 from ling_jax.engine.runner import Batches, Runner
+from ling_jax.engine.sampler import joint_shortlist
 from ling_jax.engine.scheduler import Copy, Scheduler, Work
 from ling_jax.engine.sequence import Sequence
 from ling_jax.errors import as_ling_errors
@@ -125,8 +126,9 @@ class Engine:
         sequences = [work.sequence for batch in batches for work in batch]
         scorings = [sequence for sequence in sequences if isinstance(sequence, Scoring)]
         scored = sorted({scoring.of_mtp for scoring in scorings})
-        with hosts.together(scored, *jax.tree.leaves(step)):
-            hidden, logits = self.runner.forward(step)
+        shortlist = joint_shortlist(x.sampler for x in sequences if isinstance(x, Generation))
+        with hosts.together(scored, shortlist.count if shortlist else 0, *jax.tree.leaves(step)):
+            hidden, logits = self.runner.forward(step, shortlist)
             for of_mtp in scored:
                 self._score(hidden, step, batches, of_mtp)
             accepted = [

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
+import ascend_xla_backend as ascend
+from ling_jax.engine.progress import CompileProgress
 from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import Caches, CacheSpec
@@ -81,6 +83,24 @@ def logits(model: CausalLM, caches: Caches, hidden: Array) -> tuple[Array, Cache
     return model.head(hidden), caches
 
 
+def shortlist(
+    model: CausalLM, caches: Caches, scores: Array, forbidden: Array, *, count: int
+) -> tuple[tuple[Array, Array], Caches]:
+    """Returns the `count` highest logits of each row, and their tokens. Greedy decoding needs one.
+
+    `forbidden` [1, vocab] marks tokens to pass over. A row with any logit that is not finite gets
+    NaN for all of its values.
+    """
+    allowed = jnp.where(forbidden, jnp.finfo(scores.dtype).min, scores)
+    if count == 1:
+        values = allowed.max(-1, keepdims=True)
+        tokens = allowed.argmax(-1, keepdims=True)
+    else:
+        values, tokens = lax.top_k(allowed, count)
+    is_finite = jnp.isfinite(scores).all(-1, keepdims=True)
+    return (jnp.where(is_finite, values, jnp.nan), tokens), caches
+
+
 def _last(x: Array, rows: Rows) -> Array:
     """Returns the entry of `x` for each row's last token, and zeros for a padding row."""
     return jnp.where(rows.lengths[:, None] > 0, x[rows.starts + rows.lengths - 1], 0)
@@ -96,11 +116,17 @@ def on_each_rank(model: CausalLM, function: StepFunction) -> spmd.Function:
     return spmd.partition(*_for_partitioner(model, function, drafts=0))
 
 
-def jit_on_each_rank(
-    model: CausalLM, function: StepFunction, drafts: int = 0
-) -> jax.stages.Wrapped:
+def jit_on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -> spmd.Function:
     """Jits `on_each_rank`, for caches that were sized for `drafts`. They are donated."""
+    if model.backend == "ascend":
+        return ascend_step(model, function, drafts)
     return spmd.jit_partitioned(*_for_partitioner(model, function, drafts))
+
+
+def ascend_step(model: CausalLM, function: StepFunction, drafts: int = 0) -> "ascend.Jitted":
+    """Returns `on_each_rank` as Executables, whose results stay on the runtime."""
+    whole = spmd.partition(*_for_partitioner(model, function, drafts))
+    return ascend.jit(whole, donate_argnums=1, keep_on_device=True, progress=CompileProgress())
 
 
 def _for_partitioner(

@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from ling_jax.engine import programs
+from ling_jax.engine.devices import device_for
 from ling_jax.engine.limits import Limits
+from ling_jax.engine.sampler import Shortlist
 from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Copy, Work
 from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
-from ling_jax.modules.cache import Caches, CacheSize, empty_caches
+from ling_jax.modules.cache import Caches, CacheSize
 from ling_jax.modules.step import Step
-from sharding.devices import to_host
+from sharding.spmd import Function
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
@@ -52,8 +54,14 @@ class Runner:
         self._size = size
         self._replicas = limits.replicas
         self._table_width = -(-limits.max_model_len // size.page_size)
-        self._weights = programs.weights_of(model)
-        self._programs: dict[programs.StepFunction, jax.stages.Wrapped] = {}
+        self._device = device_for(model.backend)
+        self._weights = self._device.hold(programs.weights_of(model))
+        self._programs: dict[programs.StepFunction, Function] = {}
+        self._shortlists = {
+            count: partial(programs.shortlist, count=count)
+            for count in self._device.shortlist_sizes
+            if count < model.config.vocab_size
+        }
         self._copy = partial(programs.copy, drafts=size.drafts)
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
@@ -71,8 +79,7 @@ class Runner:
     def reset(self) -> None:
         """Replaces the caches with empty ones."""
         self.caches: Caches = ()  # freed first
-        specs = self._model.cache_spec(self._size.drafts)
-        self.caches = empty_caches(specs, self._size, self._model.partitioning)
+        self.caches = jax.tree.map(self._device.zeros, self._model.cache_shapes(self._size))
 
     def warm_up(self) -> None:
         """Compiles every shape that generating can take, by running it on padding."""
@@ -80,6 +87,8 @@ class Runner:
         for shape in self._decode_shapes + self._prefill_shapes:
             step = self._pack(nothing, shape)
             hidden, _ = self.forward(step)
+            for count in self._shortlists:
+                self.forward(step, Shortlist(count, np.empty(0, int)))
             if self._size.drafts:
                 self.propose(hidden, step, nothing, [[] for _ in nothing])
         self.copy([Copy()] * self._replicas)
@@ -92,15 +101,17 @@ class Runner:
         fitting = (shape for shape in shapes if shape.rows >= rows and shape.tokens >= tokens)
         return self._pack(batches, next(fitting))
 
-    def forward(self, step: Step) -> tuple[Array, np.ndarray]:
+    def forward(self, step: Step, shortlist: Shortlist | None = None) -> tuple[Array, np.ndarray]:
         """Returns every token's hidden state, and logits [replica, row, token, vocab].
 
         The logits follow each row's last token or, in a speculative step, each of its tokens.
+        Given a shortlist, those outside it may come back as the lowest finite value.
         """
         program = programs.verify if step.is_speculative else programs.forward
         hidden, logits = self._call(program, step)
         rows = step.rows.count // self._replicas
-        return hidden, to_host(logits).reshape(self._replicas, rows, -1, logits.shape[1])
+        fetched = self._fetch_logits(logits, shortlist)
+        return hidden, fetched.reshape(self._replicas, rows, -1, logits.shape[1])
 
     def propose(
         self, hidden: Array, step: Step, accepted: Batches, counts: list[list[int]]
@@ -114,18 +125,31 @@ class Runner:
         step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
         wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
         drafts = self._call(programs.propose, hidden, _shifted(step, accepted), wanted)
-        return to_host(drafts).reshape(self._replicas, -1, self._size.drafts)
+        return self._device.fetch(drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
         """Returns a finished step's logits [replica, token, vocab], or the MTP layer's."""
         if of_mtp:
             hidden, _ = self._call(programs.draft, hidden, _shifted(step, batches))
-        logits = to_host(self._call(programs.logits, hidden))
+        logits = self._device.fetch(self._call(programs.logits, hidden))
         return logits.reshape(self._replicas, -1, logits.shape[1])
 
     def copy(self, copies: list[Copy]) -> None:
         """Makes one copy in each replica."""
         self._call(self._copy, np.array(copies, np.int32))
+
+    def _fetch_logits(self, logits: Array, shortlist: Shortlist | None) -> np.ndarray:
+        """Brings logits [token, vocab] to the host: only the best few, if the device picks them."""
+        enough = [n for n in self._shortlists if shortlist and n >= shortlist.count]
+        if not (shortlist and enough):
+            return self._device.fetch(logits)
+        forbidden = np.zeros((self._replicas, logits.shape[1]), bool)
+        forbidden[:, shortlist.forbidden_ids] = True
+        best = self._call(self._shortlists[min(enough)], logits, forbidden)
+        values, tokens = map(self._device.fetch, best)
+        whole = np.full(logits.shape, np.finfo(np.float32).min)
+        np.put_along_axis(whole, tokens, values, axis=1)
+        return whole
 
     def _pack(self, batches: Batches, shape: Shape) -> Step:
         """Returns `batches` as a ragged batch of the given shape."""
@@ -158,7 +182,7 @@ class Runner:
         key = program, structure, *(x.shape for x in leaves)
         if key not in self._compiled:
             started = time.perf_counter()
-            function.lower(self._weights, self.caches, arguments).compile()
+            self._device.compile(function, self._weights, self.caches, arguments)
             self.compile_seconds += time.perf_counter() - started
             self._compiled.add(key)
         results, self.caches = function(self._weights, self.caches, arguments)

@@ -1,6 +1,8 @@
 """Chooses one reply's tokens. It remembers only that reply, so batching cannot change it."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +22,24 @@ class TokenFilter(Protocol):
         """Moves past the token that was chosen."""
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    """The `count` highest logits, among the tokens that are not forbidden."""
+
+    count: int
+    forbidden_ids: np.ndarray
+
+
+def joint_shortlist(samplers: Iterable["Sampler"]) -> Shortlist | None:
+    """Returns one shortlist that serves several samplers, if there is one."""
+    wanted = [sampler.shortlist for sampler in samplers]
+    lists = [x for x in wanted if x]
+    if not lists or len(lists) < len(wanted):
+        return None
+    are_alike = all(np.array_equal(x.forbidden_ids, lists[0].forbidden_ids) for x in lists)
+    return max(lists, key=lambda x: x.count) if are_alike else None
+
+
 class Sampler:
     """Applies the bias, the penalties and the filter to logits, and then draws a token."""
 
@@ -37,6 +57,17 @@ class Sampler:
         self._filter = token_filter
         self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
         self._counts: Counter[int] = Counter()
+
+    @property
+    def shortlist(self) -> Shortlist | None:
+        """The highest logits that decide the next token, or None if it takes all of them."""
+        params = self.params
+        is_penalised = params.presence_penalty or params.frequency_penalty
+        is_altered = is_penalised or params.repetition_penalty != 1 or params.logit_bias
+        count = (params.top_k or 0) if params.temperature else 1
+        if is_altered or self._filter or params.logprobs is not None or count < 1:
+            return None
+        return Shortlist(count, self._forbidden_ids)
 
     def choose(self, logits: np.ndarray) -> int:
         """Returns the next token, given finite logits [vocab]."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+import ascend_xla_backend as ascend
 from ling_jax.errors import LingError
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sequence_parallel import join_tokens, split_rows, split_tokens
@@ -94,7 +95,10 @@ class CausalLM(Module):
         updated = list(caches)
         for index, layer in enumerate(self.layers):
             hidden = self.partitioning.constrain(hidden, None, split_tokens=not step.rows.is_decode)
-            hidden, updated[index] = _forward_layer(*nnx.split(layer), hidden, piece, caches[index])
+            with jax.named_scope(f"layer_{index}"):
+                hidden, updated[index] = _forward_layer(
+                    *nnx.split(layer), hidden, piece, caches[index]
+                )
         return self._join(self.norm(hidden), piece, step), tuple(updated)
 
     @jax.named_scope("head")
@@ -170,7 +174,9 @@ class CausalLM(Module):
         return jnp.asarray(ids, jnp.int32)
 
     def _on_whole_batch(self, method: Callable[..., Array], *arrays: Array) -> Array:
-        return _run_partitioned(method, *nnx.split(self), arrays)
+        run = _as_executable() if self.backend == "ascend" else _run_with_xla
+        result: Array = run(method, *nnx.split(self), arrays)
+        return result
 
 
 @partial(jax.jit, static_argnums=0)  # so that layers of a kind share one trace and lowering
@@ -180,7 +186,6 @@ def _forward_layer(
     return nnx.merge(graph, state).forward(x, step, cache)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _run_partitioned(
     method: Callable[..., Array],
     graph: nnx.GraphDef[CausalLM],
@@ -203,6 +208,14 @@ def _run_partitioned(
     run = partition(on_rank, partitioning, weight_specs(state, partitioning), ())
     result, _ = run(weights, (), padded)
     return result[:batch]
+
+
+_run_with_xla = jax.jit(_run_partitioned, static_argnums=(0, 1))
+
+
+@cache  # and not a constant, so that importing a model does not load the Ascend compiler
+def _as_executable() -> "ascend.Jitted":
+    return ascend.jit(_run_partitioned, static_argnums=(0, 1))
 
 
 def _fresh_step(model: CausalLM, token_ids: Array) -> tuple[Step, Caches]:

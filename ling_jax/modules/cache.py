@@ -89,12 +89,6 @@ def cache_shapes(specs: CacheSpecs, size: CacheSize, partitioning: Partitioning)
     return jax.tree.map(lambda spec: spec.whole(size, partitioning), specs)
 
 
-def empty_caches(specs: CacheSpecs, size: CacheSize, partitioning: Partitioning) -> Caches:
-    """Allocates the caches on the devices that hold them."""
-    shapes = cache_shapes(specs, size, partitioning)
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
-
-
 def empty_local_caches(
     specs: CacheSpecs, size: CacheSize, partitioning: Partitioning, backend: Backend
 ) -> Caches:

@@ -93,7 +93,7 @@ def test_the_engine_recovers_from_an_interrupted_step(llm, monkeypatch):
     bystander = llm.stream("Hello", GREEDY)
     next(bystander)
 
-    def interrupted(step):
+    def interrupted(*_):
         llm._engine.runner.caches[0].states.delete()
         raise KeyboardInterrupt
 

@@ -85,7 +85,7 @@ def test_a_nan_is_an_error_for_its_own_request_only(api):
 def test_the_server_outlives_a_step_that_raises(api, llm, monkeypatch):
     before = ids(api, [1, 2])
     with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError, match="Zero"):
-        patch.setattr(llm._engine.runner, "forward", lambda step: 1 / 0)
+        patch.setattr(llm._engine.runner, "forward", lambda *_: 1 / 0)
         ids(api, [1, 2])
     assert ids(api, [1, 2]) == before and api.http.get("/health").is_success
 

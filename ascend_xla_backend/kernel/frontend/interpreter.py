@@ -182,6 +182,9 @@ def _plain(param: Any) -> Any:
     return int(param) if isinstance(param, np.integer) else param
 
 
+USER_RULES: list[str] = []  # the primitives that `register_rule` has been given, in order
+
+
 def has_rule(primitive: str) -> bool:
     return primitive in _RULES
 
@@ -218,4 +221,6 @@ def register_rule(primitive: Primitive | str) -> Callable[[_Function], _Function
     Decorate `function(*operands, **params)`, a JAX function that computes the primitive from
     those that the backend already has.
     """
-    return decomposition(primitive if isinstance(primitive, str) else primitive.name)
+    name = primitive if isinstance(primitive, str) else primitive.name
+    USER_RULES.append(name)
+    return decomposition(name)

@@ -1,0 +1,229 @@
+"""`ascend.jit`: a function that is compiled whole, and run as an Executable."""
+
+import re
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property, partial, update_wrapper
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
+
+from ascend_xla_backend.chip import Chip, ChipLike
+from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.whole.compiler import (
+    Progress,
+    RankFunction,
+    compile_function,
+    flatten,
+)
+from ascend_xla_backend.hook import current_shuffle, emulate
+from ascend_xla_backend.jax_internals import expand_high_level_primitives, is_tracing
+from ascend_xla_backend.jax_types import Function, PyTree, Shaped
+from ascend_xla_backend.program.executable import Executable
+from ascend_xla_backend.runtime.arrays import DeviceArray, Placement, placement_of
+from ascend_xla_backend.runtime.emulator.execution import LoadedExecutable
+from ascend_xla_backend.target import target_chip
+
+_IS_COMPILING: ContextVar[bool] = ContextVar("ascend_is_compiling", default=False)
+
+
+def jit(
+    function: Function,
+    *,
+    target: ChipLike | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+    keep_on_device: bool = False,
+    progress: Progress | None = None,
+) -> "Jitted":
+    """Compiles a JAX function as `jax.jit` does, but so that Programs do all of its work.
+
+    Args:
+        target: As `emulate`'s chip. By default that of the `emulate` round each call.
+        static_argnums, static_argnames, donate_argnums: As for `jax.jit`.
+        keep_on_device: Return `DeviceArray`s, which a later call takes without a copy.
+        progress: Called during a compilation as `progress(activity, finished, total)`.
+    """
+    if not callable(function):
+        raise AscendError(f"ascend.jit takes a function, not {type(function).__name__}.")
+    static = {*_several(static_argnums), *_several(static_argnames)}
+    return Jitted(function, target, static, set(_several(donate_argnums)), keep_on_device, progress)
+
+
+def device_put(tree: PyTree) -> PyTree:
+    """Puts arrays where Executables run, divided among the ranks as they are now among devices."""
+    return jax.tree.map(lambda x: DeviceArray.put(x, placement_of(x)), tree)
+
+
+def _several(given: int | str | Sequence[int | str]) -> Sequence[int | str]:
+    return [given] if isinstance(given, int | str) else given
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a call's trace depends on. An argument is named by its position or its keyword."""
+
+    chip: Chip
+    static: tuple[tuple[int | str, Hashable, type], ...]  # with its type, since 1 == 1.0 == True
+    traced: tuple[int | str, ...]
+    tree: PyTreeDef  # of a list of the traced arguments
+    types: tuple[jax.ShapeDtypeStruct, ...]
+
+    def call(self, function: Function, *leaves: Array) -> PyTree:
+        given = dict(zip(self.traced, jax.tree.unflatten(self.tree, leaves), strict=True))
+        given |= {name: value for name, value, _ in self.static}
+        positions = sorted(name for name in given if isinstance(name, int))
+        keywords = {name: value for name, value in given.items() if isinstance(name, str)}
+        return function(*(given[n] for n in positions), **keywords)
+
+    def trace(self, function: Function) -> tuple[ClosedJaxpr, PyTree]:
+        """Returns the function's jaxpr, and the types of its results."""
+        token = _IS_COMPILING.set(True)
+        try:
+            with emulate(self.chip), jax.disable_jit(False):
+                trace = jax.make_jaxpr(partial(self.call, function), return_shape=True)
+                closed, results = trace(*self.types)
+                return expand_high_level_primitives(closed), results
+        finally:
+            _IS_COMPILING.reset(token)
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """An Executable, with what it takes to call it on whole arrays."""
+
+    executable: Executable
+    arguments: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+    result_types: PyTree
+
+    @cached_property
+    def _loaded(self) -> LoadedExecutable:
+        return LoadedExecutable(self.executable)
+
+    def run(self, leaves: Sequence[ArrayLike], shuffle: int | None) -> list[DeviceArray]:
+        executable = self.executable
+        arrays = list(map(DeviceArray.put, leaves, self.arguments))
+        parts = [
+            x.donate() if buffer.role == "donated" else x.parts
+            for x, buffer in zip(arrays, executable.arguments, strict=True)
+        ]
+        ranks = next(iter(self.arguments + self.results), Placement()).local_ranks
+        results = self._loaded.run({rank: [x[rank] for x in parts] for rank in ranks}, shuffle)
+
+        returned = []
+        for number, like in enumerate(jax.tree.leaves(self.result_types)):
+            own = {rank: results[rank][number] for rank in ranks}
+            buffer = executable.results[number]
+            if buffer.role not in ("result", "donated") or buffer in executable.results[:number]:
+                own = {rank: part.copy() for rank, part in own.items()}
+            returned.append(DeviceArray(like, self.results[number], own))
+        return returned
+
+
+class Jitted:
+    """A function that `jit` compiles, once for each set of argument types."""
+
+    def __init__(
+        self,
+        function: Function,
+        target: ChipLike | None,
+        static: set[int | str],
+        donated: set[int | str],
+        keep_on_device: bool,
+        progress: Progress | None,
+    ) -> None:
+        update_wrapper(self, getattr(function, "func", function), updated=())
+        self._function = function
+        self._target = target
+        self._static = static
+        self._donated = donated
+        self._keep_on_device = keep_on_device
+        self._progress = progress
+        self._compiled: dict[Signature, _Compiled] = {}
+
+    def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
+        if _IS_COMPILING.get():
+            return self._function(*arguments, **keywords)
+        signature, leaves = self._signature(arguments, keywords)
+        compiled = self._compile(signature)
+        shuffle = current_shuffle()
+        tree = jax.tree.structure(compiled.result_types)
+        if is_tracing():  # XLA calls back, as it would to any other device
+
+            def call_back(*arrays: Array) -> PyTree:
+                return jax.tree.unflatten(tree, map(np.asarray, compiled.run(arrays, shuffle)))
+
+            types = jax.tree.map(_type_of, compiled.result_types)
+            return jax.pure_callback(call_back, types, *leaves, vmap_method="sequential")
+        results = compiled.run(leaves, shuffle)
+        for leaf, buffer in zip(leaves, compiled.executable.arguments, strict=True):
+            if buffer.role == "donated" and isinstance(leaf, Array):
+                leaf.delete()
+        return jax.tree.unflatten(
+            tree, (x if self._keep_on_device else x.to_jax() for x in results)
+        )
+
+    def compile(self, *arguments: PyTree, **keywords: PyTree) -> Executable:
+        """Returns the Executable for these arguments, which may be `jax.ShapeDtypeStruct`s.
+
+        If the function is a shard_map, it is that of one rank.
+        """
+        signature, _ = self._signature(arguments, keywords)
+        return self._compile(signature).executable
+
+    def rank_function(self, *arguments: PyTree, **keywords: PyTree) -> tuple[RankFunction, Chip]:
+        """Returns what `compile` would compile, and for which chip."""
+        signature, _ = self._signature(arguments, keywords)
+        closed, _ = signature.trace(self._function)
+        return flatten(closed), signature.chip
+
+    def _signature(
+        self, arguments: Sequence[PyTree], keywords: dict[str, PyTree]
+    ) -> tuple[Signature, list[ArrayLike]]:
+        given: dict[int | str, PyTree] = dict([*enumerate(arguments), *keywords.items()])
+        static = tuple((name, x, type(x)) for name, x in given.items() if name in self._static)
+        if unhashable := [name for name, x, _ in static if not isinstance(x, Hashable)]:
+            raise AscendError(f"The static argument {unhashable[0]!r} cannot be hashed.")
+        traced = tuple(name for name in given if name not in self._static)
+        leaves, tree = jax.tree.flatten([given[name] for name in traced])
+        types = tuple(map(_type_of, leaves))
+        return Signature(target_chip(self._target), static, traced, tree, types), leaves
+
+    def _compile(self, signature: Signature) -> _Compiled:
+        if signature not in self._compiled:
+            closed, result_types = signature.trace(self._function)
+            function = flatten(closed)
+            sizes = (x.num_leaves for x in signature.tree.children())
+            owners = [
+                name for name, n in zip(signature.traced, sizes, strict=True) for _ in range(n)
+            ]
+            donated = {number for number, name in enumerate(owners) if name in self._donated}
+            name = re.sub(r"\W+|^(?=\d)", "_", getattr(self, "__name__", ""), flags=re.ASCII)
+            name = name.strip("_") if name.strip("_").isidentifier() else "function"
+            with jax.disable_jit(False):
+                executable = compile_function(
+                    function, name, signature.chip, donated, self._progress
+                )
+            placements = function.arguments, function.results
+            self._compiled[signature] = _Compiled(executable, *placements, result_types)
+        return self._compiled[signature]
+
+
+def _type_of(x: Shaped | complex) -> jax.ShapeDtypeStruct:
+    """Returns an argument's type as JAX would trace it, without any sharding."""
+    if isinstance(x, DeviceArray | jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    if not isinstance(x, Array | np.ndarray | np.generic | int | float | complex):
+        raise AscendError(
+            f"An argument of type {type(x).__name__} is not an array.",
+            fix="Name it in static_argnums or static_argnames.",
+        )
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)

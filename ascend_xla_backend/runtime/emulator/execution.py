@@ -1,0 +1,143 @@
+"""Runs an Executable on the emulator, with its temporaries where the buffer plan puts them.
+
+The ranks of one process take turns: each runs as far as its next collective.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ascend_xla_backend.errors import EmulatorFault
+from ascend_xla_backend.program.executable import (
+    Branch,
+    Buffer,
+    Collective,
+    Executable,
+    Launch,
+    Loop,
+    Steps,
+)
+from ascend_xla_backend.runtime.emulator.collectives import exchange
+from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
+
+_NAN_BYTE = 0xFF
+
+
+class LoadedExecutable:
+    """A well-formed Executable, ready to run any number of times."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.buffers = executable.buffers
+        self.arena_bytes = executable.arena_bytes
+        distinct = {id(program): program for program in executable.programs}
+        self.programs = {key: LoadedProgram(program) for key, program in distinct.items()}
+        self.offsets = {x: x.offset for x in self.buffers if x.role == "temporary"}
+
+    def run(
+        self, arguments: Mapping[int, Sequence[np.ndarray]], shuffle: int | None = None
+    ) -> dict[int, list[np.ndarray]]:
+        """Returns the bytes of each result, for each rank that has `arguments`.
+
+        Other processes must run the other ranks meanwhile. Donated arguments are overwritten.
+        """
+        ranks = {number: _Rank(self, number, given, shuffle) for number, given in arguments.items()}
+        runs = {number: rank.run(self.executable.steps) for number, rank in ranks.items()}
+        waiting: dict[int, Collective] = {}
+        ready = list(ranks)
+        while ready:
+            for number in ready:
+                if collective := next(runs[number], None):
+                    waiting[number] = collective
+            ready = self._exchange(waiting, ranks)
+        results = self.executable.results
+        return {number: list(map(rank.bytes_of, results)) for number, rank in ranks.items()}
+
+    def _exchange(self, waiting: dict[int, Collective], ranks: Mapping[int, "_Rank"]) -> list[int]:
+        """Completes a collective for each group that is all waiting at it. Returns their ranks."""
+        for step in dict.fromkeys(waiting.values()):
+            here = {rank for rank, reached in waiting.items() if reached is step}
+            absent = ranks.keys() - here
+            groups = [tuple(ranks)] if step.kind == "permute" else step.groups
+            ready = [x for group in groups if absent.isdisjoint(group) for x in group if x in here]
+            if not ready:
+                continue
+            sent = {rank: ranks[rank].bytes_of(step.operand) for rank in ready}
+            if len(ranks) < self.executable.ranks:
+                sent = from_every_process(sent)
+            received = exchange(step, sent)
+            for rank in ready:
+                ranks[rank].bytes_of(step.result)[:] = received[rank]
+                del waiting[rank]
+            return ready
+        for rank, step in waiting.items():
+            problem = (
+                f"rank {rank} waits at an {step.kind} that the rest of its group never reaches."
+            )
+            raise EmulatorFault(problem, step.source, fix="Take the same branches on all of them.")
+        return []
+
+
+class _Rank:
+    """One rank's memory during one call."""
+
+    def __init__(
+        self,
+        loaded: LoadedExecutable,
+        number: int,
+        arguments: Sequence[np.ndarray],
+        shuffle: int | None,
+    ) -> None:
+        self._programs = loaded.programs
+        self._shuffle = shuffle
+        self._arena = self._allocate(loaded.arena_bytes)
+        self._own = dict(zip(loaded.executable.arguments, arguments, strict=True))
+        for buffer in loaded.buffers:
+            if buffer.role == "result":
+                self._own[buffer] = self._allocate(buffer.size)
+            elif buffer.role == "rank":
+                self._own[buffer] = np.array(number, np.int32)
+            elif buffer.data is not None:
+                self._own[buffer] = buffer.data
+        start = self._arena.ctypes.data
+        self._addresses = {buffer: start + offset for buffer, offset in loaded.offsets.items()}
+        self._addresses |= {buffer: array.ctypes.data for buffer, array in self._own.items()}
+
+    def bytes_of(self, buffer: Buffer) -> np.ndarray:
+        if buffer.role == "temporary":
+            return self._arena[buffer.offset : buffer.offset + buffer.size]
+        return self._own[buffer].reshape(-1).view(np.uint8)
+
+    def run(self, steps: Steps) -> Iterator[Collective]:
+        """Runs steps, and pauses at each collective for the caller to complete it."""
+        for step in steps:
+            match step:
+                case Launch():
+                    addresses = [self._addresses[x] for x in step.operands + step.results]
+                    self._programs[id(step.program)].launch(addresses, self._shuffle)
+                case Collective():
+                    yield step
+                case Loop():
+                    yield from self.run(step.head)
+                    while self._integer(step.condition):
+                        yield from self.run(step.body + step.head)
+                case Branch():
+                    index = min(max(self._integer(step.index), 0), len(step.cases) - 1)
+                    yield from self.run(step.cases[index])
+
+    def _integer(self, buffer: Buffer) -> int:
+        return int.from_bytes(self.bytes_of(buffer).tobytes(), "little", signed=True)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        if self._shuffle is None:
+            return np.zeros(size, np.uint8)
+        return np.full(size, _NAN_BYTE, np.uint8)
+
+
+def from_every_process(own: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+    """Returns the bytes of every process's ranks. Each process has as many ranks as the others."""
+    numbers = np.array(list(own), np.int32).reshape(-1, 1).view(np.uint8)
+    rows = np.hstack([numbers, np.stack(list(own.values()))])
+    rows = multihost_utils.process_allgather(rows, tiled=True)
+    return {int(row[:4].copy().view(np.int32)[0]): row[4:].copy() for row in rows}
