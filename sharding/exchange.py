@@ -18,6 +18,9 @@ from jax.typing import DTypeLike
 from sharding.collectives import Group
 from sharding.layout import Layout
 
+# Each tp rank routes up to so many tokens itself. Sharing them out would cost a collective.
+MAX_ROUTED_BY_ALL = 256
+
 # From tokens [tokens, embed] and which are real, to each one's distinct experts and their weights,
 # both [tokens, k]. An id equal to the number of experts chooses none.
 Router = Callable[[Array, Array], tuple[Array, Array]]
@@ -50,32 +53,37 @@ def mix_across_ranks(
     if ranks.size == 1:
         return experts.mix(x, *route(x, real))
     sharers = expert_ranks(layout, "tp")
+    if layout.exchange == "all_gather":
+        return _by_all_gather(layout, x, real, route, experts, wire)
     own = sharers.local_shard(x)
     chosen, weights = route(own, sharers.local_shard(real))
-    if layout.exchange == "all_gather":
-        return _by_all_gather(layout, x.astype(wire), chosen, weights, experts)
     mixed = _by_all_to_all(ranks, own.astype(wire), chosen, weights, experts)
     term = jnp.zeros((sharers.size, *mixed.shape), mixed.dtype).at[sharers.index()].set(mixed)
     return term.reshape(-1, x.shape[1])[: len(x)]
 
 
 def _by_all_gather(
-    layout: Layout, x: Array, chosen: Array, weights: Array, experts: LocalExperts
+    layout: Layout, x: Array, real: Array, route: Router, experts: LocalExperts, wire: DTypeLike
 ) -> Array:
     """Every rank sees every token, and takes the choices that fall on its own experts."""
     ranks = expert_ranks(layout)
     replicas = expert_ranks(layout, "dp", "sp")
-    routes = ranks.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
-    routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
-    ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
-    owner, local = jnp.divmod(ids.astype(chosen.dtype), experts.count)
-    local = jnp.where(owner == ranks.index(), local, experts.count)
-    tokens = replicas.all_gather(x)  # tp ranks hold the same ones already
+    is_shared_out = len(x) > MAX_ROUTED_BY_ALL
+    sharers = expert_ranks(layout, "tp") if is_shared_out else Group(layout, ())
+    chosen, weights = route(sharers.local_shard(x), sharers.local_shard(real))
+    if (routers := ranks if is_shared_out else replicas).size > 1:
+        routes = routers.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
+        routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
+        ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
+        chosen = ids.astype(chosen.dtype)
+    local = chosen - ranks.index() * experts.count
+    local = jnp.where((local >= 0) & (local < experts.count), local, experts.count)
+    tokens = replicas.all_gather(x.astype(wire))  # tp ranks hold the same ones already
     with _padded(Fraction(1, ranks.size)):
         mixed = experts.mix(tokens, local, weights)
     if replicas.size == 1:
         return mixed
-    return replicas.reduce_scatter(mixed.astype(x.dtype)).astype(mixed.dtype)
+    return replicas.reduce_scatter(mixed.astype(wire)).astype(mixed.dtype)
 
 
 def _by_all_to_all(

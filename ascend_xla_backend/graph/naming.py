@@ -34,4 +34,4 @@ def name_of(nest: LoopNest) -> str:
         in_order = dict.fromkeys(term.node.operation.name for term in work)
         names = [name for name in in_order if name in chosen]
     name = "_".join(names) or nest.stores[-1].access.node.operation.name
-    return "fill" if name == Operation().name else name.replace("-", "_")
+    return "fused_" + ("fill" if name == Operation().name else name.replace("-", "_"))

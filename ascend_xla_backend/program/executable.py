@@ -59,6 +59,7 @@ class Launch:
 
     Attributes:
         scope: The named scopes that it was traced in, outermost first, joined by slashes.
+        kernels: If several kernels share the launch, the names of those that the user wrote.
     """
 
     program: Program
@@ -66,6 +67,7 @@ class Launch:
     results: tuple[Buffer, ...]
     scope: str = ""
     source: Source | None = None
+    kernels: tuple[str, ...] = ()
 
     @property
     def bindings(self) -> dict[Tensor, Buffer]:

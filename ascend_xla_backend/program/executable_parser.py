@@ -35,7 +35,7 @@ _BUFFERS = r"\(((?:%\w+(?:, ?%\w+)*)?)\)"
 _GROUP = rf"{COUNT}(?:,{COUNT})*"
 _SCOPE = r"(?: in (\S+))?"
 _DECLARATION = rf"({'|'.join(get_args(BufferRole))}) {_BUFFER} {ARRAY_TYPE}(?: at ({COUNT}))?"
-_LAUNCH = rf"launch ({_LABEL}){_BUFFERS} -> {_BUFFERS}{_SCOPE}"
+_LAUNCH = rf"launch ({_LABEL}){_BUFFERS} -> {_BUFFERS}(?: with ([\w,]+))?{_SCOPE}"
 _COLLECTIVE = (
     rf"({'|'.join(get_args(CollectiveKind))}) ({DTYPE}) {_BUFFER} -> {_BUFFER}"
     rf"(?: by ({'|'.join(get_args(Reduction))}))? among \[((?:{_GROUP}(?:;{_GROUP})*)?)\]{_SCOPE}"
@@ -127,8 +127,9 @@ class _ExecutableParser(ProgramParser):
             if match[1] not in self._programs:
                 raise AscendError(f"there is no kernel `{match[1]}`.")
             operands, results = map(self._list, match.group(2, 3))
-            scope = unquote(match[4] or "")
-            return Launch(self._programs[match[1]], operands, results, scope, source)
+            kernels = tuple(re.findall(NAME, match[4] or ""))
+            scope = unquote(match[5] or "")
+            return Launch(self._programs[match[1]], operands, results, scope, source, kernels)
         if self.accept("loop:"):
             head = self._steps(indent, depth)
             condition = self._buffer(self.expect(f"while {_BUFFER}:", "`while %BUFFER:`")[1])

@@ -76,7 +76,8 @@ def _step_lines(steps: Steps, labels: Mapping[int, str], indent: str) -> Iterato
         match step:
             case Launch():
                 call = f"{labels[id(step.program)]}({_names(step.operands)})"
-                yield f"{indent}launch {call} -> ({_names(step.results)}){_origin(step)}"
+                kernels = f" with {','.join(step.kernels)}" if step.kernels else ""
+                yield f"{indent}launch {call} -> ({_names(step.results)}){kernels}{_origin(step)}"
             case Collective():
                 call = f"{step.kind} {step.dtype} %{step.operand.name} -> %{step.result.name}"
                 reduction = "" if step.reduction == "sum" else f" by {step.reduction}"

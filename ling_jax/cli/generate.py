@@ -1,6 +1,7 @@
 """Defines the generate command."""
 
 import math
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -223,8 +224,9 @@ def _self_check(llm: LLM, as_json: bool, is_demo: bool) -> None:
 
 
 def _show_kernels() -> None:
-    """Reports the kernels that ran on the emulator, and how often."""
-    launches = ascend.launches()
-    for chip in sorted({chip for _, chip in launches}):
-        counts = (f"{name} x {n:,}" for (name, on), n in sorted(launches.items()) if on == chip)
-        note(f"Ran on the emulated Ascend {chip}: {', '.join(counts)}. XLA ran the glue.")
+    """Reports how often each written kernel ran on the emulator."""
+    launches = sorted(ascend.launches().items())
+    written = [(key, n) for key, n in launches if not re.search("^fused_|__", key[0])]
+    for chip in sorted({chip for (_, chip), _ in written}):
+        counts = ", ".join(f"{name} x {n:,}" for (name, on), n in written if on == chip)
+        note(f"Ran on the emulated Ascend {chip}: {counts}, and generated kernels between them.")

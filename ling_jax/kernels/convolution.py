@@ -28,6 +28,8 @@ def _convolve_natively(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[
 
 
 def _convolve_with_xla(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
+    if rows.is_decode:
+        return _convolve_short_rows(x, taps, pool, rows)
     tokens = len(x)
     reach = len(taps) - 1
     offset = rows.locate(tokens).offset
@@ -45,6 +47,21 @@ def _convolve_with_xla(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[
     y = y.at[target].add(carried, mode="drop")
     history = extend_history(history, last_tokens(x, rows, reach), rows.lengths)
     return jax.nn.silu(y), pool.at[rows.slots].set(history)
+
+
+def _convolve_short_rows(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:
+    """Puts each row's few tokens behind its history, so that nothing is found by an index."""
+    reach = len(taps) - 1
+    stride = len(x) // rows.count
+    window = jnp.concatenate([rows.gather(pool), x.reshape(rows.count, stride, -1)], axis=1)
+    y = window[:, reach:] * taps[reach]
+    for lag in range(1, reach + 1):
+        y += window[:, reach - lag : -lag] * taps[reach - lag]
+    history = window[:, :reach]
+    for length in range(1, stride + 1):
+        has_length = rows.lengths[:, None, None] == length
+        history = jnp.where(has_length, window[:, length : length + reach], history)
+    return jax.nn.silu(y.reshape(x.shape)), pool.at[rows.slots].set(history, unique_indices=True)
 
 
 def last_tokens(x: Array, rows: Rows, reach: int) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from ling_jax.kernels.dense.api import project, project_all
+from ling_jax.kernels.dense.api import project, project_all, project_rounded
 from ling_jax.kernels.norm import rms_norm
 from ling_jax.modules.base import Module
 from ling_jax.modules.parameters import (
@@ -53,7 +53,11 @@ class Linear(Module):
 
     def __call__(self, x: Array) -> Array:
         tokens = x.reshape(-1, x.shape[-1])
-        y = self.partitioning.all_reduce(self.partial_sum(tokens), wire=self.dtype)
+        is_sent = self.partitioning.group(self.in_axis).size > 1  # and so rounded in any case
+        multiply = project_rounded if is_sent else project
+        product = multiply(tokens, self.weight.as_weight(), self.dtype, self.backend)
+        partial_sum = self.partitioning.partial_sum(product, self.in_axis)
+        y = self.partitioning.all_reduce(partial_sum, wire=self.dtype)
         return self.finish(y).reshape(*x.shape[:-1], -1)
 
     def partial_sum(self, x: Array) -> PartialSum:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import cast, get_args
 
 import jax
 
@@ -88,7 +88,12 @@ def _traffic(config: ModelConfig, layout: Layout) -> Iterator[Traffic]:
     for step, batch in STEPS.items():
         caches = model.cache_shapes(CacheSize(batch.rows, batch.rows, page_size(layout)))
         arguments = jax.tree.map(lambda x: for_every_replica(x, layout), (batch.step(),))
-        hlo = forward.lower(programs.weights_of(model), caches, arguments).compile().as_text()
+        hlo = (
+            cast(jax.stages.Wrapped, forward)
+            .lower(programs.weights_of(model), caches, arguments)
+            .compile()
+            .as_text()
+        )
         counts = Counter[str]()
         values = Counter[str]()
         for result, kind in _INSTRUCTION.findall(hlo or ""):

@@ -38,8 +38,8 @@ def feed(runner, *pieces):
 def held_for(runner, sequence):
     kda, mla = runner.caches
     slot = sequence.slot
-    return [np.array(x[slot]) for x in (kda.states, *kda.histories)] + [
-        np.array(mla.pages[slot, : sequence.computed])
+    return [np.asarray(x)[slot].copy() for x in (kda.states, *kda.histories)] + [
+        np.asarray(mla.pages)[slot, : sequence.computed].copy()
     ]
 
 
@@ -71,7 +71,7 @@ def test_prompts_prefilled_together_in_pieces_then_decoded(runner):
 @pytest.mark.parametrize("length", [1, 20])
 def test_a_new_prompt_starts_from_nothing_whatever_its_slot_held(runner, length):
     feed(runner, (sequence(50, slot=0), 50))
-    runner.caches = jax.tree.map(lambda x: x * np.nan, runner.caches)
+    runner.caches = jax.tree.map(lambda x: np.asarray(x) * np.nan, runner.caches)
     new = sequence(length, slot=0)
     assert_as_if_alone(runner, [new], feed(runner, (new, length)))
 

@@ -27,6 +27,8 @@ def working_bytes(llm):
     runner = llm._engine.runner
     step = runner.pack([[Work(Sequence([1] * 128, 128, 129, slot=0, pages=[0]), 0, 128)]])
     forward = jax.jit(programs.on_each_rank(llm._model, programs.forward), donate_argnums=1)
+    if llm.backend == "ascend":
+        return forward.compile(runner._weights, runner.caches, (step,)).activation_bytes
     analysis = forward.lower(runner._weights, runner.caches, (step,)).compile().memory_analysis()
     return (
         analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes

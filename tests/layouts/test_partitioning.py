@@ -67,10 +67,14 @@ def test_a_split_tensor_is_read_only_in_slices_and_each_once(monkeypatch):
 
 
 def compiled_collectives(llm):
-    """Each collective that XLA left in a decode step, with the values in its result."""
+    """Each collective of a compiled decode step, with the values in its result."""
     runner = llm._engine.runner
     work = Work(Sequence([1, 2], 1, 2, slot=0, pages=[0]), 1, 1)
     step = runner.pack([[work]] * llm.layout.dp, is_decode=True)
+    if llm.backend == "ascend":
+        forward = programs.ascend_step(llm._model, programs.forward)
+        found = forward.compile(runner._weights, runner.caches, (step,)).collectives
+        return [(x.kind.replace("_", "-"), math.prod(x.result.shape)) for x in found]
     forward = jax.jit(programs.on_each_rank(llm._model, programs.forward))
     text = forward.lower(runner._weights, runner.caches, (step,)).compile().as_text()
     kinds = (
@@ -86,7 +90,7 @@ def compiled_collectives(llm):
     ("layout", "backend", "expected"),
     [
         # One all-reduce for the embedding and two a layer; one all-gather for the logits.
-        ("a2", "ascend", {"all-reduce": 5, "all-gather": 2}),
+        ("a2", "ascend", {"all-reduce": 5, "all-gather": 1}),
         ("a3", "xla", {"all-reduce": 5, "all-gather": 1, "all-to-all": 2}),
         pytest.param(
             "dp=8,ep=8", "xla", {"all-gather": 2, "reduce-scatter": 1}, marks=pytest.mark.slow

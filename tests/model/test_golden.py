@@ -42,7 +42,7 @@ def test_float32_gives_the_golden_logits_and_greedy_tokens(name, backend):
     assert np.abs(decoded[-24:] - expected["greedy_logits"]).max() < 2e-4
 
     emulated = {kernel for kernel, _ in ascend.launches() - before}
-    assert emulated == (KERNELS if backend == "ascend" else set())
+    assert emulated >= KERNELS if backend == "ascend" else not emulated
 
 
 @pytest.mark.parametrize(("name", "backend"), RUNS)

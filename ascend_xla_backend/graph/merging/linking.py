@@ -37,8 +37,6 @@ from ascend_xla_backend.program.scalars import (
     variable,
 )
 
-MAX_NAMED = 3  # the members whose names a merged Program's name gives
-
 _DRAIN = Instruction("pipe_barrier", ("ALL",))
 # A group's barrier, for cores that have drained. The cube waits for both vector cores, and then
 # releases them. Flags count, and every member takes all that it sends, so their ids serve here too.
@@ -78,7 +76,7 @@ def interface_of(launches: Sequence[Launch]) -> Interface:
     return Interface(tuple(operands), tuple(results))
 
 
-def link(launches: Sequence[Launch], placement: Placement) -> Program:
+def link(launches: Sequence[Launch], placement: Placement, name: str) -> Program:
     """Returns one Program that does the work of the launches, on their `interface_of`."""
     programs = [launch.program for launch in launches]
     interface = interface_of(launches)
@@ -103,7 +101,7 @@ def link(launches: Sequence[Launch], placement: Placement) -> Program:
         for statement in replace(relocation, given=sums).body(program.arithmetic)
     )
     return Program(
-        _name(programs),
+        name,
         programs[0].chip,
         placement.groups,
         tuple(tensors[x] for x in interface.operands),
@@ -114,14 +112,6 @@ def link(launches: Sequence[Launch], placement: Placement) -> Program:
         stream("vector"),
         _summed(arithmetic),
     )
-
-
-def _name(programs: Sequence[Program]) -> str:
-    names = list(dict.fromkeys(program.name for program in programs))
-    if len(names) == 1:
-        return f"{names[0]}_x{len(programs)}"
-    more = f"__{len(names) - MAX_NAMED}_more" if len(names) > MAX_NAMED else ""
-    return "__".join(names[:MAX_NAMED]) + more
 
 
 def _summed(arithmetic: Iterable[Statement]) -> Body:

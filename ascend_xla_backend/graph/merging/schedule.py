@@ -6,7 +6,7 @@ most room for what depends on it. A second pass, from the end, then moves each l
 its own place wherever that costs no more, so that results are not made long before they are used.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -33,12 +33,14 @@ MAX_MEMBERS = 48
 LONG = 50
 
 
-def merge_launches(steps: Steps) -> Steps:
+def merge_launches(steps: Steps, written: Collection[Program] = ()) -> Steps:
     """Returns steps that give the same bytes in fewer launches. No two buffers may overlap.
 
     Launches of equal Programs, on buffers that are shared in the same way, give one Program.
+    A launch is named for its costliest member, and for any of the `written` kernels, which are the
+    user's own.
     """
-    return _Merger(steps).merged(steps)
+    return _Merger(steps, set(map(id, written))).merged(steps)
 
 
 @dataclass(eq=False)
@@ -76,6 +78,7 @@ class _Merger:
     """Merges the regions of one Executable. Its caches are keyed by the identity of Programs."""
 
     steps: Steps
+    written: set[int]
     workloads: dict[int, Workload] = field(default_factory=dict)
     placements: dict[Hashable, Placement | None] = field(default_factory=dict)
     programs: dict[Hashable, Program] = field(default_factory=dict)
@@ -213,13 +216,15 @@ class _Merger:
     def _launch(self, bundle: _Bundle) -> Launch:
         launches = [task.step for task in bundle if isinstance(task.step, Launch)]
         key = _pattern(launches)
+        costliest = max(launches, key=lambda x: self._workload(x.program).cycles)
+        written = tuple(x.program.name for x in launches if id(x.program) in self.written)
         if key not in self.programs:
             placement = self._placement(bundle)
             assert placement
-            self.programs[key] = link(launches, placement)
-        costliest = max(launches, key=lambda x: self._workload(x.program).cycles)
+            name = "__".join(dict.fromkeys([costliest.program.name, *written]))
+            self.programs[key] = link(launches, placement, name)
         return Launch(
-            self.programs[key], *interface_of(launches), costliest.scope, costliest.source
+            self.programs[key], *interface_of(launches), costliest.scope, costliest.source, written
         )
 
 

@@ -98,7 +98,8 @@ def compile_function(
     arguments, results, steps = Bufferiser(kernels.program, kernels.copier).function(
         dataflow, donated
     )
-    steps = place_temporaries(merge_launches(steps))
+    written = [kernels.program(op) for op in all_ops(function.dataflow) if isinstance(op, Kernel)]
+    steps = place_temporaries(merge_launches(steps, written))
     executable = Executable(name, chip, ranks, arguments, results, steps)
     if sum(x.size for x in executable.buffers if x.role == "constant") <= MAX_SAVED_CONSTANT_BYTES:
         cache.save(key, executable)

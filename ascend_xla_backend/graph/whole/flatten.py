@@ -205,8 +205,7 @@ class Flattener:
         if name in spmd.PRIMITIVES:
             return self._across_ranks(facts, operands, origin)
         if name == "scan" and _holds_untileable(equation):
-            looped = jax.make_jaxpr(partial(scan_as_while, params))(list(map(shape_of, operands)))
-            return self.inline(looped, operands, origin, locate)
+            return self._rewritten(partial(scan_as_while, params), operands, origin, locate)
 
         results = tuple(new_value(type_of(x)) for x in equation.outvars)
         fields = tuple(operands), results, origin, facts.key
@@ -221,6 +220,14 @@ class Flattener:
         if facts.is_view and operands[0].size != results[0].size:
             return self.add(Reinterpret(*fields))
         return self.add((View if facts.is_view else Plain)(*fields, equation))
+
+    def _rewritten(
+        self, rewrite: Function, operands: list[Value], origin: Origin, locate: Locate
+    ) -> list[Value]:
+        """Inlines another form of a loop, whose body may hold collectives."""
+        axes = list(self.shared.mesh.shape.items()) if self.shared.mesh else None
+        closed = jax.make_jaxpr(rewrite, axis_env=axes)(list(map(shape_of, operands)))
+        return self.inline(closed, operands, origin, locate)
 
     def _body(
         self,
@@ -267,8 +274,7 @@ class Flattener:
         locate: Locate,
     ) -> Sequence[Value]:
         if params["cond_jaxpr"].out_avals[0].shape:  # as `vmap` leaves it
-            looped = jax.make_jaxpr(partial(while_any, params))(list(map(shape_of, operands)))
-            return self.inline(looped, operands, origin, locate)
+            return self._rewritten(partial(while_any, params), operands, origin, locate)
         numbers = list(range(len(operands)))
         own = params["cond_nconsts"]
         carries = numbers[own + params["body_nconsts"] :]

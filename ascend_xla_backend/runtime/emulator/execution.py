@@ -3,6 +3,7 @@
 The ranks of one process take turns: each runs as far as its next collective.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -21,6 +22,7 @@ from ascend_xla_backend.program.executable import (
 from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
 
+EXECUTED = Counter[tuple[str, str]]()  # the launches of Executables, by kernel and chip
 _NAN_BYTE = 0xFF
 
 
@@ -115,6 +117,7 @@ class _Rank:
             match step:
                 case Launch():
                     addresses = [self._addresses[x] for x in step.operands + step.results]
+                    _count(step)
                     self._programs[id(step.program)].launch(addresses, self._shuffle)
                 case Collective():
                     yield step
@@ -133,6 +136,13 @@ class _Rank:
         if self._shuffle is None:
             return np.zeros(size, np.uint8)
         return np.full(size, _NAN_BYTE, np.uint8)
+
+
+def _count(launch: Launch) -> None:
+    program = launch.program
+    own = () if program.name in launch.kernels else (program.name,)
+    for name in own + launch.kernels:
+        EXECUTED[name, program.chip.name] += 1
 
 
 def from_every_process(own: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -19,6 +19,7 @@ from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.storage import from_stored, to_stored
+from ascend_xla_backend.runtime.emulator.execution import EXECUTED
 from ascend_xla_backend.runtime.emulator.printing import PRINTER
 
 # XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
@@ -127,7 +128,11 @@ def faults_as_errors() -> Iterator[None]:
 
 
 def launches() -> Counter[tuple[str, str]]:
-    """Counts this process's launches on the emulator, by kernel and chip."""
+    """Counts this process's launches on the emulator, by kernel and chip.
+
+    A written kernel that shares a launch with others is also counted under its own name.
+    """
     lines = load_library().AscendLaunchCounts().decode().split("\n")
     records = zip(lines[0::3], lines[1::3], lines[2::3], strict=False)
-    return Counter({(kernel, chip): int(count) for kernel, chip, count in records})
+    through_xla = Counter({(kernel, chip): int(count) for kernel, chip, count in records})
+    return through_xla + EXECUTED

@@ -124,16 +124,27 @@ def _kernel(
 
 def _plan_tiles(
     rows: Rows, tokens: int, size: int, span: int, schedule: AttentionSchedule
-) -> tuple[Array, Tiles]:
+) -> tuple[Array | int, Tiles]:
     """Returns how many tiles of `size` tokens are in use, and a plan with room for the most."""
-    most = min(tokens, (tokens + rows.count * (size - 1)) // size)
-    count, row, index = enumerate_tiles(-(-rows.lengths // size), most)
-    first, length = rows.positions[row] + index * size, (rows.positions + rows.lengths)[row]
+    ends = rows.positions + rows.lengths
+    count: Array | int
+    if rows.stride == size:  # each row is a tile
+        count = rows.count
+        row = jnp.arange(count, dtype=jnp.int32)
+        first = rows.positions
+        length = ends
+        is_used = rows.lengths > 0
+    else:
+        most = min(tokens, (tokens + rows.count * (size - 1)) // size)
+        count, row, index = enumerate_tiles(-(-rows.lengths // size), most)
+        first = rows.positions[row] + index * size
+        length = ends[row]
+        is_used = jnp.arange(most) < count
     round_size = schedule.splits * span
     wide = jnp.maximum(first + 1, 0) // (schedule.pages * round_size)
     rounds = pl.cdiv(jnp.maximum(jnp.minimum(first + size, length), 1), round_size)
     steps = rounds - wide * (schedule.pages - 1)
-    return count, Tiles(row, first, length, wide, jnp.where(jnp.arange(most) < count, steps, 0))
+    return count, Tiles(row, first, length, wide, jnp.where(is_used, steps, 0))
 
 
 def _page_index(number: int, span: int, schedule: AttentionSchedule) -> Callable[..., Any]:
@@ -204,10 +215,14 @@ def _launch(
     halves = 2 if half < longest else 1
     size = halves * half
     count, tiles = _plan_tiles(rows, tokens, size, span, schedule)
-    members = (tiles.first + (rows.starts - rows.positions)[tiles.row])[:, None] + jnp.arange(size)
+    if rows.stride == size:
+        by_tile = q.reshape(rows.count, size, heads, width)
+    else:
+        starts = tiles.first + (rows.starts - rows.positions)[tiles.row]
+        by_tile = q[jnp.minimum(starts[:, None] + jnp.arange(size), tokens - 1)]
     axes = {"half": halves, "kv": kv_heads, "group": group}
     by_part = "tile (half t) (kv group) n -> tile (half kv) (t group) n"
-    queries = rearrange(q[jnp.minimum(members, tokens - 1)], by_part, **axes)
+    queries = rearrange(by_tile, by_part, **axes)
     block = kv_heads // head_blocks, half * group
 
     def result(columns: int) -> pl.BlockSpec:
@@ -247,10 +262,11 @@ def _launch(
     )(*tiles, page_table, queries, *[pages] * schedule.pages)
 
     own_row, offset, real = rows.locate(tokens)
-    row_tiles = -(-rows.lengths // size)
-    place = jnp.where(real, (jnp.cumsum(row_tiles) - row_tiles)[own_row] * size + offset, 0)
     by_token = "split tile (half kv) (t group) n -> split (tile half t) (kv group) n"
-    output, log_sum = merge(
-        *(rearrange(x, by_token, **axes)[:, place] for x in (outputs, log_sums))
-    )
+    parts = [rearrange(x, by_token, **axes) for x in (outputs, log_sums)]
+    if rows.stride != size:
+        row_tiles = -(-rows.lengths // size)
+        place = jnp.where(real, (jnp.cumsum(row_tiles) - row_tiles)[own_row] * size + offset, 0)
+        parts = [x[:, place] for x in parts]
+    output, log_sum = merge(*parts)
     return jnp.where(real[:, None, None], output, 0), jnp.where(real[:, None], log_sum[..., 0], 0)

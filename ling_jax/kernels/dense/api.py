@@ -1,6 +1,7 @@
 """Dense products on any backend."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -30,6 +31,12 @@ def project(
 ) -> Array:
     """Maps [tokens, in] to float32 [tokens, out], with operands of `dtype`, or int8 for W8A8."""
     return _PROJECT.on(backend, schedule)(x, weight, dtype)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def project_rounded(x: Array, weight: Weight, dtype: jnp.dtype, backend: Backend) -> Array:
+    """Gives `project`'s result in `dtype`, which a kernel can do as it stores the sums."""
+    return _PROJECT_ROUNDED.on(backend)(x, weight, dtype).astype(dtype)
 
 
 def project_all(
@@ -79,10 +86,17 @@ def _project_natively(x: Array, weight: Weight, dtype: jnp.dtype) -> Array:
 
 
 def _project_with_pallas(
-    x: Array, weight: Weight, dtype: jnp.dtype, *, backend: Backend, schedule: MatmulSchedule | None
+    x: Array,
+    weight: Weight,
+    dtype: jnp.dtype,
+    *,
+    backend: Backend,
+    schedule: MatmulSchedule | None,
+    is_rounded: bool = False,
 ) -> Array:
     schedule = schedule or choose_schedule(len(x), weight, jnp.dtype(dtype), backend)
-    kernel = partial(pallas.project, schedule=schedule, backend=backend)
+    result = dtype if is_rounded else jnp.float32
+    kernel = partial(pallas.project, schedule=schedule, backend=backend, result=result)
     return run_on(backend, kernel, as_operand(x, weight, dtype), weight)
 
 
@@ -114,6 +128,7 @@ def _project_heads_natively(
 _PROJECT = Implementations(
     xla=xla.project_weight, cpu=_project_natively, pallas=_project_with_pallas
 )
+_PROJECT_ROUNDED = replace(_PROJECT, pallas=partial(_project_with_pallas, is_rounded=True))
 _PROJECT_EXACTLY = Implementations(
     xla=_project_exactly_with_xla, cpu=_project_exactly_natively, pallas=None
 )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense.operands import Int8Rows, Operand
@@ -132,24 +133,41 @@ def _matmul(x: Operand, weight: Weight, y_ref: Ref, *, blocking: Blocking) -> No
     blocking.accumulate(y_ref, x, weight, pl.program_id(0), pl.program_id(2))
 
 
+def _matmul_and_round(
+    x: Operand, weight: Weight, y_ref: Ref, total_ref: Ref, *, blocking: Blocking
+) -> None:
+    _matmul(x, weight, total_ref, blocking=blocking)
+
+    @pl.when(pl.program_id(2) == blocking.steps - 1)
+    def round_total() -> None:
+        y_ref[...] = total_ref[...].astype(y_ref.dtype)
+
+
 def project(
-    x: Operand, weight: Weight, schedule: MatmulSchedule, backend: Backend, interpret: bool
+    x: Operand,
+    weight: Weight,
+    schedule: MatmulSchedule,
+    backend: Backend,
+    interpret: bool,
+    result: DTypeLike = jnp.float32,
 ) -> Array:
-    """Multiplies [tokens, in] by [out, in] transposed, into float32."""
+    """Multiplies [tokens, in] by [out, in] transposed. It sums in float32, and gives `result`."""
     tokens = len(x.values if isinstance(x, Int8Rows) else x)
     outputs = weight.shape[0]
     blocking = Blocking.of(tokens, [weight], schedule, backend)
     block = blocking.rows, blocking.columns
     weight = blocking.arranged(weight)
+    is_rounded = result != jnp.float32
     return pl.pallas_call(
-        partial(_matmul, blocking=blocking),
-        out_shape=jax.ShapeDtypeStruct((tokens, outputs), jnp.float32),
+        partial(_matmul_and_round if is_rounded else _matmul, blocking=blocking),
+        out_shape=jax.ShapeDtypeStruct((tokens, outputs), result),
         grid=(pl.cdiv(outputs, blocking.columns), pl.cdiv(tokens, blocking.rows), blocking.steps),
         in_specs=[
             blocking.input_specs(x, lambda column, row, step: (row, step)),
             blocking.weight_specs(weight, lambda column, row, step: (column, step)),
         ],
         out_specs=pl.BlockSpec(block, lambda column, row, step: (row, column)),
+        scratch_shapes=[pltpu.VMEM(block, jnp.float32)] * is_rounded,
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),

@@ -19,11 +19,12 @@ from ling_jax.kernels.dense.operands import Operand, as_operand, shares_operand
 from ling_jax.kernels.dense.pallas import Blocking
 from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.experts.routing import Routing, route
+from ling_jax.kernels.experts.routing import Routing, route, route_all_tokens
 from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.weight import Weight
 
 SMALLEST_TILE = 16
+MAX_UNSORTED_TOKENS = 64
 
 
 def mix_experts(
@@ -40,8 +41,12 @@ def mix_experts(
     """Computes what `xla.mix_experts` does."""
     gate, up, down = matrices
     experts = gate.shape[0]
-    usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
-    routing = route(chosen, experts, min(schedule.rows, usual))
+    is_one_tile = len(x) <= MAX_UNSORTED_TOKENS
+    if is_one_tile:
+        routing = route_all_tokens(chosen, experts)
+    else:
+        usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
+        routing = route(chosen, experts, min(schedule.rows, usual))
     grouped = partial(_grouped_matmul, routing, schedule, backend, interpret)
 
     def for_experts(tiles: Array, stack: Weight) -> Operand:
@@ -50,7 +55,8 @@ def mix_experts(
     def dispatched(stack: Weight) -> Operand:
         if stack.inputs.scale is not None:  # each expert has a static scale of its own
             return for_experts(x[routing.tile_tokens], stack)
-        tiles: Operand = jax.tree.map(lambda a: a[routing.tile_tokens], as_operand(x, stack, dtype))
+        rows = None if is_one_tile else routing.tile_tokens
+        tiles: Operand = jax.tree.map(lambda a: a[rows], as_operand(x, stack, dtype))
         return tiles
 
     inputs = [dispatched(gate)] if shares_operand(gate, up) else [dispatched(gate), dispatched(up)]
@@ -103,14 +109,18 @@ def _grouped_matmul(
 ) -> Array:
     """Multiplies tiles [tiles, rows, in] by a stack [experts, out, in], or by two as gate and up.
 
-    The two may share one operand.
+    The two may share one operand. An operand of one tile serves for every tile.
     """
     tiles, rows = routing.tile_tokens.shape
     outputs = stacks[0].shape[1]
     blocking = Blocking.of(rows, stacks, schedule, backend)
     columns = blocking.columns
     is_gated = len(stacks) == 2
-    input_specs = [blocking.input_specs(x, lambda t, column, step, _: (t, 0, step)) for x in inputs]
+
+    def input_specs(x: Operand) -> Operand:
+        is_shared = len(jax.tree.leaves(x)[0]) == 1
+        return blocking.input_specs(x, lambda t, column, step, _: (0 if is_shared else t, 0, step))
+
     stacks = [blocking.arranged(stack) for stack in stacks]
     stack_specs = [
         blocking.weight_specs(stack, lambda t, column, step, e: (e[t], column, step))
@@ -124,7 +134,7 @@ def _grouped_matmul(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(routing.count, pl.cdiv(outputs, columns), blocking.steps),
-            in_specs=[input_specs, stack_specs],
+            in_specs=[list(map(input_specs, inputs)), stack_specs],
             out_specs=pl.BlockSpec(
                 (None, rows, columns), lambda t, column, step, _: (t, 0, column)
             ),

@@ -21,6 +21,26 @@ class Routing:
         return jnp.where(self.places[..., None] >= 0, weighted, 0).sum(1)
 
 
+def route_all_tokens(chosen: Array, experts: int) -> Routing:
+    """Gives each chosen expert one tile of all the tokens, which needs no sorting.
+
+    For a few tokens the spare rows cost nothing, since reading the weights takes the time.
+    """
+    tokens = len(chosen)
+    matches = chosen[..., None] == jnp.arange(experts)
+    tiles_so_far = jnp.cumsum(matches.any((0, 1)), dtype=jnp.int32)
+    tile = jnp.arange(min(experts, chosen.size))
+    tile_expert = jnp.sum(tiles_so_far[:-1] <= tile[:, None], axis=1, dtype=jnp.int32)
+    own_tile = jnp.where(matches, tiles_so_far, 0).sum(-1) - 1
+    token = jnp.arange(tokens, dtype=jnp.int32)
+    return Routing(
+        tiles_so_far[-1],
+        tile_expert,
+        jnp.broadcast_to(token, (len(tile), tokens)),
+        jnp.where(own_tile >= 0, own_tile * tokens + token[:, None], -1),
+    )
+
+
 def route(chosen: Array, experts: int, size: int) -> Routing:
     """Dispatches `chosen` [tokens, k] to tiles. An id equal to `experts` chooses none."""
     flat, pairs = chosen.reshape(-1), chosen.size

@@ -54,9 +54,6 @@ bool HasAtomic(const std::vector<Statement>& stream) {
   return std::any_of(stream.begin(), stream.end(), [](auto& each) { return each.is_atomic; });
 }
 
-std::mutex counts_mutex;
-std::map<std::pair<std::string, std::string>, int64_t> launch_counts;  // by kernel and chip
-
 }  // namespace
 
 std::string RunLaunch(const Program& program, const std::vector<std::byte*>& operands,
@@ -68,10 +65,6 @@ std::string RunLaunch(const Program& program, const std::vector<std::byte*>& ope
     const bool aliased = std::count(launch.arrays.begin(), launch.arrays.end(), result.data);
     if (launch.shuffled() && !aliased) std::memset(result.data, 0xff, result.bytes);
     launch.arrays.push_back(result.data);
-  }
-  {
-    const std::lock_guard lock(counts_mutex);
-    ++launch_counts[{std::string(program.name), std::string(program.chip)}];
   }
 
   auto queue = std::make_shared<GroupQueue>(launch);
@@ -86,17 +79,6 @@ std::string RunLaunch(const Program& program, const std::vector<std::byte*>& ope
 }  // namespace ascend
 
 #pragma GCC visibility push(default)
-
-// Returns three lines for each Program that has run: its name, its chip and its count of launches.
-extern "C" const char* AscendLaunchCounts() {
-  thread_local std::string text;
-  text.clear();
-  const std::lock_guard lock(ascend::counts_mutex);
-  for (auto& [key, count] : ascend::launch_counts) {
-    text += key.first + "\n" + key.second + "\n" + std::to_string(count) + "\n";
-  }
-  return text.c_str();
-}
 
 extern "C" const char* AscendSourceDigest() { return ASCEND_SOURCE_DIGEST; }
 
