@@ -26,7 +26,7 @@ def working_bytes(llm):
     """Of a prefill step, besides the weights and the caches."""
     runner = llm._engine.runner
     step = runner.pack([[Work(Sequence([1] * 128, 128, 129, slot=0, pages=[0]), 0, 128)]])
-    forward = jax.jit(programs.on_each_rank(llm._model, programs.forward), donate_argnums=1)
+    forward = programs.jit_on_each_rank(llm._model, programs.forward)
     if llm.backend == "ascend":
         return forward.compile(runner._weights, runner.caches, (step,)).activation_bytes
     analysis = forward.lower(runner._weights, runner.caches, (step,)).compile().memory_analysis()
