@@ -5,6 +5,7 @@ The grid's length is the number of tiles in use, so an expert with no token cost
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -113,7 +114,7 @@ def _grouped_matmul(
     """
     tiles, rows = routing.tile_tokens.shape
     outputs = stacks[0].shape[1]
-    blocking = Blocking.of(rows, stacks, schedule, backend)
+    blocking = Blocking.of(rows, stacks, replace(schedule, rows=rows), backend)
     columns = blocking.columns
     is_gated = len(stacks) == 2
 
