@@ -119,8 +119,11 @@ class CausalLM(Module):
 
     def commit(self, rows: Rows, caches: Caches) -> Caches:
         """Keeps the first `rows.lengths` tokens of the last speculative step."""
-        pairs = zip(self._stateful_layers, caches, strict=True)
-        return tuple(layer.commit(rows, cache) for layer, cache in pairs)
+        committed = []
+        for index, (layer, own) in enumerate(zip(self._stateful_layers, caches, strict=True)):
+            with jax.named_scope(f"layer_{index}"):
+                committed.append(layer.commit(rows, own))
+        return tuple(committed)
 
     def cache_spec(self, drafts: int = 0) -> tuple[CacheSpecs, ...]:
         """Declares each layer's cache, the MTP layer's last."""

@@ -47,4 +47,5 @@ class DecoderLayer(StatefulModule[Cache]):
         return self.mixer.cache_spec(drafts)
 
     def commit(self, rows: Rows, cache: Cache) -> Cache:
-        return self.mixer.commit(rows, cache)
+        with jax.named_scope(self.mixer.scope):
+            return self.mixer.commit(rows, cache)

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+
 from ascend_xla_backend.graph.whole.dataflow import Dataflow, Op, Plain, Value, View, view_bases
 
 _SHARED = -1  # the region for what several others need, if it depends on no barrier
@@ -62,14 +64,26 @@ class _Assignment:
         return Region(tuple(inputs), tuple(ops), tuple(outputs))
 
     def _find_stages(self, dataflow: Dataflow) -> None:
+        """Weights and states are not ready before their own layer, which is the outermost scope.
+
+        Otherwise all the layers' work on them alone would be one vast region, at the very start.
+        """
         stage = 0
+        layer = None  # of the last barrier
+        unread = {x for x in dataflow.arguments if jnp.issubdtype(x.dtype, jnp.floating)}
         for op in dataflow.ops:
+            own_layer = op.origin.scope.partition("/")[0]
+            if isinstance(op, Plain) and (first_read := unread.intersection(op.operands)):
+                unread -= first_read
+                has_moved_on = layer is not None and layer != own_layer
+                self._ready.update(dict.fromkeys(first_read, stage + has_moved_on))
             ready = max((self._ready[value] for value in op.operands), default=0)
             if not isinstance(op, Plain):
                 stage = max(stage, ready)
                 self._stage_of[op] = stage
                 self.stages[stage].append(op)
                 ready = stage + 1
+                layer = own_layer
             self._ready.update(dict.fromkeys(op.results, ready))
 
     def _base(self, value: Value) -> Value:
