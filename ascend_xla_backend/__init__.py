@@ -13,6 +13,7 @@ __all__ = [
     "DeviceArray",
     "Diagnostic",
     "Executable",
+    "ExecutableProfile",
     "Gap",
     "Jitted",
     "Profile",
@@ -60,7 +61,9 @@ if TYPE_CHECKING:
     from ascend_xla_backend.runtime.arrays import DeviceArray
     from ascend_xla_backend.runtime.emulator.launch import launches, run
     from ascend_xla_backend.target import current_chip
-    from ascend_xla_backend.timing.profile import Profile, profile
+    from ascend_xla_backend.timing.api import profile
+    from ascend_xla_backend.timing.executable_profile import ExecutableProfile
+    from ascend_xla_backend.timing.profile import Profile
     from ascend_xla_backend.tuning.search import Tuning, tune
     from ascend_xla_backend.tuning.store import tuned
 else:  # hidden from type checkers, which would otherwise accept any name
@@ -71,6 +74,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "DeviceArray": "runtime.arrays",
         "Diagnostic": "checker.diagnostics",
         "Executable": "program.executable",
+        "ExecutableProfile": "timing.executable_profile",
         "Gap": "graph.whole.coverage",
         "Jitted": "graph.whole.jitted",
         "Profile": "timing.profile",
@@ -89,7 +93,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "load_operator": "operators.entry",
         "parse": "program.parse",
         "parse_executable": "program.executable_parser",
-        "profile": "timing.profile",
+        "profile": "timing.api",
         "record": "calls",
         "register_rule": "kernel.frontend.interpreter",
         "run": "runtime.emulator.launch",

@@ -1,6 +1,8 @@
 """Runs the native event simulation. The structures here mirror native/run.h."""
 
+import copy
 import ctypes
+import weakref
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from ctypes import c_char_p, c_double, c_int64, c_void_p
@@ -10,8 +12,9 @@ from threading import Thread
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.errors import AscendError, Source
 from ascend_xla_backend.library import load_library
+from ascend_xla_backend.program.dtypes import round_up
 from ascend_xla_backend.program.encode import arrays_of, encode, flatten
 from ascend_xla_backend.program.instructions import ALL_PIPES
 from ascend_xla_backend.program.memory import Tensor
@@ -24,9 +27,11 @@ ISSUING = -1  # a span's statement, for any work of the scalar unit
 MAX_EVENTS = 200_000_000  # statements, and 4 for each 16 KiB that is moved
 PATH_WINDOW = 4_000_000  # steps of 24 bytes
 MAX_SPANS = 500_000
+LINE_BYTES = 512
+ADDRESS_SPACE = 2**40  # bytes, for each array that shares its addresses with no other
 
 _ARRAY = np.dtype(
-    [(name, "i8") for name in "values bypasses_l2 stays_in_l2 read written fetched".split()]
+    [(name, "i8") for name in "values address bypasses_l2 stays_in_l2 read written fetched".split()]
 )
 _SPAN = np.dtype([("core", "i4"), ("statement", "i4"), ("start", "f8"), ("end", "f8")])
 
@@ -34,10 +39,13 @@ _SPAN = np.dtype([("core", "i4"), ("statement", "i4"), ("start", "f8"), ("end", 
 class _Run(ctypes.Structure):
     _fields_ = (
         ("words", c_void_p), ("strings", c_char_p), ("hardware", c_double * 14),
-        ("costs", c_void_p), ("code", c_void_p), ("arrays", c_void_p), ("max_events", c_int64),
+        ("costs", c_void_p), ("code", c_void_p), ("arrays", c_void_p),
+        ("workspace_stride", c_int64), ("l2", c_void_p),
+        ("max_events", c_int64), ("sample_events", c_int64),
         ("cycles", c_double), ("hbm_busy", c_double),
         ("l2_read_busy", c_double), ("l2_write_busy", c_double),
         ("written_back", c_int64), ("last_group", c_int64),
+        ("events", c_int64), ("scale", c_double),
         ("busy", c_void_p), ("counts", c_void_p), ("guesses", c_void_p),
         ("path", c_void_p), ("path_window", c_int64),
         ("spans", c_void_p), ("traced_group", c_int64),
@@ -45,11 +53,45 @@ class _Run(ctypes.Structure):
     )  # fmt: skip
 
 
+class L2Cache:
+    """A chip's L2 cache, which keeps its lines from one launch to the next. It starts empty."""
+
+    def __init__(self, chip: Chip) -> None:
+        library = load_library()
+        library.AscendNewL2.restype = c_void_p
+        self.handle = c_void_p(library.AscendNewL2(c_int64(int(chip.l2_mib * 2**20))))
+        # At exit, an interrupted simulation may still be using it.
+        weakref.finalize(self, library.AscendDeleteL2, self.handle).atexit = False
+
+    def invalidate(self, address: int, size: int) -> None:
+        """Drops the lines of some bytes that have been replaced in HBM."""
+        load_library().AscendInvalidateL2(self.handle, c_int64(address), c_int64(address + size))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the arrays of one launch among several lie, and the L2 that those launches share.
+
+    Attributes:
+        transient: The arrays whose written lines cost HBM nothing until L2 evicts them.
+    """
+
+    l2: L2Cache
+    addresses: Mapping[Tensor, int]
+    transient: Collection[Tensor]
+
+
 @dataclass(frozen=True)
 class SimulationResult:
-    """What one run found. Times are in cycles, from the end of the launch overhead."""
+    """What one run found. Times are in cycles, from the end of the launch overhead.
+
+    If it was extrapolated, `cycles` is for the whole launch, and the other figures are for the
+    start that was simulated.
+    """
 
     cycles: float
+    events: int
+    scale: float  # the launch's work, over the work that was simulated
     shared_busy: dict[str, float]  # of the bandwidths that all cores share
     written_back: int  # bytes
     last_group: int  # the one that ended last
@@ -95,17 +137,42 @@ class Simulation:
         cube = int(self._code[self.cube_statements])
         return {"cube": cube, "vector": int(self._code[-1]) - cube}
 
-    def run(self, *, find_path: bool = False, traced_group: int | None = None) -> SimulationResult:
+    def guessed_lines(self, outcome: SimulationResult) -> list[Source | None]:
+        """Returns the lines at which a run's branches or addresses depended on unknown values."""
+        sources = (
+            next((x.source for x in self.statements[number:] if x.source), None)
+            for number in np.flatnonzero(outcome.guesses)
+        )
+        return list(dict.fromkeys(sources))
+
+    def with_values(self, values: Mapping[Tensor, np.ndarray]) -> "Simulation":
+        """Returns the same Program with other controlling values, at no cost."""
+        other = copy.copy(self)
+        other.values = values
+        return other
+
+    def run(
+        self,
+        *,
+        find_path: bool = False,
+        traced_group: int | None = None,
+        placement: Placement | None = None,
+        sample_events: int = 0,
+    ) -> SimulationResult:
         """Simulates the launch, and also finds its critical path or one group's spans if asked.
+
+        L2 starts cold unless there is a `placement`. A run of far more than `sample_events`, if
+        they are given, is extrapolated from its start. Neither goes with `find_path`.
 
         Python sees no Ctrl-C during a native call, so that goes on a thread of its own. After an
         interruption the thread keeps its arrays, and does not hold up the exit.
         """
+        assert not (find_path and (placement or sample_events))
         outcome: Future[SimulationResult] = Future()
 
         def work() -> None:
             try:
-                outcome.set_result(self._run(find_path, traced_group))
+                outcome.set_result(self._run(find_path, traced_group, placement, sample_events))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -121,13 +188,28 @@ class Simulation:
         bypasses = [x.name in self._bypass_l2 for x in self.program.operands]
         return tensor is self.program.workspace or (bool(bypasses) and all(bypasses))
 
-    def _run(self, find_path: bool, traced_group: int | None) -> SimulationResult:
+    def _run(
+        self,
+        find_path: bool,
+        traced_group: int | None,
+        placement: Placement | None,
+        sample_events: int,
+    ) -> SimulationResult:
         statements = len(self.statements)
         tensors = arrays_of(self.program)
         arrays = np.zeros(len(tensors), _ARRAY)
         arrays["values"] = [self.values[x].ctypes.data if x in self.values else 0 for x in tensors]
         arrays["bypasses_l2"] = [x.name in self._bypass_l2 for x in tensors]
-        arrays["stays_in_l2"] = [self._stays_in_l2(x) for x in tensors]
+        if placement:
+            arrays["address"] = [placement.addresses[x] for x in tensors]
+            arrays["stays_in_l2"] = [x in placement.transient for x in tensors]
+            workspace_stride = round_up(self.program.workspace.size, LINE_BYTES)
+        else:
+            # The workspace comes last, so that each group's has a space of its own too.
+            spaces = np.array([len(tensors), *range(1, len(tensors))])
+            arrays["address"] = spaces * ADDRESS_SPACE
+            arrays["stays_in_l2"] = [self._stays_in_l2(x) for x in tensors]
+            workspace_stride = ADDRESS_SPACE
         busy = np.zeros((self.program.groups, len(CORES), len(ALL_PIPES)))
         counts, guesses = np.zeros((2, statements), np.int64)
         path = np.zeros((statements if find_path else 0, len(CAUSES)))
@@ -139,7 +221,10 @@ class Simulation:
             costs=self._costs.ctypes.data,
             code=self._code.ctypes.data,
             arrays=arrays.ctypes.data,
+            workspace_stride=workspace_stride,
+            l2=placement.l2.handle if placement else None,
             max_events=MAX_EVENTS,
+            sample_events=sample_events,
             busy=busy.ctypes.data,
             counts=counts.ctypes.data,
             guesses=guesses.ctypes.data,
@@ -152,7 +237,7 @@ class Simulation:
         if fault := load_library().AscendSimulate(ctypes.byref(run)):
             raise AscendError(fault.decode())
         shared = {"L2.read": run.l2_read_busy, "L2.write": run.l2_write_busy, "HBM": run.hbm_busy}
-        totals = (run.cycles, shared, run.written_back, run.last_group)
+        totals = (run.cycles, run.events, run.scale, shared, run.written_back, run.last_group)
         return SimulationResult(
             *totals, busy, counts, guesses, arrays, path, spans[: run.span_count].copy()
         )

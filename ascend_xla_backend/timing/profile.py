@@ -9,25 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program import instructions
 from ascend_xla_backend.program.control import Let
 from ascend_xla_backend.program.encode import JUMPS
-from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
-from ascend_xla_backend.program.scalar_operands import Scalars, controlling_values
+from ascend_xla_backend.program.program import BUFFERS, Instruction, Tile
 from ascend_xla_backend.timing.engine import CAUSES, CORES, ISSUING, MAX_SPANS, Simulation
 from ascend_xla_backend.timing.limit import what_limits
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import format_profile
 from ascend_xla_backend.timing.roofline import Roofline, roofline_of
 from ascend_xla_backend.timing.trace import write_trace
-
-
-def profile(program: Program, scalars: Scalars | None = None) -> "Profile":
-    """Models one launch on the Program's chip, with L2 cold. `scalars` is as for `check`."""
-    require_legal(program)
-    return Profile(Simulation(program, controlling_values(program, scalars)))
 
 
 @dataclass(frozen=True)
@@ -129,12 +121,7 @@ class Profile:
     @property
     def guesses(self) -> list[Source | None]:
         """The lines whose branches or addresses depend on values that are computed from tiles."""
-        statements = self._simulation.statements
-        sources = (
-            next((x.source for x in statements[number:] if x.source), None)
-            for number in np.flatnonzero(self._outcome.guesses)
-        )
-        return list(dict.fromkeys(sources))
+        return self._simulation.guessed_lines(self._outcome)
 
     @cached_property
     def critical_path(self) -> list[Stall]:

@@ -44,7 +44,7 @@ def _figures(profile: Profile) -> Iterator[tuple[str, str]]:
         yield title, f"{unit:8}" + "  ".join(f"{x.partition('.')[2]} {busy[x]:.0%}" for x in pipes)
     shared = ("L2.read", "L2.write", "HBM")
     yield "", "shared  " + "  ".join(f"{x.replace('.', ' ')} {busy[x]:.0%}" for x in shared)
-    moved = {name: _bytes(count) for name, count in vars(traffic).items()}
+    moved = {name: format_bytes(count) for name, count in vars(traffic).items()}
     yield (
         "Moved",
         "{loaded} loaded and {stored} stored, {workspace} of it workspace".format(**moved),
@@ -79,7 +79,8 @@ def _causes(stall: Stall) -> str:
     return ", ".join(f"{cause} {share:.0%}" for cause, share in shares.items() if share >= 0.05)
 
 
-def _bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
+    """Returns a size in the largest binary unit that it reaches, up to GiB."""
     power = min(max(count.bit_length() - 1, 0) // 10, 3)
     return f"{count / 1024**power:,.1f} {'KMG'[power - 1]}iB" if power else f"{count} bytes"
 

@@ -1,6 +1,6 @@
 """The roofline of the kernel that the user wrote, whatever the compiler has made of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,35 +22,42 @@ class Roofline:
     hbm_us: float
 
 
-def roofline_of(simulation: Simulation, outcome: SimulationResult) -> Roofline:
-    """Returns a launch's roofline.
+def roofline_of(
+    simulation: Simulation, outcome: SimulationResult, transient: Collection[Tensor] = ()
+) -> Roofline:
+    """Returns a launch's roofline. Arrays that are `transient` need not pass through HBM.
 
     A Program that does not state its kernel's arithmetic is judged by its own instructions. They
-    are also the upper limit, since the compiler folds some of what a kernel names away.
+    are also the upper limit, since the compiler folds some of what a kernel names away. They also
+    serve for a launch that was extrapolated, whose arithmetic would take too long to count.
     """
     program = simulation.program
     chip = program.chip
-    work = outcome.counts * simulation.ideal_cycles
+    work = outcome.scale * outcome.counts * simulation.ideal_cycles
     cube, vector = (float(x.sum()) for x in np.split(work, [simulation.cube_statements]))
-    if program.arithmetic:
+    if program.arithmetic and outcome.scale == 1:
         own = _own_cycles(program, simulation.values)
         cube = min(cube, own[CUBE_CYCLES])
         vector = min(vector, own[VECTOR_CYCLES])
     return Roofline(
         cube / chip.groups / chip.clock_mhz,
         vector / (2 * chip.groups) / chip.clock_mhz,
-        own_bytes(program, outcome) / chip.speeds.hbm_gb_per_s / 1000,
+        own_bytes(program, outcome, transient) / chip.speeds.hbm_gb_per_s / 1000,
     )
 
 
-def own_bytes(program: Program, outcome: SimulationResult) -> int:
+def own_bytes(
+    program: Program, outcome: SimulationResult, transient: Collection[Tensor] = ()
+) -> int:
     """Counts the bytes of operands that a launch reads, and of results that it writes, once."""
     total = 0
     for tensor, moved in zip(arrays_of(program), outcome.arrays, strict=True):
+        if tensor in transient:
+            continue
         if tensor in program.operands:
-            total += min(tensor.size, moved["read"], moved["fetched"])
+            total += min(tensor.size, outcome.scale * min(moved["read"], moved["fetched"]))
         if tensor in program.results:
-            total += min(tensor.size, moved["written"])
+            total += min(tensor.size, outcome.scale * moved["written"])
     return int(total)
 
 

@@ -15,7 +15,8 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.timing.profile import Profile, profile
+from ascend_xla_backend.timing.api import profile
+from ascend_xla_backend.timing.profile import Profile
 from ascend_xla_backend.tuning.journal import Journal, Outcome
 from ascend_xla_backend.tuning.space import Keywords, Schedule, describe
 from ascend_xla_backend.version import backend_version

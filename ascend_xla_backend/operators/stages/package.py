@@ -19,8 +19,8 @@ from ascend_xla_backend.operators.job import Job, Needs, TuningResult
 from ascend_xla_backend.operators.maths import source_file
 from ascend_xla_backend.operators.report import PICTURE, TRACE, format_report
 from ascend_xla_backend.operators.state import as_json
+from ascend_xla_backend.timing.api import profile
 from ascend_xla_backend.timing.picture import MAX_LAUNCHES, write_picture
-from ascend_xla_backend.timing.profile import profile
 from ascend_xla_backend.timing.trace import write_trace
 from ascend_xla_backend.tuning.verify import error_of
 

@@ -12,7 +12,7 @@ from ascend_xla_backend.operators.accuracy import measure, programs_of, require_
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job, Needs, TuningResult
 from ascend_xla_backend.operators.state import as_json, digest
-from ascend_xla_backend.timing.profile import profile
+from ascend_xla_backend.timing.api import profile
 from ascend_xla_backend.tuning.journal import Journal
 from ascend_xla_backend.tuning.sweep import Problem, Trial, ranked, sweep
 from ascend_xla_backend.tuning.winner import first_verified

@@ -11,10 +11,10 @@ constexpr int64_t kBlockBytes = 32;
 
 }  // namespace
 
-GlobalMemory::GlobalMemory(Run& run)
+GlobalMemory::GlobalMemory(Run& run, L2Cache& cache)
     : run_(run),
       hardware_(run.hardware),
-      cache_(hardware_.l2_bytes),
+      cache_(cache),
       hbm_{run.hbm_busy},
       l2_reads_{run.l2_read_busy},
       l2_writes_{run.l2_write_busy} {
@@ -87,6 +87,7 @@ bool GlobalMemory::Touch(const Transfer& transfer, uint64_t number, double now, 
   }
   const auto [line, hit, wrote_back] = cache_.Touch(number);
   demand.written_back += wrote_back;
+  now += cache_.epoch;
   if (transfer.writes || now > line->since + hardware_.l2_sharing_cycles) line->readers = 0;
   if (transfer.writes) {
     demand.l2_lines += 1;

@@ -11,7 +11,7 @@ namespace ascend::timing {
 // What is left of a load or a store.
 struct Transfer {
   Array* array;
-  uint64_t address;  // of the current row, in a space where no two arrays meet
+  uint64_t address;  // of the current row
   int64_t rows, row_bytes, stride;
   bool writes, cached;
   bool adds = false;  // whether it adds to what is there, and so needs the line's old value
@@ -28,7 +28,7 @@ struct Burst {
 
 class GlobalMemory {
  public:
-  explicit GlobalMemory(Run& run);
+  GlobalMemory(Run& run, L2Cache& cache);
 
   // Calls must come in order of `now`. `rate` is the core's own, to or from L2.
   Burst Move(Transfer& transfer, double now, int core, double rate);
@@ -51,7 +51,7 @@ class GlobalMemory {
 
   Run& run_;
   const Hardware hardware_;
-  L2Cache cache_;
+  L2Cache& cache_;
   Channel hbm_, l2_reads_, l2_writes_;
   std::array<double, 65> sharing_costs_;  // by the number of cores that read a line
 };

@@ -36,6 +36,18 @@ class L2Cache {
 
   bool Exists() const { return capacity_ > 0; }
 
+  // The time at which the current launch began. Lines keep their times by this clock.
+  double epoch = 0;
+
+  // Drops the lines from `first` up to `end`, unwritten, since their bytes in HBM were replaced.
+  void Invalidate(uint64_t first, uint64_t end) {
+    for (size_t slot = 0; slot < lines_.size(); ++slot) {
+      if (lines_[slot].number < first || lines_[slot].number >= end) continue;
+      Unlink(slot);
+      lines_[slot] = {kNoLine, 0, 0, kNone, false};
+    }
+  }
+
   // Finds a line, or makes room for it.
   Lookup Touch(uint64_t number) {
     int32_t& bucket = Bucket(number);
@@ -55,6 +67,7 @@ class L2Cache {
 
  private:
   static constexpr int32_t kNone = -1;
+  static constexpr uint64_t kNoLine = ~uint64_t{0};
   static constexpr size_t kMaxBuckets = 1 << 22;
 
   // Neighbouring lines get neighbouring buckets, which is kind to the host's own cache.
@@ -68,10 +81,14 @@ class L2Cache {
     for (; lines_[hand_].used; advance()) lines_[hand_].used = false;
     const int32_t slot = hand_;
     advance();
+    if (lines_[slot].number != kNoLine) Unlink(slot);
+    return slot;
+  }
+
+  void Unlink(int32_t slot) {
     int32_t* link = &Bucket(lines_[slot].number);
     while (*link != slot) link = &lines_[*link].next;
     *link = lines_[slot].next;
-    return slot;
   }
 
   const size_t capacity_;

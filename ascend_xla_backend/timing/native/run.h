@@ -7,6 +7,8 @@
 
 namespace ascend::timing {
 
+class L2Cache;
+
 struct Hardware {
   double hbm_rate, hbm_write_cost, hbm_core_rate;
   double l2_rate, l2_bytes, l2_sharing_cost, l2_sharing_cycles;
@@ -22,6 +24,7 @@ struct Cost {
 // An array in global memory, with the bytes of it that the run moved.
 struct Array {
   const std::byte* values;  // null unless the scalar units may read them
+  int64_t address;          // for the workspace, that of group 0
   int64_t bypasses_l2;
   int64_t stays_in_l2;  // whether what is written reaches HBM only if L2 evicts it
   int64_t read, written, fetched;
@@ -42,14 +45,19 @@ struct Run {
   const int64_t* words;
   const char* strings;
   Hardware hardware;
-  const Cost* costs;    // by statement
-  const int64_t* code;  // the address of each statement's code, and then the end of the last
-  Array* arrays;        // the workspace first
+  const Cost* costs;         // by statement
+  const int64_t* code;       // the address of each statement's code, and then the end of the last
+  Array* arrays;             // the workspace first
+  int64_t workspace_stride;  // from one group's workspace to the next
+  L2Cache* l2;               // as earlier launches left it, or null for a cold one
   int64_t max_events;
+  int64_t sample_events;  // if not 0, a longer run is extrapolated from its start
 
   double cycles, hbm_busy, l2_read_busy, l2_write_busy;
   int64_t written_back, last_group;
-  double* busy;      // by group, core and pipe
+  int64_t events;  // those that were simulated
+  double scale;  // the whole run's work over the work that was simulated, to which the rest refers
+  double* busy;  // by group, core and pipe
   int64_t* counts;   // how often each statement ran
   int64_t* guesses;  // how often it depended on a value that is not known
 

@@ -1,8 +1,10 @@
 // The timing model's entry point: every core of a launch, against one global memory.
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <string>
 
+#include "sampler.h"
 #include "timed_core.h"
 
 namespace ascend::timing {
@@ -12,6 +14,7 @@ void Reset(const Program& program, Run& run) {
   const size_t statements = program.cube.size() + program.vector.size();
   run.hbm_busy = run.l2_read_busy = run.l2_write_busy = 0;
   run.written_back = run.last_group = run.span_count = 0;
+  run.scale = 1;
   std::fill_n(run.busy, program.groups * kCoresInGroup * kPipes, 0);
   std::fill_n(run.counts, statements, 0);
   std::fill_n(run.guesses, statements, 0);
@@ -23,7 +26,10 @@ void Reset(const Program& program, Run& run) {
 // Returns the end of the last core. Stops early if `history` has all that it asked for.
 Moment Simulate(const Program& program, Run& run, History& history) {
   Reset(program, run);
-  Shared shared{program, run, history};
+  std::optional<L2Cache> cold;
+  L2Cache& l2 = run.l2 ? *run.l2 : cold.emplace(run.hardware.l2_bytes);
+  Shared shared{program, run, history, {run, l2}, WeighStatements(program, run)};
+  Sampler sampler(shared);
   std::vector<Link> links(2 * program.groups);
   std::deque<Core> cores;
   for (int number = 0; number < program.groups * kCoresInGroup; ++number) {
@@ -40,9 +46,15 @@ Moment Simulate(const Program& program, Run& run, History& history) {
   while (!shared.requests.empty()) {
     if (history.IsFull()) return {};
     const Request request = shared.requests.top();
+    run.events = shared.events;
+    if (const auto estimate = sampler.Extrapolate(cores, request.time)) {
+      run.scale = estimate->scale;
+      return {estimate->cycles};
+    }
     shared.requests.pop();
     if (cores[request.core].Serve(request.pipe)) advance(request.core);
   }
+  run.events = shared.events;
   Moment last;
   for (size_t number = 0; number < cores.size(); ++number) {
     const Moment end = cores[number].Finish();
@@ -82,10 +94,28 @@ extern "C" [[gnu::visibility("default")]] const char* AscendSimulate(ascend::tim
   History history;
   const Moment end = Simulate(program, *run, history);
   run->cycles = end.time;
+  // A launch's readers do not slow those of the next.
+  if (run->l2) run->l2->epoch += end.time + 2 * run->hardware.l2_sharing_cycles;
   if (run->path) AttributePath(program, *run, end.step);
   return nullptr;
 } catch (const std::exception& error) {
   thread_local std::string message;
   message = error.what();
   return message.c_str();
+}
+
+// An L2 cache that outlasts a launch.
+
+extern "C" [[gnu::visibility("default")]] ascend::timing::L2Cache* AscendNewL2(int64_t bytes) {
+  return new ascend::timing::L2Cache(bytes);
+}
+
+extern "C" [[gnu::visibility("default")]] void AscendDeleteL2(ascend::timing::L2Cache* l2) {
+  delete l2;
+}
+
+extern "C" [[gnu::visibility("default")]] void AscendInvalidateL2(ascend::timing::L2Cache* l2,
+                                                                  int64_t start, int64_t end) {
+  using ascend::timing::kLineBytes;
+  l2->Invalidate(start / kLineBytes, (end + kLineBytes - 1) / kLineBytes);
 }

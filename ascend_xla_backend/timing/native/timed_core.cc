@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kScalar = int(Word::kS);
 constexpr int kEventsInBurst = 4;  // a burst takes about as long to model as this many statements
-// Each array, and each group's workspace, has this many bits of address space.
-constexpr int kArrayBits = 40;
 
 }  // namespace
 
@@ -60,6 +58,18 @@ Moment Core::Finish() const {
   return last;
 }
 
+void Core::DryRun(std::vector<int64_t>& counts, int64_t& budget) {
+  while (next_ != end_) {
+    if (--budget < 0) {
+      Fail(next_,
+           "is in a launch that is too long to time. Check that its loops end, or use smaller "
+           "shapes");
+    }
+    ++counts[next_];
+    Execute(At(next_));
+  }
+}
+
 // The scalar unit.
 
 bool Core::Issue() {
@@ -78,10 +88,15 @@ bool Core::Issue() {
   }
   Count(next_);
   Spend(run_.costs[next_].issue);
-  if (IsJump(statement.opcode)) {
-    Branch(statement);
-    return true;
-  }
+  if (statement.opcode == Opcode::kLoad) AwaitScalar(x[1]);
+  Execute(statement);
+  return true;
+}
+
+// Does what a statement does to the variables, and moves on to the next.
+void Core::Execute(const Statement& statement) {
+  if (IsJump(statement.opcode)) return Branch(statement);
+  const auto& x = statement.operands;
   if (statement.opcode == Opcode::kGetvalue) {
     variables_.Set(x[0].value.constant, std::nullopt);  // tiles have no data here
   } else if (statement.opcode == Opcode::kLoad) {
@@ -90,7 +105,6 @@ bool Core::Issue() {
     variables_.Set(x[0].value.constant, variables_.Compute(statement));
   }
   ++next_;
-  return true;
 }
 
 // The scalar unit stalls for each line of code that is missing, while the other pipes go on.
@@ -122,16 +136,21 @@ void Core::Branch(const Statement& statement) {
 }
 
 // Only an array with values is known not to change, and so may stay in the scalar unit's cache.
-Value Core::Load(const Operand& window) {
+void Core::AwaitScalar(const Operand& window) {
   const Transfer place = Locate(window, false);
-  if (place.rows == 0) return 0;  // past the array's edge
-  const std::byte* values = place.array->values;
+  if (place.rows == 0) return;
   const uint64_t line = place.address / kScalarLineBytes;
   uint64_t& cached = scalar_cache_[(line + window.memory * 37) % kScalarCacheLines];
   if (cached != line || window.memory == kWorkspace) {
     Spend(run_.hardware.memory_latency_cycles, Cause::kLatency);
   }
   cached = line;
+}
+
+Value Core::Load(const Operand& window) {
+  const Transfer place = Locate(window, false);
+  if (place.rows == 0) return 0;  // past the array's edge
+  const std::byte* values = place.array->values;
   const Value offset = variables_.EvaluateSaturated(window.value);
   return values && offset ? Value(LoadScalar(window.dtype, values + *offset)) : std::nullopt;
 }
@@ -188,10 +207,10 @@ Transfer Core::Locate(const Operand& window, bool writes) {
     if (At(next_).opcode == Opcode::kLoad) return {};
   }
   const bool is_workspace = window.memory == kWorkspace;
-  const uint64_t space = is_workspace ? shared_.program.memories.size() + group_ : window.memory;
   Array* array = run_.arrays + (window.memory - kWorkspace);
   const bool cached = (offset || is_workspace) && !array->bypasses_l2;
-  return {array, (space << kArrayBits) + start, rows, row_bytes, stride, writes, cached};
+  const uint64_t origin = array->address + (is_workspace ? group_ * run_.workspace_stride : 0);
+  return {array, origin + start, rows, row_bytes, stride, writes, cached};
 }
 
 bool Core::Drain(int first_pipe, int last_pipe) {
@@ -275,6 +294,7 @@ void Core::Complete(int number) {
   const Moment end = shared_.history.After(pipe.free, latency, queued.statement, Cause::kLatency);
   busy_[number] += std::max(0.0, end.time - std::max(queued.started.time, pipe.done.time));
   pipe.done = Later(pipe.done, end);
+  if (run_.costs[queued.statement].work > 0) progress_ += shared_.weights[queued.statement];
   Record(queued.statement, queued.started.time, end.time);
 }
 
@@ -338,6 +358,8 @@ void Core::Record(int statement, double start, double end) {
 
 void Core::Count(int statement) {
   ++run_.counts[statement];
+  const bool is_queued = run_.costs[statement].work > 0;
+  if (!is_queued) progress_ += shared_.weights[statement];
   ++shared_.events;
   CheckLimit(statement);
 }

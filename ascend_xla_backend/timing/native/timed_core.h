@@ -35,7 +35,8 @@ struct Shared {
   const Program& program;
   Run& run;
   History& history;
-  GlobalMemory memory{run};
+  GlobalMemory memory;
+  std::vector<double> weights;  // by statement: roughly its cycles, as a measure of progress
   std::priority_queue<Request, std::vector<Request>, std::greater<>> requests{};
   int64_t events = 0;
 };
@@ -59,6 +60,13 @@ class Core {
   // When its last statement ended. Throws if it is stuck.
   Moment Finish() const;
 
+  // The weight of the statements that it has finished.
+  double progress() const { return progress_; }
+
+  // Runs only the scalar code, with no clock, and adds to `counts` how often each statement runs.
+  // It takes one from `budget` for each, and throws if that runs out.
+  void DryRun(std::vector<int64_t>& counts, int64_t& budget);
+
  private:
   struct Queued {
     int statement;
@@ -80,7 +88,9 @@ class Core {
   // The scalar unit.
   bool Issue();
   void Fetch();
+  void Execute(const Statement& statement);
   void Branch(const Statement& statement);
+  void AwaitScalar(const Operand& window);
   Value Load(const Operand& window);
   bool Enqueue(const Statement& statement);
   Transfer Locate(const Operand& window, bool writes);
@@ -112,6 +122,7 @@ class Core {
 
   int next_;
   Moment now_;
+  double progress_ = 0;
   int holding_pipe_ = 0;  // one that must drain before issue goes on, unless it is S
   int64_t open_span_ = -1;
   Variables variables_;
