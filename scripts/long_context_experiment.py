@@ -104,7 +104,7 @@ def plan_points(machine: str, base: Deployment, workloads: Sequence[Workload]) -
         deployment = replace(base, config=config, layout=replace(base.layout, cp=cp))
         for workload in workloads:
             fit = fit_memory(deployment, workload)
-            speed, held = model_speed(deployment, workload, fit), fit.rank_bytes
+            speed, held = model_speed(deployment, workload), fit.rank_bytes
             caches = (
                 held.latent_cache + held.index_cache + held.kda_state + held.convolution_history
             )

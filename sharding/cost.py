@@ -1,23 +1,13 @@
-"""The collectives in a traced program, and their modelled time on a topology's links."""
+"""The modelled time of a collective on a topology's links."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from sharding.collectives import Group
-from sharding.layout import Layout
 from sharding.topology import Topology
 
-Kind = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
-
-_KINDS: dict[str, Kind] = {
-    "psum": "all-reduce",
-    "all_gather": "all-gather",
-    "reduce_scatter": "reduce-scatter",
-    "all_to_all": "all-to-all",
-}
+Kind = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "permute"]
 
 
 @dataclass(frozen=True)
@@ -31,26 +21,13 @@ class Collective:
         return len(self.groups[0])
 
 
-def read_collective(equation: Any, layout: Layout) -> Collective | None:
-    """Returns the collective that an equation of a rank's jaxpr runs, if it runs one."""
-    if not (kind := _KINDS.get(equation.primitive.name)):
-        return None
-    params = equation.params
-    members = Group(layout, tuple(params.get("axes") or params["axis_name"])).members
-    if (parts := params["axis_index_groups"]) is not None:
-        members = members[:, np.array(parts)].reshape(-1, len(parts[0]))
-    arrays = [x.aval for x in (equation.outvars if kind == "all-gather" else equation.invars)]
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
-    return Collective(kind, tuple(map(tuple, members.tolist())), size)
-
-
 def collective_us(collective: Collective, topology: Topology) -> float:
     """Returns a collective's modelled time in microseconds.
 
     Each rank sends every other its piece directly, on all its links at once. An all-reduce
-    does so twice: to reduce, and to gather.
+    does so twice: to reduce, and to gather. A permute's groups are pairs, and its piece is whole.
     """
-    piece = collective.size / collective.ranks
+    piece = collective.size / (1 if collective.kind == "permute" else collective.ranks)
     rounds = 2 if collective.kind == "all-reduce" else 1
     startup = topology.all_to_all_us if collective.kind == "all-to-all" else topology.startup_us
     slowest = max(_round_us(np.array(group), piece, topology) for group in collective.groups)

@@ -5,13 +5,13 @@ Buffers are sized for the worst routing, so no token is ever dropped.
 
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -24,7 +24,11 @@ MAX_ROUTED_BY_ALL = 256
 # From tokens [tokens, embed] and which are real, to each one's distinct experts and their weights,
 # both [tokens, k]. An id equal to the number of experts chooses none.
 Router = Callable[[Array, Array], tuple[Array, Array]]
-_Rows = tuple[Array, Array]  # tokens, and the id of the expert for each
+_Rows = tuple[Array, Array]  # rows of floats, and the ids of the experts for each
+_Send = Callable[[Array], Array]  # a collective
+
+# Ids ride behind rows of up to this size. Joining longer ones costs more than another collective.
+MAX_JOINED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,14 @@ def _by_all_gather(
     sharers = expert_ranks(layout, "tp") if is_shared_out else Group(layout, ())
     chosen, weights = route(sharers.local_shard(x), sharers.local_shard(real))
     if (routers := ranks if is_shared_out else replicas).size > 1:
-        routes = routers.all_gather(jnp.stack([chosen.astype(weights.dtype), weights], axis=1))
-        routes = routes.reshape(replicas.size, -1, *routes.shape[1:])[:, : len(x)]
-        ids, weights = jnp.unstack(routes.reshape(-1, *routes.shape[2:]), axis=1)
-        chosen = ids.astype(chosen.dtype)
+        weights, chosen = (
+            part.reshape(replicas.size, -1, part.shape[1])[:, : len(x)].reshape(-1, part.shape[1])
+            for part in _send_with_ids(routers.all_gather, weights, chosen)
+        )
     local = chosen - ranks.index() * experts.count
     local = jnp.where((local >= 0) & (local < experts.count), local, experts.count)
     tokens = replicas.all_gather(x.astype(wire))  # tp ranks hold the same ones already
-    with _padded(Fraction(1, ranks.size)):
-        mixed = experts.mix(tokens, local, weights)
+    mixed = experts.mix(tokens, local, weights)
     if replicas.size == 1:
         return mixed
     return replicas.reduce_scatter(mixed.astype(wire)).astype(mixed.dtype)
@@ -99,36 +102,45 @@ def _by_all_to_all(
     sources = empty.at[place].set(jnp.arange(chosen.size) // k, mode="drop")
     ids = (empty + experts.count).at[place].set(local, mode="drop")
 
-    with _padded(Fraction(chosen.size, ranks.size * capacity)):
-        arrived, arrived_ids = _dispatch(ranks, x[sources], ids)
-        ones = jnp.ones((len(arrived), 1), weights.dtype)
-        results = experts.mix(arrived, arrived_ids[:, None], ones)
-        results = ranks.all_to_all(results.astype(x.dtype))
+    send = partial(_padded_all_to_all, ranks, Fraction(chosen.size, ranks.size * capacity))
+    rows = x[sources]
+    if rows.size * rows.dtype.itemsize <= MAX_JOINED_BYTES:
+        arrived, arrived_ids = _send_with_ids(send, rows, ids[:, None])
+    else:
+        arrived, arrived_ids = send(rows), send(ids[:, None])
+    ones = jnp.ones((len(arrived), 1), weights.dtype)
+    results = send(experts.mix(arrived, arrived_ids, ones).astype(x.dtype))
     returned = results.at[place.reshape(tokens, k)].get(mode="fill", fill_value=0)
     return (returned * weights[..., None]).sum(1)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _dispatch(ranks: Group, x: Array, ids: Array) -> _Rows:
-    """Exchanges rows and their experts' ids. An id rides behind its row, to save a collective."""
+def _send_with_ids(send: _Send, x: Array, ids: Array) -> _Rows:
+    """Sends rows with their experts' ids behind them, to save a collective.
+
+    They travel as integers, whose values the timing model follows from rank to rank.
+    """
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    rows = ranks.all_to_all(jnp.column_stack([bits, ids.astype(bits.dtype)]))
-    return lax.bitcast_convert_type(rows[:, :-1], x.dtype), rows[:, -1].astype(ids.dtype)
+    rows = send(jnp.concatenate([bits, ids.astype(bits.dtype)], axis=1))
+    width = x.shape[1]
+    return lax.bitcast_convert_type(rows[:, :width], x.dtype), rows[:, width:].astype(ids.dtype)
 
 
-@_dispatch.defjvp
-def _dispatch_jvp(ranks: Group, primals: _Rows, tangents: _Rows) -> tuple[_Rows, _Rows]:
+@_send_with_ids.defjvp
+def _send_with_ids_jvp(send: _Send, primals: _Rows, tangents: _Rows) -> tuple[_Rows, _Rows]:
     """JAX would take the derivative through the bits to be zero."""
-    x_tangent, ids_tangent = tangents
-    return _dispatch(ranks, *primals), (ranks.all_to_all(x_tangent), ids_tangent)
+    x_tangent, _ = tangents
+    x, ids = _send_with_ids(send, *primals)
+    return (x, ids), (send(x_tangent), np.zeros(ids.shape, jax.dtypes.float0))  # type: ignore[return-value]
 
 
-def _padded(share: Fraction) -> AbstractContextManager[None]:
-    """Marks work on buffers of which balanced routing fills only `share`."""
-    return jax.named_scope(f"fills_{share.numerator}_of_{share.denominator}")
+def _padded_all_to_all(ranks: Group, share: Fraction, x: Array) -> Array:
+    """Exchanges a buffer of which balanced routing fills only `share`, and says so in its scope."""
+    with jax.named_scope(f"fills_{share.numerator}_of_{share.denominator}"):
+        return ranks.all_to_all(x)
 
 
 def balanced_share(scope: str) -> Fraction:
-    """Returns how full the buffers are, for an operation that was traced in this named scope."""
+    """Returns how full the buffer is, for a collective that was traced in this named scope."""
     match = re.search(r"fills_(\d+)_of_(\d+)", scope)
     return Fraction(int(match[1]), int(match[2])) if match else Fraction(1)

@@ -1,6 +1,6 @@
 """The base classes of modules: what all have, the feed-forwards, and the token mixers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
 import jax
@@ -44,10 +44,6 @@ class Module(nnx.Module):
 
     def check(self) -> None:
         """Refuses a backend or a layout on which this module cannot be computed exactly."""
-
-    def work_hints(self) -> Mapping[str, int]:
-        """Tells the planner the amounts of data-dependent work that no shape reveals."""
-        return {}
 
     def _check_whole(self) -> None:
         if self.partitioning.ranks.devices > 1:

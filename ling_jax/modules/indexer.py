@@ -3,7 +3,6 @@
 Each token scores every earlier one cheaply, and attention then reads only the best.
 """
 
-from collections.abc import Mapping
 from functools import partial
 
 import jax.numpy as jnp
@@ -92,6 +91,3 @@ class Indexer(Module):
         pages = per_page(key, dtype=self.dtype, content="index", tokens_per_entry=self.pool)
         ring = (None, self.pool + MAX_DECODE_TOKENS), (None, 2 * self.head_dim)
         return pages, per_sequence(*ring, content="index") if self.pool > 1 else None
-
-    def work_hints(self) -> Mapping[str, int]:
-        return {"gathered_tokens": self.top_k, "gathered_run": self.pool}

@@ -1,6 +1,5 @@
 """The mixture of experts (MoE): a router, the routed experts, and an optional shared one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -180,9 +179,6 @@ class MoE(FeedForward):
             Extent("experts", self.num_experts, "experts"),
             Extent("expert_mlp", self.intermediate_size, "channels of an expert"),
         ]
-
-    def work_hints(self) -> Mapping[str, int]:
-        return {"experts_per_token": self.gate.top_k}
 
     def _route(self, x: Array, is_real: Array) -> tuple[Array, Array]:
         """Sends padding to no expert."""

@@ -10,7 +10,7 @@ import jax
 from ling_jax.engine.limits import MAX_DRAFTS
 from ling_jax.modules.cache import PAGE_SIZE
 from ling_jax.planner.inputs import Deployment, Workload
-from ling_jax.planner.tracing import deployed_model
+from ling_jax.planner.steps import deployed_model
 from sharding import parse_layout
 
 

@@ -1,21 +1,18 @@
 """Counts one rank's memory, from the shapes and shardings of the model's own arrays."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import parameters
-from ling_jax.engine import programs
 from ling_jax.engine.limits import page_size, pages_for
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import CacheSize, CacheSpecs, Content
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Deployment, Workload
-from ling_jax.planner.launches import kernel_workspace
-from ling_jax.planner.tasks import peak_activations
-from ling_jax.planner.tracing import Batch, deployed_model, trace
+from ling_jax.planner.steps import compile_pass, decode_passes, deployed_model, prefill_passes
 
 # One rank's bytes for one slot or one page, by what the arrays hold and how they are held.
 UnitBytes = Counter[tuple[str, str]]
@@ -37,8 +34,8 @@ class Memory:
     mtp_weights: int
     mtp_latent_cache: int
     rollback: int  # a copy of the state and the history for each draft
-    activations: int  # an estimate
-    kernel_workspace: int  # an estimate
+    activations: int = 0  # the buffer plan of the step that takes most
+    kernel_workspace: int = 0
 
     @property
     def total(self) -> int:
@@ -63,8 +60,50 @@ class Fit:
 
 def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
     """Returns the memory that a workload takes on each rank, and the concurrency that fits."""
-    model = deployed_model(deployment)
     layout = deployment.layout
+    sequences = workload.sequences(layout)
+    largest_chunk = prefill_passes(layout, workload, workload.batched_tokens, position=0)
+    prefill = [compile_pass(deployment, run) for run in largest_chunk]
+    decode = [compile_pass(deployment, run) for run in decode_passes(layout, workload)]
+    prefill_bytes = max(x.activation_bytes for x in prefill)
+    decode_bytes = max(x.activation_bytes for x in decode)
+    workspace = max(x.workspace_bytes for x in prefill + decode)
+    asked = replace(
+        persistent_memory(deployment, workload, sequences),
+        activations=max(prefill_bytes, decode_bytes),
+        kernel_workspace=workspace,
+    )
+
+    # At another concurrency, a decode step's activations are taken to be in proportion.
+    budget = int(deployment.chip.hbm_gib * 2**30 * workload.memory_share)
+    weights = asked.weights + asked.mtp_weights
+    one = persistent_memory(deployment, workload, sequences=1)
+    sequence_bytes = one.total - weights
+    free = budget - weights - workspace
+    most = min(
+        (free - prefill_bytes) // sequence_bytes,
+        free * sequences // (sequences * sequence_bytes + decode_bytes),
+        workload.batched_tokens // (1 + workload.drafts),
+    )
+
+    stack, mtp = _cache_bytes(deployed_model(deployment))
+    keys = "keys", "per_page"
+    return Fit(
+        rank_bytes=asked,
+        total_bytes=asked.total,
+        budget_bytes=budget,
+        fits=asked.total <= budget,
+        max_concurrency=max(most, 0) * layout.dp,
+        kda_state_bytes_per_sequence=one.kda_state,
+        convolution_bytes_per_sequence=one.convolution_history,
+        latent_bytes_per_token=-(-stack[keys] // page_size(layout)),
+        latent_bytes_per_token_with_mtp=-(-(stack[keys] + mtp[keys]) // page_size(layout)),
+    )
+
+
+def persistent_memory(deployment: Deployment, workload: Workload, sequences: int) -> Memory:
+    """Returns a rank's weights, and its caches for so many sequences. It compiles nothing."""
+    model = deployed_model(deployment)
     drafts = workload.drafts
     stack_weights = 0
     mtp_weights = 0
@@ -75,57 +114,30 @@ def fit_memory(deployment: Deployment, workload: Workload) -> Fit:
         else:
             stack_weights += size
 
-    specs = model.cache_spec()
-    stack = _unit_bytes(model, specs[: len(model.layers)])
-    mtp = _unit_bytes(model, specs[len(model.layers) :])
+    stack, mtp = _cache_bytes(model)
     loaded = stack + mtp if drafts else stack
+    pages = pages_for(workload.context, deployment.layout)
 
-    # The largest step sets the workspace. A batch of decodes adds only its logits to that.
-    tokens = workload.batched_tokens
-    pages = pages_for(max(workload.context, tokens), layout)
-    largest = trace(deployment, programs.forward, Batch(1, tokens, 0, pages, is_decode=False))
-    peak = peak_activations(largest.tasks, largest.results)
-    logits = largest.results[1].size
-    workspace = kernel_workspace(deployment, largest)
-    context = pages_for(workload.context, layout)
+    def held(unit: UnitBytes, content: Content) -> int:
+        return sequences * (unit[content, "per_sequence"] + pages * unit[content, "per_page"])
 
-    def per_sequence(unit: UnitBytes, content: Content) -> int:
-        return unit[content, "per_sequence"] + context * unit[content, "per_page"]
-
-    state = per_sequence(loaded, "state")
-    history = per_sequence(loaded, "history")
-
-    def memory(sequences: int) -> Memory:
-        return Memory(
-            weights=stack_weights,
-            kda_state=sequences * state,
-            convolution_history=sequences * history,
-            latent_cache=sequences * per_sequence(stack, "keys"),
-            index_cache=sequences * per_sequence(loaded, "index"),
-            mtp_weights=mtp_weights if drafts else 0,
-            mtp_latent_cache=sequences * per_sequence(mtp, "keys") if drafts else 0,
-            rollback=sequences * drafts * (state + history),
-            activations=peak + sequences * (1 + drafts) * logits,
-            kernel_workspace=workspace,
-        )
-
-    budget = int(deployment.chip.hbm_gib * 2**30 * workload.memory_share)
-    asked = memory(workload.sequences(layout))
-    fixed = memory(0).total
-    sequence_bytes = memory(1).total - fixed
-    most = max(0, budget - fixed) // sequence_bytes
-    keys = "keys", "per_page"
-    return Fit(
-        rank_bytes=asked,
-        total_bytes=asked.total,
-        budget_bytes=budget,
-        fits=asked.total <= budget,
-        max_concurrency=min(most, tokens // (1 + drafts)) * layout.dp,
-        kda_state_bytes_per_sequence=state,
-        convolution_bytes_per_sequence=history,
-        latent_bytes_per_token=-(-stack[keys] // page_size(layout)),
-        latent_bytes_per_token_with_mtp=-(-(stack[keys] + mtp[keys]) // page_size(layout)),
+    return Memory(
+        weights=stack_weights,
+        kda_state=held(loaded, "state"),
+        convolution_history=held(loaded, "history"),
+        latent_cache=held(stack, "keys"),
+        index_cache=held(loaded, "index"),
+        mtp_weights=mtp_weights if drafts else 0,
+        mtp_latent_cache=held(mtp, "keys") if drafts else 0,
+        rollback=drafts * (held(loaded, "state") + held(loaded, "history")),
     )
+
+
+def _cache_bytes(model: CausalLM) -> tuple[UnitBytes, UnitBytes]:
+    """Returns the bytes of a slot and a page in the layer stack, and in the MTP layer."""
+    specs = model.cache_spec()
+    layers = len(model.layers)
+    return _unit_bytes(model, specs[:layers]), _unit_bytes(model, specs[layers:])
 
 
 def _unit_bytes(model: CausalLM, specs: CacheSpecs) -> UnitBytes:

@@ -18,7 +18,7 @@ from ling_jax.models.config import ModelConfig
 from ling_jax.models.registry import parse_config
 from ling_jax.modules.cache import CacheSize
 from ling_jax.planner.report import table
-from ling_jax.planner.tracing import Batch, for_every_replica
+from ling_jax.planner.steps import Batch, for_every_replica
 from ling_jax.planner.trial import small_config
 from sharding import Layout, ShardingError
 from sharding.devices import make_mesh

@@ -1,14 +1,12 @@
 """Puts together a deployment's memory, modelled times and launch commands."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ling_jax.engine import programs
-from ling_jax.engine.limits import pages_for
 from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs
 from ling_jax.planner.memory import Fit, fit_memory
-from ling_jax.planner.timing import Pass, Timing, time_passes
-from ling_jax.planner.tracing import Batch, deployed_model
+from ling_jax.planner.steps import Pass, decode_passes, deployed_model, prefill_passes
+from ling_jax.planner.timing import Timing, profile_pass, time_passes
 from sharding.collectives import Group
 
 
@@ -26,6 +24,14 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Launches:
+    """The kernel launches on one rank in one step, with those of the MTP layer."""
+
+    prefill: int
+    decode: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """All that the planner reports of one workload on one deployment."""
 
@@ -33,6 +39,7 @@ class Plan:
     workload: Workload
     memory: Fit
     speed: Speed
+    launches: Launches
     ling_jax: Command
     vllm_ascend: Command
     notes: list[str]
@@ -46,19 +53,20 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
         deployment,
         workload,
         memory,
-        model_speed(deployment, workload, memory),
+        model_speed(deployment, workload),
+        _count_launches(deployment, workload),
         ling_jax_command(deployment, workload),
         vllm_command(deployment, workload),
         _notes(deployment, workload, memory),
     )
 
 
-def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Speed:
+def model_speed(deployment: Deployment, workload: Workload) -> Speed:
     """Times one prompt's prefill and one decode step, and derives the throughputs."""
-    overlap = workload.overlap
-    rollback = memory.rank_bytes.rollback
-    prefill = time_passes(deployment, _prefill(deployment, workload), overlap)
-    step = time_passes(deployment, _decode(deployment, workload), overlap, rollback)
+    prompt = {run: count for passes, count in _chunks(deployment, workload) for run in passes}
+    decode = dict.fromkeys(decode_passes(deployment.layout, workload), 1)
+    prefill = time_passes(deployment, prompt, workload.overlap)
+    step = time_passes(deployment, decode, workload.overlap)
     tokens = sum(workload.acceptance**accepted for accepted in range(workload.drafts + 1))
     prompts = min(deployment.layout.dp, workload.concurrency)
     return Speed(
@@ -72,51 +80,38 @@ def model_speed(deployment: Deployment, workload: Workload, memory: Fit) -> Spee
     )
 
 
-def _prefill(deployment: Deployment, workload: Workload) -> list[Pass]:
-    """Returns the passes that prefill a prompt.
+def _chunks(deployment: Deployment, workload: Workload) -> list[tuple[list[Pass], int]]:
+    """Returns the passes of each kind of chunk in a prompt, and how many chunks are of that kind.
 
     A chunk's time is linear in its position, so the middle one represents all that are full.
     """
     size = workload.batched_tokens
-    pages = pages_for(workload.context, deployment.layout)
     full, rest = divmod(workload.prompt_tokens, size)
     middle = (full - 1) * size // 2
-    passes = []
-    for length, position, count in ((size, middle, full), (rest, full * size, 1)):
-        if not (length and count):
-            continue
-        batch = Batch(1, length, position, pages, is_decode=False)
-        passes.append(Pass(programs.forward, batch, count))
-        if workload.drafts:
-            passes.append(Pass(programs.draft, batch, count))
-    return passes
+    return [
+        (prefill_passes(deployment.layout, workload, length, position), count)
+        for length, position, count in ((size, middle, full), (rest, full * size, 1))
+        if length and count
+    ]
 
 
-def _decode(deployment: Deployment, workload: Workload) -> list[Pass]:
-    """Returns the passes of one decode step, at the end of the context."""
-    rows = workload.sequences(deployment.layout)
-    length = 1 + workload.drafts
-    pages = pages_for(workload.context, deployment.layout)
-    batch = Batch(rows, length, workload.context - length, pages, is_decode=True)
-    if not workload.drafts:
-        return [Pass(programs.forward, batch)]
-    # The MTP layer catches up with the verified tokens, then runs again for each further draft.
-    passes = [Pass(programs.verify, batch), Pass(programs.draft, batch)]
-    if workload.drafts > 1:
-        passes.append(Pass(programs.draft, replace(batch, length=1), workload.drafts - 1))
-    return passes
+def _count_launches(deployment: Deployment, workload: Workload) -> Launches:
+    def count(passes: list[Pass]) -> int:
+        return sum(profile_pass(deployment, run).launches for run in passes)
+
+    first_chunk, _ = _chunks(deployment, workload)[0]
+    return Launches(count(first_chunk), count(decode_passes(deployment.layout, workload)))
 
 
 def _notes(deployment: Deployment, workload: Workload, memory: Fit) -> list[str]:
     """Returns sentences that say which figures are exact, and what the others assume."""
     layout = deployment.layout
     notes = [
-        "Exact: the bytes of weights and caches, and each collective's count and padded bytes. "
-        "They are read from the partitioned program.",
-        "Estimated: activations and kernel workspace, and balanced bytes, which take routing to "
-        "be even.",
-        "Modelled, and run on no card: every time. Kernels are ling-jax's own, on the timing "
-        "model; glue is by the bytes that it moves. The host and sampling are left out.",
+        "Exact: the bytes of weights, caches, activations and kernel workspace, the launches, and "
+        "each collective's count and padded bytes. They are read from the compiled steps.",
+        "Estimated: balanced bytes, which take routing to be even.",
+        "Modelled, and run on no card: every time. Each launch is ling-jax's own, on the timing "
+        "model, with routing drawn at random. The host and sampling are left out.",
     ]
     for level, span in zip(layout.topology.levels, layout.topology.spans, strict=True):
         if level.size > 1 and layout.devices > span // level.size:

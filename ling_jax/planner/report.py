@@ -30,6 +30,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "workload": asdict(plan.workload) | {"prompt": plan.workload.prompt_tokens},
         "memory": asdict(plan.memory),
         "modelled": asdict(plan.speed),
+        "launches": asdict(plan.launches),
         "commands": {"ling_jax": asdict(plan.ling_jax), "vllm_ascend": asdict(plan.vllm_ascend)},
         "notes": plan.notes,
     }
@@ -111,8 +112,8 @@ def _memory(plan: Plan) -> Iterator[str]:
         ]
     share = f"{workload.memory_share:g} of {plan.deployment.chip.hbm_gib} GiB"
     rows += [
-        ("Activations", held.activations, "estimate; their peak, padded for the worst routing"),
-        ("Kernel workspace", held.kernel_workspace, "estimate; the largest Program's"),
+        ("Activations", held.activations, "exact; the buffer plan of the largest step"),
+        ("Kernel workspace", held.kernel_workspace, "exact; the largest Program's"),
         ("Total", fit.total_bytes, ""),
         ("Budget", fit.budget_bytes, share),
     ]
@@ -150,6 +151,10 @@ def _times(plan: Plan) -> Iterator[str]:
     yield (
         f"Modelled throughput: {speed.decode_tokens_per_s:,.0f} tokens/s decoding, and "
         f"{speed.prefill_tokens_per_s:,.0f} prefilling{proviso}."
+    )
+    yield (
+        f"Launches on each rank: {plan.launches.prefill:,} in a prefill step, and "
+        f"{plan.launches.decode:,} in a decode step."
     )
 
 

@@ -67,7 +67,7 @@ def plan_points(deployment: Deployment, workloads: Sequence[Workload]) -> Iterat
     for workload in workloads:
         check_inputs(deployment, workload)
         memory = fit_memory(deployment, workload)
-        speed = model_speed(deployment, workload, memory) if memory.fits else None
+        speed = model_speed(deployment, workload) if memory.fits else None
         yield Point(deployment.layout, workload, memory, speed)
 
 

@@ -1,36 +1,21 @@
 """Adds up the modelled time of steps, and attributes it to the model's parts."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.jax_internals import type_of
-from ling_jax.engine.programs import StepFunction
+from ascend_xla_backend.program.executable import Collective, Launch
+from ling_jax.engine.modelled import balanced, padded_bytes, profile_step
 from ling_jax.modules.base import Module, modules_in
-from ling_jax.planner.graph import Value
 from ling_jax.planner.inputs import Deployment
-from ling_jax.planner.launches import kernel_times
-from ling_jax.planner.tasks import Task
-from ling_jax.planner.tracing import Batch, deployed_model, trace
-from sharding.cost import Collective, Kind, collective_us
+from ling_jax.planner.steps import Pass, arguments_of, compile_pass, deployed_model
+from sharding.cost import Kind
 
 # Format 1 of a plan's JSON always has these parts. A model's other scopes come after them.
 _FORMAT_1_SCOPES = ("kda", "mla", "moe")
-_OUTSIDE_LAYERS = ("embedding", "head")  # named scopes whose kernels count as glue
-_CUBE_PRODUCTS = {2: 4096, 4: 1024}  # in a cycle of one core, by the bytes of an operand
-_GROUP_BYTES = 2**18  # assumed: glue is launched on one core group for each so many that it moves
-
-
-@dataclass(frozen=True)
-class Pass:
-    """A program that runs `count` times on one batch."""
-
-    program: StepFunction
-    batch: Batch
-    count: int = 1
+_OUTSIDE_LAYERS = ("embedding", "head")  # named scopes whose launches count as glue
 
 
 @dataclass(frozen=True)
@@ -59,29 +44,38 @@ class Timing:
     collectives: list[CollectiveUse]
 
 
-def time_passes(
-    deployment: Deployment, passes: Iterable[Pass], overlap: bool, copied_bytes: int = 0
-) -> Timing:
-    """Times passes that run one after another, and write `copied_bytes` to memory besides."""
+def profile_pass(deployment: Deployment, run: Pass) -> ascend.ExecutableProfile:
+    """Compiles and profiles a pass. Recent profiles are kept."""
+    return _profile(deployment, run, compile_pass(deployment, run))
+
+
+@lru_cache(maxsize=8)
+def _profile(
+    deployment: Deployment, run: Pass, executable: ascend.Executable
+) -> ascend.ExecutableProfile:
+    return profile_step(executable, arguments_of(deployment, run), deployment.layout)
+
+
+def time_passes(deployment: Deployment, counts: Mapping[Pass, int], overlap: bool) -> Timing:
+    """Times passes that run one after another, each so many times."""
     scopes = _layer_scopes(deployment)
     parts = dict.fromkeys((*_FORMAT_1_SCOPES, *scopes, "glue", "communication"), 0.0)
     unused = set(scopes).difference(_FORMAT_1_SCOPES)
-    parts["glue"] = copied_bytes / _hbm_rate(deployment.chip)
     hidden = 0.0
     uses = Counter[CollectiveUse]()
-    for run in passes:
-        times = _task_times(deployment, run.program, run.batch)
-        for task, time in times.items():
-            place = _place(task, (*scopes, *_OUTSIDE_LAYERS))
+    for run, count in counts.items():
+        profile = profile_pass(deployment, run)
+        for timed in profile.steps:
+            place = _place(timed.step, (*scopes, *_OUTSIDE_LAYERS))
             unused.discard(place)
-            parts[_part(task, place, scopes)] += run.count * time
-            if collective := task.collective:
-                sizes = collective.size, _balanced(task).size
-                each = time / task.node.trip_count
-                use = CollectiveUse(place, collective.kind, collective.ranks, *sizes, each, count=0)
-                uses[use] += run.count * task.node.trip_count
+            if isinstance(timed.step, Collective):
+                parts["communication"] += count * timed.time_us
+                uses[_use(place, timed.step, timed.time_us)] += count
+            else:
+                parts[place if place in scopes else "glue"] += count * timed.time_us
         if overlap:
-            hidden += run.count * max(0, sum(times.values()) - overlapped_us(times))
+            in_turn = profile.time_us + profile.communication_us
+            hidden += count * max(0, in_turn - profile.overlapped_us)
     parts["communication"] -= hidden
     return Timing(
         sum(parts.values()) / 1000,
@@ -91,81 +85,10 @@ def time_passes(
     )
 
 
-def overlapped_us(times: Mapping[Task, float]) -> float:
-    """Returns the time of the tasks when collectives overlap computation, by list scheduling.
-
-    The cores and the links each take the task that can start first. Ties go by program order.
-    """
-    producers: dict[Value, Task] = {value: task for task in times for value in task.node.outputs}
-    awaited = {task: {producers[x] for x in task.reads if x in producers} for task in times}
-    consumers = defaultdict(list)
-    for task, earlier in awaited.items():
-        for producer in earlier:
-            consumers[producer].append(task)
-    order = {task: number for number, task in enumerate(times)}
-    ready = [task for task in times if not awaited[task]]
-    inputs_at = dict.fromkeys(times, 0.0)
-    free_at = {"links": 0.0, "cores": 0.0}
-
-    def resource(task: Task) -> str:
-        return "links" if task.collective else "cores"
-
-    def start(task: Task) -> float:
-        return max(inputs_at[task], free_at[resource(task)])
-
-    while ready:
-        task = min(ready, key=lambda task: (start(task), order[task]))
-        ready.remove(task)
-        end = start(task) + times[task]
-        free_at[resource(task)] = end
-        for consumer in consumers[task]:
-            inputs_at[consumer] = max(inputs_at[consumer], end)
-            awaited[consumer].remove(task)
-            if not awaited[consumer]:
-                ready.append(consumer)
-    return max(free_at.values())
-
-
-def _task_times(deployment: Deployment, program: StepFunction, batch: Batch) -> dict[Task, float]:
-    """Returns each task's microseconds in one pass, over all iterations of its loops."""
-    traced = trace(deployment, program, batch)
-    kernels = kernel_times(deployment, program, batch, traced)
-    link_us = lru_cache(lambda collective: collective_us(collective, deployment.layout.topology))
-
-    def time(task: Task) -> float:
-        if task.collective:
-            return link_us(_balanced(task))
-        return kernels[task] if task.is_kernel else _glue_us(task, deployment.chip)
-
-    return {task: time(task) * task.node.trip_count for task in traced.tasks}
-
-
-def _balanced(task: Task) -> Collective:
-    """Returns a task's collective at the size that it has when routing is balanced."""
-    padded = task.collective
-    assert padded
-    return Collective(padded.kind, padded.groups, math.ceil(padded.size * task.share))
-
-
-def _glue_us(task: Task, chip: ascend.Chip) -> float:
-    """Times a fusion as a launch, plus the slower of its HBM traffic and its matrix products."""
-    traffic = float(task.traffic * task.share)
-    equation = task.node.equation
-    cube_us = 0.0
-    if task.node.name == "dot_general":
-        left = type_of(equation.invars[0])
-        (contracted, _), _ = equation.params["dimension_numbers"]
-        products = type_of(equation.outvars[0]).size * math.prod(left.shape[x] for x in contracted)
-        is_wide = any(type_of(x).dtype.itemsize > 2 for x in equation.invars)
-        cube_us = products / (_CUBE_PRODUCTS[4 if is_wide else 2] * chip.groups * chip.clock_mhz)
-    groups = min(chip.groups, math.ceil(traffic / _GROUP_BYTES))
-    launch_us = chip.speeds.launch_us + groups * chip.speeds.launch_group_us
-    return launch_us + max(traffic / _hbm_rate(chip), cube_us)
-
-
-def _hbm_rate(chip: ascend.Chip) -> float:
-    """Returns the achievable memory bandwidth, in bytes a microsecond."""
-    return chip.speeds.hbm_gb_per_s * chip.speeds.hbm_efficiency * 1000
+def _use(place: str, collective: Collective, time_us: float) -> CollectiveUse:
+    sent = balanced(collective)
+    sizes = padded_bytes(collective), sent.size
+    return CollectiveUse(place, sent.kind, sent.ranks, *sizes, time_us, count=0)
 
 
 def _layer_scopes(deployment: Deployment) -> list[str]:
@@ -174,13 +97,6 @@ def _layer_scopes(deployment: Deployment) -> list[str]:
     return sorted(scopes - {Module.scope})
 
 
-def _place(task: Task, scopes: Sequence[str]) -> str:
-    """Returns the outermost of `scopes` that a task was traced in."""
-    return next((name for name in task.node.scope.split("/") if name in scopes), "other")
-
-
-def _part(task: Task, place: str, layer_scopes: Sequence[str]) -> str:
-    """Returns the column of a plan's times to which a task belongs."""
-    if task.collective:
-        return "communication"
-    return place if task.is_kernel and place in layer_scopes else "glue"
+def _place(step: Launch | Collective, scopes: Sequence[str]) -> str:
+    """Returns the outermost of `scopes` that a step was traced in."""
+    return next((name for name in step.scope.split("/") if name in scopes), "other")

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax
+
+import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.engine.limits import pages_for
 from ling_jax.kernels.tuned import wanted_schedules
 from ling_jax.planner.inputs import Deployment
-from ling_jax.planner.tracing import Batch, trace_afresh
+from ling_jax.planner.steps import Batch, Pass, deployed_model, shapes_of
 from ling_jax.tuning.workload import Workload
 from ling_jax.tuning.workloads import WORKLOADS
 
@@ -24,9 +27,10 @@ def workloads_of(
     pages = pages_for(max([context, *prompts]), deployment.layout)
     batches = [Batch(count, 1, 0, pages, is_decode=True) for count in sequences]
     batches += (Batch(1, n, 0, pages, is_decode=False) for n in prompts)
-    with wanted_schedules() as keys:
+    with wanted_schedules() as keys, ascend.emulate(deployment.chip):
         for batch in batches:
-            trace_afresh(deployment, programs.forward, batch)
+            forward = programs.on_each_rank(deployed_model(deployment), programs.forward)
+            jax.make_jaxpr(forward)(*shapes_of(deployment, Pass(programs.forward, batch)))
     for kernel, shape in keys:
         more = {"ranks": deployment.layout.ep} if kernel == "experts" else {}
         yield WORKLOADS[kernel](**shape, **more)

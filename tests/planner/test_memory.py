@@ -10,8 +10,8 @@ from ling_jax.engine.programs import weights_of
 from ling_jax.models.registry import read_config
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
-from ling_jax.planner.memory import fit_memory
-from ling_jax.planner.tracing import deployed_model
+from ling_jax.planner.memory import fit_memory, persistent_memory
+from ling_jax.planner.steps import compile_pass, deployed_model, prefill_passes
 from sharding import Layout, ShardingError, parse_layout
 from tests.support import DATA, edit_json, read_json, small_checkpoint, small_config
 
@@ -31,7 +31,8 @@ def test_planned_bytes_are_those_really_on_each_device(layout, tmp_path):
     folder = small_checkpoint(tmp_path / "model", num_nextn_predict_layers=1, dsa_config=dsa)
     llm = LLM(folder, layout=layout, max_model_len=300, max_num_seqs=5)
     workload = Workload(context=300, concurrency=5, batched_tokens=16)
-    plan = fit_memory(find_deployment(str(folder), llm.layout), workload).rank_bytes
+    deployment = find_deployment(str(folder), llm.layout)
+    plan = persistent_memory(deployment, workload, workload.sequences(llm.layout))
     caches = plan.kda_state + plan.convolution_history + plan.latent_cache + plan.mtp_latent_cache
     caches, devices = caches + plan.index_cache, llm.layout.devices
     assert bytes_on_each_device(llm._engine.runner.caches) == [caches] * devices
@@ -42,23 +43,35 @@ def test_planned_bytes_are_those_really_on_each_device(layout, tmp_path):
 
 def test_flash_under_tp_8():
     deployment = find_deployment("flash", parse_layout("a2"))
-    workload = Workload(context=131072, concurrency=32, batched_tokens=64, drafts=0)
-    plain, drafting = (fit_memory(deployment, replace(workload, drafts=n)) for n in (0, 1))
-    assert plain.rank_bytes.weights == pytest.approx(29 * GIB, rel=0.01)
-    assert plain.rank_bytes.latent_cache == 32 * 131072 * 8064
-    assert plain.rank_bytes.kda_state == 32 * 8.75 * MIB
-    assert plain.convolution_bytes_per_sequence == 35 * 3 * 3 * 512 * 4
-    assert (plain.rank_bytes.mtp_weights, plain.rank_bytes.rollback) == (0, 0)
+    plain, held = (persistent_memory(deployment, Workload(drafts=n), 32) for n in (0, 1))
+    assert plain.weights == pytest.approx(29 * GIB, rel=0.01)
+    assert plain.latent_cache == 32 * 131072 * 8064
+    assert plain.kda_state == 32 * 8.75 * MIB
+    assert plain.convolution_history == 32 * 35 * 3 * 3 * 512 * 4
+    assert (plain.mtp_weights, plain.rollback) == (0, 0)
 
-    held = drafting.rank_bytes
     assert held.weights + held.mtp_weights == pytest.approx(30 * GIB, rel=0.01)
     assert held.latent_cache + held.mtp_latent_cache == 32 * 131072 * 9216
     assert held.rollback == held.kda_state + held.convolution_history
+    assert plain.total > 0.85 * 64 * GIB
 
-    assert plain.budget_bytes == int(0.85 * 64 * GIB) and not plain.fits and not drafting.fits
-    most = plain.max_concurrency
-    at, above = (fit_memory(deployment, replace(workload, concurrency=n)) for n in (most, most + 1))
-    assert at.fits and not above.fits
+
+def test_activations_are_the_buffer_plan_and_the_most_sequences_just_fit():
+    deployment = find_deployment(str(DATA / "qwen3"), Layout())
+    deployment = replace(deployment, config=replace(deployment.config, num_hidden_layers=1))
+    workload = Workload(context=128, concurrency=1, batched_tokens=32, drafts=0)
+    fit = fit_memory(deployment, workload)
+    [prefill] = prefill_passes(Layout(), workload, 32, position=0)
+    assert fit.rank_bytes.activations == compile_pass(deployment, prefill).activation_bytes
+    assert fit.fits and fit.max_concurrency == 32
+
+    def with_room_for(size):
+        fit = fit_memory(deployment, replace(workload, memory_share=size / (64 * GIB)))
+        return fit.fits, fit.max_concurrency
+
+    assert with_room_for(fit.total_bytes - 1) == (False, 0)
+    assert with_room_for(fit.total_bytes) == (True, 1)
+    assert with_room_for(fit.total_bytes + fit.rank_bytes.latent_cache) == (True, 2)
 
 
 @pytest.mark.parametrize("name", ["flash", "tiny"])
