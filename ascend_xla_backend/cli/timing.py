@@ -32,11 +32,13 @@ from ascend_xla_backend.cli.targets import (
     run_launches,
 )
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.files import require_new
+from ascend_xla_backend.files import read_text, require_new
 from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.plotting import check_picture
+from ascend_xla_backend.program.executable_parser import is_executable_text
 from ascend_xla_backend.program.scalar_operands import missing_scalars
+from ascend_xla_backend.timing.executable_report import executable_data
 from ascend_xla_backend.timing.picture import write_picture
 from ascend_xla_backend.timing.report import as_data
 from ascend_xla_backend.timing.trace import write_trace
@@ -62,13 +64,25 @@ def profile(
     as_json: AsJson = False,
     force: Force = False,
 ) -> None:
-    """Model each launch's time, and say where it goes."""
+    """Model the time of each launch, or of a whole ascend.jit function, and say where it goes."""
     require_distinct(trace=trace, picture=picture)
     if trace:
         require_new(trace, overwrite=force)
     if picture:
         check_picture(picture, force)
-    launches = _launches(target, arrays, chip, keywords)
+    function = None
+    if not is_text(target):
+        with blaming_the_function(target):
+            function = load_function(target)
+    if whole := _executable(target, function, arrays, chip, keywords):
+        if picture:
+            raise AscendError("--picture draws one kernel's pipes.", fix="Use --trace here.")
+        found = ascend.profile(*whole)
+        if trace:
+            found.write_trace(trace, overwrite=force)
+        print(json.dumps(executable_data(found), indent=1) if as_json else found)
+        return
+    launches = _launches(target, function, arrays, chip, keywords)
     timed = [(ascend.profile(*launch), count) for launch, count in launches]
     profiles = [x for x, _ in timed]
     if picture:
@@ -83,16 +97,47 @@ def profile(
         print(f"\n{total:,} launches: {sum(x.time_us * n for x, n in timed):,.1f} us modelled")
 
 
+def _executable(
+    target: str,
+    function: Function | None,
+    arrays: list[str] | None,
+    chip: str | None,
+    keywords: list[str] | None,
+) -> tuple[ascend.Executable, list[np.ndarray | None]] | None:
+    """Returns the Executable that a target is or compiles to, if any, and its known arguments."""
+    specs = [ArraySpec.parse(text) for text in arrays or ()]
+    if isinstance(function, ascend.Jitted):
+        with blaming_the_function(target), ascend.emulate(chip or DEFAULT_CHIP):
+            executable = function.compile(
+                *(x.type for x in specs), **parse_keywords(keywords or [])
+            )
+        if chip and executable.chip != find_chip(chip):
+            raise AscendError(f"{target} names its own target.", fix="Leave out --chip.")
+    elif not function and is_executable_text(text := read_text(Path(target))):
+        if chip or keywords:
+            raise AscendError("--chip and --set are for functions. The text names its chip.")
+        executable = ascend.parse_executable(text, target)
+    else:
+        return None
+    random = np.random.default_rng(0)
+    known = [None if x.values is None else x.array(random) for x in specs]
+    return executable, known + [None] * (len(executable.arguments) - len(known))
+
+
 def _launches(
-    target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
+    target: str,
+    function: Function | None,
+    arrays: list[str] | None,
+    chip: str | None,
+    keywords: list[str] | None,
 ) -> list[tuple[Launch, int]]:
     """Returns each launch with its count. The function is run only if data controls them."""
-    if not is_text(target):
+    if function:
         random = np.random.default_rng(0)
         specs = map(ArraySpec.parse, arrays or ())
         arguments = [x.array(random) if x.dtype in ("int32", "bool") else x.type for x in specs]
         with blaming_the_function(target), suppress(UnknownLaunchesError):
-            problem = Problem(load_function(target), arguments, find_chip(chip or DEFAULT_CHIP), {})
+            problem = Problem(function, arguments, find_chip(chip or DEFAULT_CHIP), {})
             calls = tally(problem.trace(parse_keywords(keywords or [])))
             programs = [(compile_call(*call), count) for call, count in calls]
             if not any(missing_scalars(program) for program, _ in programs):

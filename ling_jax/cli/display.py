@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from ling_jax.chat.reply import Text
 from ling_jax.errors import LingError
-from ling_jax.llm.outputs import Output, Stream
+from ling_jax.llm.outputs import Output, Stream, modelled_times
 from ling_jax.sampling import SamplingParams
 
 OutputFormat = Literal["text", "ids", "json"]
@@ -59,7 +59,10 @@ def show_reply(
         _show_text(stream)
     output = stream.output
     if output_format == "json":
-        write_json(({} if reply_id is None else {"id": reply_id}) | asdict(output))
+        reply = ({} if reply_id is None else {"id": reply_id}) | asdict(output)
+        if modelled := modelled_times(stream):
+            reply["modelled"] = asdict(modelled)
+        write_json(reply)
     elif output_format == "ids" or not stream.has_text:
         write(" ".join(map(str, output.token_ids)) + "\n", sys.stdout)
     elif not output.content and not output.tool_calls:

@@ -139,6 +139,7 @@ def generate(
         process_id=process_id,
         peer_timeout=peer_timeout,
         _before_loading=lambda encode: _each(jobs, lambda job: encode(job.prompt)),
+        _log_steps=as_json,
     )
     if model is None:
         note(DEMO_NOTICE)

@@ -1,7 +1,6 @@
 """The engine's loop: it schedules a step, runs the model and samples the next tokens."""
 
 import threading
-import time
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -50,14 +49,10 @@ class Engine:
             return False
         return not any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
 
-    def now(self) -> float:
-        """Returns the seconds on a clock that stands still during compilation."""
-        return time.perf_counter() - self.runner.compile_seconds
-
     def submit(self, sequence: Sequence) -> None:
         """Queues a sequence for the next step."""
         if isinstance(sequence, Generation):
-            sequence.times.append(self.now())
+            sequence.times.append(self.runner.now())
         self._arrivals.append(sequence)
 
     def warm_up(self) -> None:
@@ -151,7 +146,7 @@ class Engine:
         """Gives a sequence its logits [token, vocab]. Returns `work` without rejected drafts."""
         sequence = work.sequence
         if isinstance(sequence, Generation):
-            work = replace(work, length=sequence.advance(work.length, logits, self.now()))
+            work = replace(work, length=sequence.advance(work.length, logits, self.runner.now()))
         sequence.computed += work.length
         return work
 

@@ -1,20 +1,25 @@
 """The time that steps would take on Ascend cards, by the timing model."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.jax_types import PyTree
-from ascend_xla_backend.program.executable import Collective
 from sharding import Layout, cost
 from sharding.collectives import Group
 from sharding.exchange import balanced_share
+
+if TYPE_CHECKING:  # importing ling_jax does not load the backend
+    from ascend_xla_backend.jax_types import PyTree
+    from ascend_xla_backend.program.executable import Collective
 
 MAX_SAMPLES = 4  # of the calls of one Executable, in one stretch of time
 _KINDS: dict[str, cost.Kind] = {
@@ -38,8 +43,8 @@ def balanced(collective: Collective) -> cost.Collective:
 
 
 def profile_step(
-    executable: "ascend.Executable", arguments: PyTree, layout: Layout, exact: bool = False
-) -> "ascend.ExecutableProfile":
+    executable: ascend.Executable, arguments: PyTree, layout: Layout, exact: bool = False
+) -> ascend.ExecutableProfile:
     """Profiles a step, with its collectives, on the rank that has the last piece of a prompt."""
     link_us = lru_cache(lambda collective: cost.collective_us(collective, layout.topology))
     return ascend.profile(
@@ -54,7 +59,7 @@ def profile_step(
 @dataclass(frozen=True, eq=False)
 class _Call:
     started: float
-    executable: "ascend.Executable"
+    executable: ascend.Executable
     arguments: list[np.ndarray | None]  # those that came from the host, for every replica
     layout: Layout
 
@@ -77,7 +82,7 @@ class StepLog:
         self._layout = layout
         self._calls: list[_Call] = []
 
-    def add(self, started: float, executable: "ascend.Executable", arguments: PyTree) -> None:
+    def add(self, started: float, executable: ascend.Executable, arguments: PyTree) -> None:
         """Notes a call, whose `arguments` follow the weights and the caches."""
         known = [x if isinstance(x, np.ndarray) else None for x in jax.tree.leaves(arguments)]
         self._calls.append(_Call(started, executable, known, self._layout))

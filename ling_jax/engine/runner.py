@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
+import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.engine.devices import device_for
 from ling_jax.engine.limits import Limits
+from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.sampler import Shortlist
 from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Copy, Work
 from ling_jax.kernels.rows import Rows
@@ -65,6 +67,7 @@ class Runner:
         self._copy = partial(programs.copy, drafts=size.drafts)
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
+        self.log: StepLog | None = None  # if set, it is told of each Executable that is called
 
         rows = min(limits.sequences, size.slots)
         stride = 1 + limits.drafts
@@ -75,6 +78,10 @@ class Runner:
             for tokens in _buckets(SMALLEST_PREFILL, limits.prefill_chunk)
         ]
         self.reset()
+
+    def now(self) -> float:
+        """Returns the seconds on a clock that stands still during compilation."""
+        return time.perf_counter() - self.compile_seconds
 
     def reset(self) -> None:
         """Replaces the caches with empty ones."""
@@ -185,6 +192,11 @@ class Runner:
             self._device.compile(function, self._weights, self.caches, arguments)
             self.compile_seconds += time.perf_counter() - started
             self._compiled.add(key)
+        if self.log:
+            executable = cast(ascend.Jitted, function).compile(
+                self._weights, self.caches, arguments
+            )
+            self.log.add(self.now(), executable, arguments)
         results, self.caches = function(self._weights, self.caches, arguments)
         return results
 

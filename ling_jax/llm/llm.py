@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 import ascend_xla_backend as ascend
 from ling_jax.chat.messages import Message, Tool
 from ling_jax.checkpoint.quantise import resolve_width
+from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.files import JsonObject
@@ -73,6 +74,7 @@ class LLM:
         process_id: int | None = None,
         peer_timeout: float = hosts.DEFAULT_TIMEOUT,
         _before_loading: Callable[[Callable[[Prompt], list[int]]], object] | None = None,
+        _log_steps: bool = False,
     ) -> None:
         check_backend(backend)
         self.dtype = dtype_name(dtype)
@@ -107,6 +109,8 @@ class LLM:
             self._model, self._engine = loading.start_engine(
                 checkpoint, described, limits, width, emulated
             )
+        if _log_steps and self.backend == "ascend":  # the command line reports their modelled times
+            self._engine.runner.log = StepLog(self.layout)
 
     @property
     def compile_seconds(self) -> float:

@@ -70,6 +70,19 @@ class Output:
         return message
 
 
+@dataclass(frozen=True)
+class ModelledTimes:
+    """The times that a reply's steps would take on Ascend cards, with their communication.
+
+    Attributes:
+        first_token_ms: From the request to its first token, if there was one.
+        token_ms: The mean for each later token, if there were any.
+    """
+
+    first_token_ms: float | None
+    token_ms: float | None
+
+
 class Stream:
     """Yields a reply's text in pieces. Streams that are open together are batched together."""
 
@@ -143,6 +156,16 @@ class Stream:
                 if is_due and not bar.console.is_interactive:
                     bar.console.print(bar)
                     last_line = time.monotonic()
+
+
+def modelled_times(stream: Stream) -> ModelledTimes | None:
+    """Times the steps that ran during a finished reply, if its engine logs them."""
+    if not (log := stream._engine.runner.log):
+        return None
+    submitted, *tokens = stream._generation.times
+    first_token_ms = log.time_ms(submitted, tokens[0]) if tokens else None
+    token_ms = log.time_ms(tokens[0], tokens[-1]) / (len(tokens) - 1) if tokens[1:] else None
+    return ModelledTimes(first_token_ms, token_ms)
 
 
 def _output_of(generation: Generation, decoder: ReplyDecoder) -> Output:

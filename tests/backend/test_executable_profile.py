@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -200,3 +201,20 @@ def test_each_rank_draws_its_own_choices_and_all_see_the_same_ones():
     counts = [next(iter(last.scalars(rank).values())).item() for rank in range(4)]
     assert sum(counts) == 100 and min(counts) > 10 and any(x % 4 for x in counts)
     assert "drawn at random" in str(ascend.profile(executable))
+
+
+def test_the_command_profiles_a_jitted_function_and_its_text(run):
+    Path("f.py").write_text(
+        "import jax, ascend_xla_backend as ascend\n"
+        "f = ascend.jit(lambda x, n: jax.lax.fori_loop(0, n[0], lambda _, x: x * x, x))\n"
+    )
+    counts = []
+    for n in (2, 5):
+        data = json.loads(run(f"profile f.py:f f32[8,64] i32[1]={n} --json --chip 910B1").out)
+        counts.append(data["launches"])
+    assert counts[0] < counts[1] and data["chip"] == "910B1"
+
+    Path("f.txt").write_text(str(ascend.jit(absolute).compile(X)))
+    assert "absolute on the 910B3" in run("profile f.txt --trace t.json").out
+    assert json.loads(Path("t.json").read_text())["traceEvents"]
+    assert "Use --trace" in run("profile f.txt --picture p.png").error

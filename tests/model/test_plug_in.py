@@ -89,6 +89,7 @@ def test_an_entry_point_reaches_the_command_line(folder, installed):
 
     reply = run("generate", "--model", folder, "--backend", "ascend", "--max-tokens", 3, "Hello")
     assert len(reply["token_ids"]) == 3
+    assert 0 < reply["modelled"]["token_ms"] < reply["modelled"]["first_token_ms"]
     plan = run("plan", folder, "--layout", "tp=2", "--context", 256, "--batched-tokens", 64)
     assert plan["memory"]["kda_state_bytes_per_sequence"] == 2 * 32 * 4  # layers, channels, bytes
     assert plan["modelled"]["decode_step"]["parts_ms"]["running_mean"] > 0

@@ -50,6 +50,8 @@ def test_a_plan_reads_as_text_and_as_json(run, config):
         assert words in text
     speed = data["modelled"]
     assert (data["format"], data["chip"], data["layout"]["name"]) == (1, "910_9382", "a3")
+    assert data["launches"].keys() == {"prefill", "decode"}
+    assert f"{data['launches']['decode']} in a decode step" in text
     assert speed["tokens_per_step"] == pytest.approx(1 + 0.8 + 0.64)
     assert speed["first_token_ms"] == pytest.approx(sum(speed["prefill"]["parts_ms"].values()))
     assert speed["decode_tokens_per_s"] == pytest.approx(32_000 / speed["time_per_token_ms"])
