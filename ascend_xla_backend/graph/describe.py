@@ -11,7 +11,7 @@ from ascend_xla_backend.program.dtypes import ceil_div
 
 
 def describe_plan(plan: Plan, schedule: PlainSchedule) -> str:
-    pairs = zip(plan.kernels, schedule, strict=True)
+    pairs = zip(plan.taking(schedule).kernels, schedule, strict=True)
     return "\n".join(line for kernel, choice in pairs for line in _lines(kernel, choice))
 
 

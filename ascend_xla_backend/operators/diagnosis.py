@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from ascend_xla_backend.graph.frontend.translate import translate
+from ascend_xla_backend.graph.frontend.translate import Options, translate
 from ascend_xla_backend.graph.ir.builder import NARROW
 from ascend_xla_backend.graph.ir.nodes import (
     ArrangeNode,
@@ -78,7 +78,7 @@ def next_remedy(
 def _remedies(
     closed: ClosedJaxpr, divergence: Divergence, wide: Collection[str]
 ) -> Iterator[Remedy]:
-    results = translate(closed).results
+    results = translate(closed, Options()).results
     operation = divergence.operation
     narrow = [path for path, nodes in results.items() if any(x.dtype in NARROW for x in nodes)]
     chosen = set(wide)

@@ -36,7 +36,7 @@ def test_reference_stops_a_result_that_its_type_cannot_hold(build):
 
 
 def test_design_stops_a_primitive_that_cannot_be_tiled(build):
-    write_request("return jnp.sort(x)")
+    write_request("return jax.lax.lgamma(x)")
     outcome = build()
     assert_stopped(outcome, "design", "unsupported")
     assert outcome.error["line"] == 5

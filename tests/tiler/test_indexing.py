@@ -45,7 +45,7 @@ def test_an_update_is_in_place_and_follows_the_readers_of_the_old_value():
     calls = [x for x in launches(swap_slots, *types) if x.primitive.name == "pallas_call"]
     [update] = (x for x in calls if x.params["input_output_aliases"])
     later = calls[calls.index(update) + 1 :]
-    assert update.params["name"] == "scatter"
+    assert update.params["name"] == "fused_scatter"
     assert [x.invars[0].aval.size for x in later].count(10**5 * 3 * 512) <= 1
     for program in ascend.compile(ascend.tile(swap_slots), *types):
         slots = {x.name: [7, 9] for x in program.operands if x.dtype == "i32"}

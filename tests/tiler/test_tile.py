@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct as Shaped
 from jax import lax
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.jaxprs import nested_jaxprs
 from ling_jax.kernels.delta_rule.reference import recurrence
 from tests.support import ROOT
 from tests.tiler.functions import FUNCTIONS
@@ -48,10 +49,10 @@ def test_every_kind_of_function_matches_xla_and_is_safe(name):
 def test_xla_is_left_nothing_but_reshapes():
     def primitives(jaxpr):
         for equation in jaxpr.eqns:
-            is_call = equation.primitive.name == "jit"
-            yield from (
-                primitives(equation.params["jaxpr"]) if is_call else [equation.primitive.name]
-            )
+            if equation.primitive.name in ("jit", "cond", "while"):
+                yield from (x for body in nested_jaxprs(equation) for x in primitives(body))
+            else:
+                yield equation.primitive.name
 
     for function, *shapes in FUNCTIONS.values():
         if function is not FUNCTIONS["no work"][0]:
@@ -165,18 +166,13 @@ def test_it_takes_the_backends_trigonometry_and_unsigned_types():
     assert_matches(function, arrays((12, 40)), block=5)
 
 
-def regrouping(x):
-    return lax.scan(lambda h, x: ((h + x).T.reshape(h.shape), None), x[0], x)[0]
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: lax.lgamma(x), r"test_tile.py:\d+: `lgamma`: ascend.tile cannot take"),
         (lambda x: x.at[jnp.array([1, 2])].apply(jnp.exp), "`scatter`: `.at...apply` is not"),
-        (lambda x: lax.while_loop(lambda x: x.sum() > 1, jnp.sqrt, x), "`while`"),
         (lambda x: x.astype(jnp.float4_e2m1fn), "no float4_e2m1fn arrays"),
-        (regrouping, "100 turns cannot be a loop in one kernel"),
+        (lambda x: lax.scan(lambda h, y: (lax.lgamma(h), y), x[0], x), r":\d+: `lgamma`"),
     ],
 )
 def test_what_it_cannot_take_is_named(function, message):

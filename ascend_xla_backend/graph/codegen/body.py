@@ -28,6 +28,7 @@ from ascend_xla_backend.graph.codegen.blocks import (
     squeezed,
 )
 from ascend_xla_backend.graph.codegen.grid import Grid, RefView
+from ascend_xla_backend.graph.codegen.masks import Integer, Span, live_span
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.builder import FLOAT32, compute_dtype
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
@@ -84,7 +85,7 @@ class BodyEmitter:
             with self._scope():
                 axis = next((x for x in positions if x not in pieces), None)
                 if axis is None:
-                    return self._work(pieces)
+                    return self._work_if_needed(pieces)
                 position = positions[axis]
                 size = self._sizes[axis]
                 if axis in self._loops.regular:  # its last block may overhang
@@ -99,6 +100,13 @@ class BodyEmitter:
 
         # An axis that is tiled has no piece outside its own loop.
         enter({axis: _all_of(axis) for axis, size in self._sizes.items() if size == axis.size})
+
+    def _work_if_needed(self, pieces: Pieces) -> None:
+        guard = self._nest.guard
+        if guard is None or not all(axis in pieces for axis in guard.axes):
+            return self._work(pieces)
+        first = next(self._rows(present(guard.axes, pieces), pieces))
+        pl.when(self._value(guard, first).array)(partial(self._work, pieces))
 
     def _work(self, pieces: Pieces) -> None:
         recurrence = self._nest.recurrence
@@ -242,8 +250,12 @@ class BodyEmitter:
         body: Callable[[Pieces, _Carry], _Carry],
         carry: _Carry,
         reverse: bool = False,
+        span: Span | None = None,
     ) -> _Carry:
-        """Loops over the blocks of an axis. `body` gives the next carry from the last."""
+        """Loops over the blocks of an axis. `body` gives the next carry from the last.
+
+        It may skip the blocks that lie outside `span`.
+        """
         size = self._sizes[axis]
 
         def iterate(run: BlockRun, number: int | Array, carry: _Carry) -> _Carry:
@@ -256,8 +268,16 @@ class BodyEmitter:
             if run.count == 1:
                 carry = iterate(run, 0, carry)
             else:
-                carry = lax.fori_loop(0, run.count, partial(iterate, run), carry)
+                carry = lax.fori_loop(*_within(run, span), partial(iterate, run), carry)
         return carry
+
+    def _live_span(self, fold: FoldTerm, axis: LoopAxis, pieces: Pieces, is_softmax: bool) -> Span:
+        def scalar(term: Term) -> Array | None:
+            is_single = all(x in pieces and pieces[x].size == 1 for x in term.axes)
+            return self._value(term, pieces).array if is_single else None
+
+        blocks = {x: Span(piece.start, piece.start + piece.size) for x, piece in pieces.items()}
+        return live_span(fold, axis, blocks, scalar, is_softmax)
 
     def _hoist(
         self, terms: Sequence[Term], axis: LoopAxis, pieces: Pieces, but: Term | None = None
@@ -334,6 +354,13 @@ class BodyEmitter:
     def _map(self, term: MapTerm, pieces: Pieces) -> NamedBlock:
         blocks = [self._operand(x, pieces) for x in term.operands]
         axes = self._order(blocks)
+        if (kept := _kept_case(term)) and axes and axes[-1] not in blocks[0].axes:
+            # To clear whole rows, multiplying their bits by 0 or 1 is far cheaper than a select.
+            mask = blocks[0].array if kept == 2 else ~blocks[0].array
+            factor = NamedBlock(mask.astype(np.int32), blocks[0].axes).spread(axes, pieces)
+            x = blocks[kept].spread(axes, pieces)
+            bits = lax.bitcast_convert_type(x, np.int32) * factor
+            return NamedBlock(lax.bitcast_convert_type(bits, x.dtype), axes)
         return NamedBlock(term.function.function(*(x.spread(axes, pieces) for x in blocks)), axes)
 
     def _choose(self, term: ChooseTerm, pieces: Pieces) -> NamedBlock:
@@ -382,7 +409,12 @@ class BodyEmitter:
             return self._product(term, bound, pieces)
         x = self._operand(term.operands[0], pieces).astype(term.dtype)
         axes = self._order([x], *bound)
+        count = prod(pieces[axis].size for axis in bound) if term.reducer == "sum" else 1
+        is_small = term.dtype == np.int32 and _magnitude(term.operands[0]) * count <= 2**24
+        if is_small and term.reducer != "prod":  # the chip reduces integers on its scalar unit
+            x = x.astype(FLOAT32)
         array = REDUCERS[term.reducer].reduce(x.spread(axes, pieces), [*map(axes.index, bound)])
+        array = array.astype(term.dtype)
         return NamedBlock(array, tuple(axis for axis in axes if axis not in bound))
 
     def _product(self, term: Term, bound: tuple[LoopAxis, ...], pieces: Pieces) -> NamedBlock:
@@ -417,7 +449,8 @@ class BodyEmitter:
             if not axes:
                 return combine(total, self._partial(term, pieces).spread(start.axes, pieces))
             self._hoist(term.operands, axes[0], pieces)
-            return self._loop(axes[0], pieces, partial(accumulate, axes[1:]), total)
+            span = self._live_span(term, axes[0], pieces, is_softmax=False)
+            return self._loop(axes[0], pieces, partial(accumulate, axes[1:]), total, span=span)
 
         total = accumulate(self._loops.ordered(tuple(looped)), pieces, start.array)
         return NamedBlock(total, start.axes)
@@ -448,7 +481,8 @@ class BodyEmitter:
             return updated
 
         self._hoist([x for term in terms for x in term.operands], axis, pieces, but=maximum)
-        totals = self._loop(axis, pieces, iterate, [x.array for x in starts])
+        span = self._live_span(maximum, axis, pieces, is_softmax=True)
+        totals = self._loop(axis, pieces, iterate, [x.array for x in starts], span=span)
         for term, start, total in zip(terms, starts, totals, strict=True):
             self._known[self._key(term, pieces)] = NamedBlock(total, start.axes)
 
@@ -459,6 +493,43 @@ def _is_scalar_work(term: Term, pieces: Pieces) -> bool:
         return True
     is_integer = term.dtype.kind in "iub" and not present(term.axes, pieces)
     return is_integer and isinstance(term, MapTerm | PositionTerm)
+
+
+def _within(run: BlockRun, span: Span | None) -> tuple[int | Array, int | Array]:
+    """Returns the range of a run's blocks that meet a span."""
+
+    def blocks_before(position: Integer) -> int | Array:
+        if isinstance(position, Array):
+            return lax.min(lax.div(lax.max(position - run.start, 0), run.size), run.count)
+        return int(np.clip((position - run.start) // run.size, 0, run.count))
+
+    if span is None:
+        return 0, run.count
+    return blocks_before(span.low), blocks_before(span.high + (run.size - 1))
+
+
+def _kept_case(term: MapTerm) -> int | None:
+    """Returns the number of a select's operand, if it chooses between that and 32 zero bits."""
+    is_select = term.is_map("select_n") and term.operands[0].dtype == np.bool_
+    if is_select and len(term.operands) == 3 and compute_dtype(term.dtype).itemsize == 4:
+        for number, case in enumerate(term.operands[1:]):
+            if isinstance(case, ConstantTerm) and not any(case.value.tobytes()):
+                return 2 - number
+    return None
+
+
+def _magnitude(term: Term) -> float:
+    """Returns a bound on the size of an integer term's values."""
+    if term.dtype == np.bool_:
+        return 1
+    if isinstance(term, ConstantTerm):
+        return abs(float(term.value))
+    if isinstance(term, PositionTerm):
+        position = term.position
+        return abs(position.offset) + sum(axis.size * stride for axis, stride in position.strides)
+    if term.is_map("select_n") or (term.is_map("convert") and term.dtype == np.int32):
+        return max(map(_magnitude, term.operands))
+    return np.inf
 
 
 def _all_of(axis: LoopAxis) -> Piece:

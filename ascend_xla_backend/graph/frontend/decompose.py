@@ -1,128 +1,117 @@
 """Decomposes primitives that the graph lacks into JAX functions of those that it has."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from itertools import product
-from math import prod
-from typing import Any
+from collections.abc import Sequence
+from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.graph.ir.nodes import DotNumbers
-from ascend_xla_backend.graph.ir.reducers import REDUCERS
-from ascend_xla_backend.jax_types import Function
+from ascend_xla_backend.graph.frontend import indexed, long_axes, ragged, released, windows
+from ascend_xla_backend.graph.ir.nodes import (
+    ConstantNode,
+    ControlNode,
+    DotNumbers,
+    InputNode,
+    Node,
+    ScatterNode,
+    without_views,
+)
+from ascend_xla_backend.jax_types import Function, Shaped
 from ascend_xla_backend.kernel.frontend.blocks import bits_of, dtype_name
-from ascend_xla_backend.kernel.frontend.rules import selection, shapes
-from ascend_xla_backend.program.dtypes import ceil_div
+from ascend_xla_backend.kernel.frontend.rules import random, selection, shapes, sorting
 
-RUN = 128  # elements in each run of a long cumulative operation
-MAX_TAPS = 128  # each is a copy of the code
-MAX_SEARCHED = 2**28  # elements that a gather compares
+CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 
-
-_Padding = Sequence[tuple[int, int]]  # before and after each dimension
-
-
-def _taps(
-    x: Array, window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """Yields each position in a sliding window, with the elements it meets as the window slides."""
-    if prod(window) > MAX_TAPS:
-        raise AscendError(f"its window has {prod(window)} taps.", fix=f"Use at most {MAX_TAPS}.")
-    for tap in product(*map(range, window)):
-        starts = [n * step for n, step in zip(tap, dilation, strict=True)]
-        spare = [(size - 1 - n) * step for size, n, step in zip(window, tap, dilation, strict=True)]
-        yield tap, lax.slice(x, starts, np.subtract(x.shape, spare).tolist(), strides)
-
-
-def _padded(x: Array, value: float, padding: _Padding, dilation: Sequence[int]) -> Array:
-    config = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
-    return lax.pad(x, np.asarray(value, x.dtype), config)
+# These are decomposed as they are inside a kernel.
+_AS_IN_KERNELS: dict[str, Function] = {
+    "approx_top_k": sorting.exact_top_k,
+    "argmax": selection.argmax,
+    "argmin": selection.argmin,
+    "iota_2x32_shape": random.flat_positions,
+    "pad": shapes.pad,
+    "random_bits": random.random_bits,
+    "random_fold_in": random.fold_in,
+    "random_seed": random.seed,
+    "random_split": random.split,
+    "reduce": selection.reduce_by_halves,
+    "split": shapes.split,
+    "stack": shapes.stack,
+    "tile": shapes.tile,
+    "unstack": shapes.unstack,
+}
 
 
-def _convolve(
-    x: Array, taps: Array, *, dimension_numbers: lax.ConvDimensionNumbers, **params: Any
-) -> Array:
-    if params["batch_group_count"] != 1:
-        raise AscendError("batch groups are not supported.", fix="Use feature groups.")
-    x = x.transpose(dimension_numbers.lhs_spec)
-    taps = taps.transpose(dimension_numbers.rhs_spec)
-    dtype = params["preferred_element_type"] or x.dtype
-    groups = params["feature_group_count"]
-    wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
-    x = _padded(x, 0, ((0, 0), (0, 0), *params["padding"]), (1, 1, *params["lhs_dilation"]))
-    x = x.reshape(len(x), groups, -1, *x.shape[2:])
-    taps = taps.reshape(groups, -1, *taps.shape[1:])
-    window = (taps.shape[3:], params["window_strides"], params["rhs_dilation"])
-    numbers = ((2,), (2,)), ((1,), (0,))
-    products = (
-        lax.dot_general(met, taps[(..., *tap[3:])], numbers, preferred_element_type=wide)
-        for tap, met in _taps(x, *((1, 1, 1, *each) for each in window))
-    )
-    y = jnp.moveaxis(reduce(lax.add, products), (0, -1), (1, 2))  # batch, group, output, space
-    y = y.reshape(len(y), -1, *y.shape[3:]).astype(dtype)
-    return y.transpose(np.argsort(dimension_numbers.out_spec))
+def decomposition_of(
+    equation: JaxprEqn, operands: Sequence[Node], types: Sequence[Shaped], as_released: bool
+) -> Function | None:
+    """Returns the function of its operands that an equation is, or None if the graph has it."""
+    name = equation.primitive.name
+    params = equation.params
+    if name in _AS_IN_KERNELS:
+        return partial(_AS_IN_KERNELS[name], **params)
+    if not (operands and types):
+        return None
+    x = operands[0]
+    result = jax.ShapeDtypeStruct(types[0].shape, types[0].dtype)
+    few = released.FEW_TAPS if as_released else windows.FEW_TAPS
+    in_place = isinstance(without_views(x), InputNode | ScatterNode | ControlNode)
+    match name:
+        case "conv_general_dilated":
+            return partial(windows.convolve, dtype=result.dtype, few=few, params=params)
+        case "reduce_window_max" | "reduce_window_min" | "reduce_window_sum":
+            return partial(windows.pool, name=name.rpartition("_")[2], few=few, params=params)
+        case "select_and_scatter_add":
+            return partial(windows.pool_gradient, params=params)
+        case "select_and_gather_add":
+            return partial(windows.pool_tangent, params=params)
+        case "ragged_dot_general":
+            return partial(ragged.ragged_dot, result=result, params=params)
+        case _ if name in CUMULATIVE and x.shape[params["axis"]] > long_axes.MAX_CUMULATED:
+            return partial(long_axes.cumulate, name=name, **params)
+        case "gather" if as_released:
+            return partial(released.gather, params=params)
+        case _ if as_released:
+            return None
+        case "sort" if x.shape[params["dimension"]] > long_axes.MAX_SORTED:
+            return partial(long_axes.sort, axis=params["dimension"], keys=params["num_keys"])
+        case "top_k" if x.shape[params.get("axis", -1)] > long_axes.MAX_SORTED:
+            return partial(long_axes.top_k, axis=params.get("axis", -1), k=params["k"])
+        case "rev":
+            return partial(long_axes.reverse, **params)
+        case "gather":
+            return partial(indexed.gather, shape=result.shape, params=params)
+        case "dynamic_slice" if known_starts(operands, result.shape) is None:
+            return partial(indexed.dynamic_slice, shape=result.shape)
+        case "dynamic_update_slice":
+            return partial(indexed.dynamic_update_slice, in_place=in_place)
+        case "scatter" if params["update_jaxpr"] is not None:
+            raise AscendError("`.at[].apply` is not supported.", fix="Gather, apply and set.")
+        case _ if name in indexed.SCATTERS:
+            return partial(indexed.scatter, name=name, in_place=in_place, params=params)
+    return None
 
 
-def _pool(combine: Callable[[Array, Array], Array], neutral: float) -> Callable[..., Array]:
-    def pool(x: Array, *, padding: _Padding, base_dilation: Sequence[int], **params: Any) -> Array:
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            raise AscendError(
-                "only floating-point windows are supported.", fix="Convert the array."
-            )
-        window = (params[f"window_{name}"] for name in ("dimensions", "strides", "dilation"))
-        x = _padded(x, neutral, padding, base_dilation)
-        return reduce(combine, (met for _, met in _taps(x, *window)))
-
-    return pool
+def known_starts(operands: Sequence[Node], shape: Sequence[int]) -> list[int] | None:
+    """Returns a dynamic slice's starts, if they are constants."""
+    x, *starts = operands
+    known = []
+    for start, spare in zip(starts, np.subtract(x.shape, shape), strict=True):
+        if spare and not isinstance(start, ConstantNode):
+            return None
+        known.append(int(np.clip(start.value, 0, spare)) if isinstance(start, ConstantNode) else 0)
+    return known
 
 
-def _choose(
-    which: Array, *operands: Array, branches: Sequence[ClosedJaxpr], **_: Any
+def run_every_branch(
+    which: Array, *operands: Array, branches: Sequence[ClosedJaxpr]
 ) -> list[Array]:
-    """Decomposes `cond` into a select. Every branch runs."""
+    """Decomposes `cond` into a select."""
     results = [jaxpr_as_fun(branch)(*operands) for branch in branches]
     return [lax.select_n(which, *choices) for choices in zip(*results, strict=True)]
-
-
-def _gather(
-    x: Array, indices: Array, *, dimension_numbers: lax.GatherDimensionNumbers, **params: Any
-) -> Array:
-    """Compares each index with every position, since a block's address cannot depend on data."""
-    numbers = dimension_numbers
-    sizes = params["slice_sizes"]
-    picked = tuple(numbers.start_index_map)
-    batches = numbers.operand_batching_dims
-    rest = [d for d in range(x.ndim) if d not in (*picked, *batches)]
-    if set(picked) != set(numbers.collapsed_slice_dims) or any(sizes[d] < x.shape[d] for d in rest):
-        raise AscendError(
-            "it can pick single positions, but no ranges.", fix="Slice the array first."
-        )
-    batch = indices.shape[:-1]
-    searched = [x.shape[d] for d in picked]
-    shape = (*batch, *(x.shape[d] for d in rest), *searched)
-    if prod(shape) > MAX_SEARCHED:
-        raise AscendError(
-            "the table is too large to search.", fix="Index it outside the tiled function."
-        )
-    places = [*numbers.start_indices_batching_dims, *range(len(batch), len(shape))]
-    x = x.transpose([[*batches, *rest, *picked][n] for n in np.argsort(places)])
-    x = lax.broadcast_in_dim(x, shape, sorted(places))
-    found = []
-    inside = []
-    axes = tuple(range(len(shape) - len(picked), len(shape)))
-    for number, (axis, size) in enumerate(zip(axes, searched, strict=True)):
-        index = lax.expand_dims(indices[..., number], range(len(batch), len(shape)))
-        found.append(lax.broadcasted_iota(index.dtype, shape, axis) == index.clip(0, size - 1))
-        inside.append(((index >= 0) & (index < size)).squeeze(axes))
-    y = jnp.where(reduce(jnp.logical_and, found), x, 0).sum(axes).astype(x.dtype)
-    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        y = jnp.where(reduce(jnp.logical_and, inside), y, params["fill_value"])
-    return jnp.moveaxis(y, range(len(batch), y.ndim), numbers.offset_dims)
 
 
 def change_width(x: Array, *, dtype: np.dtype) -> Array:
@@ -151,38 +140,3 @@ def multiply_and_sum(
     a = lax.expand_dims(a.astype(wide), range(middle, middle + len(b_free)))
     b = lax.expand_dims(b.astype(wide), range(len(a_batch), middle))
     return (a * b).sum(range(middle + len(b_free), a.ndim)).astype(dtype)
-
-
-def in_two_levels(x: Array, *, name: str, axis: int, reverse: bool) -> Array:
-    """Computes a cumulative operation in runs, then adds to each the total of those before it."""
-    size = x.shape[axis]
-    runs = ceil_div(size, RUN)
-    cumulate = getattr(lax, name)
-    reducer = REDUCERS[name.removeprefix("cum")]
-
-    def padded(x: Array, low: int, high: int) -> Array:
-        ends = [(low, high) if d == axis else (0, 0) for d in range(x.ndim)]
-        return _padded(x, reducer.identity(x.dtype), ends, [1] * x.ndim)
-
-    whole = padded(x, 0, runs * RUN - size)
-    parts = whole.reshape(*x.shape[:axis], runs, RUN, *x.shape[axis + 1 :])
-    within = cumulate(parts, axis + 1, reverse)
-    totals = cumulate(reducer.reduce(parts, [axis + 1]), axis, reverse)
-    before = lax.expand_dims(padded(totals, *((-1, 1) if reverse else (1, -1))), [axis + 1])
-    return lax.slice_in_dim(reducer.pair(within, before).reshape(whole.shape), 0, size, 1, axis)
-
-
-DECOMPOSITIONS: dict[str, Function] = {
-    "argmax": selection.argmax,
-    "argmin": selection.argmin,
-    "cond": _choose,
-    "conv_general_dilated": _convolve,
-    "pad": shapes.pad,
-    "reduce_window_max": _pool(lax.max, -np.inf),
-    "reduce_window_min": _pool(lax.min, np.inf),
-    "reduce_window_sum": _pool(lax.add, 0),
-    "split": shapes.split,
-    "stack": shapes.stack,
-    "tile": shapes.tile,
-    "unstack": shapes.unstack,
-}

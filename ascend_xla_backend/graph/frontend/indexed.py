@@ -26,6 +26,8 @@ LONGEST_TABLE = 2**17  # elements that a core reads for its look-ups
 TRANSFER = 1024  # elements of a table that a core reads in the time of one transfer by address
 MAX_COMPARED = 2**26  # pairs of an update and a place, if each update is one element
 MAX_SELECTED = 2**22  # the same, times the elements of an update
+FEW_UPDATES = 8  # that one core makes in order sooner than repeats can be found
+MAX_PAIRED = 8192  # updates whose repeats are found by comparing every pair
 
 pick_p = Primitive("ascend_pick")
 pick_p.def_abstract_eval(lambda x, *starts, addressing: ShapedArray(starts[0].shape, x.dtype))
@@ -206,6 +208,11 @@ def _write(
     if is_pointwise and is_few and not in_place:
         return _by_comparison(x, updates, windows, reducer, drops)
     is_kept = windows.is_inside() if drops else jnp.array(True)
+    is_unique |= count == 1
+    is_apart = all(windows.extent(d) == 1 for d in windows.starts)  # or else they are the same
+    if not (is_unique or reducer) and is_apart and count > FEW_UPDATES:
+        is_kept &= _is_last(windows, is_kept)
+        is_unique = True
     starts = (windows.clamped(d) for d in windows.starts)
     written: Array = put_p.bind(
         x,
@@ -213,9 +220,26 @@ def _write(
         *map(windows.spread, (is_kept, *starts)),
         addressing=windows.addressing,
         reducer=reducer,
-        is_unique=is_unique or count == 1,
+        is_unique=is_unique,
     )
     return written
+
+
+def _is_last(windows: _Windows, is_kept: Array) -> Array:
+    """Marks the last update to each place, so that all the cores can make those in any order."""
+    place = jnp.zeros(windows.batch, np.int32)
+    for d, own in windows.shared.items():
+        place = place * windows.source[d] + lax.broadcasted_iota(np.int32, windows.batch, own)
+    for d in windows.starts:
+        place = place * windows.source[d] + windows.clamped(d)
+    place = jnp.where(is_kept, place, -1).reshape(-1)
+    order = lax.iota(np.int32, place.size)
+    if place.size <= MAX_PAIRED:
+        is_last = jnp.where(place[:, None] == place, order, 0).max(1) == order
+        return is_last.reshape(windows.batch)
+    places, order = lax.sort((place, order), num_keys=1)
+    ends = (places != jnp.append(places[1:], -1)).astype(np.int32)
+    return jnp.zeros_like(ends).at[order].set(ends, unique_indices=True).reshape(windows.batch) > 0
 
 
 def _by_comparison(

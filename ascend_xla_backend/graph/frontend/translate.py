@@ -1,7 +1,7 @@
 """Translates a jaxpr into a graph. Calls are inlined, and each primitive becomes a few nodes."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 
@@ -10,16 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
+from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.graph.frontend import indexed
+from ascend_xla_backend.graph.frontend import indexed, ragged
+from ascend_xla_backend.graph.frontend.control import as_control
 from ascend_xla_backend.graph.frontend.decompose import (
-    DECOMPOSITIONS,
+    CUMULATIVE,
     change_width,
-    in_two_levels,
+    decomposition_of,
+    known_starts,
     multiply_and_sum,
+    run_every_branch,
 )
 from ascend_xla_backend.graph.frontend.scans import as_loop, unrolled
 from ascend_xla_backend.graph.ir.builder import COPY, FLOAT32, NARROW, NodeBuilder, new_dimensions
@@ -30,18 +34,27 @@ from ascend_xla_backend.graph.ir.nodes import (
     Graph,
     InputNode,
     Node,
-    ScatterNode,
-    without_views,
+    PrefixNode,
 )
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_internals import type_of
-from ascend_xla_backend.jax_types import Function, JaxprLike, Params, Shaped
-from ascend_xla_backend.jaxprs import Operation, interpret, split_scan
+from ascend_xla_backend.jax_types import Function, JaxprLike, Shaped
+from ascend_xla_backend.jaxprs import (
+    Operation,
+    callee_of,
+    equations,
+    interpret,
+    scan_as_while,
+    split_scan,
+    while_any,
+)
+from ascend_xla_backend.kernel.frontend import keys
 from ascend_xla_backend.kernel.frontend.blocks import bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import has_rule
 
-MAX_UNROLLED = 64  # iterations of a scan that cannot be a loop in one kernel
-MAX_CUMULATED = 2048  # elements along an axis in one go
+MAX_UNROLLED = 64  # iterations of a scan inside one that is a loop in one kernel
+FEW_ITERATIONS = 4  # of any other that cannot be such a loop. More become a `while_loop`
+MAX_WASTED = 2**14  # elements of a value in a branch that a scan runs whether it is taken or not
 ONE_CORE = 2**17  # elements: fewer take one core less time to reduce than a second launch would
 FEW_RESULTS = 32
 SMALL_MATRIX = 2**15  # elements: a vector core multiplies it sooner than the cube can be asked
@@ -51,26 +64,33 @@ _ELEMENTWISE = frozenset(
     "digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma "
     "log log1p log2 logistic lt max min mul ne neg nextafter not or population_count pow "
     "reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic "
-    "shift_right_logical sign sin sinh sqrt square sub tan tanh xor".split()
+    "shift_right_logical sign sin sinh sqrt square sub tan tanh xor eq_to le_to lt_to".split()
 )
-_IDENTITIES = ("copy", "stop_gradient", "optimization_barrier", "name", "device_put")
+_IDENTITIES = frozenset(
+    "copy device_put name optimization_barrier pvary random_clone random_unwrap random_wrap "
+    "reshard sharding_constraint stop_gradient".split()
+)
 _REDUCTIONS = {f"reduce_{x}": x for x in ("sum", "max", "min", "prod", "and", "or")}
-_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin")
 
 
-def translate(
-    closed: JaxprLike, wide: Collection[str] = (), to_unroll: Collection[str] = ()
-) -> Graph:
-    """Returns a jaxpr's graph.
+@dataclass(frozen=True)
+class Options:
+    """How to translate a jaxpr. Operations are named by their paths."""
 
-    `wide` has the paths of operations to compute in float32, and `to_unroll` those of scans.
-    """
+    wide: Collection[str] = ()  # to compute in float32
+    unfused: frozenset[str] = frozenset()  # scans that cannot be a loop in one kernel
+    as_released: bool = False  # whether to give the kernels that the first release gave
+    caller: Operation = field(default_factory=Operation)  # of which the jaxpr is a body
+
+
+def translate(closed: JaxprLike, options: Options) -> Graph:
+    """Returns a jaxpr's graph. A random key is its two words, along one more axis."""
     jaxpr, _ = jax_internals.open_jaxpr(closed)
-    translator = _Translator(len(jaxpr.invars), wide, to_unroll)
+    translator = _Translator(len(jaxpr.invars), options)
     inputs = [_input(number, type_of(x)) for number, x in enumerate(jaxpr.invars)]
-    results = interpret(closed, inputs, translator.apply, translator.constant, Operation())
+    results = interpret(closed, inputs, translator.apply, translator.constant, options.caller)
     outputs = (
-        NodeBuilder(x.operation).convert(x, type_of(atom).dtype)
+        NodeBuilder(x.operation).convert(x, keys.as_words(type_of(atom)).dtype)
         for x, atom in zip(results, jaxpr.outvars, strict=True)
     )
     captured = tuple(translator.captured)
@@ -79,6 +99,7 @@ def translate(
 
 
 def _input(number: int, aval: Shaped) -> Node:
+    aval = keys.as_words(aval)
     dtype_name(aval.dtype)
     fields = NodeBuilder(Operation()).fields([], new_dimensions(aval.shape), aval.dtype)
     return InputNode(*fields, number)
@@ -89,10 +110,9 @@ class _LocatedError(AscendError):
 
 
 class _Translator:
-    def __init__(self, arguments: int, wide: Collection[str], to_unroll: Collection[str]) -> None:
+    def __init__(self, arguments: int, options: Options) -> None:
         self._arguments = arguments
-        self._wide = wide
-        self._to_unroll = to_unroll
+        self._options = options
         self._in_scan = False
         self._widened: set[Node] = set()
         self.captured: list[ArrayLike] = []
@@ -100,18 +120,18 @@ class _Translator:
         self.results: dict[str, list[Node]] = {}
 
     def constant(self, value: ArrayLike, aval: Shaped) -> Node:
-        if not aval.shape and not isinstance(value, jax.core.Tracer):
+        if not (aval.shape or keys.is_key(aval) or isinstance(value, jax.core.Tracer)):
             return NodeBuilder(Operation()).constant(value, aval.dtype)
         self.captured.append(value)
         return _input(self._arguments + len(self.captured) - 1, aval)
 
     def apply(self, operation: Operation, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
         # Once a value has been widened, so is all that follows from it.
-        is_wide = any(f"{operation.path}.".startswith(f"{path}.") for path in self._wide)
+        is_wide = any(f"{operation.path}.".startswith(f"{path}.") for path in self._options.wide)
         is_wide |= not self._widened.isdisjoint(operands)
         builder = NodeBuilder(operation)
-        types: list[Shaped] = [type_of(x) for x in equation.outvars]
         try:
+            types: list[Shaped] = [keys.as_words(type_of(x)) for x in equation.outvars]
             if is_wide:
                 operands = [builder.convert(x, _widened(x.dtype)) for x in operands]
                 types = [jax.ShapeDtypeStruct(x.shape, _widened(x.dtype)) for x in types]
@@ -137,29 +157,36 @@ class _Translator:
         if name not in ("concatenate", "pad") and not all(x.size for x in operands):
             if result := _of_nothing(builder, name, operands, types):
                 return [result]
-            if name not in (*_IDENTITIES, "scan", "cond"):
+            if name not in (*_IDENTITIES, "scan", "cond", "while"):
                 raise AscendError("an empty operand is not supported here.", fix="Leave it out.")
         if name in _IDENTITIES:
             return operands
         if name == "scan":
-            return self._scan(builder, params, operands, types)
-        if name in DECOMPOSITIONS:
-            if params.get("preferred_element_type"):
-                params = {**params, "preferred_element_type": types[0].dtype}
-            if name == "cond":  # its branches were traced for the original types
-                atoms = zip(operands, equation.invars, strict=True)
-                operands = [builder.convert(x, type_of(atom).dtype) for x, atom in atoms]
-            return self._inline(builder, partial(DECOMPOSITIONS[name], **params), operands)
-        if function := _indexing(equation, operands, types):
+            return self._scan(builder, equation, operands, types)
+        if name == "cond":
+            return self._cond(builder, equation, operands)
+        if name == "while":
+            return self._while(builder, equation, operands)
+        if name in keys.MOVES and any(keys.is_key(x.aval) for x in equation.invars):
+            callee = callee_of(keys.word_by_word(equation))
+            assert callee
+            return interpret(callee, operands, self.apply, self.constant, builder.operation)
+        if function := decomposition_of(equation, operands, types, self._options.as_released):
             return self._inline(builder, function, operands)
+        if name == "threefry2x32":
+            words = (Elementwise(name, partial(_threefry, number)) for number in range(2))
+            return [builder.map(word, operands, types[0].dtype) for word in words]
+        if name == ragged.prefix_p.name:
+            [x, _] = operands
+            prefix = PrefixNode(*builder.fields(operands, x.dimensions, x.dtype))
+            self.kept.update(() if prefix.scan else [prefix])
+            return [x if prefix.scan else prefix]
         if name == "bitcast_convert_type":
             return [self._bitcast(builder, equation, operands[0], types[0])]
         if name == "sort":
             sorts = (partial(_sorted, params["num_keys"], n) for n in range(len(types)))
             pairs = zip(sorts, types, strict=True)
             return [builder.along(f, operands, params["dimension"], aval) for f, aval in pairs]
-        if name in _CUMULATIVE and operands[0].shape[params["axis"]] > MAX_CUMULATED:
-            return self._inline(builder, partial(in_two_levels, name=name, **params), operands)
         if name == "top_k":
             [x] = operands
             axis = params.get("axis", -1)
@@ -175,22 +202,34 @@ class _Translator:
             return [node]
         raise AscendError(
             "ascend.tile cannot take this primitive.",
-            fix="Write it with others, or compute it outside the tiled function.",
+            fix="Write it with others, or compute it outside the compiled function.",
         )
 
-    def _inline(self, builder: NodeBuilder, function: Function, operands: list[Node]) -> list[Node]:
-        """Translates a decomposition, naming its equations for the operation they stand for."""
+    def _inline(
+        self,
+        builder: NodeBuilder,
+        function: Function,
+        operands: list[Node],
+        traced_for: JaxprEqn | None = None,
+    ) -> list[Node]:
+        """Translates a decomposition, naming its equations for the operation they stand for.
+
+        One that calls an equation's own jaxprs takes the types that those were `traced_for`.
+        """
 
         def apply(operation: Operation, equation: JaxprEqn, values: list[Node]) -> list[Node]:
             return self.apply(replace(builder.operation, path=operation.path), equation, values)
 
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        jaxpr = jax.make_jaxpr(function)(*types)
+        avals: Sequence[Shaped] = operands
+        if traced_for:
+            avals = [type_of(x) for x in traced_for.invars]
+            operands = _as_traced(builder, traced_for, operands)
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals))
         return interpret(jaxpr, operands, apply, self.constant, builder.operation)
 
     def _bitcast(self, builder: NodeBuilder, equation: JaxprEqn, x: Node, aval: Shaped) -> Node:
         """Translates a bitcast, between the types that it was traced for."""
-        x = builder.convert(x, type_of(equation.invars[0]).dtype)
+        [x] = _as_traced(builder, equation, [x])
         dtype = type_of(equation.outvars[0]).dtype
         if bits_of(dtype_name(x.dtype)) == bits_of(dtype_name(dtype)):
             return builder.convert(builder.bitcast(x, dtype), aval.dtype)
@@ -234,10 +273,43 @@ class _Translator:
             return self._inline(builder, function, operands)[0]
         return builder.dot(a, b, numbers, dtype)
 
-    def _scan(
-        self, builder: NodeBuilder, params: Params, operands: list[Node], types: list[Shaped]
+    def _cond(self, builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
+        """Translates a `cond` into a branch, or into a select if running every case costs less."""
+        branches = equation.params["branches"]
+        which, *given = operands
+        if isinstance(which, ConstantNode) and not self._options.as_released:
+            branch = branches[np.clip(which.value, 0, len(branches) - 1)]
+            return interpret(branch, given, self.apply, self.constant, builder.operation)
+        inner = [x for branch in branches for x, _ in equations(branch)]
+        largest = max((type_of(x).size for each in inner for x in each.outvars), default=0)
+        may_not_end = any(x.primitive.name == "while" for x in inner)
+        is_cheap = largest <= (MAX_WASTED if self._in_scan else 1) and not may_not_end
+        if is_cheap or self._options.as_released:
+            return self._inline(
+                builder, partial(run_every_branch, branches=branches), operands, equation
+            )
+        return self._control(builder, equation, operands)
+
+    def _while(self, builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
+        params = equation.params
+        if params["cond_jaxpr"].out_avals[0].shape:  # as `vmap` leaves it
+            return self._inline(builder, lambda *x: while_any(params, x), operands, equation)
+        return self._control(builder, equation, operands)
+
+    def _control(
+        self, builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]
     ) -> list[Node]:
+        if self._in_scan:
+            raise AscendError("it cannot be inside a kernel.")
+        types = [keys.as_words(type_of(x)) for x in equation.outvars]
+        return as_control(builder, equation.params, _as_traced(builder, equation, operands), types)
+
+    def _scan(
+        self, builder: NodeBuilder, equation: JaxprEqn, operands: list[Node], types: list[Shaped]
+    ) -> list[Node]:
+        """Translates a scan into a loop in one kernel, or else unrolls it or loops over kernels."""
         operation = builder.operation
+        params = equation.params
         length = params["length"]
         constants, initial, sequences = split_scan(params, operands)
 
@@ -246,22 +318,29 @@ class _Translator:
             results = interpret(params["jaxpr"], arguments, self.apply, self.constant, operation)
             return [builder.convert(x, aval.dtype) for x, aval in zip(results, types, strict=True)]
 
-        if length > 1 and not self._in_scan and operation.path not in self._to_unroll:
+        if length > 1 and not self._in_scan and operation.path not in self._options.unfused:
             self._in_scan = True
             try:
                 return as_loop(builder, body, initial, sequences, length, params["reverse"])
-            except AscendError:  # unrolling makes the counter a constant, which may be enough
-                if length > MAX_UNROLLED:
-                    raise
+            except AscendError:  # the ways below raise it again, unless they have a remedy
+                pass
             finally:
                 self._in_scan = False
-        if not 0 < length <= MAX_UNROLLED:
-            raise AscendError(
-                f"its {length} turns cannot be a loop in one kernel, and 1 to {MAX_UNROLLED} can "
-                "be unrolled.",
-                fix="Move inner scans and reshapes out of its body, or shorten it.",
-            )
-        return unrolled(builder, body, initial, sequences, length, params["reverse"])
+        most = MAX_UNROLLED if self._in_scan or self._options.as_released else FEW_ITERATIONS
+        if 0 < length <= most:
+            return unrolled(builder, body, initial, sequences, length, params["reverse"])
+        return self._inline(builder, lambda *x: scan_as_while(params, x), operands, equation)
+
+
+def _as_traced(builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
+    """Returns an equation's operands in their own types, if they have been widened."""
+    pairs = zip(operands, equation.invars, strict=True)
+    return [builder.convert(x, keys.as_words(type_of(atom)).dtype) for x, atom in pairs]
+
+
+def _threefry(result: int, *words: Array) -> Array:
+    word: Array = threefry2x32_p.bind(*words)[result]
+    return word
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
@@ -286,35 +365,6 @@ def _top(k: int, result: int, x: Array, axis: int) -> Array:
 
 def _sorted(keys: int, result: int, *arrays: Array, axis: int) -> Array:
     return lax.sort(arrays, axis, num_keys=keys)[result]
-
-
-def _indexing(equation: JaxprEqn, operands: list[Node], types: list[Shaped]) -> Function | None:
-    """Returns the decomposition of a primitive that indexes by data, or None for any other."""
-    name = equation.primitive.name
-    params = equation.params
-    if name == "gather":
-        return partial(indexed.gather, shape=types[0].shape, params=params)
-    if name == "dynamic_slice" and _known_starts(operands, types[0].shape) is None:
-        return partial(indexed.dynamic_slice, shape=types[0].shape)
-    if name not in (*indexed.SCATTERS, "dynamic_update_slice"):
-        return None
-    in_place = isinstance(without_views(operands[0]), InputNode | ScatterNode)
-    if name == "dynamic_update_slice":
-        return partial(indexed.dynamic_update_slice, in_place=in_place)
-    if name == "scatter" and params["update_jaxpr"] is not None:
-        raise AscendError("`.at[].apply` is not supported.", fix="Gather, apply and set.")
-    return partial(indexed.scatter, name=name, in_place=in_place, params=params)
-
-
-def _known_starts(operands: list[Node], shape: Sequence[int]) -> list[int] | None:
-    """Returns a dynamic slice's starts, if they are constants."""
-    x, *starts = operands
-    known = []
-    for start, spare in zip(starts, np.subtract(x.shape, shape), strict=True):
-        if spare and not isinstance(start, ConstantNode):
-            return None
-        known.append(int(np.clip(start.value, 0, spare)) if isinstance(start, ConstantNode) else 0)
-    return known
 
 
 def _next_after(dtype: np.dtype, x: Array, y: Array) -> Array:
@@ -357,6 +407,10 @@ def _rearrange(
     match equation.primitive.name, operands:
         case "iota", _:
             return builder.iota(shape, aval.dtype, params["dimension"])
+        case "empty" | "empty2", []:
+            return builder.constant(0, aval.dtype, shape)
+        case "platform_index", [] if None in params["platforms"]:  # JAX has no name for this chip
+            return builder.constant(params["platforms"].index(None), aval.dtype)
         case "convert_element_type", [x]:
             return builder.convert(x, aval.dtype)
         case "broadcast_in_dim", [x]:
@@ -370,10 +424,10 @@ def _rearrange(
             return builder.reshape(transposed(x, order) if order else x, shape)
         case "slice", [x]:
             return builder.slice(x, shape, params["start_indices"], params["strides"])
-        case "dynamic_slice", [x, *_]:
-            return builder.slice(x, shape, _known_starts(operands, shape) or [], None)
-        case indexed.pick_p.name, [x, *starts]:
-            return builder.gather(x, starts, **params)
+        case "dynamic_slice", [x, *_] if (starts := known_starts(operands, shape)) is not None:
+            return builder.slice(x, shape, starts, None)
+        case indexed.pick_p.name, [x, *addresses]:
+            return builder.gather(x, addresses, **params)
         case indexed.look_up_p.name, [table, position]:
             return builder.look_up(table, position, **params)
         case indexed.put_p.name, _:
@@ -384,7 +438,7 @@ def _rearrange(
             for axis in params["dimensions"]:
                 x = builder.along(partial(jnp.flip), [x], axis, aval)
             return x
-        case name, [x] if name in _CUMULATIVE:
+        case name, [x] if name in CUMULATIVE:
             function = partial(getattr(lax, name), reverse=params["reverse"])
             return builder.along(function, [x], params["axis"], aval)
     return None

@@ -21,6 +21,7 @@ from ascend_xla_backend.graph.ir.nodes import (
     CarryNode,
     ConcatenateNode,
     ConstantNode,
+    ControlNode,
     Dimension,
     DotNode,
     ElementNode,
@@ -32,6 +33,7 @@ from ascend_xla_backend.graph.ir.nodes import (
     LookupNode,
     MapNode,
     Node,
+    PrefixNode,
     ReduceNode,
     ReshapeNode,
     Scan,
@@ -79,6 +81,8 @@ MAX_REPEATS: dict[type[Node], float] = {
     ConcatenateNode: 16,
 }
 
+TRIVIAL_REPEATS = 3
+
 _DIVIDE = Elementwise("div", lax.div)
 _REMAINDER = Elementwise("rem", lax.rem)
 
@@ -111,13 +115,22 @@ class _Unaddressable(Exception):
     """An index that depends on data meets something that has no address."""
 
 
-def nest_of(root: Node, stored: Collection[Node], table: TermTable) -> LoopNest:
-    """Returns the loop nest that computes `root` from `stored` nodes, as yet all parallel."""
+def is_trivial(node: Node, elements: int) -> bool:
+    """Whether a node is vector work on at most so many elements, which costs less than a launch."""
+    is_slow = isinstance(node, DotNode) or node.operation.name in ("sort", "top_k")
+    return not is_slow and all(x.size <= elements for x in node.operands)
+
+
+def nest_of(root: Node, stored: Collection[Node], table: TermTable, trivial: int) -> LoopNest:
+    """Returns the loop nest that computes `root` from `stored` nodes, as yet all parallel.
+
+    Work on no more than `trivial` elements is repeated, if that saves a kernel.
+    """
     splits: dict[Dimension, list[Dimension]] = {}
     blamed = root
     while True:
         try:
-            return _Indexer(stored, splits, table).nest(root)
+            return _Indexer(stored, splits, table, trivial).nest(root)
         except _Split as split:
             splits[split.whole] = split.parts
             blamed = split.source
@@ -129,8 +142,13 @@ class _Indexer:
     """Computes the term for a node at an index, with one rule for each kind of node."""
 
     def __init__(
-        self, stored: Collection[Node], splits: dict[Dimension, list[Dimension]], table: TermTable
+        self,
+        stored: Collection[Node],
+        splits: dict[Dimension, list[Dimension]],
+        table: TermTable,
+        trivial: int,
     ) -> None:
+        self._trivial = trivial
         self._stored = stored
         self._splits = splits
         self._table = table
@@ -145,6 +163,11 @@ class _Indexer:
         if isinstance(root, ScatterNode):
             return self._scatter(root)
         index = self._new_index(root.dimensions, ())
+        if isinstance(root, PrefixNode):
+            value, guard = (self._at(x, index) for x in root.operands)
+            if self._scan:
+                raise MustMaterialise(root.operands[0])
+            return LoopNest((Store(_whole(root, index), value),), None, axes_of(index), guard)
         store = Store(_whole(root, index), self._compute(root, index))
         recurrence = self._recurrence(self._scan) if self._scan else None
         return LoopNest((store,), recurrence, axes_of(store.access.index))
@@ -220,7 +243,9 @@ class _Indexer:
             raise MustMaterialise(node)
         if (node, index) not in self._terms:
             self._computed[node] += min(node.size, prod(axis.size for axis in axes_of(index)))
-            is_repeated = self._computed[node] > MAX_REPEATS.get(type(node), np.inf) * node.size
+            most = MAX_REPEATS.get(type(node), np.inf)
+            most = max(most, TRIVIAL_REPEATS) if is_trivial(node, self._trivial) else most
+            is_repeated = self._computed[node] > most * node.size
             if not node.scan and (is_repeated or self._depth >= MAX_DEPTH):
                 raise MustMaterialise(node)
             self._depth += 1
@@ -230,7 +255,7 @@ class _Indexer:
 
     def _storage(self, node: Node) -> Node | None:
         """Returns the stored node of which this one is a view, if there is one."""
-        while not (isinstance(node, InputNode) or node in self._stored):
+        while not (isinstance(node, InputNode | ControlNode) or node in self._stored):
             if not isinstance(node, ReshapeNode | BitcastNode):
                 return None
             [node] = node.operands
@@ -381,7 +406,9 @@ class _Indexer:
             raise _Irregular
         axis = position.plain_axis(size)
         if size > 1 and not axis:
-            raise MustMaterialise(node)
+            if not is_trivial(node, self._trivial):
+                raise MustMaterialise(node)
+            return self._part_of(node, index)
         if x.shape != node.shape:
             [position] = self._new_index([x.dimensions[node.axis]], axes_of(index), is_whole=True)
         source, *others = axes_of([position]) or [LoopAxis(Dimension(1))]
@@ -391,6 +418,15 @@ class _Indexer:
         values = [self._at(operand, inner) for operand in node.operands]
         fields = _fields(node, values, axes=[axis] if axis else [], bound=[source])
         return self._intern(AlongTerm(*fields, node.function, axis))
+
+    def _part_of(self, node: AlongNode, index: MultiIndex) -> Term:
+        """Computes the whole of a node's axis, and looks up the part that is wanted."""
+        position = index[node.axis]
+        [whole] = self._new_index([node.dimensions[node.axis]], axes_of(index), is_whole=True)
+        entries = self._along(node, _with(index, node.axis, whole))
+        fields = _fields(node, axes=axes_of([position]), dtype=np.dtype(np.int32))
+        operands = [entries, self._intern(PositionTerm(*fields, position))]
+        return self._intern(LookupTerm(*_fields(node, operands, bound=axes_of([whole]))))
 
     def _look_up(self, node: LookupNode, index: MultiIndex) -> Term:
         table, position = node.operands

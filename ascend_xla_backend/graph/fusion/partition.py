@@ -9,9 +9,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from ascend_xla_backend.graph.fusion.indexing import SMALL, MustMaterialise, TermTable, nest_of
+from ascend_xla_backend.graph.fusion.indexing import (
+    SMALL,
+    MustMaterialise,
+    TermTable,
+    is_trivial,
+    nest_of,
+)
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.nodes import (
+    Control,
+    ControlNode,
     GatherNode,
     InputNode,
     Node,
@@ -36,44 +44,59 @@ from ascend_xla_backend.graph.ir.terms import (
 MAX_PANEL = 512  # the most of a matmul's other axes that one step takes to avoid repeating work
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle
 MAX_ROWS = 16  # that one block loads by their addresses, since each has code of its own
+MANY_ROWS = 512  # of all the blocks together
+TRIVIAL = 2**12  # elements that cost less to work on again than a launch does
+MAX_CARRIED = 2**17  # elements of a value that one core computes in each iteration of a scan
+MAX_STREAMED = 2**20  # the same, of what it only loads
 
 
-def partition(outputs: Sequence[Node], kept: Collection[Node]) -> list[LoopNest]:
-    """Returns the kernels in order.
+Step = LoopNest | Control
+
+
+def partition(outputs: Sequence[Node], kept: Collection[Node], as_released: bool) -> list[Step]:
+    """Returns the kernels in order, among any loops and branches.
 
     It raises MustMaterialise for a node inside a scan, or one of its results, that no kernel can
-    store. The caller can then unroll that scan.
+    store. The caller can then translate that scan in another way.
     """
     roots = [x for x in map(without_views, outputs) if not isinstance(x, InputNode) and x.size]
     stored = set(kept)
+    trivial = 0 if as_released else TRIVIAL
     while True:
         try:
-            nests = _fuse_siblings(_levels(roots, stored))
-            _forbid_repeats(nests, stored)
-            return _readers_first(nests, stored)
+            steps = _fuse_siblings(_levels(roots, stored, trivial))
+            nests = [step for step in steps if isinstance(step, LoopNest)]
+            _forbid_repeats(nests, stored, trivial)
+            if not as_released:
+                _limit_scans(nests)
+            return _readers_first(steps, stored)
         except MustMaterialise as request:
             if request.node.scan or request.node in stored:
                 raise
             stored.add(request.node)
 
 
-def _levels(roots: Iterable[Node], stored: Collection[Node]) -> list[list[LoopNest]]:
-    """Makes a nest for each root and for what those load. A level loads only from earlier ones."""
+def _levels(roots: Iterable[Node], stored: Collection[Node], trivial: int) -> list[list[Step]]:
+    """Makes a step for each root and for what those load. A level loads only from earlier ones."""
     table: TermTable = {}
-    nests: dict[Node, LoopNest] = {}
+    steps: dict[Node, Step] = {}
     depths: dict[Node, int] = {}
     pending = list(roots)[::-1]
     while pending:
-        if (root := pending[-1]) not in nests:
-            nests[root] = _with_parallel_axes(nest_of(root, stored, table), stored)
-            _limit_rows(nests[root], stored)
-        sources = [x for x in nests[root].sources if not isinstance(x, InputNode)]
+        root = pending[-1]
+        if isinstance(root, ControlNode):
+            steps[root] = root.control
+        elif root not in steps:
+            steps[root] = nest = _with_parallel_axes(nest_of(root, stored, table, trivial), stored)
+            _limit_rows(nest, stored)
+            _store_addresses(nest, stored)
+        sources = [x for x in steps[root].sources if not isinstance(x, InputNode)]
         if missing := [x for x in sources if x not in depths]:
             pending += missing
         else:
             depths[pending.pop()] = 1 + max((depths[x] for x in sources), default=-1)
     levels = range(max(depths.values(), default=-1) + 1)
-    return [[nests[x] for x, depth in depths.items() if depth == level] for level in levels]
+    return [[steps[x] for x, depth in depths.items() if depth == level] for level in levels]
 
 
 def _volume(axes: Iterable[LoopAxis]) -> int:
@@ -114,22 +137,51 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
 
 def _limit_rows(nest: LoopNest, stored: Collection[Node]) -> None:
     """Materialises a gather if its user needs many of its rows in one block."""
-    for user in nest.terms:
-        if isinstance(user, DotTerm):
-            left, right = (set(x.axes) for x in user.operands)
-            together = (left ^ right) | set(user.bound)
-        elif isinstance(user, AlongTerm | LookupTerm):
-            together = set(user.bound)
-        elif nest.recurrence:
-            together = set(user.axes) - {*nest.parallel, nest.recurrence.time}
-        else:
+    for user in nest.terms if nest.rows else ():
+        for operand in user.operands:
+            for together in _needed_together(nest, user, operand):
+                for load in topological_order([operand]):
+                    if not isinstance(load, LoadTerm) or load.node in stored:
+                        continue
+                    rows = together.intersection(load.access.rows)
+                    # A matmul can take one point at a time of an axis, if it has another.
+                    is_narrow = not isinstance(user, DotTerm) or _volume(together - rows) < MAX_ROWS
+                    if _volume(rows) > MAX_ROWS and is_narrow:
+                        raise MustMaterialise(load.node)
+
+
+def _needed_together(nest: LoopNest, user: Term, operand: Term) -> list[set[LoopAxis]]:
+    """Returns the sets of an operand's axes of which its user cannot take one point at a time."""
+    sets = []
+    if isinstance(user, DotTerm):
+        left, right = (set(x.axes) for x in user.operands)
+        sets += [(left ^ right).intersection(operand.axes), set(user.bound)]
+    elif isinstance(user, AlongTerm | LookupTerm):
+        sets.append(set(user.bound))
+    if nest.recurrence:
+        sets.append(set(operand.axes) - {*nest.parallel, nest.recurrence.time})
+    return sets
+
+
+def _store_addresses(nest: LoopNest, stored: Collection[Node]) -> None:
+    """Materialises many addresses that take vector work, which a few rows at a time do slowly."""
+    addresses = [term for load in nest.terms_of(LoadTerm) for term in load.operands]
+    addresses += [term for update in nest.updates for term in update.terms[1:]]
+    for term in addresses:
+        if _volume(term.axes) <= MANY_ROWS or term.node.scan or term.node in stored:
             continue
-        for load in topological_order([user]):
-            if not isinstance(load, LoadTerm) or not load.operands:
-                continue
-            rows = together.intersection(load.access.rows)
-            if _volume(rows) > MAX_ROWS and load.node not in stored:
-                raise MustMaterialise(load.node)
+        if any(x.is_costly or isinstance(x, LookupTerm) for x in topological_order([term])):
+            raise MustMaterialise(term.node)
+
+
+def _limit_scans(nests: Sequence[LoopNest]) -> None:
+    """Refuses a scan of which each iteration is work enough for all the cores."""
+    for nest in nests:
+        if loop := nest.recurrence:
+            for term in nest.terms:
+                held = _volume(set(term.axes) - {*nest.parallel, loop.time})
+                if held > (MAX_STREAMED if isinstance(term, LoadTerm) else MAX_CARRIED):
+                    raise MustMaterialise(replace(term.node, scan=loop.scan))
 
 
 def _spread_totals(nest: LoopNest, stored: Collection[Node]) -> None:
@@ -189,20 +241,20 @@ def _scan_result(root: Node, nest: LoopNest, stored: Collection[Node]) -> Node:
     return root
 
 
-def _fuse_siblings(levels: list[list[LoopNest]]) -> list[LoopNest]:
+def _fuse_siblings(levels: list[list[Step]]) -> list[Step]:
     """Merges the nests of each level where that pays: horizontal fusion."""
-    kernels: list[LoopNest] = []
+    steps: list[Step] = []
     for level in levels:
         fused: list[LoopNest] = []
-        for nest in level:
+        for nest in (step for step in level if isinstance(step, LoopNest)):
             for number, other in enumerate(fused):
                 if both := _merge(other, nest):
                     fused[number] = both
                     break
             else:
                 fused.append(nest)
-        kernels += fused
-    return kernels
+        steps += [*fused, *dict.fromkeys(step for step in level if isinstance(step, Control))]
+    return steps
 
 
 def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
@@ -216,7 +268,7 @@ def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     stores = first.stores + second.stores
     loop = first.recurrence
     other = second.recurrence
-    if first.updates or second.updates:
+    if first.updates or second.updates or first.guard or second.guard:
         return None
     if loop and other and (loop.scan, loop.time) == (other.scan, other.time):
         initial = tuple(dict.fromkeys(loop.initial + other.initial))
@@ -232,29 +284,31 @@ def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     return both if _volume(parallel) >= least or _is_small(both) else None
 
 
-def _readers_first(nests: list[LoopNest], stored: Collection[Node]) -> list[LoopNest]:
+def _readers_first(steps: list[Step], stored: Collection[Node]) -> list[Step]:
     """Delays each update until the array's old value has been read, which saves a copy of it."""
-    ordered: list[LoopNest] = []
-    pending = list(nests)
+    ordered: list[Step] = []
+    pending = list(steps)
 
-    def readers(nest: LoopNest) -> list[LoadTerm]:
-        targets = {update.target for update in nest.updates}
-        others = (x for x in pending if x is not nest) if targets else ()
+    def readers(step: Step) -> list[LoadTerm]:
+        if isinstance(step, Control) or not step.updates:
+            return []
+        targets = {update.target for update in step.updates}
+        others = (x for x in pending if x is not step and isinstance(x, LoopNest))
         return [x for other in others for x in other.terms_of(LoadTerm) if x.access.node in targets]
 
     while pending:
-        missing = {store.access.node for nest in pending for store in nest.stores}
-        ready = [nest for nest in pending if missing.isdisjoint(nest.sources)]
-        chosen = next((nest for nest in ready if not readers(nest)), ready[0])
+        missing = {node for step in pending for node in step.results}
+        ready = [step for step in pending if missing.isdisjoint(step.sources)]
+        chosen = next((step for step in ready if not readers(step)), ready[0])
         for load in readers(chosen):  # which is fused into a user of the new value
             if isinstance(load.node, GatherNode) and not (load.node in stored or load.node.scan):
                 raise MustMaterialise(load.node)
         ordered.append(chosen)
-        pending = [nest for nest in pending if nest is not chosen]
+        pending = [step for step in pending if step is not chosen]
     return ordered
 
 
-def _forbid_repeats(nests: list[LoopNest], stored: Collection[Node]) -> None:
+def _forbid_repeats(nests: list[LoopNest], stored: Collection[Node], trivial: int) -> None:
     """Materialises costly work that two kernels would both do."""
     users: dict[Node | Scan, list[LoopNest]] = defaultdict(list)
     for nest in nests:
@@ -263,7 +317,7 @@ def _forbid_repeats(nests: list[LoopNest], stored: Collection[Node]) -> None:
         if nest.recurrence:
             users[nest.recurrence.scan].append(nest)
     for shared, each in users.items():
-        if len(each) == 1:
+        if len(each) == 1 or (isinstance(shared, Node) and is_trivial(shared, trivial)):
             continue
         roots = ((store.access.node, nest) for nest in each for store in nest.stores)
         nodes = [shared] if isinstance(shared, Node) else [_scan_result(*x, stored) for x in roots]

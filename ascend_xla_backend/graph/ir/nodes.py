@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ascend_xla_backend.jax_types import JaxprLike
 from ascend_xla_backend.jaxprs import Operation
 
 # As for `lax.dot_general`: both operands' contracted dimensions, then their batch dimensions.
@@ -28,6 +29,11 @@ class AxisFunction(Protocol):
     """A function that needs the whole of one axis at once, as a cumulative sum does."""
 
     def __call__(self, *arrays: Array, axis: int) -> Array: ...
+
+
+Body = Callable[
+    [Sequence[Array]], list[Array]
+]  # launches the kernels of a loop's or a branch's body
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,21 @@ class Scan:
     updates: list["Node"] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Control:
+    """A loop or a branch between kernels. Its operands and its results are stored."""
+
+    operation: Operation
+    operands: tuple["Node", ...]
+    bodies: Sequence[JaxprLike]
+    run: Callable[[Sequence[Body], Sequence[Array]], list[Array]]
+    results: list["Node"] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list["Node"]:
+        return [without_views(x) for x in self.operands if x.size]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """A tensor, and the operation that makes it from its operands."""
@@ -98,6 +119,13 @@ class InputNode(Node):
     """An argument of the function, or an array that it closes over."""
 
     number: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ControlNode(Node):
+    """A result of a loop or a branch between kernels."""
+
+    control: Control
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -203,6 +231,10 @@ class ScatterNode(Node):
     addressing: Addressing
     reducer: str | None  # a key of REDUCERS, or None to overwrite
     is_unique: bool  # whether no element is updated twice
+
+
+class PrefixNode(Node):
+    """The first operand, stored only where the second holds, which it does up to some point."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

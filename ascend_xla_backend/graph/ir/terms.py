@@ -193,6 +193,7 @@ class LoopNest:
     stores: tuple[Store, ...]
     recurrence: Recurrence | None
     parallel: tuple[LoopAxis, ...]
+    guard: Term | None = None  # a step is skipped unless this holds at its first point
 
     @property
     def all_stores(self) -> tuple[Store, ...]:
@@ -202,7 +203,12 @@ class LoopNest:
 
     @cached_property
     def terms(self) -> list[Term]:
-        return topological_order(term for store in self.all_stores for term in store.terms)
+        stored = [term for store in self.all_stores for term in store.terms]
+        return topological_order(stored + [self.guard] if self.guard else stored)
+
+    @property
+    def results(self) -> list[Node]:
+        return [store.access.node for store in self.stores]
 
     @property
     def updates(self) -> list[Update]:

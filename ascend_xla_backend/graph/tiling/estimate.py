@@ -45,6 +45,7 @@ _EXPANSIONS = {
     "log1p": 16,
     "expm1": 16,
     "logistic": 4,
+    "threefry2x32": 64,
 }
 
 PerTiling = np.ndarray | float  # an entry for each candidate, or one number for them all
@@ -111,6 +112,11 @@ class _Estimator:
         vector = vector * self._spill_factor() * np.ceil(steps / (2 * self.chip.groups))
         cube = cube * np.ceil(steps / self.chip.groups)
         overlapped = np.maximum(cube, vector) + 0.5 * np.minimum(cube, vector)
+
+        groups = np.ceil(steps / (1 if loops.nest.terms_of(DotTerm) else 2))
+        speeds = self.chip.speeds
+        launch_us = speeds.launch_group_us * np.minimum(groups, speeds.launch_groups)
+        overlapped = overlapped + launch_us * self.chip.clock_mhz
 
         copies = self._code_copies()
         code = copies * sum(work.instructions for work, _ in on_vector) / MAX_INSTRUCTIONS

@@ -108,7 +108,7 @@ class Loops:
         nest = self.nest
         values = [store.value for store in nest.all_stores]
         values = [x.operands[0] if x.is_map("convert") and x.dtype in NARROW else x for x in values]
-        if not (nest.recurrence or nest.rows) and all(map(_is_direct, values)):
+        if not (nest.recurrence or nest.updates) and all(map(_is_direct, values)):
             return []
         used = {x for term in nest.terms if not isinstance(term, DotTerm) for x in term.operands}
         return [x for x in nest.terms if not isinstance(x, LoadTerm) or x in used or x in values]

@@ -25,7 +25,7 @@ from ascend_xla_backend.jaxprs import equations
 WORDS = 2
 _THREEFRY = "key<fry>"
 # The primitives that only move elements, and so can be applied to each word in turn.
-_MOVES = frozenset(
+MOVES = frozenset(
     "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev "
     "scatter select_n slice split squeeze stack tile transpose unstack".split()
 )
@@ -36,27 +36,27 @@ def without_keys(avals: Sequence[Shaped], params: Params) -> tuple[Sequence[Shap
     """Returns a pallas_call's operand types and parameters, with words in the place of keys."""
     kernel, _ = open_jaxpr(params["jaxpr"])
     atoms = (x for equation, _ in equations(kernel) for x in (*equation.invars, *equation.outvars))
-    if not any(_is_key(x.aval) for x in (*kernel.invars, *atoms)):
+    if not any(is_key(x.aval) for x in (*kernel.invars, *atoms)):
         return avals, params
     jaxpr = _rewrite(params["jaxpr"])
     mapping = replace(
         params["grid_mapping"],
         block_mappings=tuple(map(_block_of_words, params["grid_mapping"].block_mappings)),
-        scratch_avals=tuple(map(_as_words, params["grid_mapping"].scratch_avals)),
+        scratch_avals=tuple(map(as_words, params["grid_mapping"].scratch_avals)),
     )
-    results = tuple(map(_as_words, params["out_avals"]))
+    results = tuple(map(as_words, params["out_avals"]))
     changed = {"jaxpr": jaxpr, "grid_mapping": mapping, "out_avals": results}
-    return [_as_words(aval) for aval in avals], {**params, **changed}
+    return [as_words(aval) for aval in avals], {**params, **changed}
 
 
-def _is_key(aval: object) -> bool:
+def is_key(aval: object) -> bool:
     dtype = getattr(aval, "dtype", None)
     return dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _as_words(aval: Any) -> Any:
+def as_words(aval: Any) -> Any:
     """The type of an array or a ref, with words in the place of any keys."""
-    if not _is_key(aval):
+    if not is_key(aval):
         return aval
     if str(aval.dtype) != _THREEFRY:
         raise AscendError(
@@ -67,8 +67,8 @@ def _as_words(aval: Any) -> Any:
     return aval.update(inner_aval=words) if hasattr(aval, "inner_aval") else words
 
 
-def _value_as_words(value: Any) -> Any:
-    if not _is_key(value):
+def value_as_words(value: Any) -> Any:
+    if not is_key(value):
         return value
     with jax.ensure_compile_time_eval():
         return np.asarray(jax.random.key_data(value))
@@ -76,12 +76,12 @@ def _value_as_words(value: Any) -> Any:
 
 def _block_of_words(spec: BlockMapping) -> BlockMapping:
     index_map = _rewrite(spec.index_map_jaxpr)
-    if not _is_key(spec.array_aval):
+    if not is_key(spec.array_aval):
         return spec.replace(index_map_jaxpr=index_map)
     indices = open_jaxpr(index_map)[0].outvars
     zero = Literal(np.int32(0), ShapedArray((), np.dtype(np.int32)))
     # The fields that hold the types of the array and the block depend on the version of JAX.
-    types = {name: _as_words(aval) for name, aval in vars(spec).items() if _is_key(aval)}
+    types = {name: as_words(aval) for name, aval in vars(spec).items() if is_key(aval)}
     return spec.replace(
         block_shape=(*spec.block_shape, pl.Blocked(WORDS)),
         index_map_jaxpr=_changed(index_map, outvars=[*indices, zero]),
@@ -95,7 +95,7 @@ def _changed(closed: Any, **fields: Any) -> JaxprLike:
     changed = jaxpr.replace(**fields)
     if jaxpr is not closed:
         changed = closed.replace(jaxpr=changed)
-    return changed.replace(consts=list(map(_value_as_words, constants))) if constants else changed
+    return changed.replace(consts=list(map(value_as_words, constants))) if constants else changed
 
 
 def _rewrite(closed: JaxprLike) -> JaxprLike:
@@ -105,11 +105,10 @@ def _rewrite(closed: JaxprLike) -> JaxprLike:
     def rename(atom: Var | Literal) -> Var | Literal:
         if isinstance(atom, Var):
             return rename_variable(atom)
-        is_key = _is_key(atom.aval)
-        return Literal(_value_as_words(atom.val), _as_words(atom.aval)) if is_key else atom
+        return Literal(value_as_words(atom.val), as_words(atom.aval)) if is_key(atom.aval) else atom
 
     def rename_variable(old: Var) -> Var:
-        return renamed.setdefault(old, Var(_as_words(old.aval))) if _is_key(old.aval) else old
+        return renamed.setdefault(old, Var(as_words(old.aval))) if is_key(old.aval) else old
 
     def rewritten(equation: JaxprEqn) -> JaxprEqn:
         try:
@@ -119,9 +118,9 @@ def _rewrite(closed: JaxprLike) -> JaxprLike:
             source = jax_internals.source_of(equation)
             raise AscendError(error.problem, source, fix=error.fix) from None
         name = equation.primitive.name
-        has_keys = any(_is_key(x.aval) for x in equation.invars)
-        if has_keys and name in _MOVES:
-            return _word_by_word(equation).replace(invars=operands, outvars=results)
+        has_keys = any(is_key(x.aval) for x in equation.invars)
+        if has_keys and name in MOVES:
+            return word_by_word(equation).replace(invars=operands, outvars=results)
         params = {key: _rewrite_nested(value) for key, value in equation.params.items()}
         if has_keys and name in _INDEXED:
             params["tree"] = _index_whole_keys(equation)
@@ -142,9 +141,9 @@ def _rewrite_nested(param: object) -> object:
     return _rewrite(param) if isinstance(param, Jaxpr | ClosedJaxpr) else param
 
 
-def _word_by_word(equation: JaxprEqn) -> JaxprEqn:
+def word_by_word(equation: JaxprEqn) -> JaxprEqn:
     """A call that applies an equation to the keys' first words, then to their second words."""
-    are_keys = [_is_key(x.aval) for x in equation.invars]
+    are_keys = [is_key(x.aval) for x in equation.invars]
     params = dict(equation.params)
     if "fill_value" in params:  # of a gather, for indices that are out of bounds
         params["fill_value"] = 0
@@ -159,7 +158,7 @@ def _word_by_word(equation: JaxprEqn) -> JaxprEqn:
         words = [on_word(number, operands) for number in range(WORDS)]
         return jax.tree.map(lambda *parts: jnp.stack(parts, -1), *words)
 
-    types = [_as_words(type_of(x)) for x in equation.invars]
+    types = [as_words(type_of(x)) for x in equation.invars]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
     with jax_internals.attributed_to(equation.source_info.traceback), jax.disable_jit(False):
         [call] = jax.make_jaxpr(jax.jit(on_keys))(*shapes).eqns
