@@ -113,7 +113,7 @@ def test_a_matmuls_sum_stays_on_the_cube_in_code_that_does_not_grow_with_it(styl
         x = jax.ShapeDtypeStruct((size, size), jnp.bfloat16)
         return ascend.compile(partial(Matmul(style, (512, 512, 256)), dtype=x.dtype), x, x)[0]
 
-    small, large = program(4096), program(16384)
+    small, large = program(8192), program(16384)
     assert large.vector == () and large.workspace.size == 0
     assert len(str(large).splitlines()) == len(str(small).splitlines())
 

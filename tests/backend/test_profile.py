@@ -38,7 +38,7 @@ def costly(x):
         (jnp.abs, (20480, 1024), 8, "limited by HBM's bandwidth"),
         (lambda x: costly(costly(x)), (20480, 256), 32, "limited by vector arithmetic"),
         (costly, (20480, 64), 1, "start-up of short instructions"),
-        (costly, (512, 256), 256, "work for only 2 of the 20 core groups"),
+        (costly, (512, 256), 256, "work for only 1 of the 20 core groups"),
     ],
 )
 def test_the_sentence_names_what_limits_the_kernel(function, shape, rows, words):

@@ -23,8 +23,9 @@ from ascend_xla_backend.kernel.ir.operations import (
 )
 from ascend_xla_backend.kernel.passes.canonicalise.simplify import Simplifier, rewrite
 from ascend_xla_backend.kernel.passes.legalise.layout import ONES
-from ascend_xla_backend.program.dtypes import FLOATS, ceil_div
+from ascend_xla_backend.program.dtypes import FLOATS, ceil_div, size_of
 from ascend_xla_backend.program.instructions import INSTRUCTIONS
+from ascend_xla_backend.program.program import BLOCK_BYTES
 from ascend_xla_backend.program.scalars import FloatVariable
 
 
@@ -66,6 +67,9 @@ _COMMUTATIVE = (Kind.ADD, Kind.MUL, Kind.MAX, Kind.MIN, Kind.AND, Kind.OR)
 _PROMOTIONS = {"bf16": "f32", "i8": "i32", "i16": "i32"}  # arithmetic is not done in these
 _LARGEST = float(np.finfo(np.float32).max)
 _FEW_ROWS = 16
+_REPEAT_BYTES = 256
+_HALVED_REPEATS = 6  # in a row, for each row: halving costs machine instructions for every row
+_BLOCK_REDUCED_ROWS = 8  # from here, a whole piece has a shape that the headers reduce quickly
 
 
 def select_instructions(kernel: TileKernel, chip: Chip) -> TileKernel:
@@ -117,10 +121,30 @@ def _reduce(builder: Simplifier, kind: Kind, x: Op, axis: int) -> Op:
         top = builder.slice(x, 0, 0, *half)
         bottom = builder.slice(x, half[0], 0, *half)
         x = builder.instruction(combine, [top, bottom], half, x.dtype)
+    while axis == 1 and _is_worth_halving(x):
+        half = x.shape[0], x.shape[1] // 2
+        left = builder.slice(x, 0, 0, *half)
+        right = builder.slice(x, 0, half[1], *half)
+        x = builder.instruction(combine, [left, right], half, x.dtype)
     if x.shape[0] == 1 and axis == 0:
         return x
     line = builder.instruction(Pto(_REDUCTIONS[kind][axis]), [x], (1, x.shape[1 - axis]), x.dtype)
     return builder.transpose(line) if axis else line
+
+
+def _is_worth_halving(x: Op) -> bool:
+    """Whether to combine the halves of each row before the rows are reduced.
+
+    TROWSUM and TROWMAX wait for each repeat of a row before the next, which is slow for a few long
+    rows. Integers are summed a block at a time, which is always slow.
+    """
+    rows, columns = x.shape
+    if columns % 2 or not is_aligned(columns // 2, x.dtype):
+        return False
+    if x.dtype == "i32":
+        return columns >= 4 * BLOCK_BYTES // size_of("i32")
+    repeats = columns * size_of(x.dtype) // _REPEAT_BYTES
+    return rows < _BLOCK_REDUCED_ROWS and repeats >= _HALVED_REPEATS * rows
 
 
 class _Selector:

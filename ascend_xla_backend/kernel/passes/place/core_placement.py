@@ -47,6 +47,7 @@ from ascend_xla_backend.program.control import (
     variables_read,
     walk,
 )
+from ascend_xla_backend.program.dtypes import ceil_div
 from ascend_xla_backend.program.program import GROUP, LANE, Instruction, variable_set
 from ascend_xla_backend.program.scalars import FloatVariable, Index, Scalar, name_of, variable
 
@@ -117,7 +118,8 @@ def _on_one_kind_of_core(
     builder = _Builder("p")
     counting, steps = builder.region_with(lambda: _step_count(builder, kernel.parallel))
     locating, positions = builder.region_with(lambda: _positions(builder, JOB, kernel.parallel))
-    groups = _group_count(steps, chip)
+    # A launch pays for each group, so both of a group's vector cores are used before the next's.
+    groups = _group_count(ceil_div(steps, lanes) if isinstance(steps, int) else steps, chip)
     first = GROUP + LANE * (groups * (lanes - 1))
     loop = For(JOB, first, steps, lanes * groups, locating + rename(kernel.body, positions))
     return groups, remove_dead_code((*kernel.prologue, *counting, loop))

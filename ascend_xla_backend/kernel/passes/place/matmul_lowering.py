@@ -1,10 +1,11 @@
 """Lowers the cube's gemms to instructions: GM to L1, to L0A and L0B, to L0C, and to GM or L1.
 
-Each buffer is used as a ring, so that a transfer seldom waits for the previous reader.
+Each buffer is used as a ring, so that a transfer seldom waits for the previous reader. A factor
+that several tiles use may be kept in L1, above the ring.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,8 +21,14 @@ from ascend_xla_backend.kernel.passes.place.handshakes import (
     Handshake,
     group_handshakes,
 )
-from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import GemmTiling, resident_bytes
-from ascend_xla_backend.program.control import BasicBlock, Body, For, If, map_basic_blocks
+from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
+    LEFT,
+    RIGHT,
+    GemmShape,
+    GemmTiling,
+    resident_bytes,
+)
+from ascend_xla_backend.program.control import BasicBlock, Body, For, If, map_basic_blocks, walk
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
 from ascend_xla_backend.program.memory import Tile, Window
 from ascend_xla_backend.program.program import Instruction, fractal_side
@@ -32,9 +39,12 @@ _CUBE_BUFFERS = ("L1", "L0A", "L0B", "L0C")
 
 def lower_matmuls(kernel: PlacedKernel, chip: Chip) -> PlacedKernel:
     builder = ScalarBuilder[MachineOp]("c")
+    calls = (x for x in walk(kernel.cube) if isinstance(x, CubeCall))
+    forwards = any(x.tensor.role == "resident" for call in calls for x in call.operands)
+    l1_bytes = chip.capacity("L1") - forwards * resident_bytes(chip)
 
     def lower_block(block: BasicBlock[MachineOp]) -> Body[MachineOp]:
-        return builder.region(lambda: _CubeEmitter(chip, builder).emit_block(block))
+        return builder.region(lambda: _CubeEmitter(chip, builder, l1_bytes).emit_block(block))
 
     return replace(kernel, cube=map_basic_blocks(kernel.cube, lower_block))
 
@@ -65,15 +75,39 @@ class _FractalSize(NamedTuple):
         return cls(pitch, rows * pitch * size_of(dtype))
 
 
+def _overlap(a: Tile, b: Tile) -> bool:
+    """Whether two tiles in one buffer share a fractal."""
+    first, second = sorted((a, b), key=lambda tile: tile.address)
+    return second.address < first.address + _FractalSize.of(first.shape, first.dtype).size
+
+
+@dataclass
+class _Ring:
+    """A range of a buffer's bytes, which tiles take in turn."""
+
+    buffer: str
+    start: int
+    end: int
+    used: int = 0
+
+    def take(self, shape: Shape, dtype: str) -> Tile:
+        """Returns the next tile round the ring."""
+        pitch, size = _FractalSize.of(shape, dtype)
+        if self.start + self.used + size > self.end:
+            self.used = 0
+        self.used += size
+        return Tile(self.buffer, self.start + self.used - size, dtype, *shape, pitch)
+
+
 class _CubeEmitter:
     """Emits the instructions of one basic block, and remembers what they leave in L1."""
 
-    def __init__(self, chip: Chip, builder: ScalarBuilder[MachineOp]) -> None:
+    def __init__(self, chip: Chip, builder: ScalarBuilder[MachineOp], l1_bytes: int) -> None:
         self.chip = chip
+        self._l1_bytes = l1_bytes  # below any forwarded results
         self.builder = builder
-        self._ring_sizes = {buffer: chip.capacity(buffer) for buffer in _CUBE_BUFFERS}
-        self._ring_sizes["L1"] -= resident_bytes(chip)
-        self._cursors = dict.fromkeys(_CUBE_BUFFERS, 0)
+        self._rings = {buffer: _Ring(buffer, 0, chip.capacity(buffer)) for buffer in _CUBE_BUFFERS}
+        self._rings["L1"].end = l1_bytes
         self._in_l1: dict[Window, Tile] = {}
 
     def emit_block(self, block: BasicBlock[MachineOp]) -> None:
@@ -99,7 +133,7 @@ class _CubeEmitter:
 
     def _prefetch(self, calls: Iterable[CubeCall]) -> None:
         """Loads the read-only factors that fit one panel, before the vector cores signal."""
-        budget = self._ring_sizes["L1"] // 2
+        budget = self._l1_bytes // 2
         for call in calls:
             self.builder.source = call.source
             for window in self._whole_factors(call.gemm):
@@ -107,10 +141,13 @@ class _CubeEmitter:
                     budget -= _FractalSize.of(window.shape, window.dtype).size
                     if budget < 0:
                         return
-                    self._load(window)
+                    self._load(window, self._rings["L1"])
+
+    def _tiling(self, gemm: Gemm) -> GemmTiling:
+        return GemmTiling.of(GemmShape.of(gemm), self.chip, self._l1_bytes)
 
     def _whole_factors(self, gemm: Gemm) -> Iterator[Window]:
-        tiling = GemmTiling.of(gemm, self.chip)
+        tiling = self._tiling(gemm)
         for product in gemm.products:
             if tiling.tile == gemm.result.shape and product.depth <= tiling.panel(product.dtype):
                 yield product.left.window
@@ -119,23 +156,28 @@ class _CubeEmitter:
     # The loop nest: rows, then columns, then panels, then steps.
 
     def _gemm(self, gemm: Gemm) -> None:
-        tiling = GemmTiling.of(gemm, self.chip)
+        tiling = self._tiling(gemm)
         height, width = tiling.tile
-        first = gemm.products[0]
-        is_deep = first.depth >= 4 * tiling.panel(first.dtype)
+        passing = self._rings["L1"]
+        passing.end = self._l1_bytes - tiling.kept_bytes
+        kept = _Ring("L1", passing.end, self._l1_bytes)
+        rings = [kept if side == tiling.kept else passing for side in (LEFT, RIGHT)]
+        in_turn = 2 if tiling.is_double_buffered else 1
 
         def strip(rows: _Interval) -> None:
-            tile = partial(self._result_tile, gemm, tiling, rows)
-            self._for_each_piece(
-                tiling, gemm.result.columns, width, tile, unroll=1 if is_deep else 2
-            )
+            if tiling.kept == LEFT:
+                kept.used = 0
+            tile = partial(self._result_tile, gemm, tiling, rings, rows)
+            self._for_each_piece(tiling.is_looped, gemm.result.columns, width, tile, in_turn)
 
-        self._for_each_piece(tiling, gemm.result.rows, height, strip, unroll=1)
+        unroll = in_turn if width == gemm.result.columns else 1
+        self._for_each_piece(tiling.is_looped, gemm.result.rows, height, strip, unroll)
+        passing.end = self._l1_bytes
         self._in_l1 = {x: tile for x, tile in self._in_l1.items() if not x.may_overlap(gemm.result)}
 
     def _for_each_piece(
         self,
-        tiling: GemmTiling,
+        is_looped: bool,
         length: int,
         size: int,
         emit: Callable[[_Interval], None],
@@ -143,7 +185,7 @@ class _CubeEmitter:
     ) -> None:
         """Emits each piece of `length`. A loop takes `unroll` at a time, in different buffers."""
         stride = size * unroll
-        looped = length // stride * stride if tiling.is_looped and length >= 2 * stride else 0
+        looped = length // stride * stride if is_looped and length >= 2 * stride else 0
         if looped:
             index = self.builder.integer_variable()
 
@@ -158,16 +200,21 @@ class _CubeEmitter:
             emit(_Interval(looped + start, rest))
 
     def _result_tile(
-        self, gemm: Gemm, tiling: GemmTiling, rows: _Interval, columns: _Interval
+        self,
+        gemm: Gemm,
+        tiling: GemmTiling,
+        rings: list[_Ring],
+        rows: _Interval,
+        columns: _Interval,
     ) -> None:
         result = gemm.result
         shape = rows.length, columns.length
-        total = self._take("L0C", shape, "f32" if gemm.products[0].dtype in FLOATS else "i32")
+        total = self._rings["L0C"].take(shape, "f32" if gemm.products[0].dtype in FLOATS else "i32")
 
         def multiply(product: Product, is_first: bool, depth: _Interval) -> None:
-            self._panel(product.left, rows, depth)
-            right = self._panel(product.right, depth, columns)
-            left = self._panel(product.left, rows, depth)  # again, if the right one displaced it
+            self._panel(product.left, rows, depth, rings[LEFT])
+            right = self._panel(product.right, depth, columns, rings[RIGHT])
+            left = self._panel(product.left, rows, depth, rings[LEFT])  # in case it was displaced
             for at, length in spans(depth.length, tiling.step(product.dtype)):
                 a = self._extract("L0A", left, (0, at), (rows.length, length))
                 b = self._extract("L0B", right, (at, 0), (length, columns.length))
@@ -176,7 +223,7 @@ class _CubeEmitter:
         for number, product in enumerate(gemm.products):
             panel = tiling.panel(product.dtype)
             emit = partial(multiply, product, number == 0)
-            self._for_each_piece(tiling, product.depth, panel, emit, unroll=2)
+            self._for_each_piece(tiling.is_deep, product.depth, panel, emit, unroll=2)
         if result.tensor.role == "resident":
             self._emit("TMOV", self._resident(result), total)
             return
@@ -197,14 +244,14 @@ class _CubeEmitter:
 
     # Buffers
 
-    def _panel(self, factor: Factor, rows: _Interval, columns: _Interval) -> _Panel:
+    def _panel(self, factor: Factor, rows: _Interval, columns: _Interval, ring: _Ring) -> _Panel:
         """Has a part of a factor in L1."""
         if factor.window.tensor.role == "resident":
             panel = _Panel(self._resident(factor.window), (rows.start, columns.start))
         else:
             down, across = (columns, rows) if factor.is_transposed else (rows, columns)
             part = factor.window.part(down.start, across.start, down.length, across.length)
-            panel = _Panel(self._load(part))
+            panel = _Panel(self._load(part, ring))
         if not factor.is_transposed:
             return panel
         stored = panel.tile
@@ -214,13 +261,13 @@ class _CubeEmitter:
     def _resident(self, window: Window) -> Tile:
         """Where a forwarded result lies: above the ring."""
         assert isinstance(window.offset, int)
-        address = self._ring_sizes["L1"] + window.offset * size_of(window.dtype)
+        address = self._l1_bytes + window.offset * size_of(window.dtype)
         return Tile("L1", address, window.dtype, *window.shape, window.stride)
 
-    def _load(self, window: Window) -> Tile:
+    def _load(self, window: Window, ring: _Ring) -> Tile:
         if window not in self._in_l1:
-            tile = self._take("L1", window.shape, window.dtype)
-            self._in_l1 = {x: old for x, old in self._in_l1.items() if not old.may_overlap(tile)}
+            tile = ring.take(window.shape, window.dtype)
+            self._in_l1 = {x: old for x, old in self._in_l1.items() if not _overlap(old, tile)}
             self._in_l1[window] = tile
             # A single row has no stride, but the field for one must still hold a legal value.
             self._emit(
@@ -229,7 +276,7 @@ class _CubeEmitter:
         return self._in_l1[window]
 
     def _extract(self, buffer: str, panel: _Panel, corner: Shape, shape: Shape) -> Tile:
-        target = self._take(buffer, shape, panel.tile.dtype)
+        target = self._rings[buffer].take(shape, panel.tile.dtype)
         if shape == panel.tile.shape:
             self._emit("TEXTRACT", target, panel.tile)
         else:
@@ -238,17 +285,9 @@ class _CubeEmitter:
             self._emit("TEXTRACT", target, panel.tile, row, column)
         return target
 
-    def _take(self, buffer: str, shape: Shape, dtype: str) -> Tile:
-        """The next tile round a buffer's ring."""
-        pitch, size = _FractalSize.of(shape, dtype)
-        address = self._cursors[buffer]
-        if address + size > self._ring_sizes[buffer]:
-            address = 0
-        self._cursors[buffer] = address + size
-        return Tile(buffer, address, dtype, *shape, pitch)
-
     def _reset_rings(self) -> None:
-        self._cursors = dict.fromkeys(_CUBE_BUFFERS, 0)
+        for ring in self._rings.values():
+            ring.used = 0
         self._in_l1 = {}
 
     def _emit(self, opcode: str, *operands: Tile | Window | Scalar | str) -> None:

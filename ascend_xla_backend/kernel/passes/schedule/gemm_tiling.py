@@ -1,48 +1,144 @@
-"""Chooses the tiles in which the cube computes a gemm, so that they fit its buffers."""
+"""Chooses the tiles in which the cube computes a gemm: the cheapest that fit its buffers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import gcd
+from typing import NamedTuple
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.gemm import Gemm
 from ascend_xla_backend.kernel.ir.operations import Shape
 from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
-from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES
+from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES, fractal_side
 
-MAX_SIDE = 128
+MAX_SIDE = 128  # of a square tile, two of which fit L0C. One alone may be twice as long
 MAX_PANEL = 512
 LINE_BYTES = 512  # of L2
-DEEP = 1024  # from here a tile's store is brief beside its matmuls, so it may fill all of L0C
-MAX_UNROLLED = 32  # matmul instructions
+MAX_UNROLLED = 64  # matmul instructions with no loop round them
+
+LEFT, RIGHT = 0, 1
 
 
 def resident_bytes(chip: Chip) -> int:
-    """The size of the top of L1, which is kept for forwarded results. The rest holds panels."""
+    """The size of the top of L1, which a kernel that forwards results keeps for them."""
     unit = 2 * FRACTAL_BYTES
     return chip.capacity("L1") // 4 // unit * unit
 
 
-@dataclass(frozen=True)
-class GemmTiling:
-    """The sizes of a gemm's tiles at each level of the cube's memory."""
+def line_bytes(row_bytes: int, stride_bytes: int) -> float:
+    """Returns the bytes of the lines that a row touches, on average over a matrix cut into such."""
+    return row_bytes + LINE_BYTES - gcd(row_bytes, stride_bytes, LINE_BYTES)
 
-    chip: Chip
-    tile: Shape  # of the result, in L0C
-    is_looped: bool = False  # otherwise it is fully unrolled
+
+class ProductShape(NamedTuple):
+    """One product of a gemm. For each factor, `runs_deep` says if its rows lie along the depth."""
+
+    depth: int
+    dtype: str
+    runs_deep: tuple[bool, bool]
+    strides: tuple[int, int]
+
+
+class GemmShape(NamedTuple):
+    """All that a gemm's tiling depends on."""
+
+    result: Shape
+    dtype: str
+    products: tuple[ProductShape, ...]
 
     @classmethod
-    def of(cls, gemm: Gemm, chip: Chip) -> "GemmTiling":
+    def of(cls, gemm: Gemm) -> "GemmShape":
+        products = (
+            ProductShape(
+                x.depth,
+                x.dtype,
+                (not x.left.is_transposed, x.right.is_transposed),
+                (x.left.window.stride, x.right.window.stride),
+            )
+            for x in gemm.products
+        )
+        return cls(gemm.result.shape, gemm.result.dtype, tuple(products))
+
+
+class FactorTraffic(NamedTuple):
+    """The bytes that a gemm loads of its left or right factors, and those of the lines touched."""
+
+    loaded: float
+    lines: float
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    """The sizes of a gemm's tiles at each level of the cube's memory.
+
+    Attributes:
+        l1_bytes: The part of L1 that holds panels of the factors.
+        tile: The part of the result that is in L0C at once.
+        kept: The factor that stays in L1 while the other passes: a strip of the left, or all of
+            the right.
+    """
+
+    gemm: GemmShape
+    chip: Chip
+    l1_bytes: int
+    tile: Shape
+    kept: int | None = None
+
+    @staticmethod
+    @lru_cache(maxsize=2**14)
+    def of(gemm: GemmShape, chip: Chip, l1_bytes: int) -> "GemmTiling":
+        """Returns the tiling that is estimated to be fastest."""
         side = MAX_SIDE
         while 2 * side * side * size_of("f32") > chip.capacity("L0C"):
             side //= 2
-        rows, columns = gemm.result.shape
-        depth = sum(product.depth for product in gemm.products)
-        is_wide = depth >= DEEP or 2 * rows <= side
-        height = min(rows, side)
-        width = min(columns, 2 * side if is_wide else side)
-        unrolled = cls(chip, (height, width))
-        steps = sum(ceil_div(x.depth, unrolled.step(x.dtype)) for x in gemm.products)
-        instructions = steps * ceil_div(rows, height) * ceil_div(columns, width)
-        return replace(unrolled, is_looped=instructions > MAX_UNROLLED)
+        unit = fractal_side(gemm.products[0].dtype)
+        heights, widths = (_cuts(length, side, unit) for length in gemm.result)
+        tilings = (
+            GemmTiling(gemm, chip, l1_bytes, (height, width), kept)
+            for height in heights
+            for width in widths
+            for kept in (None, LEFT, RIGHT)
+        )
+        return min((x for x in tilings if x._fits(2 * side * side)), key=lambda x: x._rank)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The number of tiles down the result, and across it."""
+        rows, columns = self.gemm.result
+        return ceil_div(rows, self.tile[0]), ceil_div(columns, self.tile[1])
+
+    @cached_property
+    def steps(self) -> int:
+        """The matmul instructions for one tile."""
+        return sum(ceil_div(x.depth, self.step(x.dtype)) for x in self.gemm.products)
+
+    @property
+    def is_looped(self) -> bool:
+        """Whether it loops over its tiles. Otherwise it is fully unrolled."""
+        down, across = self.counts
+        return self.steps * down * across > MAX_UNROLLED
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether each tile loops over its depth too, and so drains the cube's pipes."""
+        return self.steps > MAX_UNROLLED
+
+    @property
+    def is_double_buffered(self) -> bool:
+        """Whether one tile is stored while the next is computed."""
+        fits_twice = 2 * self._padded_elements * size_of("f32") <= self.chip.capacity("L0C")
+        return fits_twice and not self.is_deep
+
+    @property
+    def kept_bytes(self) -> int:
+        """The part of L1 that the kept factor takes."""
+        if self.kept is None:
+            return 0
+        tiles = self.counts[1] if self.kept == RIGHT else 1
+        return tiles * sum(
+            round_up(x.depth, BLOCK_BYTES) * self._bytes_per_depth(x.dtype)[self.kept]
+            for x in self.gemm.products
+        )
 
     def step(self, dtype: str) -> int:
         """The depth of one matmul instruction, such that L0A and L0B each hold two operands."""
@@ -55,19 +151,124 @@ class GemmTiling:
         return max(BLOCK_BYTES, most // BLOCK_BYTES * BLOCK_BYTES)
 
     def panel(self, dtype: str) -> int:
-        """The depth of one load, such that L1 holds two of each factor.
+        """The depth of one load, such that L1 holds two of each factor that passes through it.
 
-        It is whole steps, unless those fall short of a line of L2: most lines would be read twice.
+        A line of L2 that two loads share is read twice. So it is whole lines if any factor's rows
+        start on one, and otherwise as deep as fits.
         """
         step = self.step(dtype)
         deepest = self._deepest_panel(dtype)
         line = LINE_BYTES // size_of(dtype)
-        return max(step, deepest // step * step, line if line <= deepest else 0)
+        strides = (
+            s
+            for x in self.gemm.products
+            for s, deep in zip(x.strides, x.runs_deep, strict=True)
+            if deep
+        )
+        unit = line if line <= deepest and any(x % line == 0 for x in strides) else step
+        return max(step, deepest // unit * unit)
+
+    # Estimates, in cycles
+
+    @cached_property
+    def _multiplying(self) -> float:
+        """The time of the matmuls, or of moving their operands to L0 if that is longer."""
+        speeds = self.chip.speeds
+        down, across = self.counts
+        rows, columns = (round_up(length, 16) for length in self.gemm.result)
+        instructions = self.steps * down * across
+        depth_bytes = sum(x.depth * size_of(x.dtype) for x in self.gemm.products)
+        passes = 2 if self.gemm.products[0].dtype == "f32" else 1
+        products = passes * rows * columns * depth_bytes / (16 * FRACTAL_BYTES)
+        moving = depth_bytes * (rows * across / speeds.l0a_rate + columns * down / speeds.l0b_rate)
+        return max(
+            products + instructions * speeds.matmul_cycles,
+            moving + instructions * 2 * speeds.extract_cycles,
+        )
+
+    @cached_property
+    def _storing(self) -> float:
+        """The time of the result's stores."""
+        speeds = self.chip.speeds
+        rows, columns = self.gemm.result
+        down, across = self.counts
+        moving = rows * columns * size_of(self.gemm.dtype) / speeds.l0c_store_rate
+        latency = speeds.memory_latency_cycles + speeds.matmul_latency_cycles
+        return max(moving, rows * across * speeds.row_cycles) + down * across * latency
+
+    @cached_property
+    def traffic(self) -> tuple[FactorTraffic, FactorTraffic]:
+        """What it loads of the left factors, and of the right."""
+        return self._traffic(LEFT), self._traffic(RIGHT)
+
+    @property
+    def filling_share(self) -> float:
+        """The share of its loads that nothing overlaps, since the pipes drain at a loop's ends."""
+        down, across = self.counts
+        panels = sum(ceil_div(x.depth, self.panel(x.dtype)) for x in self.gemm.products)
+        if self.is_deep:
+            return 1 / panels
+        has_inner_loop = self.is_looped and across >= 2 * (1 + self.is_double_buffered)
+        return 1 / (panels * across * (1 if has_inner_loop else down))
+
+    @property
+    def computing(self) -> float:
+        """The time of its matmuls and stores, if the factors came at once."""
+        if not self.is_double_buffered:
+            return self._multiplying + self._storing
+        down, across = self.counts
+        return max(self._multiplying, self._storing) + self._storing / (down * across)
+
+    @property
+    def _rank(self) -> float:
+        """Its time if L2 is shared as usual. Of two that are near, the one that loads less wins."""
+        loading = sum(x.lines for x in self.traffic) / self.chip.estimates.tiling_cube_load_rate
+        return max(self.computing + loading * self.filling_share, loading) + loading / 8
+
+    def _traffic(self, side: int) -> FactorTraffic:
+        length = self.gemm.result[side]
+        times = 1 if side == self.kept else self.counts[1 - side]
+        loaded = lines = 0.0
+        for product in self.gemm.products:
+            size = size_of(product.dtype)
+            panel = min(self.panel(product.dtype), product.depth)
+            row_bytes = (panel if product.runs_deep[side] else self.tile[side]) * size
+            total = times * length * product.depth * size
+            is_dense = row_bytes == product.strides[side] * size
+            touched = row_bytes if is_dense else line_bytes(row_bytes, product.strides[side] * size)
+            loaded += total
+            lines += total * touched / row_bytes
+        return FactorTraffic(loaded, lines)
+
+    # Sizes
+
+    def _fits(self, most_elements: int) -> bool:
+        if self._padded_elements > most_elements:
+            return False
+        if self.kept is None:
+            return True
+        is_reused = self.counts[1 - self.kept] > 1
+        depths = (self._deepest_panel(x.dtype) for x in self.gemm.products)
+        return is_reused and min(depths) >= MAX_SIDE and not self.is_looped
+
+    @property
+    def _padded_elements(self) -> int:
+        unit = fractal_side(self.gemm.products[0].dtype)
+        return round_up(self.tile[0], unit) * round_up(self.tile[1], unit)
 
     def _deepest_panel(self, dtype: str) -> int:
-        available = (self.chip.capacity("L1") - resident_bytes(self.chip)) // 2
-        return min(MAX_PANEL, available // sum(self._bytes_per_depth(dtype)))
+        passing = (x for side, x in enumerate(self._bytes_per_depth(dtype)) if side != self.kept)
+        return min(MAX_PANEL, (self.l1_bytes - self.kept_bytes) // 2 // sum(passing))
 
     def _bytes_per_depth(self, dtype: str) -> list[int]:
         """The bytes of one column of the left factor's tile, and of one row of the right's."""
         return [round_up(side, BLOCK_BYTES) * size_of(dtype) for side in self.tile]
+
+
+def _cuts(length: int, side: int, unit: int) -> list[int]:
+    """Returns the lengths to try for a tile: powers of two, and even shares of `length`."""
+    if length <= side:
+        return [length]
+    counts = (ceil_div(length, most) for most in (side, 5 * side // 4, 3 * side // 2, 2 * side))
+    even = (round_up(ceil_div(length, count), unit) for count in counts)
+    return list(dict.fromkeys(min(x, length) for x in (side, 2 * side, *even)))

@@ -13,7 +13,11 @@ from ascend_xla_backend.kernel.ir.fences import map_fenced_blocks
 from ascend_xla_backend.kernel.ir.gemm import Gemm
 from ascend_xla_backend.kernel.ir.kernels import TileKernel
 from ascend_xla_backend.kernel.ir.operations import Kind, Op, operations
-from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import GemmTiling, resident_bytes
+from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
+    GemmShape,
+    GemmTiling,
+    resident_bytes,
+)
 from ascend_xla_backend.program.control import BasicBlock, Body
 from ascend_xla_backend.program.dtypes import round_up, size_of
 from ascend_xla_backend.program.memory import Tensor, Window
@@ -48,7 +52,9 @@ def forward_through_l1(kernel: TileKernel, chip: Chip) -> TileKernel:
 
 def _forward(block: BasicBlock[Op], uses: Mapping[Tensor, list[_Use]], chip: Chip) -> Body[Op]:
     times = {op: time for time, op in enumerate(operations(block, Kind.GEMM))}
-    tilings = {op: GemmTiling.of(Gemm.of(op.windows, op.transposed), chip) for op in times}
+    shapes = {op: GemmShape.of(Gemm.of(op.windows, op.transposed)) for op in times}
+    panel_bytes = chip.capacity("L1") - resident_bytes(chip)
+    tilings = {op: GemmTiling.of(shape, chip, panel_bytes) for op, shape in shapes.items()}
     capacity = resident_bytes(chip) // 2  # for each vector core's results
     cursor = 0
     live: list[_Residency] = []
