@@ -142,7 +142,7 @@ def test_independent_launches_share_one_and_their_arithmetic_adds_up():
     steps = [launch(name, x, y, out) for name, out in zip(names, results, strict=True)]
     [merged] = merge_launches(tuple(steps))
     assert (merged.operands, merged.results) == ((x, y), tuple(results))
-    assert (merged.program.name, merged.scope) == ("wide__product__mixed", "mixed")
+    assert (merged.program.name, merged.scope) == ("mixed", "mixed")
     for unit in ("cube_us", "vector_us"):
         parts = sum(getattr(ascend.profile(x.program).roofline, unit) for x in steps)
         whole = getattr(ascend.profile(merged.program).roofline, unit)

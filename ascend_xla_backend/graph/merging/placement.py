@@ -52,6 +52,10 @@ class Seat(NamedTuple):
     first_group: int
     swaps_lanes: bool
 
+    @property
+    def cores(self) -> frozenset[Core]:
+        return frozenset([Core.SECOND_LANE]) if self.swaps_lanes else self.chain.cores
+
 
 class Placement(NamedTuple):
     """A launch on `groups` core groups, each of which runs its `seats` in order."""
@@ -114,24 +118,25 @@ def _deal(chains: Sequence[Chain], groups: int, traffic: float, chip: Chip) -> P
     """Seats each chain where it can start soonest."""
     speeds = chip.speeds
     free = [[0.0] * len(Core) for _ in range(groups)]  # the time at which each core is done
-    starts = {0}  # the groups that are worth trying as a chain's first
+    firsts = {0}  # the groups that are worth trying as a chain's first
     seats = []
 
-    def taken(seat: Seat) -> list[tuple[int, Core]]:
-        cores = [Core.SECOND_LANE] if seat.swaps_lanes else seat.chain.cores
-        span = range(seat.first_group, seat.first_group + seat.chain.groups)
-        return [(group % groups, core) for group in span for core in cores]
+    def starts_of(seat: Seat) -> dict[int, float]:
+        """Returns when each of a seat's groups could begin. None of them waits for another."""
+        span = (x % groups for x in range(seat.first_group, seat.first_group + seat.chain.groups))
+        return {x: max((free[x][core] for core in seat.cores), default=0.0) for x in span}
 
-    def start_of(seat: Seat) -> float:
-        return max((free[group][core] for group, core in taken(seat)), default=0.0)
+    def lateness(seat: Seat) -> tuple[float, float]:
+        times = starts_of(seat).values()
+        return max(times), sum(times)
 
     for chain in chains:
         swaps = (False, True) if chain.cores == {Core.FIRST_LANE} else (False,)
-        seat = min((Seat(chain, x, swap) for x in sorted(starts) for swap in swaps), key=start_of)
-        end = start_of(seat) + chain.cycles
-        for group, core in taken(seat):
-            free[group][core] = end
-        starts.add((seat.first_group + chain.groups) % groups)
+        seat = min((Seat(chain, x, swap) for x in sorted(firsts) for swap in swaps), key=lateness)
+        for group, start in starts_of(seat).items():
+            for core in seat.cores:
+                free[group][core] = start + chain.cycles
+        firsts.add((seat.first_group + chain.groups) % groups)
         seats.append(seat)
 
     hbm_rate = speeds.hbm_gb_per_s * speeds.hbm_efficiency * 1000 / chip.clock_mhz

@@ -198,7 +198,8 @@ class _Merger:
             chip = step.program.chip
             workload = self._workload(step.program)
             launch_cycles = chip.speeds.time_to_launch(chip.groups) * chip.clock_mhz
-            if workload.cycles < LONG * launch_cycles and not workload.prints:
+            is_long = workload.is_bounded and workload.cycles > LONG * launch_cycles
+            if not (is_long or workload.prints):
                 task.workload = workload
                 task.controlling = self._controlling(step)
         return task

@@ -1,8 +1,10 @@
 """Estimates what a Program asks of a core group, in one pass over its text.
 
-Each loop is costed from its first iteration on the first group, which has the most steps.
+Each loop is costed from its first iteration on the first group, which has the most steps. One whose
+length depends on data counts once, so that no work is hidden behind time that it may not take.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -21,8 +23,8 @@ from ascend_xla_backend.program.scalars import (
     Scalar,
     name_of,
 )
+from ascend_xla_backend.timing.costs import cost_of
 
-GUESSED_ITERATIONS = 4  # of a loop whose length depends on data
 _PRIVATE = {"set_flag", "wait_flag", "pipe_barrier", *SIGNATURES}  # no other core can tell of these
 
 
@@ -67,14 +69,15 @@ def workload_of(program: Program) -> Workload:
         Core.FIRST_LANE: bool(program.vector),
         Core.SECOND_LANE: _second_lane_works(program),
     }
-    moved = (cube.moved + vector.moved * (1 + busy[Core.SECOND_LANE])) * program.groups
-    held = sum(x.size for x in program.operands + program.results)
+    lanes = program.groups * (1 + busy[Core.SECOND_LANE])
+    streams = (cube, program.groups), (vector, lanes)
+    arrays = program.operands + program.results
     return Workload(
         groups=program.groups,
         cores=frozenset(core for core, is_busy in busy.items() if is_busy),
-        cycles=_overlapped([cube.cycles, vector.cycles]),
+        cycles=_overlapped(x.cycles(x.fetched(program.operands, n)) for x, n in streams),
         fetch_cycles=max(cube.code, vector.code) / chip.estimates.kernel_fetch_rate,
-        traffic=min(moved, held),
+        traffic=sum(x.fetched(arrays, n) * n for x, n in streams),
         is_bounded=cube.is_bounded and vector.is_bounded,
         prints=any(isinstance(x, Instruction) and x.name == "PRINT" for x in walk(program.vector)),
         controlling=tuple(controlling_operands(program)),
@@ -117,14 +120,19 @@ class _StreamEstimate:
         self.values = {name_of(GROUP): 0, name_of(LANE): 0}
         self.transferring = 0.0
         self.computing = 0.0
-        self.moved = 0.0
+        self.moved = Counter[Tensor]()
         self.code = 0
         self.is_bounded = True
         self._add(stream, times=1)
 
-    @property
-    def cycles(self) -> float:
-        return _overlapped([self.transferring, self.computing])
+    def fetched(self, tensors: Iterable[Tensor], cores: int) -> float:
+        """Returns this core's part of the first transfers of some tensors, which miss L2."""
+        return sum(min(self.moved[x], x.size / cores) for x in tensors)
+
+    def cycles(self, fetched: float) -> float:
+        speeds = self.chip.speeds
+        missing = fetched * (1 / speeds.hbm_core_rate - 1 / speeds.l2_read_rate)
+        return _overlapped([self.transferring + missing, self.computing])
 
     def _add(self, body: Body, times: int) -> None:
         for statement in body:
@@ -138,7 +146,7 @@ class _StreamEstimate:
                 self._add(statement.otherwise if takes_other else statement.body, times)
             elif isinstance(statement, While):
                 self.is_bounded = False
-                self._add(statement.head + statement.body, times * GUESSED_ITERATIONS)
+                self._add(statement.head + statement.body, times)
             else:
                 self._add_loop(statement, times)
 
@@ -146,7 +154,7 @@ class _StreamEstimate:
         length = _evaluate(loop.stop - loop.start, self.values)
         self._set(name_of(loop.index), _evaluate(loop.start, self.values))
         self.is_bounded &= length is not None
-        iterations = GUESSED_ITERATIONS if length is None else ceil_div(length, loop.step)
+        iterations = 1 if length is None else ceil_div(length, loop.step)
         self._add(loop.body, times * max(iterations, 1))
 
     def _add_scalar(self, let: Let, times: int) -> None:
@@ -166,7 +174,6 @@ class _StreamEstimate:
             self.values[name] = value
 
     def _add_instruction(self, instruction: Instruction, times: int) -> None:
-        costs = self.chip.estimates
         tiles = instruction.tiles
         self.code += code_bytes(operations=bool(tiles), instructions=not tiles)
         if instruction.name == "wait_core":
@@ -175,14 +182,9 @@ class _StreamEstimate:
             self.computing += times
         elif any(isinstance(x, Window) for x in instruction.operands):
             self._add_transfer(instruction.window, times)
-        elif tiles[0].buffer == "UB":
-            largest = max(x.rows * x.columns * size_of(x.dtype) for x in tiles)
-            start_up = costs.kernel_start_up_cycles
-            self.computing += times * (start_up + largest / costs.kernel_vector_rate)
-        elif tiles[0].buffer == "L0C":
-            result, left, _ = tiles
-            left_bytes = max(left.rows, 16) * left.columns * size_of(left.dtype)
-            self.computing += times * left_bytes * result.columns / costs.kernel_product_rate
+        elif tiles[0].buffer in ("UB", "L0C"):
+            cost = cost_of(instruction, self.chip)
+            self.computing += times * (cost.work + cost.latency)
 
     def _add_transfer(self, window: Window, times: int) -> None:
         speeds = self.chip.speeds
@@ -190,7 +192,7 @@ class _StreamEstimate:
         rows = min(window.rows, max(valid_rows or window.rows, 1))
         columns = min(window.columns, max(valid_columns or window.columns, 1))
         size = rows * columns * size_of(window.dtype)
-        moving = max(rows * speeds.row_cycles, size / speeds.hbm_core_rate)
+        moving = max(rows * speeds.row_cycles, size / speeds.l2_read_rate)
         self.transferring += speeds.memory_latency_cycles / 2
         self.transferring += times * (speeds.transfer_cycles + moving)
-        self.moved += times * size
+        self.moved[window.tensor] += times * size
