@@ -4,7 +4,7 @@ The estimate only ranks tilings, and is not the timing model. Its costs are `chi
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -23,11 +23,15 @@ from ascend_xla_backend.graph.ir.terms import (
     LookupTerm,
     MapTerm,
     ReduceTerm,
+    Store,
     TensorAccess,
     Term,
     Update,
 )
+from ascend_xla_backend.graph.tiling.cube import CubeEstimator, CubeWork
 from ascend_xla_backend.graph.tiling.loops import Loops
+from ascend_xla_backend.graph.tiling.tilings import PerTiling, Tilings, product
+from ascend_xla_backend.program.code_size import code_bytes
 
 MAX_INSTRUCTIONS = 500  # roughly, beyond which compiling is slow
 
@@ -36,6 +40,12 @@ _REDUCED_ROWS = 32  # that the kernel compiler holds at once, when it reduces al
 _TABLE_PIECE = 8192  # entries that one instruction looks up in
 MAX_ROWS = 8  # that a block moves by their addresses, beyond which compiling is slow
 _CARRY_COPIES = 4  # the carry itself, and what an iteration makes of it
+# These five were fitted to the timing model, on 150 kernels at about ten tilings each.
+_UNROLLED = 3  # the copies of a loop's body that a core fetches
+_EXPOSED = 0.4  # the share of a vector core's less busy pipes that the busiest does not hide
+_EXPOSED_IN_LOOPS = 0.8  # the same for the less busy kind of core, in a loop round a matmul
+_EXPOSED_IF_JOINED = 0.6  # and where two steps are joined
+_SHARPNESS = 6  # the power of the norm that stands for the largest of several times
 # The instructions that the kernel compiler expands a function into, where that is more than one.
 _EXPANSIONS = {
     "tanh": 16,
@@ -47,8 +57,6 @@ _EXPANSIONS = {
     "logistic": 4,
     "threefry2x32": 64,
 }
-
-PerTiling = np.ndarray | float  # an entry for each candidate, or one number for them all
 
 
 class _Work(NamedTuple):
@@ -72,60 +80,130 @@ class _Tiles(NamedTuple):
         return self.number * np.maximum(least, np.ceil(self.rows * self.columns / 8192))
 
 
-def estimate(loops: Loops, sizes: Mapping[LoopAxis, PerTiling], chip: Chip) -> PerTiling:
-    """Returns the cycles of the core that takes the most steps, with `sizes` as block sizes."""
-    return _Estimator(loops, sizes, chip).total()
+class _VectorWork(NamedTuple):
+    """One step on a vector core: the cycles of each pipe, and the instructions in its code."""
+
+    loading: PerTiling
+    computing: PerTiling
+    storing: PerTiling
+    instructions: PerTiling
+    fetched: PerTiling  # with the copies that unrolling makes
+    pieces: PerTiling  # the loads that follow one another, and so overlap the arithmetic
+
+
+def estimate(tilings: Tilings, is_exact: bool = True) -> PerTiling:
+    """Returns the cycles of a launch. Unless `is_exact`, it guesses the tiles of its matmuls."""
+    return _Estimator(tilings, is_exact).total()
 
 
 @dataclass(frozen=True)
 class _Estimator:
-    loops: Loops
-    sizes: Mapping[LoopAxis, PerTiling]
-    chip: Chip
+    tilings: Tilings
+    is_exact: bool
+
+    @property
+    def loops(self) -> Loops:
+        return self.tilings.loops
+
+    @property
+    def chip(self) -> Chip:
+        return self.tilings.chip
 
     def total(self) -> PerTiling:
+        chip = self.chip
+        speeds = chip.speeds
+        steps = self.tilings.steps
+        cubes = [
+            CubeEstimator(self.tilings, x, self._repeats(x.axes + x.bound, x), self.is_exact).work()
+            for x in self.loops.nest.terms_of(DotTerm)
+        ]
+        vector = self._vector_work()
+        if cubes:
+            groups = np.minimum(steps, chip.groups)
+            working = self._with_matmuls(CubeWork(*map(sum, zip(*cubes, strict=True))), vector)
+        else:
+            groups = np.ceil(steps / 2)
+            working = self._on_vector_cores(vector, np.ceil(steps / (2 * chip.groups)))
+        hbm_rate = speeds.hbm_gb_per_s * speeds.hbm_efficiency * 1000 / chip.clock_mhz
+        hbm_bytes = self._vector_traffic() + steps * sum(x.hbm_bytes for x in cubes)
+        working = _overlapped(working, hbm_bytes / hbm_rate)
+
+        copies = self._code_copies()
+        instructions = copies * (vector.instructions + 8 * sum(x.matmuls for x in cubes))
+        fetching = vector.fetched * code_bytes(operations=1) / chip.estimates.kernel_fetch_rate
+        launching = speeds.launch_group_us * np.minimum(groups, speeds.launch_groups)
+        cycles = working + fetching + (speeds.launch_us + launching) * chip.clock_mhz
+
+        # Long code is slow to compile.
+        for rows in self.loops.nest.rows:
+            cycles = cycles * np.maximum(1, self._elements(rows) / MAX_ROWS) ** 2
+        return cycles * np.maximum(1, instructions / MAX_INSTRUCTIONS) * copies**0.03
+
+    def _on_vector_cores(self, work: _VectorWork, steps: PerTiling) -> PerTiling:
+        """Returns the time of some steps on one core, whose pipes overlap from piece to piece."""
+        pipes = np.broadcast_arrays(work.loading, work.computing, work.storing)
+        longest = np.max(pipes, axis=0)
+        exposed = _EXPOSED + (1 - _EXPOSED) / (steps * work.pieces)
+        looping = (1 + self._loop_count()) * self.chip.estimates.tiling_iteration_cycles
+        each = longest + exposed * (sum(pipes) - longest) + looping
+        return steps * each * self._spill_factor()
+
+    def _with_matmuls(self, cube: CubeWork, vector: _VectorWork) -> PerTiling:
+        """Returns the time of a group, whose cube serves both of its vector cores."""
+        chip = self.chip
+        steps = self.tilings.steps
+        lanes = np.where(steps > chip.groups, 2, 1) if self.loops.on_vector_cores else 1
+        jobs = np.ceil(np.ceil(steps / lanes) / chip.groups)
+        sharing = steps / (jobs * lanes) * cube.l2_bytes / (chip.speeds.l2_group_rate * chip.groups)
+        each = _overlapped(cube.computing + cube.filling, cube.loading, sharing)
+        on_cube = jobs * lanes * (each + chip.estimates.tiling_iteration_cycles)
+        if not self.loops.on_vector_cores:
+            return on_cube
+        dots = self.loops.nest.terms_of(DotTerm)
+        trips = sum(self._repeats(x.axes + x.bound, x) for x in dots)
+        waiting = jobs * trips * chip.estimates.tiling_round_trip_cycles
+        on_vector = self._on_vector_cores(vector, jobs) + waiting
+        # The two kinds of core take turns, unless the kernel compiler can join steps or iterations.
+        extents = (self._trip_count(axis) for axis in self.loops.nest.parallel)
+        can_join = (sum(x % 4 == 0 for x in extents) > 0) & (jobs % 2 == 0)
+        exposed = np.where(
+            trips > len(dots), _EXPOSED_IN_LOOPS, np.where(can_join, _EXPOSED_IF_JOINED, 1)
+        )
+        return np.maximum(on_cube, on_vector) + exposed * np.minimum(on_cube, on_vector)
+
+    def _vector_work(self) -> _VectorWork:
         loops = self.loops
-        costs = self.chip.estimates
-        cube: PerTiling = 0.0
-        on_vector: list[tuple[_Work, PerTiling]] = []  # each with how often a step does it
-        for dot in loops.nest.terms_of(DotTerm):
-            work = self._matmul(dot)
-            times = self._repeats(dot.axes + dot.bound, dot)
-            cube = cube + work.cycles * times
-            on_vector.append((_Work(costs.tiling_round_trip_cycles, work.instructions), times))
+        loads: list[tuple[_Work, PerTiling]] = []  # each with how often a step does it
+        arithmetic: list[tuple[_Work, PerTiling]] = []
+        stores: list[tuple[_Work, PerTiling]] = []
         for term in loops.on_vector_cores:
             if not isinstance(term, ConstantTerm):
                 cycles, instructions = self._on_vector_core(term)
-                overhead = costs.tiling_iteration_cycles if term.bound else 0
+                overhead = self.chip.estimates.tiling_transfer_cycles if term.bound else 0
+                is_loaded = isinstance(term, LoadTerm | DotTerm)
                 times = self._repeats(term.axes + term.bound, term)
-                on_vector.append((_Work(cycles + overhead, instructions), times))
-        vector: PerTiling = 0.0
-        if loops.on_vector_cores:
-            for store in loops.nest.stores:
-                rows = store.rows if isinstance(store, Update) else ()
-                on_vector.append((self._transfer(store.access, rows), self._repeats(store.axes)))
-            vector = costs.tiling_iteration_cycles
-            for work, times in on_vector:
-                vector = vector + work.cycles * times
+                pipe = loads if is_loaded else arithmetic
+                pipe.append((_Work(cycles + overhead, instructions), times))
+        for store in loops.nest.stores if loops.on_vector_cores else ():
+            rows = store.rows if isinstance(store, Update) else ()
+            stores.append((self._transfer(store.access, rows), self._repeats(store.axes)))
+        pipes = loads, arithmetic, stores
+        loading, computing, storing = (sum(x.cycles * n for x, n in pipe) for pipe in pipes)
+        instructions = sum(work.instructions for pipe in pipes for work, _ in pipe)
+        pieces: PerTiling = 1.0
+        for work, times in loads:
+            pieces = np.maximum(pieces, work.instructions * times)
+        fetched = sum(x.instructions * np.minimum(n, _UNROLLED) for pipe in pipes for x, n in pipe)
+        return _VectorWork(loading, computing, storing, instructions, fetched, pieces)
 
-        steps = _product(self._trip_count(axis) for axis in loops.nest.parallel)
-        vector = vector * self._spill_factor() * np.ceil(steps / (2 * self.chip.groups))
-        cube = cube * np.ceil(steps / self.chip.groups)
-        overlapped = np.maximum(cube, vector) + 0.5 * np.minimum(cube, vector)
-
-        groups = np.ceil(steps / (1 if loops.nest.terms_of(DotTerm) else 2))
-        speeds = self.chip.speeds
-        launch_us = speeds.launch_group_us * np.minimum(groups, speeds.launch_groups)
-        overlapped = overlapped + launch_us * self.chip.clock_mhz
-
-        copies = self._code_copies()
-        code = copies * sum(work.instructions for work, _ in on_vector) / MAX_INSTRUCTIONS
-        for rows in loops.nest.rows:
-            overlapped = overlapped * np.maximum(1, self._elements(rows) / MAX_ROWS) ** 2
-        return overlapped * np.maximum(1, code) * copies**0.1
+    def _vector_traffic(self) -> float:
+        """Returns the bytes of the results, and of what the vector cores load, counted once."""
+        loads = (x for x in self.loops.on_vector_cores if isinstance(x, LoadTerm))
+        moved: tuple[LoadTerm | Store, ...] = (*loads, *self.loops.nest.stores)
+        return sum(prod(a.size for a in x.axes) * x.access.dtype.itemsize for x in moved)
 
     def _trip_count(self, axis: LoopAxis) -> PerTiling:
-        return np.ceil(axis.size / self.sizes[axis])
+        return self.tilings.trip_count(axis)
 
     def _repeats(self, axes: Sequence[LoopAxis], term: Term | None = None) -> PerTiling:
         """Returns how often one step computes a block. An untiled axis needs only one pass."""
@@ -135,7 +213,7 @@ class _Estimator:
                 trips = self._trip_count(axis)
                 passes = max(len(self._passes[term][axis]), 1) if term else 1
                 factors.append(np.where(trips > 1, trips * passes, 1))
-        return _product(factors)
+        return product(factors)
 
     @cached_property
     def _passes(self) -> dict[Term, dict[LoopAxis, set[Term | None]]]:
@@ -154,11 +232,18 @@ class _Estimator:
                     found[operand][axis] |= {owner} if axis in term.bound else found[term][axis]
         return found
 
+    def _loop_count(self) -> PerTiling:
+        """Returns how many loops a step runs. The pipes drain at the end of each."""
+        loops = {(x, owner) for axes in self._passes.values() for x in axes for owner in axes[x]}
+        return sum(self._trip_count(x) > 1 for x, _ in loops if x not in self.loops.nest.parallel)
+
     def _code_copies(self) -> PerTiling:
         """Returns how many times the body is emitted: again for each tail and each edge."""
         loops = self.loops
         irregular = (axis for axis in loops.tiled if axis not in loops.regular)
-        return _product(1 + (x.size % self.sizes[x] > 0) + bool(loops.edges(x)) for x in irregular)
+        return product(
+            1 + (x.size % self.tilings.sizes[x] > 0) + bool(loops.edges(x)) for x in irregular
+        )
 
     def _spill_factor(self) -> PerTiling:
         """Returns the slowdown if reduced rows or a scan's carries overflow the Unified Buffer."""
@@ -177,13 +262,13 @@ class _Estimator:
         return factor * np.where(_CARRY_COPIES * carried > capacity, 2, 1)
 
     def _elements(self, axes: Sequence[LoopAxis]) -> PerTiling:
-        return _product(self.sizes[axis] for axis in axes)
+        return self.tilings.elements(axes)
 
     def _tiles(self, axes: Sequence[LoopAxis]) -> _Tiles:
         number: PerTiling = 1.0
         rows = columns = number
         for axis in reversed(axes):
-            size = self.sizes[axis]
+            size = self.tilings.sizes[axis]
             number = np.where(rows > 1, number * size, number)
             rows = np.where((columns > 1) & (rows == 1), size, rows)
             columns = np.where(columns == 1, size, columns)
@@ -196,7 +281,7 @@ class _Estimator:
         tiles = self._tiles(axes)
         inner = [x for x, size in zip(access.index, access.shape, strict=True) if size > 1][-1:]
         is_contiguous = any(stride == 1 for x in inner for y, stride in x.strides if y in axes)
-        run = self.sizes[axes[-1]] if is_contiguous else 1.0
+        run = self.tilings.sizes[axes[-1]] if is_contiguous else 1.0
         run_bytes = np.maximum(run * access.node.dtype.itemsize, costs.tiling_short_row_bytes)
         moved = tiles.number * tiles.rows * tiles.columns / run * run_bytes
         instructions = np.where(run > 1, tiles.instructions, 2 * tiles.number * tiles.rows)
@@ -226,26 +311,7 @@ class _Estimator:
         start_up = instructions * self.chip.estimates.tiling_start_up_cycles
         return _Work(start_up + 1.5 * expansion * repeats, instructions)
 
-    def _matmul(self, term: DotTerm) -> _Work:
-        """Costs a matmul. The cube loads both factors again for each tile of up to 128 by 256."""
 
-        def side(axes: set[LoopAxis]) -> PerTiling:
-            return self.sizes[self.loops.ordered(tuple(axes))[-1]] if axes else 1.0
-
-        costs = self.chip.estimates
-        left, right = term.operands
-        m = side(set(left.axes) - set(right.axes))
-        n = side(set(right.axes) - set(left.axes))
-        k = side(set(term.bound))
-        matmuls = self._elements(term.axes + term.bound) / (m * n * k)
-        m, n, k = (np.ceil(size / 16) * 16 for size in (m, n, k))
-        width = left.dtype.itemsize
-        row_bytes = np.maximum(k * width, costs.tiling_short_row_bytes)
-        loaded = (m * np.ceil(n / 256) + n * np.ceil(m / 128)) * row_bytes
-        arithmetic = m * n * k * width**2 / 16384  # one product of 16-bit fractals a cycle
-        cycles = np.maximum(arithmetic, loaded / costs.tiling_cube_load_rate) + m * n / 16
-        return _Work(matmuls * (cycles + costs.tiling_iteration_cycles), matmuls * 8)
-
-
-def _product(values: Iterable[PerTiling]) -> PerTiling:
-    return prod(values, start=1.0)
+def _overlapped(*times: PerTiling) -> PerTiling:
+    """Returns the time of work on several resources. Any that is nearly as busy adds some."""
+    return sum(x**_SHARPNESS for x in times) ** (1 / _SHARPNESS)

@@ -7,11 +7,13 @@ import numpy as np
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.graph.ir.affine import LoopAxis
 from ascend_xla_backend.graph.ir.terms import DotTerm
-from ascend_xla_backend.graph.tiling.estimate import PerTiling, estimate
+from ascend_xla_backend.graph.tiling.estimate import estimate
 from ascend_xla_backend.graph.tiling.loops import Loops
+from ascend_xla_backend.graph.tiling.tilings import PerTiling, Tilings
 from ascend_xla_backend.program.dtypes import ceil_div
 
 TILINGS = 12  # offered to the tuner
+SHORTLIST = 48  # the tilings whose matmuls are estimated as the kernel compiler would cut them up
 MAX_VARIED = 4  # axes; the others take blocks of 1
 
 Choice = Sequence[int]  # a block size for each tiled axis, then how many steps are in flight
@@ -19,6 +21,21 @@ Choice = Sequence[int]  # a block size for each tiled axis, then how many steps 
 
 def choices(loops: Loops, chip: Chip) -> list[Choice]:
     """Returns the schedules that are worth timing. The first is the default."""
+    tilings = candidates(loops, chip)
+    if loops.nest.terms_of(DotTerm):
+        tilings = tilings.only(_ranked(estimate(tilings, is_exact=False))[:SHORTLIST])
+    found: list[Choice] = []
+    for number in _ranked(estimate(tilings))[:TILINGS]:
+        blocks = [int(np.atleast_1d(tilings.sizes[axis])[number]) for axis in loops.tiled]
+        pairs = zip(loops.tiled, blocks, strict=True)
+        has_loop = any(n < x.size and x not in loops.nest.parallel for x, n in pairs)
+        depths = (4, 8, 2) if has_loop or loops.nest.recurrence else (2, 1)
+        found += [(*blocks, buffers) for buffers in depths[: 3 if loops.on_vector_cores else 1]]
+    return found
+
+
+def candidates(loops: Loops, chip: Chip) -> Tilings:
+    """Returns every combination of the block sizes that are worth estimating."""
     tiled = loops.tiled
     varied = {*tiled[-2:], *sorted(tiled[:-2], key=lambda x: -x.size)[: MAX_VARIED - 2]}
     options = [_options(axis, loops, chip) if axis in varied else [1] for axis in tiled]
@@ -27,21 +44,18 @@ def choices(loops: Loops, chip: Chip) -> list[Choice]:
     sizes.update(zip(tiled, columns, strict=True))
     if recurrence := loops.nest.recurrence:
         sizes[recurrence.time] = 1.0
-    best = np.argsort(np.atleast_1d(estimate(loops, sizes, chip)), kind="stable")[:TILINGS]
+    return Tilings(loops, sizes, chip)
 
-    found: list[Choice] = []
-    for blocks in (tuple(int(column[n]) for column in columns) for n in best):
-        pairs = zip(tiled, blocks, strict=True)
-        has_loop = recurrence or any(n < x.size and x not in loops.nest.parallel for x, n in pairs)
-        depths = (4, 8, 2) if has_loop else (2, 1)
-        found += [(*blocks, buffers) for buffers in depths[: 3 if loops.on_vector_cores else 1]]
-    return found
+
+def _ranked(cycles: PerTiling) -> np.ndarray:
+    return np.argsort(np.atleast_1d(cycles), kind="stable")
 
 
 def _options(axis: LoopAxis, loops: Loops, chip: Chip) -> list[int]:
     """Returns an axis's block sizes: powers of two, and sizes that share it out evenly."""
     size = axis.size
     unit = 16 if axis == loops.axes[-1] or loops.nest.terms_of(DotTerm) else 1
-    shares = (2, 3, 4, 5, chip.groups, 2 * chip.groups, 4 * chip.groups)
+    groups = chip.groups
+    shares = (2, 3, 4, 5, 6, 8, 12, ceil_div(groups, 2), groups, 2 * groups, 4 * groups)
     even = {ceil_div(size, n * unit) * unit for n in shares}
     return sorted({size} | {n for n in even | {2**k for k in range(17)} if n < size})
