@@ -22,6 +22,7 @@ from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.cli.app import run_command
 
 ALICE = Path(__file__).parent.parent / "tests" / "data" / "texts" / "alice.txt"
+WIDTHS = (*PEERS, "w8a8")  # llama.cpp has nothing like the last
 WINDOW = 512
 # As in llama.cpp, only a window's second half is scored, so that every prediction has context.
 SCORED = slice(WINDOW // 2, WINDOW - 1)
@@ -39,13 +40,13 @@ def measure(
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="In UTF-8.")] = ALICE,
     windows: Annotated[int, typer.Option(min=1, help=f"The most, of {WINDOW} tokens each.")] = 16,
-    width: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(PEERS)}.")] = None,
+    width: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(WIDTHS)}.")] = None,
     backend: str = "cpu",
     llama_perplexity: Annotated[Path | None, typer.Option(help="llama.cpp's program.")] = None,
 ) -> None:
     """Print the perplexity at each width, and the KL divergence from float32."""
-    if unknown := set(width or ()) - set(PEERS):
-        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(PEERS)}.")
+    if unknown := set(width or ()) - set(WIDTHS):
+        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(WIDTHS)}.")
     quantiser = find_quantiser(llama_perplexity) if llama_perplexity else None
     with TemporaryDirectory() as scratch:
         checkpoint, folder = fetch_checkpoint(model, Path(scratch))
@@ -55,10 +56,10 @@ def measure(
         if llama_perplexity:
             write_base(base_file, tokens, base)
         print(f"{len(tokens)} windows of {WINDOW} tokens: perplexity, and KL divergence")
-        for name in width or PEERS:
+        for name in width or WIDTHS:
             ours = iter(base) if name == "float32" else predict(checkpoint, backend, name, tokens)
             line = describe(name, score(tokens, ours, base))
-            if llama_perplexity and quantiser:
+            if llama_perplexity and quantiser and name in PEERS:
                 gguf = gguf_file(checkpoint, folder, name, quantiser)
                 theirs = score_theirs(llama_perplexity, gguf, base_file)
                 line += f"    llama.cpp {describe(PEERS[name], theirs)}"

@@ -12,6 +12,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from ling_jax.checkpoint.biases import has_added_biases
+from ling_jax.checkpoint.declaration import FORMAT_2
 from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.location import ASSET_FILES, find_config, locate
 from ling_jax.checkpoint.memory import check_memory
@@ -125,6 +127,8 @@ def save_model(model: CausalLM, folder: PathLike, *, dtype: DTypeLike | None = N
 
     config = {key: x for key, x in model.config.source.items() if key != "quantization_config"}
     config["tie_word_embeddings"] = model.config.tie_word_embeddings
+    if has_added_biases(model):
+        config["quantization_config"] = dict(FORMAT_2)
     stored_type = "bfloat16" if is_rounded or is_exact_bfloat16 else "float32"
     config.update({key: stored_type for key in ("dtype", "torch_dtype") if key in config})
     with new_folder(Path(folder).expanduser()) as staged:

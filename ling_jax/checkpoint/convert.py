@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ling_jax.checkpoint.declaration import declaration
 from ling_jax.checkpoint.load import open_checkpoint, progress
 from ling_jax.checkpoint.location import locate
-from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.names import Parameter, parameters, part_name
 from ling_jax.checkpoint.orbax_read import MANIFEST_FILE, is_orbax
-from ling_jax.checkpoint.packed import PackedTensor, packed_size, published_suffixes
-from ling_jax.checkpoint.quantise import FORMAT, resolve_width
-from ling_jax.checkpoint.shards import INDEX_FILE
+from ling_jax.checkpoint.packed import PackedTensor, packed_size
+from ling_jax.checkpoint.quantise import resolve_width
+from ling_jax.checkpoint.shards import INDEX_FILE, MODELSLIM_DESCRIPTION, MODELSLIM_INDEX
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import common_packing, read_parameter, stored_dtype, stored_tensors
 from ling_jax.checkpoint.write import write_weights
@@ -26,7 +27,6 @@ from ling_jax.errors import LingError
 from ling_jax.files import new_folder, read_json_object, write_json
 from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.causal_lm import CausalLM
-from ling_jax.models.config import OWN_QUANTISATION
 from ling_jax.models.registry import read_config
 from sharding import Layout
 from sharding.devices import make_mesh
@@ -69,11 +69,10 @@ def convert_checkpoint(
         # The config is copied last, so that what a killed run leaves behind cannot be loaded.
         for file in filter(_is_copied, location.folder.iterdir()):
             shutil.copyfile(file, folder / file.name)
-        if width:
+        if width or location.modelslim_description:
             raw = read_json_object(folder / "config.json")
-            own = {"quant_method": OWN_QUANTISATION, "format": FORMAT, "width": width}
-            declared = raw.get("quantization_config") or {}
-            write_json(folder / "config.json", raw | {"quantization_config": declared | own})
+            declared = declaration(model, tensors, width)
+            write_json(folder / "config.json", raw | {"quantization_config": declared})
     return target
 
 
@@ -106,15 +105,17 @@ def _write(
 
     def take(parameter: Parameter, name: str) -> jax.Array:
         if name not in waiting:
-            waiting.update({parameter.name + suffix: x for suffix, x in read(parameter).items()})
+            parts = read(parameter).items()
+            waiting.update({part_name(parameter.name, suffix): x for suffix, x in parts})
         with jax.enable_x64():
             return jnp.asarray(waiting.pop(name))
 
     arrays = {}
     for parameter in parameters(model):
         packed = common_packing(parameter, tensors)
-        for suffix in published_suffixes(packed.format) if packed else [""]:
-            arrays[parameter.name + suffix] = partial(take, parameter, parameter.name + suffix)
+        for suffix in packed.published_suffixes() if packed else [""]:
+            name = part_name(parameter.name, suffix)
+            arrays[name] = partial(take, parameter, name)
     write_orbax(model, folder, arrays)
 
 
@@ -127,7 +128,8 @@ def _size(parameter: Parameter, tensors: Tensors) -> int:
 
 def _is_copied(file: Path) -> bool:
     """Returns whether a file is copied as it is: the config, tokenizer, licence and so on."""
-    is_weights = file.suffix in _WEIGHT_SUFFIXES or file.name in (INDEX_FILE, MANIFEST_FILE)
+    listings = INDEX_FILE, MANIFEST_FILE, MODELSLIM_DESCRIPTION, MODELSLIM_INDEX
+    is_weights = file.suffix in _WEIGHT_SUFFIXES or any(map(file.match, listings))
     return file.is_file() and not is_weights
 
 

@@ -1,7 +1,8 @@
 """The quantisation formats, as the loader reads and writes them and the planner counts them."""
 
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.kernels.library import GROUP
@@ -44,3 +45,15 @@ MXFP4 = Quantisation("mxfp4", (1, GROUP), "", ("U8", "I8"), "_scale_inv", _EXPON
 INT8 = Quantisation("int8", (1, GROUP), "", ("I8",), "_scale", _FLOATS)
 INT4 = Quantisation("int4", (1, GROUP), "_packed", ("I32",), "_scale", _FLOATS)
 QUANTISATIONS = {x.format: x for x in (FP8, MXFP4, INT8, INT4)}
+# compressed-tensors' name for FP8's scales, of which there may be one for each row, or one in all.
+SCALED_FP8 = replace(FP8, scale_suffix="_scale", scale_dtypes=_FLOATS)
+# Its tensors look like INT8's, so it is not among those that are recognised by them.
+W8A8 = Quantisation("w8a8", (1, sys.maxsize), "", ("I8",), "_scale", ("F32", "BF16", "F16"))
+
+
+@dataclass(frozen=True)
+class InputScheme:
+    """How a W8A8 matrix quantises its inputs: by a stored scale or by token, about zero or not."""
+
+    is_static: bool = False
+    is_symmetric: bool = True

@@ -9,7 +9,10 @@ from dataclasses import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from ling_jax.checkpoint import orbax_read, shards
+from ling_jax.checkpoint import modelslim, orbax_read, shards
+from ling_jax.checkpoint.biases import adopt_biases
+from ling_jax.checkpoint.compressed_tensors import declared_schemes, with_quantised_inputs
+from ling_jax.checkpoint.declaration import declares_biases
 from ling_jax.checkpoint.location import Location
 from ling_jax.checkpoint.memory import check_memory, local_bytes
 from ling_jax.checkpoint.names import Parameter, parameters
@@ -18,6 +21,7 @@ from ling_jax.checkpoint.quantise import quantise_tensors
 from ling_jax.checkpoint.spellings import in_one_spelling, tie_head
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
+from ling_jax.errors import LingError
 from ling_jax.models.abstract import with_config
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
@@ -46,7 +50,8 @@ def load_checkpoint(
     # Before any download, only a lower bound on the weights' size is known.
     least = with_config(described, described.config)
     describe_weights(least)
-    compression = 4 if least.config.quantisation or width else 1  # from 16 bits to 4 at best
+    is_quantised = least.config.quantisation or location.modelslim_description or width
+    compression = 4 if is_quantised else 1  # from 16 bits to 4 at best
     check_fit(location.name, least, cache, compression)
 
     model, tensors = open_checkpoint(location, described, width, trainable)
@@ -66,11 +71,24 @@ def open_checkpoint(
     location: Location, described: CausalLM, width: Width | None = None, trainable: bool = False
 ) -> tuple[CausalLM, Tensors]:
     """Returns the model with its weights described but not read, and the tensors to fill it."""
+    source = described.config.source
+    schemes = declared_schemes(source, f"{location.folder / 'config.json'}: quantization_config")
     location.fetch_weights()
     reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
-    stored = fold_companions(reader.find_tensors(location.folder), described.config.fp8_block)
+    stored = reader.find_tensors(location.folder)
+    if description := location.modelslim_description:
+        stored, schemes = modelslim.translate(description, stored)
+    elif any(name.endswith((".deq_scale", ".weight_offset")) for name in stored):
+        raise LingError(
+            f"{location.name} has ModelSlim's tensors, but no quant_model_description.json. Copy "
+            "that file from the folder that ModelSlim wrote."
+        )
+    stored = fold_companions(stored, described.config.fp8_block)
     config, tensors = _fit_config(described, in_one_spelling(stored), location.name)
     model = with_config(described, config)
+    tensors = with_quantised_inputs(model, tensors, schemes)
+    if description or declares_biases(source):
+        tensors = adopt_biases(model, tensors)
     check_tensors(model, tensors, location.name)
     if width:
         tensors = quantise_tensors(model, tensors, width)

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ling_jax.checkpoint.shards import INDEX_FILE, shard_names
+from ling_jax.checkpoint.shards import (
+    INDEX_FILE,
+    MODELSLIM_DESCRIPTION,
+    MODELSLIM_INDEX,
+    MODELSLIM_WEIGHTS,
+    find_one,
+    shard_names,
+)
 from ling_jax.errors import LingError
 from ling_jax.files import read_json_object
 from ling_jax.models.registry import presets
@@ -20,7 +27,7 @@ ASSET_FILES = (
     "chat_template.jinja",
 )
 # Only these files and the weights are fetched. A repository's Python files never are.
-_SMALL_FILES = ["config.json", *ASSET_FILES, INDEX_FILE]
+_SMALL_FILES = ["config.json", *ASSET_FILES, INDEX_FILE, MODELSLIM_DESCRIPTION, MODELSLIM_INDEX]
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,16 @@ class Location:
     folder: Path
     on_hub: bool = False
 
+    @property
+    def modelslim_description(self) -> Path | None:
+        """The file in which ModelSlim lists each tensor's quantisation, if it wrote the folder."""
+        return find_one(self.folder, MODELSLIM_DESCRIPTION)
+
     def fetch_weights(self) -> None:
         """Downloads the weights if the checkpoint is on the Hub."""
         if self.on_hub:  # a snapshot's folder is named after its commit
-            _download(self.name, shard_names(self.folder), revision=self.folder.name)
+            unlisted = [MODELSLIM_WEIGHTS] if self.modelslim_description else []
+            _download(self.name, [*shard_names(self.folder), *unlisted], revision=self.folder.name)
 
 
 class FoundConfig(NamedTuple):

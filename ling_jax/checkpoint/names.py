@@ -79,6 +79,11 @@ class Parameter:
         self.variable.set_value(value)
 
 
+def part_name(matrix: str, suffix: str) -> str:
+    """Returns the name of one of a matrix's tensors. A suffix with a dot belongs to its module."""
+    return (matrix.removesuffix(".weight") if suffix.startswith(".") else matrix) + suffix
+
+
 def parameters(model: CausalLM) -> list[Parameter]:
     """Lists a model's parameters in the order of their published names, with layers by number."""
     naming = family_of(model.config).tensors

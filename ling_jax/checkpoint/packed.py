@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
-from ling_jax.checkpoint.formats import QUANTISATIONS, Block, Quantisation
-from ling_jax.checkpoint.stored import DTYPES, FLOATS, Index, StoredTensor, Tensors
+from ling_jax.checkpoint.formats import QUANTISATIONS, SCALED_FP8, Block, Quantisation
+from ling_jax.checkpoint.stored import DTYPES, FLOATS, DerivedTensor, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
 from ling_jax.kernels.weight import Format, Weight, values_in_element
@@ -21,9 +21,18 @@ _UNSUPPORTED = ("_zero_point", "_g_idx")
 class PackedTensor(StoredTensor):
     """A quantised matrix, or a stack of them. Its name and shape are those of its values."""
 
-    format: Format
+    storage: Quantisation
     block: Block
     scale_dtype: np.dtype  # in memory
+
+    @property
+    def format(self) -> Format:
+        return self.storage.format
+
+    @property
+    def packing(self) -> Hashable:
+        """What the matrices of a stack must share, for it to stay packed."""
+        return self.storage, self.block, self.scale_dtype
 
     @abstractmethod
     def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
@@ -59,10 +68,22 @@ class PackedTensor(StoredTensor):
         weight = Weight(jnp.asarray(data), jnp.asarray(scales), self.format, block=block)
         target[...] = np.asarray(weight.dequantised())[..., index[-1]]
 
+    def published_suffixes(self) -> list[str]:
+        """Returns what its tensors add to its name. INT4 also stores the shape."""
+        suffixes = [self.storage.data_suffix, self.storage.scale_suffix]
+        return [*suffixes, "_shape"] if self.format == "int4" else suffixes
+
     def published_parts(self) -> dict[str, np.ndarray]:
         """Returns its published arrays, by name suffix. A stack's have a leading expert axis."""
         data, scales = self.read_blocks(tuple(slice(0, size) for size in self.shape))
-        return publish(self.format, data, scales)
+        dtype = DTYPES[self.storage.data_dtypes[0]]
+        parts = {
+            self.storage.data_suffix: np.ascontiguousarray(data).view(dtype),
+            self.storage.scale_suffix: np.ascontiguousarray(scales),
+        }
+        if self.format == "int4":
+            parts["_shape"] = np.tile(np.array(self.shape[-2:], np.int64), (*self.shape[:-2], 1))
+        return parts
 
 
 @dataclass(frozen=True)
@@ -93,31 +114,41 @@ def _in_blocks(index: Index, block: Block) -> Index:
 def fold_companions(tensors: Tensors, fp8_block: Block) -> dict[str, StoredTensor]:
     """Returns the tensors, with each quantised matrix's data and scales as one `PackedTensor`."""
     folded = dict(tensors)
-    for name, format, data, scales in _find_companions(tensors):
+    for name, storage, data, scales in _find_companions(tensors):
+        # Some writers store the zero points of a symmetric 8-bit matrix.
+        zeros = tensors.get(f"{name}_zero_point")
+        if zeros and values_in_element(storage.format) == 1 and not zeros.read_flat().any():
+            del folded[zeros.name]
         for suffix in _UNSUPPORTED:
-            if extra := tensors.get(name + suffix):
+            if extra := folded.get(name + suffix):
                 raise LingError(
-                    f"{extra.where} belongs to a kind of {format} that is not supported. "
+                    f"{extra.where} belongs to a kind of {storage.format} that is not supported. "
                     "Use an official release of this model."
                 )
         for part in (data, scales):
             part.check_bytes()
             del folded[part.name]
         folded.pop(f"{name}_shape", None)
-        folded[name] = _packed_tensor(name, format, data, scales, fp8_block)
+        folded[name] = _packed_tensor(name, storage, data, scales, fp8_block)
     return folded
 
 
 def _packed_tensor(
-    name: str, format: Format, data: StoredTensor, scales: StoredTensor, fp8_block: Block
+    name: str, storage: Quantisation, data: StoredTensor, scales: StoredTensor, fp8_block: Block
 ) -> PackedTensor:
     """Returns the matrix that two tensors make up, or refuses scales of the wrong shape."""
+    format = storage.format
     per_element = DTYPES[data.dtype].itemsize * values_in_element(format)
     inputs = data.shape[-1] * per_element
     shape = *data.shape[:-1], inputs
-    block = fp8_block
+    if len(scales.shape) < 2:
+        scales = _as_column(scales, data)
     if format != "fp8":
         block = 1, _group_size(inputs, scales.shape[-1], per_element)
+    elif storage is SCALED_FP8 and scales.shape[-2:] == (shape[-2], 1):
+        block = 1, inputs
+    else:
+        block = fp8_block
     blocks = (-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
     wanted = *shape[:-2], *blocks
     if scales.shape != wanted:
@@ -131,7 +162,18 @@ def _packed_tensor(
         scale_dtype = DTYPES["BF16"]
     else:
         scale_dtype = DTYPES["F32"]
-    return _Companions(name, data.path, "F32", shape, format, block, scale_dtype, data, scales)
+    return _Companions(name, data.path, "F32", shape, storage, block, scale_dtype, data, scales)
+
+
+def _as_column(scales: StoredTensor, data: StoredTensor) -> StoredTensor:
+    """Returns a scale for each row, or one for the whole matrix, as [out, 1]."""
+    if len(data.shape) != 2 or math.prod(scales.shape) not in (1, data.shape[0]):
+        raise LingError(
+            f"{scales.where} has shape {list(scales.shape)}, which is neither one scale nor one "
+            f"for each row of {list(data.shape)}. Download the checkpoint again."
+        )
+    shape = data.shape[0], 1
+    return DerivedTensor(scales.name, scales.path, scales.dtype, shape, scales.read_flat)
 
 
 def _group_size(inputs: int, scale_columns: int, per_element: int) -> int:
@@ -141,7 +183,9 @@ def _group_size(inputs: int, scale_columns: int, per_element: int) -> int:
     return inputs // scale_columns
 
 
-def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTensor, StoredTensor]]:
+def _find_companions(
+    tensors: Tensors,
+) -> Iterator[tuple[str, Quantisation, StoredTensor, StoredTensor]]:
     """Yields the name, the format, the data and the scales of each quantised matrix."""
     for scales in tensors.values():
         name, found, _ = scales.name.rpartition("_scale")
@@ -150,12 +194,13 @@ def _find_companions(tensors: Tensors) -> Iterator[tuple[str, Format, StoredTens
         data = tensors.get(f"{name}_packed") or tensors.get(name)
         if data is None:
             continue
-        formats = [x.format for x in QUANTISATIONS.values() if _holds(x, name, data, scales)]
-        if not formats or min(len(data.shape), len(scales.shape)) < 2:
+        known = *QUANTISATIONS.values(), SCALED_FP8
+        formats = [x for x in known if _holds(x, name, data, scales)]
+        if not formats or len(data.shape) < 2:
             raise LingError(
                 f"{data.where} is {data.dtype}{list(data.shape)}, with scales of "
-                f"{scales.dtype}{list(scales.shape)}. That is not block FP8, INT4 or MXFP4 as they "
-                "are published. Use an official release of this model, or unquantised weights."
+                f"{scales.dtype}{list(scales.shape)}. That is not block FP8, INT8, INT4 or MXFP4 "
+                "as they are published. Use an official release, or unquantised weights."
             )
         yield name, formats[0], data, scales
 
@@ -168,22 +213,6 @@ def _holds(storage: Quantisation, name: str, data: StoredTensor, scales: StoredT
         and scales.name == name + storage.scale_suffix
         and scales.dtype in storage.scale_dtypes
     )
-
-
-def published_suffixes(format: Format) -> list[str]:
-    """Returns what a format's tensors add to a matrix's name. INT4 also stores the shape."""
-    storage = QUANTISATIONS[format]
-    suffixes = [storage.data_suffix, storage.scale_suffix]
-    return [*suffixes, "_shape"] if format == "int4" else suffixes
-
-
-def publish(format: Format, data: np.ndarray, scales: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns packed bytes and their scales as the published arrays, by name suffix."""
-    dtype = DTYPES[QUANTISATIONS[format].data_dtypes[0]]
-    *stack, outputs, width = data.shape
-    shape = np.tile(np.array([outputs, 2 * width], np.int64), (*stack, 1))
-    parts = np.ascontiguousarray(data).view(dtype), np.ascontiguousarray(scales), shape
-    return dict(zip(published_suffixes(format), parts, strict=False))
 
 
 def packed_size(shape: tuple[int, ...], tensor: PackedTensor) -> int:

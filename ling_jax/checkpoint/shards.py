@@ -6,7 +6,7 @@ the tensor that it lacks, and a stack of experts is filled without a second copy
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,10 @@ from ling_jax.files import read_json_object
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# ModelSlim's files. Its older savers add the kind of quantisation to each name.
+MODELSLIM_DESCRIPTION = "quant_model_description*.json"
+MODELSLIM_WEIGHTS = "quant_model_weight*.safetensors"
+MODELSLIM_INDEX = f"{MODELSLIM_WEIGHTS}.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -32,6 +36,9 @@ class FlatTensor(StoredTensor):
             raise LingError(f"{self.where} has the wrong number of bytes. Download the file again.")
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
+        if not self.shape:
+            replace(self, shape=(1,)).read_into(target.reshape(1), (slice(None),))
+            return
         stored = DTYPES[self.dtype]
         if target.shape[1:] != self.shape[1:]:
             # Parts of rows would take one read each, so the file is mapped instead.
@@ -50,10 +57,22 @@ class FlatTensor(StoredTensor):
             target[...] = buffer
 
 
+def find_one(folder: Path, pattern: str) -> Path | None:
+    """Returns the file that matches a pattern, if any. Several are refused."""
+    found = sorted(folder.glob(pattern))
+    if len(found) > 1:
+        raise LingError(
+            f"{folder} has both {found[0].name} and {found[1].name}. Keep each checkpoint in a "
+            "folder of its own, with its index if it has several shards."
+        )
+    return found[0] if found else None
+
+
 def _weight_map(folder: Path) -> dict[str, str]:
     """Returns the file of each tensor, according to the index, if there is one."""
-    index = folder / INDEX_FILE
-    if not index.exists():
+    index = find_one(folder, MODELSLIM_INDEX) or folder / INDEX_FILE
+    is_one_of_modelslims = len(list(folder.glob(MODELSLIM_WEIGHTS))) == 1
+    if not index.exists() or (index.name == INDEX_FILE and is_one_of_modelslims):
         return {}
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -68,7 +87,10 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 def shard_names(folder: Path) -> list[str]:
     """Returns the weight files that the index lists. Their names follow no reliable pattern."""
-    return sorted(set(_weight_map(folder).values())) or [SINGLE_FILE]
+    if listed := set(_weight_map(folder).values()):
+        return sorted(listed)
+    modelslims = find_one(folder, MODELSLIM_WEIGHTS)
+    return [modelslims.name if modelslims else SINGLE_FILE]
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -1,7 +1,7 @@
 """Defines the interface of a tensor on disk, whichever format holds it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ DTYPES = FLOATS | {
     "U8": np.dtype(np.uint8),
     "I8": np.dtype(np.int8),
     "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
 }
 
 
@@ -65,9 +66,30 @@ class StoredTensor(ABC):
         self.read_into(values, index)
         return values
 
+    def read_flat(self) -> np.ndarray:
+        """Returns all the values of a small tensor, in one dimension."""
+        if self.dtype not in DTYPES:
+            raise LingError(f"{self.where} is {self.dtype:.20}, which cannot be read.")
+        self.check_bytes()
+        return self.read((slice(None),) * len(self.shape)).reshape(-1)
+
     @abstractmethod
     def read_into(self, target: np.ndarray, index: Index) -> None:
         """Reads the part that `index` picks, and converts it to the target's type."""
+
+
+@dataclass(frozen=True)
+class DerivedTensor(StoredTensor):
+    """A small tensor that is worked out from stored ones when it is read."""
+
+    compute: Callable[[], np.ndarray]  # its values in order, or one value for them all
+
+    def read_into(self, target: np.ndarray, index: Index) -> None:
+        values = self.compute()
+        whole = (
+            values.reshape(self.shape) if values.size > 1 else np.full(self.shape, values.item())
+        )
+        target[...] = whole[index]
 
 
 Tensors = Mapping[str, StoredTensor]

@@ -14,9 +14,16 @@ from ling_jax.checkpoint.arena import Arena, aligned_empty
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
+from ling_jax.checkpoint.w8a8 import W8A8Tensor
 from ling_jax.errors import LingError
 from ling_jax.kernels.dense.api import wants_panels
-from ling_jax.kernels.weight import Weight, interleave, storage_dtype, values_in_element
+from ling_jax.kernels.weight import (
+    InputQuantisation,
+    Weight,
+    interleave,
+    storage_dtype,
+    values_in_element,
+)
 from ling_jax.models.causal_lm import CausalLM
 
 logger = logging.getLogger(__name__)
@@ -78,7 +85,7 @@ def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | Non
     """Returns one of its tensors, if all are quantised alike. A mixed stack is dequantised."""
     stored = stored_tensors(parameter, tensors)
     packed = [x for x in stored if isinstance(x, PackedTensor)]
-    is_alike = len({(x.format, x.block, x.scale_dtype) for x in packed}) == 1
+    is_alike = len({x.packing for x in packed}) == 1
     return packed[0] if is_alike and len(packed) == len(stored) else None
 
 
@@ -100,7 +107,16 @@ def _describe_packed(
     data = shaped((*stack, outputs, inputs // values_in_element(packed.format)), np.uint8)
     grid = *stack, -(-outputs // rows), -(-inputs // columns)
     scales = shaped(grid, storage_dtype(packed.scale_dtype))
-    return Weight(data, scales, packed.format, weight.axes, (rows, columns))
+    described = Weight(data, scales, packed.format, weight.axes, (rows, columns))
+    if not isinstance(packed, W8A8Tensor):
+        return described
+    slices = *stack, outputs // local_shape[-2], grid[-1]
+    quantisation = InputQuantisation(
+        None if packed.input_scale is None else shaped(slices, np.float32),
+        None if packed.input_zero_point is None else shaped(slices, np.int32),
+        None if packed.scheme.is_symmetric else shaped(grid, np.int32),
+    )
+    return replace(described, inputs=quantisation)
 
 
 def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:
@@ -147,22 +163,28 @@ def _read(
 ) -> list[np.ndarray]:
     """Reads one device's slice of each of a parameter's arrays."""
     weight = described if isinstance(described, Weight) else Weight(described)
-    arrays = [allocate(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(weight)]
-    is_whole = len(stored[0].shape) == len(index)
-    pieces: Any = (
-        [(stored[0], *arrays)] if is_whole else zip(stored[index[0]], *arrays, strict=True)
-    )
-    for tensor, data, *scales in pieces:
-        part = index[-len(tensor.shape) :]
-        if scales:
-            data[...], values = tensor.read_packed(part, weight.block)
-            scales[0][...] = values.view(scales[0].dtype)
-        else:
-            is_held_as_bits = data.dtype == np.uint16
-            tensor.read_into(data.view(DTYPES["BF16"]) if is_held_as_bits else data, part)
-        if weight.in_panels:
-            interleave(data, scales[0] if scales else None, weight.block)
-    return arrays
+    held = jax.tree.map(lambda x: allocate(x.sharding.shard_shape(x.shape), x.dtype), weight)
+    if len(stored[0].shape) == len(index):
+        _fill(held, stored[0], index)
+    else:
+        for expert, tensor in enumerate(stored[index[0]]):
+            _fill(held.pick(expert), tensor, index[1:])
+    return jax.tree.leaves(held)
+
+
+def _fill(weight: Weight, tensor: StoredTensor, index: Index) -> None:
+    """Reads a slice of one tensor into a weight's arrays, which are NumPy's."""
+    data = weight.data
+    if isinstance(tensor, PackedTensor) and weight.scales is not None:
+        data[...], scales = tensor.read_packed(index, weight.block)
+        weight.scales[...] = scales.view(weight.scales.dtype)
+        if isinstance(tensor, W8A8Tensor):
+            tensor.fill_inputs(weight.inputs, index, data)
+    else:
+        is_held_as_bits = data.dtype == np.uint16
+        tensor.read_into(data.view(DTYPES["BF16"]) if is_held_as_bits else data, index)
+    if weight.in_panels:
+        interleave(data, weight.scales, weight.block)
 
 
 def stored_dtype(parameter: Parameter, tensors: Tensors) -> np.dtype:
@@ -190,9 +212,14 @@ def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]
     return dict.fromkeys(map(stored_name, parameter.tensor_names), parameter.tensor_shape)
 
 
+def stored_names(parameter: Parameter, tensors: Tensors) -> list[str]:
+    """Returns the names of the tensors that make up a parameter. Some may be missing."""
+    return list(_pieces(parameter, tensors))
+
+
 def stored_tensors(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]:
     """Returns the tensors that make up a parameter: one, or one for each expert."""
-    return [tensors[name] for name in _pieces(parameter, tensors)]
+    return [tensors[name] for name in stored_names(parameter, tensors)]
 
 
 def _matrix_dtype(model: CausalLM, parameter: Parameter, tensors: Tensors | None) -> np.dtype:

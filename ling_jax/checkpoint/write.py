@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.names import Parameter, parameters, part_name
 from ling_jax.checkpoint.shards import INDEX_FILE, SINGLE_FILE
 from ling_jax.checkpoint.stored import DTYPES
 from ling_jax.files import write_json
@@ -46,7 +46,7 @@ def write_weights(
             flush()
         for suffix, part in values(parameter).items():
             tensors = part if parameter.is_stack else [part]
-            names = [name + suffix for name in parameter.tensor_names]
+            names = [part_name(name, suffix) for name in parameter.tensor_names]
             pending.update(zip(names, tensors, strict=True))
     flush()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import typer
 from typer.models import OptionInfo
 
-QUANTIZE_HELP = "int8 or int4: quantise the float matrices as they are read."
+QUANTIZE_HELP = "int8, int4 or w8a8: quantise the float matrices as they are read."
 CHECKPOINT_HELP = "A checkpoint's folder or hub id. By default, the bundled demo model."
 CHIP_HELP = "The chip that the ascend backend emulates. By default, the layout's."
 DRAFTS_HELP = "Speculative tokens in each step, 0 to 3. The model needs an MTP layer."

@@ -83,8 +83,9 @@ def suits_panels(shape: Sequence[int], format: Format, block: tuple[int, int]) -
     *_, outputs, inputs = shape
     if format in ("float32", "bfloat16"):
         return outputs % PANEL == 0 and inputs % 2 == 0
-    has_whole_rows = block[0] % PANEL == 0 if format == "fp8" else block[0] == 1
-    has_whole_groups = inputs % GROUP == block[1] % GROUP == 0 and block[1].bit_count() == 1
+    has_whole_rows = block[0] == 1 or (format == "fp8" and block[0] % PANEL == 0)
+    has_regular_scales = block[1] >= inputs or (block[1] % GROUP == 0 and block[1].bit_count() == 1)
+    has_whole_groups = inputs % GROUP == 0 and has_regular_scales
     return outputs % PANEL == 0 and has_whole_rows and has_whole_groups
 
 

@@ -34,6 +34,10 @@ class InputQuantisation:
     zero_point: Any = None
     row_sums: Any = None
 
+    @property
+    def is_default(self) -> bool:
+        return self.scale is None and self.row_sums is None
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Weight:
         """Whether `data` holds the values themselves, neither quantised nor reordered."""
         return self.scales is None and not self.in_panels
 
-    def pick(self, experts: Array) -> "Weight":
+    def pick(self, experts: Array | int) -> "Weight":
         """Returns one or more matrices of a stack."""
         picked: Weight = jax.tree.map(lambda x: x[experts], self)
         return picked

@@ -34,7 +34,7 @@ class LLM:
         dtype: The type of matmul operands and paged caches: `bfloat16` or `float32`.
         layout: `a2`, `a3`, a string such as `dp=2,tp=4,ep=8`, or a `sharding.Layout`. None is one
             device. On a CPU its devices are made here, if JAX has not computed anything yet.
-        quantize: `int8` or `int4`, to quantise the checkpoint's float matrices as they load.
+        quantize: `int8`, `int4` or `w8a8`, to quantise the float matrices as they load.
         chip: The chip that `ascend` emulates, unless an enclosing `emulate` names another.
             By default the layout's.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole

@@ -16,6 +16,7 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 16384
 MAX_CONTEXT = 2**24  # so that float32 holds every position
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
+MODELSLIM = "ascend"  # as vllm-ascend calls it
 FP8_BLOCK = (128, 128)
 
 
@@ -169,9 +170,11 @@ def _quantisation(keys: ConfigKeys) -> tuple[str | None, tuple[int, int]]:
     if not isinstance(values, dict):
         keys.refuse("quantization_config", "an object")
     inner = ConfigKeys(values, f"{keys.origin}: quantization_config")
-    method = inner.choice("quant_method", "fp8", "compressed-tensors", OWN_QUANTISATION)
-    if method == OWN_QUANTISATION and inner.get("format") != 1:
-        inner.refuse("format", "1 for this version. Upgrade ling-jax")
+    if "model_quant_type" in values:  # a copy of ModelSlim's description
+        return MODELSLIM, FP8_BLOCK
+    method = inner.choice("quant_method", "fp8", "compressed-tensors", MODELSLIM, OWN_QUANTISATION)
+    if method == OWN_QUANTISATION and inner.get("format") not in (1, 2):
+        inner.refuse("format", "1 or 2 for this version. Upgrade ling-jax")
     block = inner.get("weight_block_size", FP8_BLOCK)
     is_pair = isinstance(block, list | tuple) and len(block) == 2
     if not (is_pair and all(is_whole(side) and side >= 1 for side in block)):

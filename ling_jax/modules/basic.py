@@ -124,12 +124,15 @@ class Embedding(Module):
 class RMSNorm(Module):
     """Root-mean-square normalisation over the last axis (Zhang and Sennrich, arXiv:1910.07467)."""
 
+    bias: nnx.Param[Array] | None = None  # a quantiser's smoothing may add one
+
     def __init__(self, features: int, *, epsilon: float = 1e-6, rngs: nnx.Rngs) -> None:
         self.epsilon = epsilon
         self.weight = float32_parameter((None, features), initialiser=ONES, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        return rms_norm(x, self.weight[...], self.epsilon, self.backend)
+        y = rms_norm(x, self.weight[...], self.epsilon, self.backend)
+        return y if self.bias is None else y + self.bias[...]
 
 
 class LayerNorm(RMSNorm):
@@ -140,4 +143,4 @@ class LayerNorm(RMSNorm):
         self.bias = float32_parameter((None, features), initialiser=ZEROS, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        return super().__call__(x - x.mean(axis=-1, keepdims=True)) + self.bias[...]
+        return super().__call__(x - x.mean(axis=-1, keepdims=True))

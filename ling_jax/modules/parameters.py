@@ -14,7 +14,7 @@ from sharding.partitioning import Partitioning
 
 Axis = tuple[str | None, int]  # a logical name, or None for an axis that is never split, and a size
 State = nnx.State[Any, Any]  # Flax gives a state's keys and leaves no narrower type
-Width = Literal["int8", "int4"]
+Width = Literal["int8", "int4", "w8a8"]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ling_jax.checkpoint.formats import FP8, INT4, MXFP4, Quantisation
+from ling_jax.checkpoint.formats import FP8, INT4, MXFP4, W8A8, Quantisation
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import Parameter
+from ling_jax.checkpoint.quantise import format_for
 from ling_jax.models.causal_lm import CausalLM
 from sharding.layout import Extent
 
@@ -26,6 +27,7 @@ FORMATS = {
         WeightFormat("fp8", FP8, FP8),
         WeightFormat("int4", INT4, INT4),
         WeightFormat("fp4", MXFP4, FP8),
+        WeightFormat("w8a8", W8A8, W8A8),
     )
 }
 
@@ -39,7 +41,7 @@ def packed_bytes(parameter: Parameter, model: CausalLM, weight_format: WeightFor
 
 def block_extents(extents: Sequence[Extent], weight_format: WeightFormat) -> list[Extent]:
     """Returns the routed experts' quantised blocks, which a layout may not cut."""
-    if not weight_format.experts:
+    if not weight_format.experts or weight_format.experts is W8A8:  # any slice of a row will do
         return []
     side = max(weight_format.experts.block)
     things = f"quantised blocks of {side} in an expert's width"
@@ -52,6 +54,8 @@ def _packing(
     """Returns a parameter's quantisation, if any. The embedding and the head never have one."""
     if not parameter.usage or "vocab" in parameter.axes:
         return None
+    if weight_format.projections is W8A8:  # no release has it, so it is what `convert` writes
+        return W8A8 if format_for(parameter, "w8a8") else None
     if not parameter.naming.is_quantised(parameter.path, model, weight_format.name):
         return None
     return weight_format.experts if parameter.is_stack else weight_format.projections

@@ -1,5 +1,7 @@
 """The native kernels on each instruction set, against NumPy in float64."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, interleave, storage_dtype
 from tests.quantised import random_matrix
 from tests.support import relative_error
+from tests.w8a8 import SCHEMES, Int8Matrix
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 FORMATS = ["float32", "bfloat16", "fp8", "mxfp4", "int8", "int4"]
@@ -65,6 +68,50 @@ def test_float32_scales_for_wider_groups():
     x = normal(7, 256)
     for dtype in (F32, BF16):
         assert relative_error(project(x, weight, dtype, "cpu"), x @ values.T) < limit("int4", dtype)
+
+
+def interleaved(weight):
+    interleave(weight.data, weight.scales, weight.block)
+    return replace(weight, in_panels=True)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_w8a8_is_the_product_of_its_integers_whatever_the_batch(scheme):
+    values = normal(176, 288, seed=1)
+    values[0] = np.sign(values[0])
+    matrix = Int8Matrix.of(values, scheme)
+    weight = interleaved(matrix.as_weight())
+    x = normal(50, 288)
+    x[3] = 0
+    x[5] = 1e4 * values[0]  # this fills every integer sum
+    whole = np.asarray(project(x, weight, F32, "cpu"))
+    expected = matrix(x)
+    assert (abs(whole - expected) <= 5e-6 * abs(expected).max(1, keepdims=True)).all()
+    np.testing.assert_array_equal(project(x[-1:], weight, F32, "cpu"), whole[-1:])
+
+
+def test_w8a8_experts_quantise_their_hidden_values_too():
+    shapes = (64, 32), (64, 32), (32, 64)
+    gate, up, down = (Int8Matrix.of(normal(*x, seed=n) / 4) for n, x in enumerate(shapes))
+    stacks = [
+        jax.tree.map(lambda x: np.stack([0 * x, x]), interleaved(matrix.as_weight()))
+        for matrix in (gate, up, down)
+    ]
+    x = normal(7, 32, seed=5)
+    hidden = gate(x) / (1 + np.exp(-gate(x))) * up(x)
+    assert down.tie_distance(hidden) > 1e-4
+    found = mix_experts(x, np.ones((7, 1), "i4"), np.ones((7, 1), "f"), stacks, None, BF16, "cpu")
+    assert relative_error(found, down(hidden)) < 2e-6
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_one_scale_for_a_whole_row_of_any_length(format):
+    data, *_ = random_matrix(format, (32, 96))
+    weight = Weight(data, abs(normal(32, 1)), format, block=(1, 96))
+    codes = data.view(jnp.float8_e4m3fn if format == "fp8" else np.int8).astype("f")
+    expected = codes * weight.scales
+    found = project(np.eye(96, dtype="f"), interleaved(weight), F32, "cpu")
+    np.testing.assert_array_equal(found.T, expected)
 
 
 def test_matrices_of_any_formats_share_their_inputs():

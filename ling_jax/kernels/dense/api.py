@@ -76,6 +76,8 @@ def reads_panels(backend: Backend) -> bool:
 
 def wants_panels(weight: Weight, local_shape: Sequence[int], backend: Backend) -> bool:
     """Says whether a loader should put each rank's slice of a matrix in panels."""
+    if len(local_shape) == 3 and not weight.inputs.is_default:  # XLA multiplies such experts
+        return False
     return reads_panels(backend) and suits_panels(local_shape, weight.format, weight.block)
 
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from ling_jax.kernels.weight import InputQuantisation, Weight
 
-SMALLEST_RANGE = 1e-30  # so that a row of zeros has a scale. native/w8a8.h has the same
+SMALLEST_RANGE = 1e-30  # so that a row of zeros has a scale. The native kernels have the same
 
 
 @jax.tree_util.register_dataclass

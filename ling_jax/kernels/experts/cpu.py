@@ -10,7 +10,8 @@ from ling_jax.kernels.weight import Weight
 
 def takes(matrices: tuple[Weight, Weight, Weight]) -> bool:
     gate, up, _ = matrices
-    return all(matrix.in_panels for matrix in matrices) and gate.format == up.format
+    are_native = all(matrix.in_panels and matrix.inputs.is_default for matrix in matrices)
+    return are_native and gate.format == up.format
 
 
 def mix_experts(

@@ -25,13 +25,14 @@ LING_INLINE Floats Decode(Words words, int i) {
     case Format::kBfloat16: return Floats(i ? words & 0xffff0000 : words << 16);
     case Format::kFp8: return FromMinifloat<4, 3>(words << (24 - 8 * i));
     case Format::kMxfp4: return FromMinifloat<2, 1>(words << (28 - 4 * i));
+    case Format::kW8a8:
     case Format::kInt8: return ToFloats(Ints(words << (24 - 8 * i)) >> 24);
     case Format::kInt4: return ToFloats(Ints((words ^ 0x88888888) << (28 - 4 * i)) >> 28);
   }
 }
 
 constexpr int ElementsInWord(Format format) {
-  constexpr int kCounts[] = {1, 2, 4, 8, 4, 8};
+  constexpr int kCounts[] = {1, 2, 4, 8, 4, 8, 4};
   return kCounts[int(format)];
 }
 
@@ -46,7 +47,8 @@ LING_INLINE const char* ScalesOf(const Matrix& matrix, int64_t output) {
 template <Format kFormat>
 LING_INLINE Floats LoadScales(const Matrix& matrix, const char* scales, int64_t group) {
   const int64_t column = group >> matrix.group_shift;
-  if (kFormat == Format::kFp8) return Splat(Load<float>(scales + 4 * column));
+  if (kFormat == Format::kFp8 && matrix.block_rows > 1)
+    return Splat(Load<float>(scales + 4 * column));
   __builtin_prefetch(scales + kPanel * (column + 8) * matrix.scale_size);
   if (kFormat == Format::kMxfp4) return Floats(LoadBytes(scales + kPanel * column) << 23);
   if (matrix.scale_size == 4) return Load<Floats>(scales + 4 * kPanel * column);

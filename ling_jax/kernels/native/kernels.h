@@ -15,7 +15,8 @@ inline constexpr int kPanel = 16;
 // them.
 inline constexpr int kGroup = 32;
 
-enum class Format : int { kFloat32, kBfloat16, kFp8, kMxfp4, kInt8, kInt4 };  // as in weight.py
+// As in weight.py. Here kW8a8 always has a symmetric scale for each token.
+enum class Format : int { kFloat32, kBfloat16, kFp8, kMxfp4, kInt8, kInt4, kW8a8 };
 
 struct Matrix {
   Format format;
@@ -34,6 +35,7 @@ enum class Operand : int {
   kBfloat16,  // as itself
   kInt16,     // with a scale for the whole row
   kInt8,      // with a scale for each group
+  kSteps,     // W8A8's whole numbers, with a scale for the whole row
 };
 
 // out[row * stride + column - first], for columns from `first` up to `last`.

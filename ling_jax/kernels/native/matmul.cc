@@ -32,7 +32,8 @@ class Stack {
     m.scale_size = scales.size_bytes() / scales.element_count();
     m.scale_columns = scales.dimensions().back();
     m.block_rows = numbers[3 * index + 1];
-    m.group_shift = __builtin_ctzll(numbers[3 * index + 2] / kGroup);
+    // A scale for the whole row needs no power of two, since every group shifts down to it.
+    m.group_shift = m.scale_columns == 1 ? 62 : __builtin_ctzll(numbers[3 * index + 2] / kGroup);
     scale_bytes_ = scales.size_bytes() / count_;
   }
 

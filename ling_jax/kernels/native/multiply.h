@@ -29,6 +29,7 @@ TileFunction TileFor(Format format, Operand operand, int64_t rows) {
 #endif
 #if LING_LANES > 4
   if (operand == Operand::kInt16) return TileFor<Int8Tiles>(rows);
+  if (operand == Operand::kSteps) return TileFor<W8a8Tiles>(rows);
   if (operand == Operand::kInt8) {
     return format == Format::kInt4 ? TileFor<NibbleTiles<Format::kInt4>>(rows)
                                    : TileFor<NibbleTiles<Format::kMxfp4>>(rows);
@@ -41,6 +42,7 @@ TileFunction TileFor(Format format, Operand operand, int64_t rows) {
     case Format::kBfloat16: return TileFor<FloatTiles<Format::kBfloat16>>(rows);
     case Format::kFp8: return TileFor<FloatTiles<Format::kFp8>>(rows);
     case Format::kMxfp4: return TileFor<FloatTiles<Format::kMxfp4>>(rows);
+    case Format::kW8a8:
     case Format::kInt8: return TileFor<FloatTiles<Format::kInt8>>(rows);
     default: return TileFor<FloatTiles<Format::kInt4>>(rows);
   }
@@ -80,7 +82,7 @@ void MultiplyBlock(const Product& product, int64_t first_row, int64_t rows) {
 }
 
 void Multiply(const Product& product) {
-  const int64_t sizes[] = {4, 4, 2, 2, 1};  // by operand
+  const int64_t sizes[] = {4, 4, 2, 2, 1, sizeof(Step)};  // by operand
   const int64_t row_bytes = sizes[int(product.operand)] * product.matrix->inputs;
   const int64_t most = (kBlockBytes / row_bytes / kTileRows + 1) * kTileRows;
   const int64_t blocks = (product.count + most - 1) / most;

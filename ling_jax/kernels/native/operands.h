@@ -15,6 +15,7 @@ struct ByteGroup {
 constexpr int kInt4Offset = 8, kMxfp4Offset = 12;
 
 Operand OperandFor(Format format, bool is_narrow) {
+  if (format == Format::kW8a8) return Operand::kSteps;
   if (!is_narrow) return Operand::kFloat32;
 #ifdef LING_BFLOAT_DOTS
   if (format == Format::kBfloat16) return Operand::kBfloat16;
@@ -87,6 +88,45 @@ void PrepareBytes(const float* x, ByteGroup& group) {
   group.start[1] = StartOfSum(-kMxfp4Offset * halves[0], -kMxfp4Offset * halves[1]);
 }
 
+// The type in which W8A8's activations are multiplied. Floats hold them already scaled.
+#ifdef LING_INTEGER_DOTS
+using Step = int8_t;
+#elif LING_LANES > 4
+using Step = int16_t;
+#else
+using Step = float;
+#endif
+
+// It follows the steps of a row, if those are integers.
+struct StepsEnd {
+  float scale;
+  int32_t sum;
+};
+
+// Rounds exactly as dense/operands.py does. Shorts are in the order of PrepareShorts.
+void PrepareSteps(const float* x, int64_t inputs, Step* row) {
+  constexpr float kSmallestRange = 1e-30f;
+  const float size = LargestSize(x, inputs);
+  const float largest = size < kSmallestRange ? kSmallestRange : size;
+  const float inverse = 127 / largest;
+  const float scale = largest * (1.0f / 127);
+  int32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < inputs; ++i) {
+    // Nearest alone would be fused with the product, and round it once less.
+    const float step = __builtin_rintf(x[i] * inverse);
+    const int32_t whole = Nearest(step) - Nearest(0);
+    row[i] = sizeof(Step) == 4 ? Step(step * scale) : Step(whole);
+    sum += whole;
+  }
+  for (int64_t i = 0; sizeof(Step) == 2 && i < inputs; i += 4) {
+    const Step second = row[i + 1];
+    row[i + 1] = row[i + 2];
+    row[i + 2] = second;
+  }
+  if (sizeof(Step) < 4) Store(row + inputs, StepsEnd{scale, sum});
+}
+
 // No form takes more room than float32 does.
 void Prepare(Operand operand, const float* x, int64_t inputs, char* row) {
   switch (operand) {
@@ -98,6 +138,7 @@ void Prepare(Operand operand, const float* x, int64_t inputs, char* row) {
       for (int64_t i = 0; i < inputs; ++i) Store<uint16_t>(row + 2 * i, RoundedBits(x[i]) >> 16);
       return;
     case Operand::kInt16: return PrepareShorts(x, inputs, reinterpret_cast<int16_t*>(row));
+    case Operand::kSteps: return PrepareSteps(x, inputs, reinterpret_cast<Step*>(row));
     case Operand::kInt8:
       for (int64_t i = 0; i < inputs / kGroup; ++i) {
         PrepareBytes(x + i * kGroup, reinterpret_cast<ByteGroup*>(row)[i]);

@@ -116,6 +116,22 @@ struct Bfloat16Tiles {
 #endif
 
 #if LING_LANES > 4
+// Adds the products of one word of 8-bit weights with four 16-bit activations.
+template <int M, int V>
+LING_INLINE void AddWordByShorts(Cursor<M, V>& at, int64_t word, Ints (&sums)[M][V]) {
+  LING_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
+    Shorts w[V];
+    LING_UNROLL for (int v = 0; v < V; ++v) {
+      const Shorts pairs = Shorts(at.Read(v, word));
+      w[v] = (is_odd ? pairs : pairs << 8) >> 8;
+    }
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      const Shorts x = Shorts(SplatWord(at.rows[m] + 8 * word + 4 * is_odd));
+      LING_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = AddShorts(sums[m][v], w[v], x);
+    }
+  }
+}
+
 // 8-bit weights by 16-bit activations.
 struct Int8Tiles {
   template <int M, int V>
@@ -127,17 +143,7 @@ struct Int8Tiles {
       Ints sums[M][V] = {};
       _Pragma("GCC unroll 2") for (int64_t word = 8 * group; word < 8 * group + 8; ++word) {
         at.Prefetch();
-        LING_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
-          Shorts w[V];
-          LING_UNROLL for (int v = 0; v < V; ++v) {
-            const Shorts pairs = Shorts(at.Read(v, word));
-            w[v] = (is_odd ? pairs : pairs << 8) >> 8;
-          }
-          LING_UNROLL for (int m = 0; m < M; ++m) {
-            const Shorts x = Shorts(SplatWord(at.rows[m] + 8 * word + 4 * is_odd));
-            LING_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = AddShorts(sums[m][v], w[v], x);
-          }
-        }
+        AddWordByShorts(at, word, sums);
       }
       LING_UNROLL for (int v = 0; v < V; ++v) {
         const Floats scales = LoadScales<Format::kInt8>(*tile.matrix, tile.scales[v], group);
@@ -148,6 +154,51 @@ struct Int8Tiles {
       LING_UNROLL for (int v = 0; v < V; ++v) totals[m][v] *= Load<float>(at.rows[m] + 2 * inputs);
     }
     StoreTile(tile, totals);
+  }
+};
+
+// 8-bit weights by 8-bit activations. A whole row is summed as integers, and scaled once.
+struct W8a8Tiles {
+  // The dot instructions take one factor as unsigned, so the weights are raised by this.
+  static constexpr int kOffset = sizeof(Step) == 1 ? 128 : 0;
+
+  template <int M, int V>
+  static void Run(const Tile& tile) {
+    const int64_t inputs = tile.matrix->inputs;
+    Cursor<M, V> at(tile);
+    auto end = [&](int m) { return Load<StepsEnd>(at.rows[m] + sizeof(Step) * inputs); };
+    Ints sums[M][V];
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      LING_UNROLL for (int v = 0; v < V; ++v) sums[m][v] = Ints{} - kOffset * end(m).sum;
+    }
+    for (int64_t word = 0; word < inputs / 4; ++word) {
+      at.Prefetch();
+      AddWord(at, word, sums);
+    }
+    Floats totals[M][V];
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      LING_UNROLL for (int v = 0; v < V; ++v) {
+        const Floats scales = Load<Floats>(tile.scales[v]);
+        totals[m][v] = ToFloats(sums[m][v]) * scales * end(m).scale;
+      }
+    }
+    StoreTile(tile, totals);
+  }
+
+  template <int M, int V>
+  static LING_INLINE void AddWord(Cursor<M, V>& at, int64_t word, Ints (&sums)[M][V]) {
+#ifdef LING_INTEGER_DOTS
+    Words w[V];
+    LING_UNROLL for (int v = 0; v < V; ++v) w[v] = at.Read(v, word) ^ 0x80808080;
+    LING_UNROLL for (int m = 0; m < M; ++m) {
+      const Words x = SplatWord(at.rows[m] + 4 * word);
+      LING_UNROLL for (int v = 0; v < V; ++v) {
+        sums[m][v] = Materialised(AddBytes(sums[m][v], w[v], x));
+      }
+    }
+#else
+    AddWordByShorts(at, word, sums);  // sums of bytes would saturate
+#endif
   }
 };
 
