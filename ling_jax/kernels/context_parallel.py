@@ -87,7 +87,7 @@ class Context:
         is_own = places.real & (owner == self.rank)
         page = jnp.where(is_own, self.page_table[places.row, number], len(pages))
         stored = entries if entries.dtype == pages.dtype else to_storage(entries)
-        return pages.at[page, within].set(stored, mode="drop")
+        return pages.at[page, within].set(stored, mode="drop", unique_indices=True)
 
     @property
     def query_rows(self) -> Rows:

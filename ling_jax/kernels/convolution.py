@@ -44,9 +44,9 @@ def _convolve_with_xla(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[
     first = jnp.arange(reach)
     carried = jnp.stack([(history[:, t:] * taps[: reach - t]).sum(1) for t in range(reach)], 1)
     target = jnp.where(first < rows.lengths[:, None], rows.starts[:, None] + first, tokens)
-    y = y.at[target].add(carried, mode="drop")
+    y = y.at[target].add(carried, mode="drop", unique_indices=True)
     history = extend_history(history, last_tokens(x, rows, reach), rows.lengths)
-    return jax.nn.silu(y), pool.at[rows.slots].set(history)
+    return jax.nn.silu(y), pool.at[rows.slots].set(history, unique_indices=True)
 
 
 def _convolve_short_rows(x: Array, taps: Array, pool: Array, rows: Rows) -> tuple[Array, Array]:

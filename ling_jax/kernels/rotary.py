@@ -1,7 +1,6 @@
 """The rotation of rotary position embedding (RoPE) on any backend."""
 
 import jax.numpy as jnp
-from einops import rearrange
 from jax import Array
 
 from ling_jax.kernels.backend import Backend
@@ -19,10 +18,13 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool, backend: Backend
 
 def _rotate_with_xla(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     cos, sin = cos[:, None], sin[:, None]
-    channels = "(pair member)" if interleaved else "(member pair)"
-    first, second = rearrange(x, f"t head {channels} -> member t head pair", member=2)
-    rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin])
-    return rearrange(rotated, f"member t head pair -> t head {channels}")
+    if not interleaved:
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    # A vector unit shifts a whole row far sooner than it picks out every other channel.
+    is_first = jnp.arange(x.shape[-1]) % 2 == 0
+    partner = jnp.where(is_first, -jnp.roll(x, -1, axis=-1), jnp.roll(x, 1, axis=-1))
+    return x * cos.repeat(2, axis=-1) + partner * sin.repeat(2, axis=-1)
 
 
 def _rotate_natively(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

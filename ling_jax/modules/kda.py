@@ -219,7 +219,7 @@ class KDA(StatefulModule[KdaCache[Array]]):
         scratch_rows = replace(rows, slots=jnp.arange(rows.count, dtype=jnp.int32))
         o, _ = self._recur(projections, scratch_rows, scratch)
         replay = tuple(
-            pool.at[rows.slots].set(rearrange(x, "(row t) c -> row t c", row=rows.count))
+            pool.at[rows.slots].set(x.reshape(rows.count, -1, x.shape[1]), unique_indices=True)
             for pool, x in zip(cache.replay, projections, strict=True)
         )
         return o, replace(cache, replay=replay)

@@ -42,6 +42,7 @@ from ascend_xla_backend.graph.ir.terms import (
 )
 
 MAX_PANEL = 512  # the most of a matmul's other axes that one step takes to avoid repeating work
+MAX_SHARED = 2**18  # elements of a factor that every core may read for a few rows of its own
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle
 MAX_ROWS = 16  # that one block loads by their addresses, since each has code of its own
 MANY_ROWS = 512  # of all the blocks together
@@ -122,6 +123,9 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
         lost = {axis for axis in parallel if axis not in term.axes or axis in term.bound}
         is_wide = bool(dots) and _volume(lost) > MAX_PANEL
         is_serial = _volume(parallel - lost) < MIN_SHARES and not _is_small(nest)
+        # Too few rows to deal out would have every core read the whole of the other factor.
+        is_flat = term in factors and _volume(parallel - lost) < MIN_SHARES * MIN_SHARES
+        is_serial |= is_flat and any(_volume(x.axes) > MAX_SHARED for y in dots for x in y.operands)
         if lost and (is_wide or is_serial) and not term.node.scan:
             inner = [
                 x

@@ -20,7 +20,7 @@ from ling_jax.kernels.dense.operands import Operand, as_operand, shares_operand
 from ling_jax.kernels.dense.pallas import Blocking
 from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts.reference import swiglu
-from ling_jax.kernels.experts.routing import Routing, route, route_all_tokens
+from ling_jax.kernels.experts.routing import Routing, route, route_all_tokens, route_by_counting
 from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.weight import Weight
 
@@ -41,13 +41,7 @@ def mix_experts(
 ) -> Array:
     """Computes what `xla.mix_experts` does."""
     gate, up, down = matrices
-    experts = gate.shape[0]
-    is_one_tile = len(x) <= MAX_UNSORTED_TOKENS
-    if is_one_tile:
-        routing = route_all_tokens(chosen, experts)
-    else:
-        usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
-        routing = route(chosen, experts, min(schedule.rows, usual))
+    routing = _route(chosen, gate.shape[0], schedule, backend)
     grouped = partial(_grouped_matmul, routing, schedule, backend, interpret)
 
     def for_experts(tiles: Array, stack: Weight) -> Operand:
@@ -55,15 +49,23 @@ def mix_experts(
 
     def dispatched(stack: Weight) -> Operand:
         if stack.inputs.scale is not None:  # each expert has a static scale of its own
-            return for_experts(x[routing.tile_tokens], stack)
-        rows = None if is_one_tile else routing.tile_tokens
-        tiles: Operand = jax.tree.map(lambda a: a[rows], as_operand(x, stack, dtype))
+            shape = len(routing.tile_expert), routing.size, x.shape[1]
+            return for_experts(jnp.broadcast_to(routing.dispatch(x), shape), stack)
+        tiles: Operand = jax.tree.map(routing.dispatch, as_operand(x, stack, dtype))
         return tiles
 
     inputs = [dispatched(gate)] if shares_operand(gate, up) else [dispatched(gate), dispatched(up)]
     hidden = grouped(inputs, [gate, up], limit, dtype)
     outputs = grouped([for_experts(hidden, down)], [down], None, jnp.float32)
     return routing.combine(outputs, weights)
+
+
+def _route(chosen: Array, experts: int, schedule: MatmulSchedule, backend: Backend) -> Routing:
+    if len(chosen) <= MAX_UNSORTED_TOKENS:
+        return route_all_tokens(chosen, experts)
+    usual = pl.cdiv(2 * chosen.size, experts * SMALLEST_TILE) * SMALLEST_TILE
+    way = route_by_counting if backend == "ascend" else route
+    return way(chosen, experts, min(schedule.rows, usual))
 
 
 def _down(
@@ -112,7 +114,8 @@ def _grouped_matmul(
 
     The two may share one operand. An operand of one tile serves for every tile.
     """
-    tiles, rows = routing.tile_tokens.shape
+    tiles = len(routing.tile_expert)
+    rows = routing.size
     outputs = stacks[0].shape[1]
     blocking = Blocking.of(rows, stacks, replace(schedule, rows=rows), backend)
     columns = blocking.columns
