@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ascend_xla_backend.graph.ir.terms import DotTerm, LoadTerm, Term
 from ascend_xla_backend.graph.tiling.tilings import PerTiling, Tilings, product
 from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
     MAX_SIDE,
+    FactorLayout,
     GemmShape,
     GemmTiling,
     ProductShape,
@@ -137,8 +139,7 @@ class CubeEstimator:
                 self._layout(x, int(own), int(depth))
                 for x, own in zip(self._factors, (rows, columns), strict=True)
             ]
-            runs_deep, strides = zip(*layouts, strict=True)
-            only = ProductShape(int(depth), _TYPES[self._width], runs_deep, strides)
+            only = ProductShape(int(depth), _TYPES[self._width], tuple(layouts))
             shape = GemmShape((int(rows), int(columns)), _TYPES[self._result_width], (only,))
             tiling = GemmTiling.of(shape, chip, chip.capacity("L1"))
             traffic = np.ravel(tiling.traffic)
@@ -146,14 +147,18 @@ class CubeEstimator:
         computing, filling_share, down, across, *totals = np.transpose(found)
         return _Gemm(computing, filling_share, totals[::2], totals[1::2], [across, down])
 
-    def _layout(self, factor: Term, own: int, depth: int) -> tuple[bool, int]:
-        """Returns whether a factor's rows lie along the depth, and their stride."""
-        if isinstance(factor, LoadTerm) and (axes := axes_of(factor.access.index)):
-            return axes[-1] in self.term.bound, factor.access.shape[-1]
-        runs_deep = (
-            not factor.axes or self.tilings.loops.ordered(factor.axes)[-1] in self.term.bound
+    def _layout(self, factor: Term, own: int, depth: int) -> FactorLayout:
+        """Returns how a block of a factor lies in its array, or else in the workspace."""
+        is_stored = isinstance(factor, LoadTerm)
+        axes = (
+            axes_of(factor.access.index)
+            if isinstance(factor, LoadTerm)
+            else self.tilings.loops.ordered(factor.axes)
         )
-        return runs_deep, depth if runs_deep else own
+        runs_deep = not axes or axes[-1] in self.term.bound
+        length = depth if runs_deep else own
+        stride = axes[-1].size if is_stored and axes else length
+        return FactorLayout(runs_deep, stride, gcd(stride, length))
 
     def _distinct_blocks(self, factor: Term, steps: PerTiling) -> PerTiling:
         """Returns how many blocks of a factor so many consecutive steps read."""

@@ -159,8 +159,8 @@ class _CubeEmitter:
         tiling = self._tiling(gemm)
         height, width = tiling.tile
         passing = self._rings["L1"]
-        passing.end = self._l1_bytes - tiling.kept_bytes
-        kept = _Ring("L1", passing.end, self._l1_bytes)
+        passing.end = tiling.passing_bytes
+        kept = _Ring("L1", self._l1_bytes - tiling.kept_bytes, self._l1_bytes)
         rings = [kept if side == tiling.kept else passing for side in (LEFT, RIGHT)]
         in_turn = 2 if tiling.is_double_buffered else 1
 

@@ -9,6 +9,7 @@ from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.kernel.ir.gemm import Gemm
 from ascend_xla_backend.kernel.ir.operations import Shape
 from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
+from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES, fractal_side
 
 MAX_SIDE = 128  # of a square tile, two of which fit L0C. One alone may be twice as long
@@ -25,39 +26,58 @@ def resident_bytes(chip: Chip) -> int:
     return chip.capacity("L1") // 4 // unit * unit
 
 
-def line_bytes(row_bytes: int, stride_bytes: int) -> float:
-    """Returns the bytes of the lines that a row touches, on average over a matrix cut into such."""
-    return row_bytes + LINE_BYTES - gcd(row_bytes, stride_bytes, LINE_BYTES)
+class FactorLayout(NamedTuple):
+    """How a factor lies in memory. Every row starts at a multiple of `alignment` elements."""
+
+    runs_deep: bool  # whether its rows lie along the depth
+    stride: int
+    alignment: int
+
+    @classmethod
+    def of(cls, window: Window, runs_deep: bool) -> "FactorLayout":
+        offset = window.offset
+        parts = (
+            [offset] if isinstance(offset, int) else [offset.constant, *dict(offset.terms).values()]
+        )
+        return cls(runs_deep, window.stride, gcd(window.stride, *parts))
+
+    def line_bytes(self, length: int, size: int) -> int:
+        """Returns the mean bytes of the lines that one row touches, if it is cut to `length`."""
+        if length == self.stride:
+            return length * size
+        return length * size + LINE_BYTES - gcd(length * size, self.alignment * size, LINE_BYTES)
 
 
 class ProductShape(NamedTuple):
-    """One product of a gemm. For each factor, `runs_deep` says if its rows lie along the depth."""
+    """One product of a gemm."""
 
     depth: int
     dtype: str
-    runs_deep: tuple[bool, bool]
-    strides: tuple[int, int]
+    layouts: tuple[FactorLayout, ...]  # of the left factor and the right
 
 
 class GemmShape(NamedTuple):
-    """All that a gemm's tiling depends on."""
+    """All that a gemm's tiling depends on.
+
+    A result that is forwarded through L1 is one tile. No gemm that makes or uses one has a loop.
+    """
 
     result: Shape
     dtype: str
     products: tuple[ProductShape, ...]
+    is_forwarded: bool = False
+    may_loop: bool = True
 
     @classmethod
     def of(cls, gemm: Gemm) -> "GemmShape":
-        products = (
-            ProductShape(
-                x.depth,
-                x.dtype,
-                (not x.left.is_transposed, x.right.is_transposed),
-                (x.left.window.stride, x.right.window.stride),
-            )
-            for x in gemm.products
-        )
-        return cls(gemm.result.shape, gemm.result.dtype, tuple(products))
+        products = []
+        for product in gemm.products:
+            left = FactorLayout.of(product.left.window, not product.left.is_transposed)
+            right = FactorLayout.of(product.right.window, product.right.is_transposed)
+            products.append(ProductShape(product.depth, product.dtype, (left, right)))
+        windows = [gemm.result, *(x.window for product in gemm.products for x in product)]
+        in_l1 = [window.tensor.role == "resident" for window in windows]
+        return cls(gemm.result.shape, gemm.result.dtype, tuple(products), in_l1[0], not any(in_l1))
 
 
 class FactorTraffic(NamedTuple):
@@ -92,7 +112,7 @@ class GemmTiling:
         while 2 * side * side * size_of("f32") > chip.capacity("L0C"):
             side //= 2
         unit = fractal_side(gemm.products[0].dtype)
-        heights, widths = (_cuts(length, side, unit) for length in gemm.result)
+        heights, widths = ([x] if gemm.is_forwarded else _cuts(x, side, unit) for x in gemm.result)
         tilings = (
             GemmTiling(gemm, chip, l1_bytes, (height, width), kept)
             for height in heights
@@ -116,12 +136,12 @@ class GemmTiling:
     def is_looped(self) -> bool:
         """Whether it loops over its tiles. Otherwise it is fully unrolled."""
         down, across = self.counts
-        return self.steps * down * across > MAX_UNROLLED
+        return self.gemm.may_loop and self.steps * down * across > MAX_UNROLLED
 
     @property
     def is_deep(self) -> bool:
         """Whether each tile loops over its depth too, and so drains the cube's pipes."""
-        return self.steps > MAX_UNROLLED
+        return self.gemm.may_loop and self.steps > MAX_UNROLLED
 
     @property
     def is_double_buffered(self) -> bool:
@@ -139,6 +159,23 @@ class GemmTiling:
             round_up(x.depth, BLOCK_BYTES) * self._bytes_per_depth(x.dtype)[self.kept]
             for x in self.gemm.products
         )
+
+    @property
+    def passing_bytes(self) -> int:
+        """The part of L1 through which the other panels pass.
+
+        A long stream of them gets only two of each: more in flight would run out of flags.
+        """
+        free = self.l1_bytes - self.kept_bytes
+        if self.kept is not None or self._panels <= 2:
+            return free
+        dtypes = {x.dtype for x in self.gemm.products}
+        return min(free, 2 * max(self.panel(x) * sum(self._bytes_per_depth(x)) for x in dtypes))
+
+    @property
+    def _panels(self) -> int:
+        """The loads of each factor for one tile."""
+        return sum(ceil_div(x.depth, self.panel(x.dtype)) for x in self.gemm.products)
 
     def step(self, dtype: str) -> int:
         """The depth of one matmul instruction, such that L0A and L0B each hold two operands."""
@@ -159,13 +196,8 @@ class GemmTiling:
         step = self.step(dtype)
         deepest = self._deepest_panel(dtype)
         line = LINE_BYTES // size_of(dtype)
-        strides = (
-            s
-            for x in self.gemm.products
-            for s, deep in zip(x.strides, x.runs_deep, strict=True)
-            if deep
-        )
-        unit = line if line <= deepest and any(x % line == 0 for x in strides) else step
+        layouts = (x for product in self.gemm.products for x in product.layouts if x.runs_deep)
+        unit = line if line <= deepest and any(x.alignment % line == 0 for x in layouts) else step
         return max(step, deepest // unit * unit)
 
     # Estimates, in cycles
@@ -205,11 +237,10 @@ class GemmTiling:
     def filling_share(self) -> float:
         """The share of its loads that nothing overlaps, since the pipes drain at a loop's ends."""
         down, across = self.counts
-        panels = sum(ceil_div(x.depth, self.panel(x.dtype)) for x in self.gemm.products)
         if self.is_deep:
-            return 1 / panels
+            return 1 / self._panels
         has_inner_loop = self.is_looped and across >= 2 * (1 + self.is_double_buffered)
-        return 1 / (panels * across * (1 if has_inner_loop else down))
+        return 1 / (self._panels * across * (1 if has_inner_loop else down))
 
     @property
     def computing(self) -> float:
@@ -221,9 +252,12 @@ class GemmTiling:
 
     @property
     def _rank(self) -> float:
-        """Its time if L2 is shared as usual. Of two that are near, the one that loads less wins."""
+        """Its time if L2 is shared as usual. The less busy of two pipes counts a little too."""
         loading = sum(x.lines for x in self.traffic) / self.chip.estimates.tiling_cube_load_rate
-        return max(self.computing + loading * self.filling_share, loading) + loading / 8
+        return (
+            max(self.computing + loading * self.filling_share, loading)
+            + (loading + self.computing) / 8
+        )
 
     def _traffic(self, side: int) -> FactorTraffic:
         length = self.gemm.result[side]
@@ -232,12 +266,11 @@ class GemmTiling:
         for product in self.gemm.products:
             size = size_of(product.dtype)
             panel = min(self.panel(product.dtype), product.depth)
-            row_bytes = (panel if product.runs_deep[side] else self.tile[side]) * size
+            layout = product.layouts[side]
+            row = panel if layout.runs_deep else self.tile[side]
             total = times * length * product.depth * size
-            is_dense = row_bytes == product.strides[side] * size
-            touched = row_bytes if is_dense else line_bytes(row_bytes, product.strides[side] * size)
             loaded += total
-            lines += total * touched / row_bytes
+            lines += total * layout.line_bytes(row, size) / (row * size)
         return FactorTraffic(loaded, lines)
 
     # Sizes
