@@ -16,6 +16,14 @@ from jax import Array, lax
 from ling_jax.kernels import sequence_parallel
 from ling_jax.kernels.convolution import convolve
 from ling_jax.kernels.delta_rule.api import check_gate, kda_rows
+from ling_jax.kernels.delta_rule.ascend_decode import (
+    L2_EPSILON,
+    LayerParameters,
+    Pools,
+    TokenInputs,
+    decode_layer,
+    has_fused_decode,
+)
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.base import Module, StatefulModule
 from ling_jax.modules.basic import Linear, RMSNorm, project_together
@@ -61,7 +69,7 @@ class KdaCache(Generic[Leaf]):
 
 def l2_normalise(x: Array) -> Array:
     """Scales the last axis to length 1. The epsilon is added to the sum of squares."""
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
 
 
 def log_decay(a: Array, a_log: Array, lower_bound: float | None) -> Array:
@@ -81,6 +89,11 @@ class ShortConvolution(Module):
         axes = (axis, channels), (None, 1), (None, width)
         self.weight = float32_parameter(*axes, initialiser=fan_in_uniform(width), rngs=rngs)
 
+    @property
+    def taps(self) -> Array:
+        """The weights as [width, channels]. The last tap meets the current token."""
+        return rearrange(self.weight[...], "channel 1 tap -> tap channel")
+
     def __call__(self, x: Array) -> Array:
         """Convolves x [batch, time, channels] along time."""
         batch, time, channels = x.shape
@@ -91,9 +104,10 @@ class ShortConvolution(Module):
 
     def forward(self, x: Array, rows: Rows, history: Array) -> tuple[Array, Array]:
         """Convolves x [tokens, channels], and updates `history` [slots, width - 1, channels]."""
-        taps = rearrange(self.weight[...], "channel 1 tap -> tap channel")
         kernel = partial(convolve, backend=self.backend)
-        return sequence_parallel.convolve(self.partitioning.ranks, kernel, x, taps, history, rows)
+        return sequence_parallel.convolve(
+            self.partitioning.ranks, kernel, x, self.taps, history, rows
+        )
 
 
 class KDA(StatefulModule[KdaCache[Array]]):
@@ -164,6 +178,9 @@ class KDA(StatefulModule[KdaCache[Array]]):
         else:
             q, k, v, forget, gate = project_together(x, *qkv, self.f_proj, self.g_proj)
         projections = Projections(q, k, v, forget, self.b_proj(x))
+        if has_fused_decode(self.backend, step.rows) and not step.is_speculative:
+            y, cache = self._decode_at_once(projections, gate, step.rows, cache)
+            return self.o_proj(y), cache
         recur = self._recur_speculatively if step.is_speculative else self._recur
         o, cache = recur(projections, step.rows, cache)
         y = self.o_norm(o) * jax.nn.sigmoid(self._by_head(gate))
@@ -189,6 +206,23 @@ class KDA(StatefulModule[KdaCache[Array]]):
 
     def check(self) -> None:
         check_gate(self.lower_bound, self.backend)
+
+    def _decode_at_once(
+        self, projections: Projections, gate: Array, rows: Rows, cache: KdaCache[Array]
+    ) -> tuple[Array, KdaCache[Array]]:
+        """Does all that lies between the projections in one kernel."""
+        q, k, v, forget, beta = projections
+        taps = self.q_conv1d.taps, self.k_conv1d.taps, self.v_conv1d.taps
+        y, pools = decode_layer(
+            TokenInputs((q, k, v), forget, gate, beta),
+            LayerParameters(taps, self.dt_bias[...], self.A_log[...], self.o_norm.weight[...]),
+            Pools(cache.states, cache.histories),
+            rows,
+            lower_bound=self.lower_bound,
+            epsilon=self.o_norm.epsilon,
+            dtype=self.dtype,
+        )
+        return y, replace(cache, states=pools.states, histories=pools.histories)
 
     def _recur(
         self, projections: Projections, rows: Rows, cache: KdaCache[Array]

@@ -6,6 +6,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from flax import nnx
 from jax import Array, lax
@@ -87,8 +88,9 @@ class Router(Module):
         groups = rearrange(merits, "t (group e) -> t group e", group=self.routing.groups)
         best_two, _ = lax.top_k(groups, 2)
         _, best_groups = lax.top_k(best_two.sum(-1), self.routing.top_groups)
-        is_kept = (best_groups[..., None] == jnp.arange(self.routing.groups)).any(axis=1)
-        return jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(merits.shape)
+        own_group = np.arange(merits.shape[1], dtype=np.int32) // groups.shape[2]
+        is_kept = (best_groups[..., None] == own_group).any(axis=1)
+        return jnp.where(is_kept, merits, -jnp.inf)
 
 
 class Experts(Module):

@@ -76,7 +76,7 @@ class View(Plain):
 
 @dataclass(eq=False, slots=True)
 class Reinterpret(Op):
-    """A view that splits or joins elements. It cannot be fused, so its operand is stored."""
+    """A view whose operand must be stored: a barrier to fusion, or a bitcast to another width."""
 
 
 @dataclass(eq=False, slots=True)

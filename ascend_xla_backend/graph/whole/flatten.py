@@ -54,8 +54,7 @@ from ascend_xla_backend.runtime.arrays import Placement
 
 # They only annotate a value, for JAX's transformations or for XLA.
 _IDENTITIES = frozenset(
-    "copy device_put name optimization_barrier pcast pvary reshard sharding_constraint "
-    "stop_gradient".split()
+    "copy device_put name pcast pvary reshard sharding_constraint stop_gradient".split()
 )
 _NEVER_TILED = frozenset(["pallas_call", "shard_map", *spmd.PRIMITIVES])
 
@@ -198,6 +197,9 @@ class Flattener:
             return self.inline(callee, operands, origin, locate)
         if name in _IDENTITIES:
             return operands
+        if name == "optimization_barrier":
+            views = (Reinterpret((x,), (new_value(x),), origin, name) for x in operands)
+            return [self.add(view)[0] for view in views]
         if name in ("mpmd_map", "core_map"):
             refuse_mesh_kernel(params)
         if name == "shard_map":

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from ling_jax.kernels.experts import ascend_rows
 from ling_jax.kernels.rows import enumerate_tiles
@@ -63,13 +64,17 @@ def route_all_tokens(chosen: Array, experts: int) -> Routing:
     For a few tokens the spare rows cost nothing, since reading the weights takes the time.
     """
     tokens = len(chosen)
-    matches = chosen.reshape(-1) == jnp.arange(experts)[:, None]
+    pairs = lax.optimization_barrier(chosen.reshape(-1))  # fused, each token's k would be a row
+    matches = pairs == jnp.arange(experts)[:, None]
     is_used = matches.any(1).astype(jnp.int32)
     count, tile_expert, _ = enumerate_tiles(is_used, min(experts, chosen.size))
     tiles_so_far = jnp.cumsum(is_used, dtype=jnp.int32)
-    own_tile = jnp.where(matches, tiles_so_far[:, None], 0).sum(0).reshape(chosen.shape) - 1
-    places = jnp.where(own_tile >= 0, own_tile * tokens + jnp.arange(tokens)[:, None], -1)
-    return Routing(count, tile_expert, tokens, places)
+    own_tile = jnp.where(matches, tiles_so_far[:, None], 0).sum(0) - 1
+    own_token = np.arange(chosen.size, dtype=np.int32) // chosen.shape[1]
+    places = jnp.where(own_tile >= 0, own_tile * tokens + own_token, -1)
+    return Routing(
+        count, tile_expert, tokens, lax.optimization_barrier(places).reshape(chosen.shape)
+    )
 
 
 def route_by_counting(chosen: Array, experts: int, size: int) -> CountedRouting:
@@ -77,15 +82,15 @@ def route_by_counting(chosen: Array, experts: int, size: int) -> CountedRouting:
     tokens = len(chosen)
     padded = jnp.pad(chosen, ((0, -tokens % COUNTED_TOKENS), (0, 0)), constant_values=experts)
     takes = reduce(jnp.logical_or, (ids[:, None] == jnp.arange(experts) for ids in padded.T))
-    blocks = takes.reshape(-1, COUNTED_TOKENS, experts).astype(jnp.bfloat16)
-    up_to = jnp.tri(COUNTED_TOKENS, dtype=jnp.bfloat16)
-    within = jnp.einsum("ts,bse->bte", up_to, blocks, preferred_element_type=jnp.float32)
+    blocks = takes.reshape(-1, COUNTED_TOKENS, experts).astype(jnp.int8)
+    up_to = jnp.tri(COUNTED_TOKENS, dtype=jnp.int8)
+    within = jnp.einsum("ts,bse->bte", up_to, blocks, preferred_element_type=jnp.int32)
     through = jnp.cumsum(within[:, -1].T, axis=1).T  # [block, expert], up to the block's end
 
-    tiles = -(-through[-1].astype(jnp.int32) // size)
+    tiles = -(-through[-1] // size)
     count, tile_expert, _ = enumerate_tiles(tiles, _most_tiles(chosen.size, experts, size))
-    starts = (jnp.cumsum(tiles) - tiles) * size + (through - within[:, -1]).astype(jnp.int32)
-    rows = (within.astype(jnp.int32) + starts[:, None] - 1).reshape(-1, experts)[:tokens]
+    starts = (jnp.cumsum(tiles) - tiles) * size + through - within[:, -1]
+    rows = (within + starts[:, None] - 1).reshape(-1, experts)[:tokens]
     places = jnp.take_along_axis(rows, chosen, axis=1, mode="fill", fill_value=-1)
     return CountedRouting(count, tile_expert, size, places)
 
