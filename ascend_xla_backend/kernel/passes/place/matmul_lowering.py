@@ -27,6 +27,7 @@ from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
     GemmShape,
     GemmTiling,
     resident_bytes,
+    ring_bytes,
 )
 from ascend_xla_backend.program.control import BasicBlock, Body, For, If, map_basic_blocks, walk
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
@@ -107,7 +108,7 @@ class _CubeEmitter:
         self._l1_bytes = l1_bytes  # below any forwarded results
         self.builder = builder
         self._rings = {buffer: _Ring(buffer, 0, chip.capacity(buffer)) for buffer in _CUBE_BUFFERS}
-        self._rings["L1"].end = l1_bytes
+        self._rings["L1"].end = ring_bytes(chip)
         self._in_l1: dict[Window, Tile] = {}
 
     def emit_block(self, block: BasicBlock[MachineOp]) -> None:
@@ -133,7 +134,7 @@ class _CubeEmitter:
 
     def _prefetch(self, calls: Iterable[CubeCall]) -> None:
         """Loads the read-only factors that fit one panel, before the vector cores signal."""
-        budget = self._l1_bytes // 2
+        budget = ring_bytes(self.chip) // 2
         for call in calls:
             self.builder.source = call.source
             for window in self._whole_factors(call.gemm):
@@ -172,7 +173,7 @@ class _CubeEmitter:
 
         unroll = in_turn if width == gemm.result.columns else 1
         self._for_each_piece(tiling.is_looped, gemm.result.rows, height, strip, unroll)
-        passing.end = self._l1_bytes
+        passing.end = ring_bytes(self.chip)
         self._in_l1 = {x: tile for x, tile in self._in_l1.items() if not x.may_overlap(gemm.result)}
 
     def _for_each_piece(

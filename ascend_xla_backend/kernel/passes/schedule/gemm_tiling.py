@@ -26,6 +26,11 @@ def resident_bytes(chip: Chip) -> int:
     return chip.capacity("L1") // 4 // unit * unit
 
 
+def ring_bytes(chip: Chip) -> int:
+    """The rest of L1, through which panels pass. A gemm that gains by it may borrow the top too."""
+    return chip.capacity("L1") - resident_bytes(chip)
+
+
 class FactorLayout(NamedTuple):
     """How a factor lies in memory. Every row starts at a multiple of `alignment` elements."""
 
@@ -167,10 +172,16 @@ class GemmTiling:
         A long stream of them gets only two of each: more in flight would run out of flags.
         """
         free = self.l1_bytes - self.kept_bytes
-        if self.kept is not None or self._panels <= 2:
+        if self.kept is not None:
             return free
-        dtypes = {x.dtype for x in self.gemm.products}
-        return min(free, 2 * max(self.panel(x) * sum(self._bytes_per_depth(x)) for x in dtypes))
+        products = self.gemm.products
+        pairs = (
+            min(self.panel(x.dtype), round_up(x.depth, BLOCK_BYTES))
+            * sum(self._bytes_per_depth(x.dtype))
+            for x in products
+        )
+        is_stream = self._panels > max(2, len(products))
+        return min(free, max(2 * max(pairs), 0 if is_stream else ring_bytes(self.chip)))
 
     @property
     def _panels(self) -> int:
@@ -197,8 +208,11 @@ class GemmTiling:
         deepest = self._deepest_panel(dtype)
         line = LINE_BYTES // size_of(dtype)
         layouts = (x for product in self.gemm.products for x in product.layouts if x.runs_deep)
-        unit = line if line <= deepest and any(x.alignment % line == 0 for x in layouts) else step
-        return max(step, deepest // unit * unit)
+        if line > deepest or not any(x.alignment % line == 0 for x in layouts):
+            return max(step, deepest // step * step)
+        # Nothing overlaps the first panel's load, so they are no larger than the ring allows.
+        usual = ring_bytes(self.chip) // 2 // sum(self._bytes_per_depth(dtype))
+        return max(step, line, min(deepest, usual) // line * line)
 
     # Estimates, in cycles
 
@@ -253,7 +267,11 @@ class GemmTiling:
     @property
     def _rank(self) -> float:
         """Its time if L2 is shared as usual. The less busy of two pipes counts a little too."""
-        loading = sum(x.lines for x in self.traffic) / self.chip.estimates.tiling_cube_load_rate
+        # A core pays for the bytes that it loads, and L2 for the lines.
+        loading = max(
+            sum(x.loaded for x in self.traffic) / self.chip.estimates.tiling_cube_load_rate,
+            sum(x.lines for x in self.traffic) / self.chip.speeds.l2_group_rate,
+        )
         return (
             max(self.computing + loading * self.filling_share, loading)
             + (loading + self.computing) / 8

@@ -17,6 +17,7 @@ from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
     GemmShape,
     GemmTiling,
     resident_bytes,
+    ring_bytes,
 )
 from ascend_xla_backend.program.control import BasicBlock, Body
 from ascend_xla_backend.program.dtypes import round_up, size_of
@@ -53,8 +54,7 @@ def forward_through_l1(kernel: TileKernel, chip: Chip) -> TileKernel:
 def _forward(block: BasicBlock[Op], uses: Mapping[Tensor, list[_Use]], chip: Chip) -> Body[Op]:
     times = {op: time for time, op in enumerate(operations(block, Kind.GEMM))}
     shapes = {op: GemmShape.of(Gemm.of(op.windows, op.transposed)) for op in times}
-    panel_bytes = chip.capacity("L1") - resident_bytes(chip)
-    tilings = {op: GemmTiling.of(shape, chip, panel_bytes) for op, shape in shapes.items()}
+    tilings = {op: GemmTiling.of(shape, chip, ring_bytes(chip)) for op, shape in shapes.items()}
     capacity = resident_bytes(chip) // 2  # for each vector core's results
     cursor = 0
     live: list[_Residency] = []
