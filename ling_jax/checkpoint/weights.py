@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ling_jax.checkpoint.arena import Arena, aligned_empty
+from ling_jax.checkpoint.formats import Block
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
@@ -18,6 +19,7 @@ from ling_jax.checkpoint.w8a8 import W8A8Tensor
 from ling_jax.errors import LingError
 from ling_jax.kernels.dense.api import wants_panels
 from ling_jax.kernels.weight import (
+    Format,
     InputQuantisation,
     Weight,
     interleave,
@@ -74,7 +76,9 @@ def describe_weights(
         local_shape = placement.shard_shape(shape)
         packed = tensors and common_packing(parameter, tensors)
         if packed and local_shape[-1] % values_in_element(packed.format) == 0:
-            weight = _describe_packed(weight, packed, local_shape, shaped)
+            weight = describe_packed(weight, packed.format, packed.block, packed.scale_dtype)
+        if isinstance(packed, W8A8Tensor):
+            weight = replace(weight, inputs=_describe_inputs(weight, packed))
         if wants_panels(weight, local_shape, model.backend):
             data = shaped(weight.data.shape, storage_dtype(weight.data.dtype))
             weight = replace(weight, data=data, in_panels=True)
@@ -89,34 +93,36 @@ def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | Non
     return packed[0] if is_alike and len(packed) == len(stored) else None
 
 
-def _describe_packed(
-    weight: Weight,
-    packed: PackedTensor,
-    local_shape: tuple[int, ...],
-    shaped: Callable[..., jax.ShapeDtypeStruct],
-) -> Weight:
-    """Returns the shapes of a quantised weight's data and scales.
+def describe_packed(weight: Weight, format: Format, block: Block, scale_dtype: np.dtype) -> Weight:
+    """Returns the shapes of a described weight's data and scales, once it is quantised.
 
     Where the ranks' slices cut through blocks, each piece gets a copy of its block's scale.
     """
+    placement = weight.data.sharding
+    shaped = partial(jax.ShapeDtypeStruct, sharding=placement)
     *stack, outputs, inputs = weight.shape
+    local_shape = placement.shard_shape(weight.shape)
     rows, columns = (
         side if own == size else math.gcd(side, own)
-        for side, own, size in zip(packed.block, local_shape[-2:], (outputs, inputs), strict=True)
+        for side, own, size in zip(block, local_shape[-2:], (outputs, inputs), strict=True)
     )
-    data = shaped((*stack, outputs, inputs // values_in_element(packed.format)), np.uint8)
+    data = shaped((*stack, outputs, inputs // values_in_element(format)), np.uint8)
     grid = *stack, -(-outputs // rows), -(-inputs // columns)
-    scales = shaped(grid, storage_dtype(packed.scale_dtype))
-    described = Weight(data, scales, packed.format, weight.axes, (rows, columns))
-    if not isinstance(packed, W8A8Tensor):
-        return described
-    slices = *stack, outputs // local_shape[-2], grid[-1]
-    quantisation = InputQuantisation(
+    scales = shaped(grid, storage_dtype(scale_dtype))
+    return Weight(data, scales, format, weight.axes, (rows, columns))
+
+
+def _describe_inputs(weight: Weight, packed: W8A8Tensor) -> InputQuantisation:
+    """Returns the shapes of the arrays with which a W8A8 weight quantises its inputs."""
+    placement = weight.scales.sharding
+    shaped = partial(jax.ShapeDtypeStruct, sharding=placement)
+    *stack, outputs, blocks = grid = weight.scales.shape
+    slices = *stack, outputs // placement.shard_shape(grid)[-2], blocks
+    return InputQuantisation(
         None if packed.input_scale is None else shaped(slices, np.float32),
         None if packed.input_zero_point is None else shaped(slices, np.int32),
         None if packed.scheme.is_symmetric else shaped(grid, np.int32),
     )
-    return replace(described, inputs=quantisation)
 
 
 def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter], None]) -> None:

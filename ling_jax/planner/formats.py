@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from ling_jax.checkpoint.formats import FP8, INT4, MXFP4, W8A8, Quantisation
 from ling_jax.checkpoint.memory import rank_bytes
-from ling_jax.checkpoint.names import Parameter
+from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.quantise import format_for
+from ling_jax.checkpoint.stored import DTYPES
+from ling_jax.checkpoint.weights import describe_packed
 from ling_jax.models.causal_lm import CausalLM
 from sharding.layout import Extent
 
@@ -30,6 +32,16 @@ FORMATS = {
         WeightFormat("w8a8", W8A8, W8A8),
     )
 }
+
+
+def pack_weights(model: CausalLM, weight_format: WeightFormat) -> None:
+    """Describes an abstract model's matrices as a loader would hold them in this format."""
+    for parameter in parameters(model):
+        packing = _packing(parameter, model, weight_format)
+        if packing and parameter.usage and parameter.usage.multiplied:
+            block = (1, parameter.shape[-1]) if packing is W8A8 else packing.block
+            scale_dtype = DTYPES[packing.scale_dtypes[0]]
+            parameter.fill(describe_packed(parameter.value, packing.format, block, scale_dtype))
 
 
 def packed_bytes(parameter: Parameter, model: CausalLM, weight_format: WeightFormat) -> int:

@@ -12,8 +12,15 @@ from safetensors.numpy import load_file, save_file
 
 from ling_jax import LLM, LingError, load_model, save_model
 from ling_jax.checkpoint.convert import convert_checkpoint
+from ling_jax.checkpoint.memory import rank_bytes
+from ling_jax.checkpoint.names import parameters
 from ling_jax.checkpoint.synthetic import write_random_checkpoint
+from ling_jax.checkpoint.weights import describe_weights
+from ling_jax.models.abstract import abstract_model
+from ling_jax.models.registry import read_config
+from ling_jax.planner.formats import FORMATS, pack_weights, packed_bytes
 from sharding import Layout
+from sharding.devices import make_mesh
 from tests.checkpoint.test_quantised import weights
 from tests.support import DATA, edit_json, read_json, relative_error, small_checkpoint
 from tests.w8a8 import Qwen3Moe
@@ -66,7 +73,7 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize(
     ("backend", "layout", "ways", "expert_ways"),
     [
-        ("cpu", None, 1, 1),
+        pytest.param("cpu", None, 1, 1, marks=slow),
         ("xla", "tp=2", 2, 2),
         pytest.param("ascend", None, 1, 1, marks=slow),
         pytest.param("ascend", "tp=2,ep=2", 2, 1, marks=slow),
@@ -108,7 +115,7 @@ def test_a_quantisers_own_folder_gives_its_logits(folder, backend, layout, caplo
 
 
 @slow
-@pytest.mark.parametrize(("backend", "layout"), [("cpu", "a3"), ("ascend", None)])
+@pytest.mark.parametrize(("backend", "layout"), [("cpu", "a3"), ("ascend", "a2")])
 def test_a_ling_stays_close_to_its_float_self(backend, layout, tmp_path):
     sizes = {"hidden_size": 160, "moe_intermediate_size": 192, "num_attention_heads": 8}
     folder = small_checkpoint(tmp_path / "ling", **sizes, num_key_value_heads=8)
@@ -127,7 +134,23 @@ def test_convert_writes_compressed_tensors_with_the_values_of_quantising_at_load
         jax.tree.map(np.testing.assert_array_equal, *held)
 
 
-@pytest.mark.parametrize("source", [MODELSLIM, pytest.param(COMPRESSED, marks=slow)])
+def test_the_planner_describes_and_counts_w8a8_as_it_is_loaded(plain):
+    layout = Layout(tp=2)
+    model = abstract_model(
+        read_config(plain / "config.json"), layout=layout, mesh=make_mesh(layout)
+    )
+    describe_weights(model)
+    pack_weights(model, FORMATS["w8a8"])
+    held = weights(plain, "xla", "tp=2", "w8a8")
+    for parameter in parameters(model):
+        loaded = held[parameter.name]
+        types = jax.tree.map(lambda x: f"{x.dtype}{x.shape}", [parameter.value, loaded])
+        assert types[0] == types[1]
+        assert packed_bytes(parameter, model, FORMATS["w8a8"]) == rank_bytes(loaded)
+
+
+@slow
+@pytest.mark.parametrize("source", [MODELSLIM, COMPRESSED])
 def test_a_quantisers_folder_goes_to_orbax_and_back_unchanged(source, tmp_path):
     convert_checkpoint(source, tmp_path / "orbax", None, Layout())
     convert_checkpoint(tmp_path / "orbax", tmp_path / "back", None, Layout())
@@ -135,6 +158,7 @@ def test_a_quantisers_folder_goes_to_orbax_and_back_unchanged(source, tmp_path):
         assert_same_weights(tmp_path / name, source)
 
 
+@slow
 def test_each_expert_keeps_its_static_scale_through_layouts_and_orbax(plain, tmp_path):
     convert_checkpoint(plain, tmp_path / "dynamic", "hf", Layout(), "w8a8")
     experts = [f"model.layers.1.mlp.experts.{n}.down_proj" for n in range(8)]

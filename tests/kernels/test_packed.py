@@ -41,7 +41,7 @@ def stacked(weights):
     return jax.tree.map(lambda *parts: np.stack(parts), *weights)
 
 
-@pytest.mark.parametrize("backend", ["pallas", "ascend"])
+@pytest.mark.parametrize("backend", [pytest.param("pallas", marks=pytest.mark.slow), "ascend"])
 @pytest.mark.parametrize("format", WEIGHTS_ALONE)
 def test_every_code_is_decoded_exactly_across_pieces_and_ragged_blocks(format, backend):
     weight, values = packed(format, 150, 1120)
@@ -92,7 +92,7 @@ def three_experts(kind, outputs, inputs, seed):
         (("dynamic",) * 3, "ascend"),
         (("static_asymmetric", "static", "static_asymmetric"), "ascend"),
         (("mxfp4", "dynamic_asymmetric", "fp8"), "ascend"),
-        (("int4", "fp8", "static"), "pallas"),
+        pytest.param(("int4", "fp8", "static"), "pallas", marks=pytest.mark.slow),
         (("dynamic", "static_asymmetric", "dynamic_asymmetric"), "xla"),
         (("dynamic", "static_asymmetric", "static"), "reference"),
     ],
@@ -138,7 +138,9 @@ def at_flashs_shapes(format, tokens, backend):
     yield partial(project, dtype=BF16, backend=backend), (x, described(format, 512, 2560))
 
 
-@pytest.mark.parametrize("format", [*WEIGHTS_ALONE, "w8a8"])
+@pytest.mark.parametrize(
+    "format", [*(pytest.param(x, marks=pytest.mark.slow) for x in WEIGHTS_ALONE), "w8a8"]
+)
 def test_kernels_take_the_packed_bytes_on_ascend_and_lower_for_tpu(format):
     for function, shapes in at_flashs_shapes(format, 32, "ascend"):
         packed_shapes = {x.shape for x in jax.tree.leaves(shapes) if x.dtype == "u1"}
