@@ -43,8 +43,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ascend_xla_backend.calls import Call, compile, record
-    from ascend_xla_backend.checker.check import check
     from ascend_xla_backend.checker.diagnostics import Diagnostic
+    from ascend_xla_backend.checking import check
     from ascend_xla_backend.chip import Chip
     from ascend_xla_backend.errors import AscendError
     from ascend_xla_backend.exporter.folder import export
@@ -81,7 +81,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "Program": "program.program",
         "Tiled": "graph.tiled",
         "Tuning": "tuning.search",
-        "check": "checker.check",
+        "check": "checking",
         "compile": "calls",
         "coverage": "graph.whole.coverage",
         "current_chip": "target",

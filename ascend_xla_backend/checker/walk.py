@@ -1,6 +1,6 @@
 """Walks every group's streams, checking each access for bounds, races and unwritten bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind, Severity
 from ascend_xla_backend.checker.ledger import Access, Ledger, Region
 from ascend_xla_backend.checker.ordering import (
+    CORES,
     Clock,
     GroupOrdering,
     Issued,
@@ -16,6 +17,7 @@ from ascend_xla_backend.checker.ordering import (
     describe_pipe,
     pipe_number,
 )
+from ascend_xla_backend.checker.symmetry import GroupPattern
 from ascend_xla_backend.checker.values import ScalarUnit, World
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.program.control import Let, walk
@@ -34,6 +36,9 @@ from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Ti
 from ascend_xla_backend.program.scalars import Index
 
 MAX_STATEMENTS = 20_000_000
+LONG_WALK = 5_000  # statements of a group, from which it pays to look for groups that are alike
+_SKIMMED_FOR_ONE = 8  # statements that are only recorded, in the time that one is walked
+_NOTHING_FINISHED: Clock = [0] * (len(CORES) * len(ALL_PIPES))
 
 
 class _Footprint(NamedTuple):
@@ -44,10 +49,19 @@ class _Footprint(NamedTuple):
     finishes_late: bool = False
 
 
+class NotAlike(Exception):
+    """A group that seemed like an earlier one shares bytes of a result, so it must be walked."""
+
+
 class Walk:
     """One pass over a Program with one way of guessing. It adds its diagnostics to `found`."""
 
-    def __init__(self, program: Program, world: World, found: dict[object, Diagnostic]) -> None:
+    def __init__(
+        self, program: Program, world: World, found: dict[object, Diagnostic], skips_alike: bool
+    ) -> None:
+        self.skips_alike = skips_alike
+        self.pattern = GroupPattern()
+        self.walked: set[Hashable] = set()  # the patterns of long walks
         self.program = program
         self.world = world
         self.found = found
@@ -68,6 +82,10 @@ class Walk:
     def run(self) -> None:
         program = self.program
         for self.group in range(program.groups):
+            if self.walked and self._skim().key in self.walked:
+                self._enter_regions()
+                continue
+            self.pattern = GroupPattern()
             self.ledgers[program.workspace] = Ledger(program.workspace.size)
             for buffer in BUFFERS:
                 for core in (1, 2) if buffer == "UB" else (0,):
@@ -83,6 +101,8 @@ class Walk:
                 break
             for fault in group.faults:
                 self.found.setdefault((fault.kind, fault.source), fault)
+            if self.skips_alike and sum(self.pattern.counts) >= LONG_WALK:
+                self.walked.add(self.pattern.key)
         for item, message in self.races_of_steps.values():
             self._report("race", item, message, is_doubtful=self.has_strayed)
         has_fault = any(x.severity == "error" or x.kind == "limit" for x in self.found.values())
@@ -94,6 +114,29 @@ class Walk:
             self.found.setdefault(
                 ("path", origins), Diagnostic("limit", message, source, "unproved")
             )
+
+    def _skim(self) -> GroupPattern:
+        """Records the current group's pattern. It checks bounds, but not order."""
+        self.pattern = GroupPattern()
+        before = self.statements
+        for core in range(3):
+            for _ in self._statements(core):
+                pass
+        if self.statements <= MAX_STATEMENTS:
+            self.statements = before + (self.statements - before) // _SKIMMED_FOR_ONE
+        return self.pattern
+
+    def _enter_regions(self) -> None:
+        """Enters a skimmed group's regions of the results, none of which may meet another."""
+        for (tensor, region), use in self.pattern.uses.items():
+            ledger = self.ledgers[tensor]
+            access = Access(region, use.writes, self.group, 0, 1, use.statement, is_atomic=False)
+            if any(list(ledger.add(access, _NOTHING_FINISHED))):
+                raise NotAlike
+            if use.writes:
+                ledger.mark_written(region)
+            elif not ledger.is_written(region):
+                raise NotAlike
 
     def _check_is_written(self, result: Tensor) -> None:
         gap = self.ledgers[result].unwritten()
@@ -123,6 +166,19 @@ class Walk:
         self.found.setdefault((kind, severity, key or (item.name, item.source)), diagnostic)
 
     def _issue(self, core: int) -> Iterator[Issued]:
+        for item, footprint, located in self._statements(core):
+            windows = iter(located)
+            places = [
+                Touch((core, x[0]), x[1], writes) if isinstance(x, tuple) else next(windows)
+                for x, writes in footprint.touched
+            ]
+            pipe = pipe_number(core, footprint.pipe)
+            yield Issued(item, pipe, list(filter(None, places)), footprint.finishes_late)
+
+    def _statements(
+        self, core: int
+    ) -> Iterator[tuple[Let | Instruction, _Footprint, list[Touch | None]]]:
+        """Yields and records what a core issues, with the place of each window in global memory."""
         unit = ScalarUnit(self.world, self.group, core - 1)
         for item in unit.run(self.program.vector if core else self.program.cube):
             self.statements += 1
@@ -132,14 +188,14 @@ class Walk:
                 continue
             if id(item) not in self.footprints:
                 self.footprints[id(item)] = _footprint(item)
-            pipe, touched, is_late = self.footprints[id(item)]
-            places = [
-                Touch((core, x[0]), x[1], writes)
-                if isinstance(x, tuple)
-                else self._locate(x, writes, item, unit)
-                for x, writes in touched
+            footprint = self.footprints[id(item)]
+            located = [
+                self._locate(x, writes, item, unit)
+                for x, writes in footprint.touched
+                if isinstance(x, Window)
             ]
-            yield Issued(item, pipe_number(core, pipe), list(filter(None, places)), is_late)
+            self.pattern.add(core, item, [*filter(None, located)] if located else [])
+            yield item, footprint, located
 
     def _locate(
         self, window: Window, writes: bool, item: Let | Instruction, unit: ScalarUnit

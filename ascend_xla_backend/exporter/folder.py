@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.check import check_program
 from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.exporter.arguments import arguments_header
@@ -45,7 +45,7 @@ def export(
         given = _random_operands(program) if inputs is None else inputs
         operands = [np.asarray(to_stored(jnp.asarray(x))) for x in given]
         results = poisoned_results(program, operands)
-        _report(program, check(program, operands))
+        _report(program, check_program(program, operands))
         _report(program, compare_with_interpreter(program, operands, results))
 
         for template in _TEMPLATES.iterdir():

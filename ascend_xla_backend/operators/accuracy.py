@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ascend_xla_backend.calls import compile
-from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.check import check_program
 from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.graph.plan import PlainSchedule, Plan
 from ascend_xla_backend.hook import emulate
@@ -84,7 +84,7 @@ def programs_of(plan: Plan, schedule: PlainSchedule, types: Sequence[Shaped]) ->
 
 def require_safe(program: Program) -> list[Diagnostic]:
     """Raises the checker's first error, or else returns its lesser findings."""
-    diagnostics = check(program)
+    diagnostics = check_program(program)
     for x in (x for x in diagnostics if x.severity == "error"):
         message = f"the checker refuses {program.name}: {x.message}"
         raise GateError("checker", message, _REPORT, x.source, diagnostic=x.kind)

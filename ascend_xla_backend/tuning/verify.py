@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import tally
-from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.check import check_program
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.hook import emulate
 from ascend_xla_backend.jax_types import Function, JaxprLike, PyTree
@@ -76,7 +76,7 @@ def verify(
     """
     for call, _ in tally(problem.trace(schedule)):
         program = compile_call(*call)
-        for diagnostic in check(program, problem.scalars_of(program)):
+        for diagnostic in check_program(program, problem.scalars_of(program)):
             if diagnostic.severity == "error":
                 raise AscendError(f"the checker refuses it: {diagnostic}")
     with emulate(problem.chip, shuffle=0), faults_as_errors():
