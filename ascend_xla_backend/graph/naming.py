@@ -17,7 +17,11 @@ def _weight(term: Term) -> tuple[bool, int]:
 
 def principal_operation(nest: LoopNest) -> Operation:
     """Returns a kernel's update, or else its costliest operation, or else its last."""
-    notable = [term for term in reversed(nest.terms) if term.operands and _weight(term)[0]]
+    notable = [
+        term
+        for term in reversed(nest.terms)
+        if term.node.operands and term.operands and _weight(term)[0]
+    ]
     if nest.updates or not notable:
         return nest.stores[-1].access.node.operation
     return max(notable, key=_weight).node.operation
@@ -25,7 +29,8 @@ def principal_operation(nest: LoopNest) -> Operation:
 
 def name_of(nest: LoopNest) -> str:
     """Returns the names of a kernel's chief operations, in the order in which it does them."""
-    work = [term for term in nest.terms if term.operands and not term.is_map("convert", "copy")]
+    work = [term for term in nest.terms if term.operands and term.node.operands]
+    work = [term for term in work if not term.is_map("convert", "copy")]
     if nest.updates:
         names = [principal_operation(nest).name]
     else:

@@ -104,7 +104,9 @@ class FusedKernel:
         """Launches it on the stored `arrays`, and returns those that it adds."""
         self.largest_block(choice)
         with _attributed_to(principal_operation(self.loops.nest)):
-            return launch(Grid(self.loops, self.sizes(choice)), choice[-1], arrays, self.name)
+            return launch(
+                Grid(self.loops, self.sizes(choice), self.chip), choice[-1], arrays, self.name
+            )
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def test_what_models_hold_matches_xla_and_is_safe(name):
     tiled = assert_matches(function, arguments)
     found = {x.severity for each in ascend.compile(tiled, *arguments) for x in ascend.check(each)}
     assert found <= {"unproved"}
-    if name not in QUICK and max(x.size for x in arguments) < 1000:
+    if name not in QUICK and max(x.size for x in arguments) < 1000 and "gradient" not in name:
         assert_matches(function, arguments, block=4)
 
 

@@ -41,7 +41,7 @@ def test_every_kind_of_function_matches_xla_and_is_safe(name):
     arguments = arrays(*shapes)
     tiled = assert_matches(function, arguments)
     found = {x.severity for each in ascend.compile(tiled, *arguments) for x in ascend.check(each)}
-    assert found == ({"unproved"} if "flip" in name else set())  # the backend flips by a gather
+    assert found == ({"unproved"} if name == "counted loop" else set())  # it indexes by a carry
     if name not in QUICK and max(x.size for x in arguments) < 2000:
         assert_matches(function, arguments, block=8)
 

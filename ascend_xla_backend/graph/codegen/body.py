@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,9 @@ from ascend_xla_backend.graph.codegen.blocks import (
     squeezed,
 )
 from ascend_xla_backend.graph.codegen.grid import Grid, RefView
-from ascend_xla_backend.graph.codegen.masks import Integer, Span, live_span
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.builder import FLOAT32, compute_dtype
+from ascend_xla_backend.graph.ir.masks import Condition, Integer, Mask, Masking, Span
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.graph.ir.terms import (
     AlongTerm,
@@ -52,8 +52,16 @@ from ascend_xla_backend.graph.ir.terms import (
     topological_order,
 )
 from ascend_xla_backend.graph.tiling.loops import BlockRun
+from ascend_xla_backend.kernel.frontend.rules.lookup import look_up
+from ascend_xla_backend.kernel.ir.pieces import largest_tile
 
 _Carry = TypeVar("_Carry")
+Bound = int | Array  # of a loop
+ALIGNED = 8  # 32-bit elements from one address of a tile to the next
+
+# A mask's values where it is known to be the same all through a block.
+_ALWAYS = NamedBlock(cast(Array, np.array(True)), ())
+_NEVER = NamedBlock(cast(Array, np.array(False)), ())
 
 
 class _Slice(NamedTuple):
@@ -74,11 +82,17 @@ class BodyEmitter:
         self._nest = grid.loops.nest
         self._sizes = grid.sizes
         self._known: ChainMap[Hashable, NamedBlock] = ChainMap()  # values, by scope
+        self._pair: dict[LoopAxis, Span] = {}  # what this step and its partner cover together
         self._points: ChainMap[Piece, list[Piece]] = ChainMap()
 
     def step(self) -> None:
         """Traces one step of the grid."""
-        positions = {axis: pl.program_id(number) for number, axis in enumerate(self._grid.axes)}
+        grid = self._grid
+        step = [pl.program_id(number) for number in range(len(grid.extents))]
+        positions = {axis: grid.position(axis, step) for axis in grid.axes}
+        if grid.paired:
+            both = 2 * self._sizes[grid.paired]
+            self._pair[grid.paired] = Span(grid.pair(step) * both, (grid.pair(step) + 1) * both)
 
         def enter(pieces: Pieces) -> None:
             """Gives the next axis of the grid its piece, under a branch for each run of blocks."""
@@ -159,7 +173,11 @@ class BodyEmitter:
                 start = 0 if moves else pieces[axis].start * stride + start
                 size = pieces[axis].size
             if d in starts:
-                start = starts[d].array + start
+                start = (
+                    starts[d].array
+                    if isinstance(start, int) and not start
+                    else starts[d].array + start
+                )
             selection.append(pl.ds(start, size, stride) if size > 1 else start)
         return _Slice(self._refs[view], tuple(selection), present(axes_of(access.index), pieces))
 
@@ -182,9 +200,22 @@ class BodyEmitter:
         if all(_is_scalar_work(x, row) for x in reversed(topological_order([term]))):
             return self._value(term, row)
         whole = self._value(term, block)
+        if whole.axes and not present(whole.axes, row) and whole.array.dtype.itemsize == 4:
+            offsets = [row[axis].first - block[axis].first for axis in whole.axes]
+            place = ALIGNED * int(np.ravel_multi_index(offsets, whole.array.shape))
+            return NamedBlock(self._spaced(term, block)[0, place], ())
         starts = [row[axis].first - block[axis].first for axis in whole.axes]
         ends = [start + row[axis].size for start, axis in zip(starts, whole.axes, strict=True)]
         return squeezed(lax.slice(whole.array, starts, ends), whole.axes)
+
+    def _spaced(self, term: Term, pieces: Pieces) -> Array:
+        """Returns a block as one row, in which each element starts 32 bytes and so can be read."""
+        key = "spaced", self._key(term, pieces)
+        if key not in self._known:
+            row = self._value(term, pieces).array.reshape(1, -1)
+            sources = lax.div(lax.broadcasted_iota(np.int32, (1, ALIGNED * row.size), 1), ALIGNED)
+            self._known[key] = NamedBlock(look_up(row, sources, largest_tile(self._grid.chip)), ())
+        return self._known[key].array
 
     def _load(self, access: TensorAccess, pieces: Pieces) -> NamedBlock:
         rows = self._loops.ordered(present(access.rows, pieces))
@@ -203,7 +234,7 @@ class BodyEmitter:
             value = self._in_row(update.value, row, pieces).spread(axes, row).astype(ref.dtype)
             mask = None
             if is_masked:
-                mask = self._in_row(update.is_kept, row, pieces).spread(axes, row)
+                mask = self._in_row(update.is_kept, row, pieces).spread(axes, row) > 0
             if update.is_atomic:
                 pltriton.atomic_add(ref, selection, value, mask=mask)
                 continue
@@ -218,14 +249,12 @@ class BodyEmitter:
         axes = distinct(shared, position.axes)
         entries = table.spread(shared + term.bound, pieces)
         positions = position.spread(axes, pieces)
-        if shared:
-            tables = prod(entries.shape[: len(shared)])
-            rows, columns = (x.reshape(tables, -1) for x in (entries, positions))
-            found = jnp.take_along_axis(rows, columns, 1, "clip", wrap_negative_indices=False)
-            return NamedBlock(found.reshape(positions.shape), axes)
-        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
-        found = lax.gather(entries.reshape(-1), positions[..., None], numbers, (1,), mode="clip")
-        return NamedBlock(found, axes)
+        tables = entries.reshape(prod(entries.shape[: len(shared)]), -1)
+        if any(x in self._loops.regular and x.size % self._sizes[x] for x in position.axes):
+            positions = lax.clamp(0, positions, tables.shape[1] - 1)  # an overhang holds anything
+        rows = len(tables) if shared else prod(positions.shape[:-1])
+        found = look_up(tables, positions.reshape(rows, -1), largest_tile(self._grid.chip))
+        return NamedBlock(found.reshape(positions.shape), axes)
 
     # Loops
 
@@ -250,34 +279,43 @@ class BodyEmitter:
         body: Callable[[Pieces, _Carry], _Carry],
         carry: _Carry,
         reverse: bool = False,
-        span: Span | None = None,
+        masking: Masking | None = None,
     ) -> _Carry:
         """Loops over the blocks of an axis. `body` gives the next carry from the last.
 
-        It may skip the blocks that lie outside `span`.
+        It may skip the blocks that a mask hides.
         """
         size = self._sizes[axis]
 
-        def iterate(run: BlockRun, number: int | Array, carry: _Carry) -> _Carry:
+        def iterate(run: BlockRun, known: list[Condition], number: Bound, carry: _Carry) -> _Carry:
             start = run.start + (run.count - 1 - number if reverse else number) * size
+            inner = {**pieces, axis: Piece(start, run.size, run.start)}
             with self._scope():
-                return body({**pieces, axis: Piece(start, run.size, run.start)}, carry)
+                for term, holds in known:
+                    if all(x in inner for x in term.axes):
+                        self._known[self._key(term, inner)] = _ALWAYS if holds else _NEVER
+                return body(inner, carry)
 
         runs = self._loops.runs(axis, size)
         for run in reversed(runs) if reverse else runs:
             if run.count == 1:
-                carry = iterate(run, 0, carry)
-            else:
-                carry = lax.fori_loop(*_within(run, span), partial(iterate, run), carry)
+                carry = iterate(run, [], 0, carry)
+                continue
+            (low, high, known), *edges = _ranges(run, masking)
+            carry = lax.fori_loop(low, high, partial(iterate, run, known), carry)
+            for low, high, known in edges:
+                carry = _short_loop(low, high, partial(iterate, run, known), carry)
         return carry
 
-    def _live_span(self, fold: FoldTerm, axis: LoopAxis, pieces: Pieces, is_softmax: bool) -> Span:
+    def _masking(self, fold: FoldTerm, axis: LoopAxis, pieces: Pieces, is_softmax: bool) -> Masking:
         def scalar(term: Term) -> Array | None:
             is_single = all(x in pieces and pieces[x].size == 1 for x in term.axes)
-            return self._value(term, pieces).array if is_single else None
+            if not is_single or self._grid.paired in term.axes:
+                return None
+            return self._value(term, pieces).array
 
         blocks = {x: Span(piece.start, piece.start + piece.size) for x, piece in pieces.items()}
-        return live_span(fold, axis, blocks, scalar, is_softmax)
+        return Mask.of(fold, axis, is_softmax).over(blocks | self._pair, scalar)
 
     def _hoist(
         self, terms: Sequence[Term], axis: LoopAxis, pieces: Pieces, but: Term | None = None
@@ -352,6 +390,10 @@ class BodyEmitter:
         return NamedBlock(jnp.asarray(total).astype(compute_dtype(term.dtype)), axes)
 
     def _map(self, term: MapTerm, pieces: Pieces) -> NamedBlock:
+        if term.is_map("select_n"):
+            which = self._value(term.operands[0], pieces)
+            if which is _ALWAYS or which is _NEVER:
+                return self._value(term.operands[2 if which is _ALWAYS else 1], pieces)
         blocks = [self._operand(x, pieces) for x in term.operands]
         axes = self._order(blocks)
         if (kept := _kept_case(term)) and axes and axes[-1] not in blocks[0].axes:
@@ -407,12 +449,15 @@ class BodyEmitter:
         bound = self._loops.ordered(present(term.bound, pieces))
         if isinstance(term, DotTerm):
             return self._product(term, bound, pieces)
-        x = self._operand(term.operands[0], pieces).astype(term.dtype)
-        axes = self._order([x], *bound)
+        [operand] = term.operands
         count = prod(pieces[axis].size for axis in bound) if term.reducer == "sum" else 1
-        is_small = term.dtype == np.int32 and _magnitude(term.operands[0]) * count <= 2**24
+        is_small = term.dtype == np.int32 and _magnitude(operand) * count <= 2**24
         if is_small and term.reducer != "prod":  # the chip reduces integers on its scalar unit
-            x = x.astype(FLOAT32)
+            source = operand.operands[0] if operand.is_map("convert") else operand
+            x = self._operand(source, pieces).astype(FLOAT32)
+        else:
+            x = self._operand(operand, pieces).astype(term.dtype)
+        axes = self._order([x], *bound)
         array = REDUCERS[term.reducer].reduce(x.spread(axes, pieces), [*map(axes.index, bound)])
         array = array.astype(term.dtype)
         return NamedBlock(array, tuple(axis for axis in axes if axis not in bound))
@@ -449,8 +494,10 @@ class BodyEmitter:
             if not axes:
                 return combine(total, self._partial(term, pieces).spread(start.axes, pieces))
             self._hoist(term.operands, axes[0], pieces)
-            span = self._live_span(term, axes[0], pieces, is_softmax=False)
-            return self._loop(axes[0], pieces, partial(accumulate, axes[1:]), total, span=span)
+            masking = self._masking(term, axes[0], pieces, is_softmax=False)
+            return self._loop(
+                axes[0], pieces, partial(accumulate, axes[1:]), total, masking=masking
+            )
 
         total = accumulate(self._loops.ordered(tuple(looped)), pieces, start.array)
         return NamedBlock(total, start.axes)
@@ -481,8 +528,8 @@ class BodyEmitter:
             return updated
 
         self._hoist([x for term in terms for x in term.operands], axis, pieces, but=maximum)
-        span = self._live_span(maximum, axis, pieces, is_softmax=True)
-        totals = self._loop(axis, pieces, iterate, [x.array for x in starts], span=span)
+        masking = self._masking(maximum, axis, pieces, is_softmax=True)
+        totals = self._loop(axis, pieces, iterate, [x.array for x in starts], masking=masking)
         for term, start, total in zip(terms, starts, totals, strict=True):
             self._known[self._key(term, pieces)] = NamedBlock(total, start.axes)
 
@@ -495,17 +542,34 @@ def _is_scalar_work(term: Term, pieces: Pieces) -> bool:
     return is_integer and isinstance(term, MapTerm | PositionTerm)
 
 
-def _within(run: BlockRun, span: Span | None) -> tuple[int | Array, int | Array]:
-    """Returns the range of a run's blocks that meet a span."""
+def _short_loop(
+    low: Bound, high: Bound, body: Callable[[Bound, _Carry], _Carry], carry: _Carry
+) -> _Carry:
+    """A `fori_loop` that is not worth unrolling. The kernel compiler leaves a `while` as it is."""
+    _, carry = lax.while_loop(
+        lambda state: state[0] < high, lambda state: (state[0] + 1, body(*state)), (low, carry)
+    )
+    return carry
 
-    def blocks_before(position: Integer) -> int | Array:
+
+def _ranges(run: BlockRun, masking: Masking | None) -> list[tuple[Bound, Bound, list[Condition]]]:
+    """Returns the ranges of a run's blocks that a mask leaves, and what is known in each."""
+
+    def blocks_before(position: Integer) -> Bound:
         if isinstance(position, Array):
             return lax.min(lax.div(lax.max(position - run.start, 0), run.size), run.count)
         return int(np.clip((position - run.start) // run.size, 0, run.count))
 
-    if span is None:
-        return 0, run.count
-    return blocks_before(span.low), blocks_before(span.high + (run.size - 1))
+    if masking is None:
+        return [(0, run.count, [])]
+    live, clear, known = masking
+    low = blocks_before(live.low)
+    high = blocks_before(live.high + (run.size - 1))
+    is_causal = not isinstance(clear.low, Array) and clear.low == 0 and isinstance(high, Array)
+    if not (known and is_causal and run.count > 2):
+        return [(low, high, [])]
+    edge = lax.min(lax.max(blocks_before(clear.high), low), high)
+    return [(low, edge, known), (edge, high, [])]
 
 
 def _kept_case(term: MapTerm) -> int | None:
@@ -522,12 +586,14 @@ def _magnitude(term: Term) -> float:
     """Returns a bound on the size of an integer term's values."""
     if term.dtype == np.bool_:
         return 1
+    if term.dtype != np.int32:
+        return np.inf
     if isinstance(term, ConstantTerm):
         return abs(float(term.value))
     if isinstance(term, PositionTerm):
         position = term.position
         return abs(position.offset) + sum(axis.size * stride for axis, stride in position.strides)
-    if term.is_map("select_n") or (term.is_map("convert") and term.dtype == np.int32):
+    if term.is_map("select_n", "convert"):
         return max(map(_magnitude, term.operands))
     return np.inf
 

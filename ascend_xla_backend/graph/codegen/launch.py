@@ -44,11 +44,11 @@ def launch(
         with jax.disable_jit(False):  # which would unroll the loops
             BodyEmitter(grid, dict(zip([*inputs, *outputs, *carries], refs, strict=True))).step()
 
-    semantics: list[Literal["parallel"]] = ["parallel"] * len(grid.axes)
+    semantics: list[Literal["parallel"]] = ["parallel"] * len(grid.extents)
     results = pl.pallas_call(
         kernel,
         [jax.ShapeDtypeStruct(x.shape, x.node.dtype) for x in outputs],
-        grid=tuple(pl.cdiv(axis.size, grid.sizes[axis]) for axis in grid.axes),
+        grid=grid.extents,
         in_specs=[in_memory] * len(updated) + [grid.block_spec(x, buffers) for x in inputs],
         out_specs=[
             in_memory if n in updated else grid.block_spec(x, buffers)

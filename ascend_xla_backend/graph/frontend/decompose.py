@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.frontend import indexed, long_axes, ragged, released, windows
+from ascend_xla_backend.graph.frontend.ranges import Ranges
 from ascend_xla_backend.graph.ir.nodes import (
     ConstantNode,
     ControlNode,
@@ -20,7 +21,7 @@ from ascend_xla_backend.graph.ir.nodes import (
     ScatterNode,
     without_views,
 )
-from ascend_xla_backend.jax_types import Function, Shaped
+from ascend_xla_backend.jax_types import Function, Params, Shaped
 from ascend_xla_backend.kernel.frontend.blocks import bits_of, dtype_name
 from ascend_xla_backend.kernel.frontend.rules import random, selection, shapes, sorting
 
@@ -46,7 +47,11 @@ _AS_IN_KERNELS: dict[str, Function] = {
 
 
 def decomposition_of(
-    equation: JaxprEqn, operands: Sequence[Node], types: Sequence[Shaped], as_released: bool
+    equation: JaxprEqn,
+    operands: Sequence[Node],
+    types: Sequence[Shaped],
+    ranges: Ranges,
+    as_released: bool,
 ) -> Function | None:
     """Returns the function of its operands that an equation is, or None if the graph has it."""
     name = equation.primitive.name
@@ -91,8 +96,20 @@ def decomposition_of(
         case "scatter" if params["update_jaxpr"] is not None:
             raise AscendError("`.at[].apply` is not supported.", fix="Gather, apply and set.")
         case _ if name in indexed.SCATTERS:
+            is_unique = params["unique_indices"] or _are_apart(operands, params, ranges)
+            params = {**params, "unique_indices": is_unique}
             return partial(indexed.scatter, name=name, in_place=in_place, params=params)
     return None
+
+
+def _are_apart(operands: Sequence[Node], params: Params, ranges: Ranges) -> bool:
+    """Whether a scatter's indices are a permutation, and each updates one element."""
+    _, indices, updates = operands
+    if params["mode"] == lax.GatherScatterMode.CLIP:
+        return False
+    return (
+        indices.size == updates.size and indices.shape[-1] == 1 and ranges.is_permutation(indices)
+    )
 
 
 def known_starts(operands: Sequence[Node], shape: Sequence[int]) -> list[int] | None:

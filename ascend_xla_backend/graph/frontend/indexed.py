@@ -35,6 +35,8 @@ look_up_p = Primitive("ascend_look_up_table")
 look_up_p.def_abstract_eval(lambda x, position, *, places: ShapedArray(position.shape, x.dtype))
 put_p = Primitive("ascend_put")
 put_p.def_abstract_eval(lambda x, *_, **params: ShapedArray(x.shape, x.dtype))
+stored_p = Primitive("ascend_stored")  # its operand, which a kernel of its own must store
+stored_p.def_abstract_eval(lambda x: ShapedArray(x.shape, x.dtype))
 
 # The reducer with which each kind of scatter combines an update with what was there.
 SCATTERS = {
@@ -81,7 +83,9 @@ class _Windows:
         return jnp.broadcast_to(x, self.shape)
 
     def is_inside(self) -> Array:
-        return reduce(lax.bitwise_and, (self.clamped(d) == x for d, x in self.starts.items()))
+        pairs = self.starts.items()
+        bounds = ((x >= 0) & (x <= self.source[d] - self.extent(d)) for d, x in pairs)
+        return reduce(lax.bitwise_and, bounds)
 
 
 class _Numbers(NamedTuple):
@@ -217,7 +221,7 @@ def _write(
     written: Array = put_p.bind(
         x,
         updates,
-        *map(windows.spread, (is_kept, *starts)),
+        *map(windows.spread, (is_kept.astype(np.int32), *starts)),
         addressing=windows.addressing,
         reducer=reducer,
         is_unique=is_unique,

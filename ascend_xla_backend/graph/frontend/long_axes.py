@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.graph.frontend.indexed import SHORT_RUN
+from ascend_xla_backend.graph.frontend.indexed import SHORT_RUN, stored_p
 from ascend_xla_backend.graph.frontend.windows import padded
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.program.dtypes import ceil_div, round_up
@@ -70,14 +71,20 @@ def sort(*operands: Array, axis: int, keys: int) -> list[Array]:
         return [x.reshape(*shape[:-1], -1) for x in lax.sort(lists, num_keys=keys + 1)]
 
     def transposed(arrays: Sequence[Array], rows: int) -> list[Array]:
-        return [x.reshape(*shape[:-1], rows, -1).swapaxes(-1, -2).reshape(shape) for x in arrays]
+        """Transposes in a kernel of its own, since a sort is slow on elements that lie apart."""
+        matrices = (stored_p.bind(x).reshape(*shape[:-1], rows, -1) for x in arrays)
+        return [stored_p.bind(x.swapaxes(-1, -2)).reshape(shape) for x in matrices]
+
+    def middle(x: Array) -> Array:
+        starts = lax.iota(np.int32, count - 1) * length + half
+        take = partial(lax.dynamic_slice_in_dim, x, slice_size=length, axis=x.ndim - 1)
+        return jax.vmap(take, out_axes=-2)(starts)
 
     arrays = in_lists(arrays)
     arrays = in_lists(transposed(arrays, length))
     arrays = in_lists(transposed(arrays, count))
-    middles = in_lists([x[..., half:-half] for x in arrays])
-    pairs = zip(arrays, middles, strict=True)
-    arrays = [jnp.concatenate([x[..., :half], middle, x[..., -half:]], -1) for x, middle in pairs]
+    pairs = zip(arrays, in_lists(list(map(middle, arrays))), strict=True)
+    arrays = [jnp.concatenate([x[..., :half], inner, x[..., -half:]], -1) for x, inner in pairs]
     del arrays[keys]
     return [jnp.moveaxis(x[..., :size], -1, axis) for x in arrays]
 

@@ -25,6 +25,7 @@ from ascend_xla_backend.graph.frontend.decompose import (
     multiply_and_sum,
     run_every_branch,
 )
+from ascend_xla_backend.graph.frontend.ranges import Ranges
 from ascend_xla_backend.graph.frontend.scans import as_loop, unrolled
 from ascend_xla_backend.graph.ir.builder import COPY, FLOAT32, NARROW, NodeBuilder, new_dimensions
 from ascend_xla_backend.graph.ir.nodes import (
@@ -35,6 +36,7 @@ from ascend_xla_backend.graph.ir.nodes import (
     InputNode,
     Node,
     PrefixNode,
+    without_views,
 )
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_internals import type_of
@@ -114,6 +116,7 @@ class _Translator:
         self._arguments = arguments
         self._options = options
         self._in_scan = False
+        self._ranges = Ranges()
         self._widened: set[Node] = set()
         self.captured: list[ArrayLike] = []
         self.kept: set[Node] = set()
@@ -143,6 +146,9 @@ class _Translator:
                 raise
             problem = f"`{operation.name}`: {error.problem}"
             raise _LocatedError(problem, operation.source, fix=error.fix) from None
+        if not self._options.as_released:
+            results = [self._ranges.simplified(builder, x) for x in results]
+            _declare_ranges(self._ranges, equation, operands, results)
         self.results[operation.path] = results
         self._widened.update(results if is_wide else ())
         return results
@@ -171,7 +177,9 @@ class _Translator:
             callee = callee_of(keys.word_by_word(equation))
             assert callee
             return interpret(callee, operands, self.apply, self.constant, builder.operation)
-        if function := decomposition_of(equation, operands, types, self._options.as_released):
+        if function := decomposition_of(
+            equation, operands, types, self._ranges, self._options.as_released
+        ):
             return self._inline(builder, function, operands)
         if name == "threefry2x32":
             words = (Elementwise(name, partial(_threefry, number)) for number in range(2))
@@ -184,9 +192,12 @@ class _Translator:
         if name == "bitcast_convert_type":
             return [self._bitcast(builder, equation, operands[0], types[0])]
         if name == "sort":
-            sorts = (partial(_sorted, params["num_keys"], n) for n in range(len(types)))
-            pairs = zip(sorts, types, strict=True)
-            return [builder.along(f, operands, params["dimension"], aval) for f, aval in pairs]
+            sort = partial(_sorted, params["num_keys"])
+            axis = params["dimension"]
+            return [builder.along(partial(sort, n), operands, axis, x) for n, x in enumerate(types)]
+        if name == indexed.stored_p.name:
+            self.kept.update(x for x in map(without_views, operands) if x.operands and not x.scan)
+            return operands
         if name == "top_k":
             [x] = operands
             axis = params.get("axis", -1)
@@ -332,6 +343,19 @@ class _Translator:
         return self._inline(builder, lambda *x: scan_as_while(params, x), operands, equation)
 
 
+def _declare_ranges(
+    ranges: Ranges, equation: JaxprEqn, operands: list[Node], results: list[Node]
+) -> None:
+    """Bounds the results of a search or a sort."""
+    params = equation.params
+    if equation.primitive.name == "sort":
+        for x, result in zip(operands, results, strict=True):
+            ranges.declare_reordering(result, x)
+    if equation.primitive.name in ("argmax", "argmin", "top_k"):
+        [axis] = params.get("axes") or [params.get("axis", -1)]
+        ranges.declare_positions(results[-1], operands[0].shape[axis])
+
+
 def _as_traced(builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
     """Returns an equation's operands in their own types, if they have been widened."""
     pairs = zip(operands, equation.invars, strict=True)
@@ -383,10 +407,6 @@ def _elementwise(
     if len(constants) == len(operands):
         with jax.ensure_compile_time_eval():
             return builder.constant(function(*constants), aval.dtype, aval.shape)
-    if name == "add" and constants == [0] and jnp.issubdtype(aval.dtype, jnp.integer):
-        [x] = (x for x in operands if not isinstance(x, ConstantNode))
-        if x.shape == aval.shape:
-            return x
     if name == "max" and constants == [-np.inf]:  # jnp.max's `initial`, which would hide a softmax
         [x] = (x for x in operands if not isinstance(x, ConstantNode))
         if x.shape == aval.shape:

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ascend_xla_backend.graph.frontend.indexed import pick_p
+from ascend_xla_backend.graph.frontend.indexed import pick_p, stored_p
 from ascend_xla_backend.graph.ir.nodes import Addressing
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_types import Params
 
 FEW_TAPS = 16
+SHALLOW = 16  # input channels, below which a tap's matmul leaves most of the cube idle
 
 _Padding = Sequence[tuple[int, int]]  # before and after each dimension
 
@@ -57,6 +58,11 @@ def _patches(x: Array, window: _Window) -> Array:
     kept = x.ndim - count
     shape = [*x.shape[:kept], *window.sizes, *window.places(x)]
     steps = [*[1] * kept, *window.dilation, *window.strides]
+    if tuple(window.sizes) == tuple(window.strides) and set(window.dilation) == {1}:
+        pairs = list(zip(window.places(x), window.sizes, strict=True))
+        x = lax.slice(x, [0] * x.ndim, [*x.shape[:kept], *map(prod, pairs)])
+        x = x.reshape(*x.shape[:kept], *(size for pair in pairs for size in pair))
+        return x.transpose(*range(kept), *range(kept + 1, x.ndim, 2), *range(kept, x.ndim, 2))
     spans = list(shape)
     strides = [1] * len(shape)
     followed = list(range(kept))
@@ -103,6 +109,12 @@ def convolve(x: Array, taps: Array, *, dtype: np.dtype, few: int, params: Params
 
     if prod(window.sizes) <= few:
         y = reduce(lax.add, (product_of(met, taps[(..., *tap)]) for tap, met in _taps(x, window)))
+    elif taps.shape[2] < SHALLOW <= taps.shape[1]:  # one deep matmul, for many shallow ones
+        met = _patches(x, window)
+        depth = prod(taps.shape[2:])
+        met = stored_p.bind(met).reshape(len(x), groups, depth, -1)
+        y = product_of(met, taps.reshape(groups, -1, depth))
+        y = y.reshape(groups, len(x), *window.places(x), -1)
     else:
         y = product_of(_patches(x, window), taps)
     y = jnp.moveaxis(y, (0, -1), (1, 2))  # batch, group, output, space

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from math import prod
@@ -12,7 +12,7 @@ from jax import lax
 
 from ascend_xla_backend.graph.ir import affine
 from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex, axes_of, ravel
-from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, conversion
+from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, NodeBuilder, conversion
 from ascend_xla_backend.graph.ir.nodes import (
     Addressing,
     AlongNode,
@@ -82,9 +82,12 @@ MAX_REPEATS: dict[type[Node], float] = {
 }
 
 TRIVIAL_REPEATS = 3
+MAX_INTERLEAVED = 4  # the stride along a row up to which it is loaded whole, and then picked from
+MAX_LOOKED_UP = 4096  # elements of such a row
 
 _DIVIDE = Elementwise("div", lax.div)
 _REMAINDER = Elementwise("rem", lax.rem)
+_SELECT = Elementwise("select_n", lax.select_n)
 
 TermTable = dict[Hashable, Term]  # for hash-consing: it makes equal terms one object
 _Starts = Mapping[int, Term]  # data to add to the index of some dimensions
@@ -154,23 +157,37 @@ class _Indexer:
         self._table = table
         self._terms: dict[tuple[Node, MultiIndex], Term] = {}
         self._computed: Counter[Node] = Counter()  # elements
+        self._root: Node | None = None  # which is computed, even if it is stored
         self._depth = 0
+        self._rows: dict[int, LoopAxis] = {}  # along which rows of each length are loaded whole
         self._scan: Scan | None = None
         self._time: tuple[LoopAxis, ...] = ()  # the scan's axis, once there is a scan
         self._carries: dict[CarryNode, TensorAccess] = {}
 
     def nest(self, root: Node) -> LoopNest:
+        self._root = root
         if isinstance(root, ScatterNode):
             return self._scatter(root)
-        index = self._new_index(root.dimensions, ())
+        view = self._as_rows(root)
+        index = self._new_index(view.dimensions, ())
         if isinstance(root, PrefixNode):
             value, guard = (self._at(x, index) for x in root.operands)
             if self._scan:
                 raise MustMaterialise(root.operands[0])
             return LoopNest((Store(_whole(root, index), value),), None, axes_of(index), guard)
-        store = Store(_whole(root, index), self._compute(root, index))
+        store = Store(_whole(root, index), self._compute(view, index))
         recurrence = self._recurrence(self._scan) if self._scan else None
         return LoopNest((store,), recurrence, axes_of(store.access.index))
+
+    def _as_rows(self, root: Node) -> Node:
+        """Merges a short last dimension that a stack or a transpose made, which is a poor row."""
+        x = root
+        while isinstance(x, MapNode) and len(x.operands) == 1:
+            [x] = x.operands
+        last = list(range(len(root.shape)))[-2:]
+        if not (isinstance(x, ArrangeNode | ConcatenateNode) and self._is_interleaving(root, last)):
+            return root
+        return NodeBuilder(root.operation).reshape(root, (*root.shape[:-2], prod(root.shape[-2:])))
 
     def _scatter(self, node: ScatterNode) -> LoopNest:
         x, *others = node.operands
@@ -237,7 +254,7 @@ class _Indexer:
         """Returns the term for an operand: a load if it is stored, and otherwise fused in."""
         pairs = zip(index, node.shape, strict=True)
         index = tuple(position if size > 1 else AffineIndex() for position, size in pairs)
-        if stored := self._storage(node):
+        if node is not self._root and (stored := self._storage(node)):
             return self._load(stored, node, index)
         if isinstance(node, ScatterNode):
             raise MustMaterialise(node)
@@ -263,8 +280,23 @@ class _Indexer:
 
     def _load(self, node: Node, view: Node, index: MultiIndex) -> Term:
         access = _access(node, view, index, {})
+        if self._trivial and (row := _strided_row(access)):
+            return self._deinterleave(view, access, *row)
         fields = _fields(node, axes=axes_of(access.index), dtype=view.dtype)
         return self._intern(LoadTerm(*fields, access))
+
+    def _deinterleave(
+        self, view: Node, access: TensorAccess, kept: int, position: AffineIndex
+    ) -> Term:
+        """Loads all but the `kept` dimensions as one row, and looks up some of its elements."""
+        node = access.node
+        length = prod(access.shape[kept:])
+        row = self._rows.setdefault(length, LoopAxis(Dimension(length), -1))
+        index = (*access.index[:kept], AffineIndex.of(row))
+        access = replace(access, shape=(*access.shape[:kept], length), index=index)
+        load = LoadTerm(*_fields(node, axes=axes_of(index), dtype=access.dtype), access)
+        operands = [self._intern(load), self._position(node, position)]
+        return self._intern(LookupTerm(*_fields(view, operands, bound=[row])))
 
     def _compute(self, node: Node, index: MultiIndex) -> Term:
         match node:
@@ -314,7 +346,7 @@ class _Indexer:
 
     def _reshape(self, node: ReshapeNode, index: MultiIndex) -> Term:
         [x] = node.operands
-        if stored := self._storage(x):
+        if x is not self._root and (stored := self._storage(x)):
             return self._load(stored, node, index)
         inner = [AffineIndex()] * len(x.shape)
         for old, new in affine.reshape_groups(x.shape, node.shape):
@@ -322,6 +354,8 @@ class _Indexer:
             parts = affine.unravel(flat, [x.shape[d] for d in old])
             if not parts:
                 if axis := flat.plain_axis(prod(x.shape[d] for d in old)):
+                    if self._is_interleaving(x, old):
+                        return self._interleave(node, inner, old, axis)
                     raise _Split(axis.dimension, [x.dimensions[d] for d in old], x)
                 raise MustMaterialise(x)
             for d, part in zip(old, parts, strict=True):
@@ -332,6 +366,41 @@ class _Indexer:
             if all(len(position.strides) < 2 for position in inner):  # another reshape is to blame
                 raise
             raise MustMaterialise(x) from None
+
+    def _is_interleaving(self, x: Node, merged: Sequence[int]) -> bool:
+        """Whether a reshape merges a short last dimension, which would make a poor row."""
+        is_last = len(merged) == 2 and prod(x.shape[merged[1] + 1 :]) == 1
+        if not (is_last and self._trivial):
+            return False
+        length, members = (x.shape[d] for d in merged)
+        return 1 < members <= MAX_INTERLEAVED < length and length * members <= MAX_LOOKED_UP
+
+    def _interleave(
+        self, node: ReshapeNode, index: Sequence[AffineIndex], merged: Sequence[int], axis: LoopAxis
+    ) -> Term:
+        """Computes each member of such a dimension as a row, and looks the elements up in those."""
+        [x] = node.operands
+        outer, inner = merged
+        [whole] = self._new_index([x.dimensions[outer]], axes_of(index), is_whole=True)
+        position = self._position(node, AffineIndex.of(axis))
+        place, member = self._divided(node, position, x.shape[inner])
+        cases = []
+        for number in range(x.shape[inner]):
+            own = _with(_with(tuple(index), outer, whole), inner, AffineIndex((), number))
+            fields = _fields(node, [self._at(x, own), place], bound=axes_of([whole]))
+            cases.append(self._intern(LookupTerm(*fields)))
+        return self._map(node, _SELECT, [member, *cases], node.dtype)
+
+    def _position(self, node: Node, position: AffineIndex) -> Term:
+        fields = _fields(node, axes=axes_of([position]), dtype=np.dtype(np.int32))
+        return self._intern(PositionTerm(*fields, position))
+
+    def _divided(self, node: Node, x: Term, divisor: int) -> tuple[Term, Term]:
+        """Returns the quotient and the remainder of a position."""
+        value = np.asarray(divisor, x.dtype)
+        operands = [x, self._intern(ConstantTerm(*_fields(node, dtype=x.dtype), value))]
+        quotient, remainder = (self._map(node, f, operands, x.dtype) for f in (_DIVIDE, _REMAINDER))
+        return quotient, remainder
 
     def _concatenate(self, node: ConcatenateNode, index: MultiIndex) -> Term:
         position = index[node.axis]
@@ -424,8 +493,7 @@ class _Indexer:
         position = index[node.axis]
         [whole] = self._new_index([node.dimensions[node.axis]], axes_of(index), is_whole=True)
         entries = self._along(node, _with(index, node.axis, whole))
-        fields = _fields(node, axes=axes_of([position]), dtype=np.dtype(np.int32))
-        operands = [entries, self._intern(PositionTerm(*fields, position))]
+        operands = [entries, self._position(node, position)]
         return self._intern(LookupTerm(*_fields(node, operands, bound=axes_of([whole]))))
 
     def _look_up(self, node: LookupNode, index: MultiIndex) -> Term:
@@ -491,10 +559,7 @@ class _Indexer:
                 inner[d] = part
             for start in moving:
                 for d in old[:0:-1]:
-                    value = np.asarray(x.shape[d], start.dtype)
-                    size = self._intern(ConstantTerm(*_fields(node, dtype=start.dtype), value))
-                    inner_starts[d] = self._map(node, _REMAINDER, [start, size], start.dtype)
-                    start = self._map(node, _DIVIDE, [start, size], start.dtype)
+                    start, inner_starts[d] = self._divided(node, start, x.shape[d])
                 inner_starts[old[0]] = start
         return tuple(inner), inner_starts
 
@@ -573,6 +638,21 @@ def _access(node: Node, view: Node, index: MultiIndex, starts: _Starts) -> Tenso
     bitcast = None if view.dtype == node.dtype else view.dtype
     index = tuple(positions) or (AffineIndex(),)
     return TensorAccess(node, tuple(shape) or (1,), index, tuple(moved), bitcast)
+
+
+def _strided_row(access: TensorAccess) -> tuple[int, AffineIndex] | None:
+    """Returns where a row's dimensions begin, and the index in it, if that takes short strides."""
+    moving = [d for d, position in enumerate(access.index) if position.strides]
+    if not moving:
+        return None
+    kept = moving[-1]
+    position = ravel(access.index[kept:], access.shape[kept:])
+    [(axis, stride)] = position.strides
+    length = prod(access.shape[kept:])
+    last = position.offset + (axis.size - 1) * stride
+    is_inside = position.offset >= 0 and last < length  # as a part of a concatenation may not be
+    is_short = 1 < stride <= MAX_INTERLEAVED < axis.size and length <= MAX_LOOKED_UP
+    return (kept, position) if is_inside and is_short else None
 
 
 def _whole(node: Node, index: MultiIndex) -> TensorAccess:

@@ -46,6 +46,8 @@ MAX_SHARED = 2**18  # elements of a factor that every core may read for a few ro
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle
 MAX_ROWS = 16  # that one block loads by their addresses, since each has code of its own
 MANY_ROWS = 512  # of all the blocks together
+SMALL_WORK = 2**19  # elements, over all of a kernel's passes
+ALONG_PASSES = 32  # that a sort or a cumulative operation takes
 TRIVIAL = 2**12  # elements that cost less to work on again than a launch does
 MAX_CARRIED = 2**17  # elements of a value that one core computes in each iteration of a scan
 MAX_STREAMED = 2**20  # the same, of what it only loads
@@ -65,7 +67,7 @@ def partition(outputs: Sequence[Node], kept: Collection[Node], as_released: bool
     trivial = 0 if as_released else TRIVIAL
     while True:
         try:
-            steps = _fuse_siblings(_levels(roots, stored, trivial))
+            steps = _fuse_siblings(_levels(roots, stored, trivial), trivial)
             nests = [step for step in steps if isinstance(step, LoopNest)]
             _forbid_repeats(nests, stored, trivial)
             if not as_released:
@@ -88,7 +90,9 @@ def _levels(roots: Iterable[Node], stored: Collection[Node], trivial: int) -> li
         if isinstance(root, ControlNode):
             steps[root] = root.control
         elif root not in steps:
-            steps[root] = nest = _with_parallel_axes(nest_of(root, stored, table, trivial), stored)
+            steps[root] = nest = _with_parallel_axes(
+                nest_of(root, stored, table, trivial), stored, trivial
+            )
             _limit_rows(nest, stored)
             _store_addresses(nest, stored)
         sources = [x for x in steps[root].sources if not isinstance(x, InputNode)]
@@ -104,11 +108,24 @@ def _volume(axes: Iterable[LoopAxis]) -> int:
     return prod(axis.size for axis in axes)
 
 
-def _is_small(nest: LoopNest) -> bool:
-    return all(_volume(term.axes) <= SMALL for term in nest.terms)
+def _work(terms: Iterable[Term]) -> int:
+    """Returns roughly how many elements the vector unit passes over to compute some terms."""
+    total = 0
+    for term in terms:
+        if isinstance(term, AlongTerm):
+            total += ALONG_PASSES * _volume(term.operands[0].axes)
+        else:
+            total += _volume(term.axes)
+    return total
 
 
-def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
+def _is_small(nest: LoopNest, trivial: int) -> bool:
+    """Whether one core would finish a nest about as soon as several could."""
+    is_light = not trivial or _work(nest.terms) <= SMALL_WORK
+    return is_light and all(_volume(term.axes) <= SMALL for term in nest.terms)
+
+
+def _with_parallel_axes(nest: LoopNest, stored: Collection[Node], trivial: int) -> LoopNest:
     """Keeps as parallel the axes along which all costly work varies, and none is reduced."""
     parallel = set(nest.parallel)
     dots = nest.terms_of(DotTerm)
@@ -122,9 +139,11 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
             continue
         lost = {axis for axis in parallel if axis not in term.axes or axis in term.bound}
         is_wide = bool(dots) and _volume(lost) > MAX_PANEL
-        is_serial = _volume(parallel - lost) < MIN_SHARES and not _is_small(nest)
+        is_serial = _volume(parallel - lost) < MIN_SHARES and not _is_small(nest, trivial)
         # Too few rows to deal out would have every core read the whole of the other factor.
-        is_flat = term in factors and _volume(parallel - lost) < MIN_SHARES * MIN_SHARES
+        is_flat = (
+            trivial > 0 and term in factors and _volume(parallel - lost) < MIN_SHARES * MIN_SHARES
+        )
         is_serial |= is_flat and any(_volume(x.axes) > MAX_SHARED for y in dots for x in y.operands)
         if lost and (is_wide or is_serial) and not term.node.scan:
             inner = [
@@ -132,7 +151,10 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node]) -> LoopNest:
                 for x in topological_order([term])
                 if isinstance(x, DotTerm) and lost & set(x.axes)
             ]
-            node = (inner[-1] if inner else term).node
+            # Of a chain that would be serial, the first link that is much work goes to all cores.
+            links = (x for x in topological_order([term]) if x.is_costly and trivial and not dots)
+            heavy = (x for x in links if _work(topological_order([x])) > SMALL_WORK // 2)
+            node = (inner[-1] if inner else next(heavy, term)).node
             if node is not nest.stores[0].access.node and not node.scan and node not in stored:
                 raise MustMaterialise(node)
         parallel -= lost
@@ -245,14 +267,14 @@ def _scan_result(root: Node, nest: LoopNest, stored: Collection[Node]) -> Node:
     return root
 
 
-def _fuse_siblings(levels: list[list[Step]]) -> list[Step]:
+def _fuse_siblings(levels: list[list[Step]], trivial: int) -> list[Step]:
     """Merges the nests of each level where that pays: horizontal fusion."""
     steps: list[Step] = []
     for level in levels:
         fused: list[LoopNest] = []
         for nest in (step for step in level if isinstance(step, LoopNest)):
             for number, other in enumerate(fused):
-                if both := _merge(other, nest):
+                if both := _merge(other, nest, trivial):
                     fused[number] = both
                     break
             else:
@@ -261,7 +283,7 @@ def _fuse_siblings(levels: list[list[Step]]) -> list[Step]:
     return steps
 
 
-def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
+def _merge(first: LoopNest, second: LoopNest, trivial: int) -> LoopNest | None:
     """Returns one nest for both, if they share work and enough of their parallel axes."""
 
     def work(nest: LoopNest) -> set[Term]:
@@ -285,7 +307,7 @@ def _merge(first: LoopNest, second: LoopNest) -> LoopNest | None:
     else:
         return None
     least = min(MIN_SHARES, _volume(first.parallel), _volume(second.parallel))
-    return both if _volume(parallel) >= least or _is_small(both) else None
+    return both if _volume(parallel) >= least or _is_small(both, trivial) else None
 
 
 def _readers_first(steps: list[Step], stored: Collection[Node]) -> list[Step]:
@@ -320,6 +342,15 @@ def _forbid_repeats(nests: list[LoopNest], stored: Collection[Node], trivial: in
             users[node].append(nest)
         if nest.recurrence:
             users[nest.recurrence.scan].append(nest)
+    # The results of one sort come together, so two kernels must not each compute one of them.
+    sorts: dict[str, dict[Node, LoopNest]] = defaultdict(dict)
+    for nest in nests if trivial else ():
+        for term in nest.terms_of(AlongTerm):
+            sorts[term.node.operation.path][term.node] = nest
+    for results in sorts.values():
+        storable = [x for x in results if not (x.scan or x in stored)]
+        if storable and len(set(map(id, results.values()))) > 1:
+            raise MustMaterialise(storable[0])
     for shared, each in users.items():
         if len(each) == 1 or (isinstance(shared, Node) and is_trivial(shared, trivial)):
             continue

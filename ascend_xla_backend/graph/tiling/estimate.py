@@ -124,6 +124,7 @@ class _Estimator:
         else:
             groups = np.ceil(steps / 2)
             working = self._on_vector_cores(vector, np.ceil(steps / (2 * chip.groups)))
+        working = working * self._unskipped_share(steps)
         hbm_rate = speeds.hbm_gb_per_s * speeds.hbm_efficiency * 1000 / chip.clock_mhz
         hbm_bytes = self._vector_traffic() + steps * sum(x.hbm_bytes for x in cubes)
         working = _overlapped(working, hbm_bytes / hbm_rate)
@@ -201,6 +202,16 @@ class _Estimator:
         loads = (x for x in self.loops.on_vector_cores if isinstance(x, LoadTerm))
         moved: tuple[LoadTerm | Store, ...] = (*loads, *self.loops.nest.stores)
         return sum(prod(a.size for a in x.axes) * x.access.dtype.itemsize for x in moved)
+
+    def _unskipped_share(self, steps: PerTiling) -> PerTiling:
+        """Returns the share of its work that the busiest core does under a mask, if causal."""
+        if not self.loops.uneven:
+            return 1.0
+        rows, keys = (self._trip_count(axis) for axis in self.loops.uneven)
+        rounds = np.ceil(steps / (2 * self.chip.groups))
+        is_paired = (steps % 2 == 0) | (steps <= self.chip.groups)
+        share = np.ceil(rounds / 2) / rounds + 1 / rows + 0.5 / keys
+        return np.minimum(share, 1) * np.where(is_paired, 1, 2)
 
     def _trip_count(self, axis: LoopAxis) -> PerTiling:
         return self.tilings.trip_count(axis)

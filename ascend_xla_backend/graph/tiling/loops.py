@@ -8,6 +8,7 @@ from math import prod
 
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.builder import NARROW
+from ascend_xla_backend.graph.ir.masks import Mask
 from ascend_xla_backend.graph.ir.terms import (
     AlongTerm,
     ChooseTerm,
@@ -98,6 +99,16 @@ class Loops:
                 ):
                     found[term] = maximum
         return found
+
+    @cached_property
+    def uneven(self) -> tuple[LoopAxis, LoopAxis] | None:
+        """A parallel axis along which steps skip more or less of a reduced one, and that one."""
+        for fold in self.nest.terms_of(FoldTerm):
+            for axis in fold.bound:
+                steering = Mask.of(fold, axis, fold in self.online_sums.values()).steering
+                if found := self.ordered(tuple(steering.intersection(self.nest.parallel))):
+                    return found[-1], axis
+        return None
 
     @cached_property
     def on_vector_cores(self) -> list[Term]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import JaxprLike, Shaped
+from ascend_xla_backend.jaxprs import equations
 from ascend_xla_backend.kernel.frontend.blocks import Block, dtype_name
 from ascend_xla_backend.kernel.frontend.interpreter import Context, KernelValue, as_block, rule
 from ascend_xla_backend.kernel.frontend.ranges import declare_counter
@@ -180,6 +182,21 @@ def _counts_iterations(body: JaxprLike, fixed: int) -> bool:
     )
 
 
+def _is_fori_loop(condition: JaxprLike, body: JaxprLike, fixed: int) -> bool:
+    """Whether a `while` counts its first carry up to its second, in iterations that can overlap."""
+    if any(x.primitive.name in ("cond", "scan", "while") for x, _ in equations(body)):
+        return False
+    test, _ = jax_internals.open_jaxpr(condition)
+    step, _ = jax_internals.open_jaxpr(body)
+    if len(test.eqns) != 1 or len(test.invars) < 2:
+        return False
+    [less] = test.eqns
+    compares = less.primitive.name == "lt" and all(map(is_, less.invars, test.invars))
+    is_kept = step.outvars[1] is step.invars[fixed + 1]
+    is_tested = test.outvars[0] is less.outvars[0]
+    return compares and is_tested and is_kept and _counts_iterations(body, fixed)
+
+
 @rule("while")
 def while_(
     context: Context,
@@ -192,7 +209,19 @@ def while_(
     builder = context.builder
     fixed = cond_nconsts + body_nconsts
     cells = [Cell.like(builder, result) for result in context.result_types]
-    _write(builder, cells, [as_block(x) for x in operands[fixed:]])
+    initial = [as_block(x) for x in operands[fixed:]]
+    _write(builder, cells, initial)
+    if not cond_nconsts and _is_fori_loop(cond_jaxpr, body_jaxpr, body_nconsts):
+        first, stop = (x.index(builder) for x in initial[:2])
+        counter = builder.integer_variable("i")
+        declare_counter(builder, counter, stop - first)
+
+        def counted_iteration() -> None:
+            carries = [Block.of(first + counter, "i32"), *_read(builder, cells[1:])]
+            _write(builder, cells, context.evaluate(body_jaxpr, *operands[:fixed], *carries))
+
+        builder.append(For(counter, 0, stop - first, 1, builder.region(counted_iteration)))
+        return _read(builder, cells)
 
     def test() -> Index:
         [goes_on] = context.evaluate(cond_jaxpr, *operands[:cond_nconsts], *_read(builder, cells))

@@ -1,10 +1,13 @@
 """Looks up single elements in a table that is held in the Unified Buffer."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from ascend_xla_backend.kernel.frontend.blocks import Block, held_as
 from ascend_xla_backend.kernel.frontend.interpreter import Context, rule
@@ -15,6 +18,9 @@ from ascend_xla_backend.program.program import natural_pitch
 
 _look_up_p = Primitive("ascend_look_up")
 _look_up_p.def_abstract_eval(lambda table, columns: ShapedArray(columns.shape, table.dtype))
+# Generated kernels hold it too, and are compared with Pallas's interpreter.
+_on_host = mlir.lower_fun(partial(jnp.take_along_axis, axis=1), multiple_results=False)
+mlir.register_lowering(_look_up_p, _on_host)
 
 
 def look_up(table: Array, columns: Array, longest: int) -> Array:

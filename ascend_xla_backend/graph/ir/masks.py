@@ -6,7 +6,7 @@ linear in the reduced axis, and is solved for it at the ends of the other axes' 
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
@@ -48,45 +48,62 @@ class Span(NamedTuple):
     high: Integer
 
 
-class _Condition(NamedTuple):
+class Condition(NamedTuple):
     """A boolean term, and the value that it has wherever an element is not masked."""
 
     term: Term
     holds: bool
 
 
-def live_span(
-    fold: FoldTerm,
-    axis: LoopAxis,
-    blocks: Mapping[LoopAxis, Span],
-    scalar: Callable[[Term], Array | None],
-    is_softmax: bool,
-) -> Span:
-    """Returns the positions along `axis` outside which a fold's operand is masked.
+class Masking(NamedTuple):
+    """What a mask does to some blocks, along a reduced axis."""
 
-    Args:
-        blocks: The current block of each of the other axes.
-        scalar: Gives a term's value, if it has only one in these blocks.
-        is_softmax: Whether the fold is the maximum of an online softmax, with its sums.
-    """
-    conditions = []
-    if fold.reducer == "sum":
-        conditions = [x for operand in fold.operands for x in _where_nonzero(operand)]
-    elif fold.reducer == "max":
-        [scores] = fold.operands
-        conditions = _where_above(scores, -np.inf)
-        # A row that is all hidden by a finite score attends to every key, and cannot skip any.
-        finite = _where_above(scores, max(HIDING, _lowest(scores))) if is_softmax else []
-        if len(finite) > len(conditions) and _leaves_every_row_a_key(finite, fold, axis):
-            conditions = finite
-    return _Solver(axis, blocks, scalar).all_of(conditions)
+    live: Span  # it hides everything else
+    clear: Span  # it hides nothing here,
+    known: list[Condition]  # since these hold all through
 
 
-def is_masked(fold: FoldTerm) -> bool:
-    """Whether a fold's operand has a mask, of any kind."""
-    if fold.reducer == "max":
-        return bool(_where_above(fold.operands[0], max(HIDING, _lowest(fold.operands[0]))))
-    return fold.reducer == "sum" and any(map(_where_nonzero, fold.operands))
+@dataclass(frozen=True)
+class Mask:
+    """The conditions, all of which hold wherever an element matters to a fold along `axis`."""
+
+    axis: LoopAxis
+    conditions: list[Condition]
+
+    @classmethod
+    def of(cls, fold: FoldTerm, axis: LoopAxis, is_softmax: bool) -> "Mask":
+        """`is_softmax` says that the fold is the maximum of an online softmax, with its sums."""
+        conditions = []
+        if fold.reducer == "sum":
+            conditions = [x for operand in fold.operands for x in _where_nonzero(operand)]
+        elif fold.reducer == "max":
+            [scores] = fold.operands
+            conditions = _where_above(scores, -np.inf)
+            # A row that is all hidden by a finite score attends to every key, and can skip none.
+            finite = _where_above(scores, max(HIDING, _lowest(scores))) if is_softmax else []
+            if len(finite) > len(conditions) and _leaves_every_row_a_key(finite, fold, axis):
+                conditions = finite
+        return cls(axis, conditions)
+
+    @property
+    def steering(self) -> set[LoopAxis]:
+        """The other axes whose positions decide how much is skipped."""
+        solver = _Solver(self.axis, {}, lambda _: None)
+        solver.all_of(self.conditions)
+        return solver.consulted
+
+    def over(
+        self, blocks: Mapping[LoopAxis, Span], scalar: Callable[[Term], Array | None]
+    ) -> Masking:
+        """Solves it for a block of each other axis. `scalar` gives a term's one value, if any."""
+        live = _Solver(self.axis, blocks, scalar).all_of(self.conditions)
+        known = []
+        for condition in self.conditions:
+            solver = _Solver(self.axis, {}, lambda _: None)
+            solver.all_of([condition])
+            known += [condition] if solver.is_exact else []
+        clear = _Solver(self.axis, blocks, scalar, everywhere=True).all_of(known)
+        return Masking(live, clear, known)
 
 
 def _lowest(term: Term) -> float:
@@ -94,21 +111,21 @@ def _lowest(term: Term) -> float:
 
 
 def _selected(
-    term: Term, is_mask: Callable[[float], bool], inner: Callable[[Term], list[_Condition]]
-) -> list[_Condition]:
+    term: Term, is_mask: Callable[[float], bool], inner: Callable[[Term], list[Condition]]
+) -> list[Condition]:
     """Returns the conditions under which a select gives something other than a masking value."""
     if not term.is_map("select_n") or term.operands[0].dtype != np.bool_:
         return []
     predicate, *cases = term.operands
     for number, case in enumerate(map(without_casts, cases)):
         if isinstance(case, ConstantTerm) and is_mask(float(case.value)):
-            return [_Condition(predicate, not number), *inner(cases[1 - number])]
+            return [Condition(predicate, not number), *inner(cases[1 - number])]
     return []
 
 
-def _where_nonzero(term: Term) -> list[_Condition]:
+def _where_nonzero(term: Term) -> list[Condition]:
     if term.dtype == np.bool_:
-        return [_Condition(term, True)]
+        return [Condition(term, True)]
     if term.is_map("convert", "copy", "mul", "neg") or isinstance(term, DotTerm):
         return [x for operand in term.operands for x in _where_nonzero(operand)]
     if term.is_map("div") and isinstance(term.operands[1], ConstantTerm):
@@ -118,7 +135,7 @@ def _where_nonzero(term: Term) -> list[_Condition]:
     return _selected(term, lambda value: value == 0, _where_nonzero)
 
 
-def _where_above(term: Term, floor: float) -> list[_Condition]:
+def _where_above(term: Term, floor: float) -> list[Condition]:
     term = without_casts(term)
     if term.is_map("add"):
         return [x for operand in term.operands for x in _where_above(operand, floor)]
@@ -127,7 +144,7 @@ def _where_above(term: Term, floor: float) -> list[_Condition]:
     return _selected(term, lambda value: value <= floor, lambda x: _where_above(x, floor))
 
 
-def _leaves_every_row_a_key(conditions: list[_Condition], fold: FoldTerm, axis: LoopAxis) -> bool:
+def _leaves_every_row_a_key(conditions: list[Condition], fold: FoldTerm, axis: LoopAxis) -> bool:
     rows = list({x for condition in conditions for x in condition.term.axes} - {axis})
     if prod(x.size for x in rows) > MAX_PROVED or fold.bound != (axis,):
         return False
@@ -176,9 +193,13 @@ class _Solver:
     axis: LoopAxis
     blocks: Mapping[LoopAxis, Span]
     scalar: Callable[[Term], Array | None]
+    everywhere: bool = (
+        False  # whether they must hold all through the blocks, and not just somewhere
+    )
+    consulted: set[LoopAxis] = field(default_factory=set)
     is_exact: bool = True  # whether, for blocks of one point, they hold all through the bounds
 
-    def all_of(self, conditions: list[_Condition]) -> Span:
+    def all_of(self, conditions: list[Condition]) -> Span:
         return self._common([self._solve(*condition) for condition in conditions])
 
     def _common(self, spans: list[Span]) -> Span:
@@ -219,7 +240,7 @@ class _Solver:
         return self._unknown()
 
     def _at_least(self, linear: _Linear, least: int) -> Span:
-        """Solves `linear >= least`, with every other unknown at the end that favours it."""
+        """Solves `linear >= least`, with every other unknown at one end of its block."""
         slope = linear.pop(self.axis, 0)
         spare: Integer = linear.pop(None, 0) - least
         if abs(slope) != 1:
@@ -228,7 +249,8 @@ class _Solver:
             value: Integer | None = None
             if isinstance(unknown, LoopAxis):
                 block = self.blocks.get(unknown, Span(0, unknown.size))
-                value = block.high - 1 if factor > 0 else block.low
+                value = block.high - 1 if (factor > 0) != self.everywhere else block.low
+                self.consulted.add(unknown)
             elif unknown and self.axis not in unknown.axes:
                 value = self.scalar(unknown)
                 # A length that stands for "no limit" must not wrap round.
