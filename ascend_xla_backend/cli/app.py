@@ -15,8 +15,9 @@ import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import trace_calls
 from ascend_xla_backend.cli import timing
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
-from ascend_xla_backend.cli.buffer_map import format_buffer_map
+from ascend_xla_backend.cli.buffer_map import format_arena, format_buffer_map
 from ascend_xla_backend.cli.build import build
+from ascend_xla_backend.cli.coverage import coverage
 from ascend_xla_backend.cli.targets import (
     Arrays,
     ChipOption,
@@ -24,6 +25,8 @@ from ascend_xla_backend.cli.targets import (
     Target,
     at_least_one,
     distinct,
+    executable_of,
+    function_of,
     is_text,
     read_program,
     run_launches,
@@ -32,16 +35,17 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import Json, new_folder
 from ascend_xla_backend.kernel.compiler import PASS_NAMES, RELEASED_NAMES, compile_call, lower_call
 from ascend_xla_backend.kernel.ir.printer import format_kernel
+from ascend_xla_backend.program.executable_text import format_steps
 from ascend_xla_backend.runtime.emulator.comparison import (
     compare_with_interpreter,
     poisoned_results,
 )
-from ascend_xla_backend.user_code import blaming_the_function, load_function
+from ascend_xla_backend.user_code import blaming_the_function
 
 PASSES = list(PASS_NAMES)
 
 app = typer.Typer(
-    help="Inspect, check, time, tune and export Pallas kernels for Huawei Ascend, or build them.",
+    help="Inspect, check, time, tune and export kernels and functions for Huawei Ascend.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -69,19 +73,34 @@ def inspect(
         str | None, typer.Option(help=f"Print the IR after a pass: {', '.join(PASSES)}.")
     ] = None,
     buffers: Annotated[bool, typer.Option("--buffers", help="Print the buffer map.")] = False,
+    steps: Annotated[
+        bool, typer.Option("--steps", help="Print just an Executable's steps.")
+    ] = False,
 ) -> None:
-    """Print each kernel's Program, its IR after a pass, or its buffer map. Nothing is run."""
+    """Print each kernel's Program, its IR after a pass, or its buffer map. Nothing is run.
+
+    For an ascend.jit function, print its whole Executable, or where its temporaries lie.
+    """
     after = after and RELEASED_NAMES.get(after, after)
     if after is not None and (after not in PASSES or buffers or is_text(target)):
         raise AscendError(
             f"--after takes a function, no --buffers, and one of {', '.join(PASSES)}."
         )
-    if is_text(target):
+    function = function_of(target)
+    if whole := executable_of(target, function, arrays, chip, keywords):
+        if after:
+            raise AscendError("--after shows one kernel's IR.", fix="Give it a plain function.")
+        view = format_arena if buffers else format_steps if steps else str
+        print(view(whole[0]), end="")
+        return
+    if steps:
+        raise AscendError("--steps is for an Executable.", fix="Wrap the function in ascend.jit.")
+    if not function:
         programs = [read_program(target, chip, keywords)]
     else:
         shapes = [ArraySpec.parse(text).type for text in arrays or ()]
         with blaming_the_function(target):
-            calls = trace_calls(load_function(target), shapes, parse_keywords(keywords or []), chip)
+            calls = trace_calls(function, shapes, parse_keywords(keywords or []), chip)
         if after:
             print(
                 *(format_kernel(lower_call(*call, after)) for call in at_least_one(calls, target)),
@@ -106,8 +125,7 @@ def check(
     A safe kernel's results on the emulator are also compared with those of Pallas's interpreter.
     """
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a kernel may print
-        launches = distinct(run_launches(target, arrays, chip, keywords))
-    found = [(program, _diagnose(program, operands)) for program, operands in launches]
+        found = _findings(target, arrays, chip, keywords)
     if as_json:
         records = [_as_json(program.name, x) for program, each in found for x in each]
         print(json.dumps(records, indent=1))
@@ -129,7 +147,7 @@ def export(
 ) -> None:
     """Write PTO C++, a launcher, a Makefile and test vectors: a folder for each launch."""
     with new_folder(out) as staged:
-        launches = distinct(run_launches(target, arrays, chip, keywords))
+        launches = distinct(run_launches(target, function_of(target), arrays, chip, keywords))
         numbered = [f"{n}_{program.name}" for n, (program, _) in enumerate(launches, 1)]
         names = numbered if len(launches) > 1 else [""]
         for name, (program, operands) in zip(names, launches, strict=True):
@@ -138,8 +156,18 @@ def export(
         print(f"Exported {program.name} for the {program.chip.name} to {out / name}")
 
 
-for command in (timing.profile, timing.tune, timing.validate, build):
+for command in (timing.profile, timing.tune, timing.validate, coverage, build):
     app.command()(command)
+
+
+def _findings(
+    target: str, arrays: list[str] | None, chip: str | None, keywords: list[str] | None
+) -> list[tuple[ascend.Program | ascend.Executable, list[ascend.Diagnostic]]]:
+    function = function_of(target)
+    if whole := executable_of(target, function, arrays, chip, keywords):
+        return [(whole[0], ascend.check(*whole))]
+    launches = distinct(run_launches(target, function, arrays, chip, keywords))
+    return [(program, _diagnose(program, operands)) for program, operands in launches]
 
 
 def _diagnose(

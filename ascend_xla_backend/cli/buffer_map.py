@@ -1,5 +1,6 @@
-"""Where a Program's tiles lie."""
+"""Where a Program's tiles lie, and an Executable's temporaries."""
 
+from ascend_xla_backend.program import executable as whole
 from ascend_xla_backend.program.control import walk
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 
@@ -34,4 +35,19 @@ def format_buffer_map(program: Program) -> str:
         f"workspace: {program.workspace.size / 1024:.1f} KiB for each of {program.groups} groups"
     )
     lines.append(f"constants: {program.constants.size / 1024:.1f} KiB")
+    return "\n".join([*lines, ""])
+
+
+def format_arena(executable: whole.Executable) -> str:
+    """For each temporary, its bytes in the arena, and the steps from its first use to its last."""
+    uses: dict[whole.Buffer, list[int]] = {}
+    for number, step in enumerate(whole.walk(executable.steps), 1):
+        for buffer in whole.reads(step) + whole.writes(step):
+            uses.setdefault(buffer, []).append(number)
+    lines = [f"{executable.name} on the {executable.chip.name}"]
+    for x in (x for x in uses if x.role == "temporary"):
+        place = f"{x.offset:>11} to {x.offset + x.size:<11}"
+        lines.append(f"{place} {x} {x.dtype}{list(x.shape)}, steps {uses[x][0]} to {uses[x][-1]}")
+    lines.append(f"arena: {executable.arena_bytes / 1024:,.1f} KiB")
+    lines.append(f"workspace: {executable.workspace_bytes / 1024:,.1f} KiB")
     return "\n".join([*lines, ""])

@@ -28,15 +28,15 @@ from ascend_xla_backend.cli.targets import (
     Keywords,
     Launch,
     Target,
-    is_text,
+    executable_of,
+    function_of,
     run_launches,
 )
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.files import read_text, require_new
+from ascend_xla_backend.files import require_new
 from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.plotting import check_picture
-from ascend_xla_backend.program.executable_parser import is_executable_text
 from ascend_xla_backend.program.scalar_operands import missing_scalars
 from ascend_xla_backend.timing.executable_report import executable_data
 from ascend_xla_backend.timing.picture import write_picture
@@ -70,11 +70,8 @@ def profile(
         require_new(trace, overwrite=force)
     if picture:
         check_picture(picture, force)
-    function = None
-    if not is_text(target):
-        with blaming_the_function(target):
-            function = load_function(target)
-    if whole := _executable(target, function, arrays, chip, keywords):
+    function = function_of(target)
+    if whole := executable_of(target, function, arrays, chip, keywords):
         if picture:
             raise AscendError("--picture draws one kernel's pipes.", fix="Use --trace here.")
         found = ascend.profile(*whole)
@@ -97,33 +94,6 @@ def profile(
         print(f"\n{total:,} launches: {sum(x.time_us * n for x, n in timed):,.1f} us modelled")
 
 
-def _executable(
-    target: str,
-    function: Function | None,
-    arrays: list[str] | None,
-    chip: str | None,
-    keywords: list[str] | None,
-) -> tuple[ascend.Executable, list[np.ndarray | None]] | None:
-    """Returns the Executable that a target is or compiles to, if any, and its known arguments."""
-    specs = [ArraySpec.parse(text) for text in arrays or ()]
-    if isinstance(function, ascend.Jitted):
-        with blaming_the_function(target), ascend.emulate(chip or DEFAULT_CHIP):
-            executable = function.compile(
-                *(x.type for x in specs), **parse_keywords(keywords or [])
-            )
-        if chip and executable.chip != find_chip(chip):
-            raise AscendError(f"{target} names its own target.", fix="Leave out --chip.")
-    elif not function and is_executable_text(text := read_text(Path(target))):
-        if chip or keywords:
-            raise AscendError("--chip and --set are for functions. The text names its chip.")
-        executable = ascend.parse_executable(text, target)
-    else:
-        return None
-    random = np.random.default_rng(0)
-    known = [None if x.values is None else x.array(random) for x in specs]
-    return executable, known + [None] * (len(executable.arguments) - len(known))
-
-
 def _launches(
     target: str,
     function: Function | None,
@@ -142,7 +112,7 @@ def _launches(
             programs = [(compile_call(*call), count) for call, count in calls]
             if not any(missing_scalars(program) for program, _ in programs):
                 return [((program, None), count) for program, count in programs]
-    return [(launch, 1) for launch in run_launches(target, arrays, chip, keywords)]
+    return [(launch, 1) for launch in run_launches(target, function, arrays, chip, keywords)]
 
 
 def tune(
