@@ -167,6 +167,15 @@ def test_what_controls_an_address_is_computed_in_an_earlier_launch():
     assert merge_launches(steps) == steps
 
 
+def test_index_arithmetic_is_kept_apart_from_data_so_that_it_can_be_computed_alone():
+    [x] = matrices(1, "argument")
+    table = Buffer("table", "argument", "i32", MATRIX.shape)
+    rows, y, out = matrices(3)
+    index = launch("truncate", table, rows)
+    merged = merge_launches((index, launch("ramp", x, y), launch("take", rows, y, out)))
+    assert merged[0] is index
+
+
 def test_equal_layers_share_their_programs_and_collectives_keep_their_order():
     [x] = matrices(1, "argument")
     steps = []

@@ -10,10 +10,10 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
+from ascend_xla_backend.graph.merging.indices import index_launches
 from ascend_xla_backend.graph.merging.linking import interface_of, link
 from ascend_xla_backend.graph.merging.placement import Member, Placement, place
 from ascend_xla_backend.graph.merging.workload import Workload, workload_of
-from ascend_xla_backend.program.dtypes import FLOATS
 from ascend_xla_backend.program.executable import (
     Branch,
     Buffer,
@@ -29,6 +29,7 @@ from ascend_xla_backend.program.program import Program
 
 WINDOW = 8  # the most bundles that a launch may move ahead of
 MAX_MEMBERS = 48
+MAX_BYTES_BESIDE_INDICES = 2**26  # read by a launch that makes indices from data
 # A launch whose work takes this many times its launch cost gains too little to be worth moving.
 LONG = 50
 
@@ -84,7 +85,7 @@ class _Merger:
     programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.index_arithmetic = self._index_arithmetic()
+        self.indices = index_launches(self.steps, self._controlling)
 
     def merged(self, steps: Steps) -> Steps:
         bundles: list[_Bundle] = []
@@ -155,29 +156,16 @@ class _Merger:
     def _keeps_addresses_known(self, bundle: _Bundle) -> bool:
         """Whether the checker and the timing model can still be given what controls addresses.
 
-        They are given operands alone, and compute them without the weights where they can.
+        They are given operands alone, and compute them without the weights.
         """
         controlling = frozenset().union(*(task.controlling for task in bundle))
         if not all(controlling.isdisjoint(task.writes) for task in bundle):
             return False
-        return len({task.step in self.index_arithmetic for task in bundle}) == 1
-
-    def _index_arithmetic(self) -> set[Step]:
-        """Returns the launches that lead to addresses, and depend on no floating-point argument."""
-        launches = [step for step in walk(self.steps) if isinstance(step, Launch)]
-        data: set[Buffer] = set()
-        for step in walk(self.steps):
-            data.update(x for x in reads(step) if x.role in _GIVEN and x.dtype in FLOATS)
-            if not data.isdisjoint(reads(step)):
-                data.update(writes(step))
-        found: set[Step] = set()
-        needed: set[Buffer] = set()
-        for launch in reversed(launches):
-            needed |= self._controlling(launch)
-            if data.isdisjoint(launch.operands) and not needed.isdisjoint(launch.results):
-                found.add(launch)
-                needed.update(launch.operands)
-        return found
+        if len(bundle) > 1 and any(task.step in self.indices.from_data for task in bundle):
+            operands = frozenset().union(*(task.reads for task in bundle))
+            if sum(x.size for x in operands) > MAX_BYTES_BESIDE_INDICES:
+                return False
+        return len({task.step in self.indices.exact for task in bundle}) == 1
 
     # Steps and tasks
 
@@ -227,9 +215,6 @@ class _Merger:
         return Launch(
             self.programs[key], *interface_of(launches), costliest.scope, costliest.source, written
         )
-
-
-_GIVEN = ("argument", "donated")
 
 
 def _reachable(task: _Task, bundles: Sequence[_Bundle], numbers: range) -> Iterator[int]:
