@@ -9,13 +9,13 @@ import jax
 
 @cache
 def backend_version() -> str:
-    """Returns a digest of the backend's sources and chips, and of JAX's version.
+    """Returns a digest of the backend's sources, chips and schedules, and of JAX's version.
 
     A release number would miss an edited checkout.
     """
     package = Path(__file__).parent
     digest = hashlib.sha256(jax.__version__.encode())
     for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".cc", ".h", ".toml") and path.is_file():
+        if path.suffix in (".py", ".cc", ".h", ".toml", ".json") and path.is_file():
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Tunes the schedules that come with the package. Delete the file first to redo them all.
+# Tunes the schedules that come with the package. Delete Ling's file first to redo its kernels.
 set -eu
 tune() { python -m ling_jax.tune --store ling_jax/kernels/schedules.json "$@"; }
 
@@ -14,4 +14,11 @@ tune --model examples/flash-sparse.json --layout a2 --context 262144 --sequences
 for chip in 910B3 910_9382; do
   tune --model Qwen/Qwen3-8B --layout tp=8 --chip "$chip" --sequences 1 --sequences 32 --tokens 512 \
     --kernel gqa_prefill --kernel gqa_decode
+done
+
+# A generated kernel goes by its fingerprint, so a change to a model or to the tiler retires these.
+generated=ascend_xla_backend/graph/tiling/schedules.json
+rm -f "$generated"
+for layout in a2 a3; do
+  python scripts/tune_generated.py --model flash --layout "$layout" --store "$generated"
 done

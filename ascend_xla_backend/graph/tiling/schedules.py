@@ -1,4 +1,4 @@
-"""Proposes a kernel's block sizes, best first by the cost estimate. The tuner times them."""
+"""Proposes a kernel's block sizes, best first by the cost estimate, after any that was tuned."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from ascend_xla_backend.graph.ir.affine import LoopAxis
 from ascend_xla_backend.graph.ir.terms import DotTerm
 from ascend_xla_backend.graph.tiling.estimate import estimate
 from ascend_xla_backend.graph.tiling.loops import Loops
+from ascend_xla_backend.graph.tiling.stored import stored_choice
 from ascend_xla_backend.graph.tiling.tilings import PerTiling, Tilings
 from ascend_xla_backend.program.dtypes import ceil_div
 
@@ -21,7 +22,14 @@ Choice = Sequence[int]  # a block size for each tiled axis, then how many steps 
 
 def choices(loops: Loops, chip: Chip) -> list[Choice]:
     """Returns the schedules that are worth timing. The first is the default."""
-    tilings = candidates(loops, chip)
+    estimated = estimated_choices(loops, chip)
+    stored = stored_choice(loops, chip)
+    return [stored, *(x for x in estimated if x != stored)] if stored else estimated
+
+
+def estimated_choices(loops: Loops, chip: Chip) -> list[Choice]:
+    """Returns the best schedules by the estimate, best first."""
+    tilings = _candidates(loops, chip)
     if loops.nest.terms_of(DotTerm):
         tilings = tilings.only(_ranked(estimate(tilings, is_exact=False))[:SHORTLIST])
     found: list[Choice] = []
@@ -34,7 +42,7 @@ def choices(loops: Loops, chip: Chip) -> list[Choice]:
     return found
 
 
-def candidates(loops: Loops, chip: Chip) -> Tilings:
+def _candidates(loops: Loops, chip: Chip) -> Tilings:
     """Returns every combination of the block sizes that are worth estimating."""
     tiled = loops.tiled
     varied = {*tiled[-2:], *sorted(tiled[:-2], key=lambda x: -x.size)[: MAX_VARIED - 2]}
