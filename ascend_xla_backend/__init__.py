@@ -1,4 +1,4 @@
-"""Lowers Pallas kernels to Huawei Ascend: checks, emulates and times them, and exports PTO C++.
+"""Compiles Pallas kernels and JAX functions for Huawei Ascend: checks, emulates and times them.
 
 Each public name is imported when it is first used, so importing the package is cheap.
 """

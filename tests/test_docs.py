@@ -60,6 +60,11 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert "TROWMAX(" in (tmp_path / "softmax_layer" / "kernel.h").read_text()
 
 
+def test_compiling_a_whole_function(tmp_path, capsys):
+    assert run_python("docs/executable.md", tmp_path)["memory"][7].all()
+    assert "project" in capsys.readouterr().out
+
+
 def test_tiling(tmp_path, capsys):
     assert run_python("docs/tile.md", tmp_path)["y"].shape == (100, 64)
     assert blocks("docs/tile.md", "text")[0] in capsys.readouterr().out

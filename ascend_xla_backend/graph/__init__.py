@@ -6,4 +6,6 @@ The stages are the folders, and `plan.py` runs them:
     fusion/     the graph to loop nests in index notation (ir/terms.py), one for each kernel
     tiling/     the block sizes that each nest may take, ranked by a cost estimate
     codegen/    a nest and its block sizes to a pallas_call
+
+`whole/` and `merging/` build `ascend.jit` on that.
 """

@@ -20,8 +20,8 @@ class Implementations(Generic[Result]):
         xla: Plain JAX, for any device.
         cpu: The native kernel, or `xla` again where the operation has none.
         pallas: The Pallas kernel, which serves the `pallas` and `ascend` backends. It also takes
-            the keywords `backend` and `schedule`. None marks glue, which has no kernel: XLA
-            runs it between the kernels on those backends.
+            the keywords `backend` and `schedule`. With None, those backends take `xla`, from
+            which `ascend` generates its own kernels.
         ascend: A Pallas kernel that takes the place of `pallas` on the `ascend` backend, if that
             chip has a better way.
     """

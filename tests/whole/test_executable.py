@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.graph.whole import cache as disk
 from ascend_xla_backend.graph.whole import compiler, kernels
 from ascend_xla_backend.graph.whole.bufferise import renamed
 from ascend_xla_backend.runtime.emulator.execution import LoadedExecutable
@@ -184,7 +185,7 @@ def scaled(factor, block=0):
 
 
 def test_the_disk_cache_serves_only_the_same_function_and_survives_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(disk, "_path", lambda key, path=disk._path: tmp_path / path(key).name)
     for factor, block in (2, 0), (3, 0), (2, 1):
         found = ascend.jit(scaled(factor, block))(X)
         np.testing.assert_array_equal(found, factor * X[4 * block :][:4])

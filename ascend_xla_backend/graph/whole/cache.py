@@ -16,7 +16,7 @@ import jax
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.files import new_file
 from ascend_xla_backend.graph.whole.fingerprint import digest
-from ascend_xla_backend.kernel.frontend.interpreter import USER_RULES
+from ascend_xla_backend.kernel.frontend.interpreter import user_rules
 from ascend_xla_backend.version import backend_version
 from ling_common.cache import cache_folder
 
@@ -47,9 +47,10 @@ def save(key: str, compiled: object) -> None:
 
 def _path(key: str) -> Path | None:
     """A rule that the user has registered is code that no key can hold, so nothing is kept then."""
-    if USER_RULES or not jax.config.values["jax_enable_compilation_cache"]:
+    if user_rules() or not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    folder = cache_folder()
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    folder = Path(chosen) if chosen and "://" not in chosen else cache_folder()
     return folder and folder / "ascend" / (digest([backend_version(), key]) + _SUFFIX)
 
 

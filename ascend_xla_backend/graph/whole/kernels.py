@@ -20,7 +20,7 @@ from ascend_xla_backend.graph.whole.regions import Region
 from ascend_xla_backend.graph.whole.tile import as_jaxpr
 from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.kernel.compiler import compile_call
-from ascend_xla_backend.kernel.frontend.interpreter import USER_RULES
+from ascend_xla_backend.kernel.frontend.interpreter import user_rules
 from ascend_xla_backend.program.parse import parse
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.tuning.store import revision
@@ -61,7 +61,7 @@ class KernelCompiler:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         settings = [jax.config.values[name] for name in _SETTINGS]
-        self._kernel_context = digest([chip, settings, USER_RULES])
+        self._kernel_context = digest([chip, settings, user_rules()])
         self.key = digest([self._kernel_context, revision()])
 
     def region_key(self, region: Region) -> str:

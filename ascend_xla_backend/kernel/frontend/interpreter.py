@@ -30,6 +30,7 @@ _Rule = TypeVar("_Rule", bound=Rule)
 _Function = TypeVar("_Function", bound=Function)
 
 _RULES: dict[str, Rule] = {}
+_USER_RULES: dict[object, int] = {}
 # The primitives that only move or make elements, and so are no part of a kernel's arithmetic.
 _MOVES = frozenset(
     "bitcast bitcast_convert_type broadcast_in_dim concatenate copy dynamic_slice "
@@ -182,7 +183,9 @@ def _plain(param: Any) -> Any:
     return int(param) if isinstance(param, np.integer) else param
 
 
-USER_RULES: list[str] = []  # the primitives that `register_rule` has been given, in order
+def user_rules() -> list[tuple[str, int]]:
+    """Returns each primitive whose rule is from `register_rule`, with that rule's number."""
+    return [(name, _USER_RULES[x]) for name, x in _RULES.items() if x in _USER_RULES]
 
 
 def has_rule(primitive: str) -> bool:
@@ -222,5 +225,10 @@ def register_rule(primitive: Primitive | str) -> Callable[[_Function], _Function
     those that the backend already has.
     """
     name = primitive if isinstance(primitive, str) else primitive.name
-    USER_RULES.append(name)
-    return decomposition(name)
+
+    def register(function: _Function) -> _Function:
+        decomposition(name)(function)
+        _USER_RULES[_RULES[name]] = len(_USER_RULES)
+        return function
+
+    return register
