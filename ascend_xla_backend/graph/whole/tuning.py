@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from ascend_xla_backend import calls
-from ascend_xla_backend.checker.check import check
+from ascend_xla_backend.checker.check import check_program
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.plan import FusedKernel, make_plan
 from ascend_xla_backend.graph.tiling.schedules import Choice, estimated_choices
@@ -54,7 +54,7 @@ def tune_generated(function: Jitted, *arguments: PyTree, store: Path) -> Iterato
         default_us = times[tuple(default)]
         enough = default_us - max(LEAST_GAIN * default_us, LEAST_GAIN_US)
         ranked = (x for x in sorted(times, key=times.__getitem__) if times[x] <= enough)
-        if best := next((x for x in ranked if not check(programs[x])), None):
+        if best := next((x for x in ranked if not check_program(programs[x])), None):
             shape = shape_of(kernel.loops, kernel.chip)
             time_us = round(times[best], 2)
             save(Entry(KERNEL, shape, chip_key(kernel.chip), {"schedule": best}, time_us), store)
