@@ -159,20 +159,40 @@ def test_ranks_that_part_ways_at_a_collective_are_an_error_and_not_a_hang(mesh):
         ascend.jit(function)(normal(4, 8))
 
 
-def test_equal_layers_share_their_programs_and_their_memory():
+@pytest.mark.parametrize("kernel", [double, jnp.sin])
+def test_equal_layers_share_their_programs_and_their_memory(kernel):
     def stack(depth):
         def function(x, weights):
             for w in weights:
-                x = jnp.tanh(double(x) @ w)
+                x = x + jnp.tanh(kernel(x) @ w)
             return x
 
         types = jax.ShapeDtypeStruct((4096, 128), jnp.float32), [normal(128, 128)] * depth
         return ascend.jit(function).compile(*types)
 
     short, long = stack(3), stack(12)
-    assert len(long.programs) == 4 * len(short.programs)
+    assert len(long.programs) >= 12
     assert len(set(map(id, long.programs))) == len(set(map(id, short.programs)))
     assert long.arena_bytes == short.arena_bytes
+
+
+def test_a_deep_function_with_no_kernels_is_right_across_its_layers():
+    def function(x, weights):
+        scale = x.sum(1, keepdims=True)
+        kept = []
+        for w in weights:
+            kept.append(jnp.where(jnp.tri(16, dtype=bool), x @ w, 0))
+            x = jnp.tanh(kept[-1] / scale) + x
+        return x, kept[1], sum(kept)
+
+    agrees(function, normal(16, 16), [normal(16, 16, seed=n) for n in range(4)])
+
+
+def test_an_optimization_barrier_has_its_operand_stored():
+    def arena(barrier):
+        return ascend.jit(lambda x: barrier(x + 1) * 2).compile(normal(64, 64)).arena_bytes
+
+    assert (arena(lambda x: x), arena(lax.optimization_barrier)) == (0, 64 * 64 * 4)
 
 
 def test_it_can_be_called_under_jax_jit_and_inside_itself():

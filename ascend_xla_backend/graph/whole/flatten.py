@@ -38,6 +38,7 @@ from ascend_xla_backend.graph.whole.fingerprint import (
     digest,
     equation_key,
 )
+from ascend_xla_backend.graph.whole.layers import part_layers
 from ascend_xla_backend.hook import refuse_mesh_kernel
 from ascend_xla_backend.jax_internals import source_of, type_of
 from ascend_xla_backend.jax_types import Function, JaxprLike, Params, Shaped
@@ -130,7 +131,7 @@ class Flattener:
             if _has_effects(op) or not needed.isdisjoint(op.results):
                 needed.update(op.operands)
                 live.append(op)
-        return Dataflow(tuple(arguments), tuple(reversed(live)), tuple(results))
+        return part_layers(Dataflow(tuple(arguments), tuple(reversed(live)), tuple(results)))
 
     def inline(
         self, closed: JaxprLike, arguments: Sequence[Value], caller: Origin, locate: Locate = inside

@@ -9,13 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import jax.numpy as jnp
+from ascend_xla_backend.graph.whole.dataflow import (
+    Dataflow,
+    Op,
+    Plain,
+    Reinterpret,
+    Value,
+    View,
+    view_bases,
+)
 
-from ascend_xla_backend.graph.whole.dataflow import Dataflow, Op, Plain, Value, View, view_bases
-
-_SHARED = -1  # the region for what several others need, if it depends on no barrier
+_SHARED = -1  # the region for what three or more others need, if it depends on no barrier
 # Each user fuses these into its own loads for nothing, so they are repeated and not stored.
 _MOVEMENTS = frozenset("broadcast_in_dim iota slice split transpose".split())
+_GENERATORS = _MOVEMENTS.union(
+    "add and convert_element_type eq ge gt le lt mul ne not or reshape select_n sub".split()
+)
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,17 @@ class _Assignment:
         self._stored_by: dict[Value, int] = {}  # the last region that may store it
         self._overwritten_at: dict[Value, int] = {}
         self._stored_in: dict[Value, int] = {}
+        self._generated: set[Value] = set()
         self._find_stages(dataflow)
-        for value in dataflow.results:  # early, so that a cache's update frees what it reads
-            self._store(value, self._ready[value])
+
+        # A result is stored before the next barrier, so that a cache's update frees what it reads.
+        results = set(map(self._base, dataflow.results))
+        following = max(self._ready.values(), default=0)
         for op in reversed(dataflow.ops):
+            for value in results.intersection(op.results):
+                self._store(value, max(following, self._ready[value]))
             self._place(op)
+            following = self._stage_of.get(op, following)
 
     def region(self, number: int, ops: list[Plain]) -> Region:
         made = [value for op in ops for value in op.results]
@@ -64,27 +79,23 @@ class _Assignment:
         return Region(tuple(inputs), tuple(ops), tuple(outputs))
 
     def _find_stages(self, dataflow: Dataflow) -> None:
-        """Weights and states are not ready before their own layer, which is the outermost scope.
-
-        Otherwise all the layers' work on them alone would be one vast region, at the very start.
-        """
+        """A barrier that repeats one in the stage starts another, as independent layers' do."""
         stage = 0
-        layer = None  # of the last barrier
-        unread = {x for x in dataflow.arguments if jnp.issubdtype(x.dtype, jnp.floating)}
         for op in dataflow.ops:
-            own_layer = op.origin.scope.partition("/")[0]
-            if isinstance(op, Plain) and (first_read := unread.intersection(op.operands)):
-                unread -= first_read
-                has_moved_on = layer is not None and layer != own_layer
-                self._ready.update(dict.fromkeys(first_read, stage + has_moved_on))
             ready = max((self._ready[value] for value in op.operands), default=0)
             if not isinstance(op, Plain):
-                stage = max(stage, ready)
+                is_repeat = any(x.key == op.key for x in self.stages[stage])
+                stage = max(stage + (is_repeat and not isinstance(op, Reinterpret)), ready)
                 self._stage_of[op] = stage
                 self.stages[stage].append(op)
                 ready = stage + 1
-                layer = own_layer
+            elif op.name in _GENERATORS and all(map(self._is_generated, op.operands)):
+                self._generated.update(op.results)
             self._ready.update(dict.fromkeys(op.results, ready))
+
+    def _is_generated(self, value: Value) -> bool:
+        """Whether it is made cheaply from positions and scalars alone, as a causal mask is."""
+        return value in self._generated or is_scalar(value)
 
     def _base(self, value: Value) -> Value:
         return self._bases.get(value, value)
@@ -119,11 +130,11 @@ class _Assignment:
         first = min(users | deadlines)
         overwrites = (self._overwritten_at.get(self._base(x), first) for x in op.operands)
         latest = min(first, max(ready, min(overwrites, default=first)))
-        if latest == first and _is_free(op):
+        if latest == first and (_is_free(op) or op.results[0] in self._generated):
             stored = (x for x in op.results if x in self._stored_by)
             self._stored_in.update((x, self._stored_by[x]) for x in stored)
             return users | deadlines
-        if ready == 0 and len(users | deadlines) > 1:
+        if ready == 0 and len(users | deadlines) > 2:
             latest = _SHARED
         for value in op.results:
             if value in self._stored_by or self._fused_into[value] - {latest}:
