@@ -94,6 +94,8 @@ def _levels(roots: Iterable[Node], stored: Collection[Node], trivial: int) -> li
                 nest_of(root, stored, table, trivial), stored, trivial
             )
             _limit_rows(nest, stored)
+            if not _is_small(nest, trivial) and trivial:
+                _limit_matmuls(nest, stored)
             _store_addresses(nest, stored)
         sources = [x for x in steps[root].sources if not isinstance(x, InputNode)]
         if missing := [x for x in sources if x not in depths]:
@@ -159,6 +161,19 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node], trivial: int) 
                 raise MustMaterialise(node)
         parallel -= lost
     return replace(nest, parallel=tuple(axis for axis in nest.parallel if axis in parallel))
+
+
+def _limit_matmuls(nest: LoopNest, stored: Collection[Node]) -> None:
+    """Breaks a chain of three matmuls at its smaller link. No one tiling suits all three."""
+    chains: dict[Term, list[DotTerm]] = {}  # the longest that leads to each term
+    for term in nest.terms:
+        chain = max((chains[x] for x in term.operands), key=len, default=[])
+        if isinstance(term, DotTerm) and not term.node.scan:
+            links = [x.node for x in chain if x.node not in stored]
+            if len(links) > 1:
+                raise MustMaterialise(min(links, key=lambda node: node.size))
+            chain = [*chain, term]
+        chains[term] = chain
 
 
 def _limit_rows(nest: LoopNest, stored: Collection[Node]) -> None:
