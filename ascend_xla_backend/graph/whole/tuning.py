@@ -23,6 +23,7 @@ from ascend_xla_backend.program.scalar_operands import missing_scalars
 from ascend_xla_backend.timing.api import profile
 from ascend_xla_backend.tuning.store import Entry, chip_key, save
 
+MAX_TRIED = 17  # schedules beside the default, in the estimate's order
 # A winner is stored only if it saves this share of the default's time, and this many microseconds.
 LEAST_GAIN = 0.05
 LEAST_GAIN_US = 0.25
@@ -47,7 +48,7 @@ def tune_generated(function: Jitted, *arguments: PyTree, store: Path) -> Iterato
         programs = {tuple(default): _compiled(kernel, default)}
         if missing_scalars(programs[tuple(default)]):
             continue
-        for choice in others:
+        for choice in others[:MAX_TRIED]:
             with suppress(AscendError):  # it does not fit
                 programs[tuple(choice)] = _compiled(kernel, choice)
         times = {choice: profile(program).time_us for choice, program in programs.items()}

@@ -298,6 +298,9 @@ class GemmTiling:
             return False
         if self.kept is None:
             return True
+        depth_bytes = sum(x.depth * size_of(x.dtype) for x in self.gemm.products)
+        if sum(self.gemm.result) * depth_bytes <= ring_bytes(self.chip) // 2:
+            return False  # the ring holds both factors anyway, beside those of other gemms
         is_reused = self.counts[1 - self.kept] > 1
         depths = (self._deepest_panel(x.dtype) for x in self.gemm.products)
         return is_reused and min(depths) >= MAX_SIDE and not self.is_looped
