@@ -70,6 +70,11 @@ def test_tiling(tmp_path, capsys):
     assert blocks("docs/tile.md", "text")[0] in capsys.readouterr().out
 
 
+def test_profiling_a_whole_step(tmp_path):
+    layers = run_python("docs/timing.md", tmp_path)["profile"].by_layer
+    assert {"layer_0", "layer_1"} <= {x.name for x in layers}
+
+
 @pytest.mark.slow
 def test_building_an_operator(tmp_path, monkeypatch):
     page = "docs/operators.md"
