@@ -120,10 +120,12 @@ def _notes(deployment: Deployment, workload: Workload, memory: Fit) -> list[str]
                 f"at {level.efficiency:.0%} ({level.basis})."
             )
     notes.append("These chips have no native FP8 or FP4.")
-    if deployment.weights != "bfloat16":
+    if deployment.weights == "w8a8":
+        notes[-1] += " W8A8 is multiplied as int8, with a scale for each token's activations."
+    elif deployment.weights != "bfloat16":
         notes[-1] += (
             f" So {deployment.weights} weights are counted as packed, by the published format, and "
-            "must be dequantised for each matmul. Times are those of bfloat16."
+            "each matmul's kernel dequantises them."
         )
     if memory.rank_bytes.index_cache:
         notes.append("Assumed: the latents that a token chooses lie at random, over all cp ranks.")

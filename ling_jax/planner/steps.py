@@ -21,6 +21,7 @@ from ling_jax.models.abstract import abstract_model
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import CacheSize
 from ling_jax.modules.step import Step
+from ling_jax.planner.formats import FORMATS, pack_weights
 from ling_jax.planner.inputs import Deployment, Workload
 from sharding import Layout
 from sharding.devices import abstract_mesh
@@ -95,10 +96,11 @@ def _passes(batch: Batch, drafts: int) -> list[Pass]:
 
 @lru_cache(maxsize=2)
 def deployed_model(deployment: Deployment) -> CausalLM:
-    """Returns the model as it would run on the cards, with its weights described in bfloat16."""
+    """Returns the model as it would run on the cards, with shapes in place of its weights."""
     layout = deployment.layout
     model = abstract_model(deployment.config, "ascend", "bfloat16", layout, abstract_mesh(layout))
     describe_weights(model)
+    pack_weights(model, FORMATS[deployment.weights])
     return model
 
 
