@@ -24,7 +24,7 @@ ChipOption = Annotated[
     str | None, _deployment("A name or a .toml file. By default, the topology's.")
 ]
 WeightsOption = Annotated[
-    str | None, _deployment("bfloat16, fp8, int4 or fp4. By default, the config's.")
+    str | None, _deployment("bfloat16, fp8, int4, fp4 or w8a8. By default, the config's.")
 ]
 BatchedOption = Annotated[int, _workload("The most tokens in one step of a replica.")]
 AcceptanceOption = Annotated[float, _workload("The assumed chance that a draft is accepted.")]

@@ -35,6 +35,8 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
         words += _flags(drafts=drafts)
     status = "It emulates the cards on a CPU"
     status += ", and has not been run on real weights." if deployment.preset else "."
+    if deployment.preset and deployment.weights == "w8a8":
+        status += " First write that folder with ling-jax convert."
     if drafts < workload.drafts:
         status += f" It drafts at most {MAX_DRAFTS} tokens."
     if deployment.chip.name == deployment.chip.base:
@@ -101,7 +103,12 @@ def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], ob
 
 
 def _checkpoint(deployment: Deployment) -> str:
-    """Returns the checkpoint's name. A preset's quantised releases add their format to it."""
+    """Returns the checkpoint's name. A preset's quantised releases add their format to it.
+
+    No release is in W8A8, so that is named as a local folder.
+    """
+    if deployment.preset and deployment.weights == "w8a8":
+        return f"./{deployment.model.rpartition('/')[2]}-w8a8"
     is_other_release = deployment.preset is not None and deployment.weights != "bfloat16"
     return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
 

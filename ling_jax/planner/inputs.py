@@ -162,6 +162,9 @@ def _declared_format(quantisation: JsonValue) -> str:
         return method
     # That method also covers 8-bit formats. A config that lists no groups is Ling's INT4 release.
     groups = lookup(quantisation, "config_groups")
-    schemes = [lookup(x, "weights") for x in groups.values()] if isinstance(groups, dict) else []
+    listed = list(groups.values()) if isinstance(groups, dict) else []
+    schemes = [lookup(x, "weights") for x in listed]
     kinds = {f"{lookup(x, 'type') or 'int'}{lookup(x, 'num_bits')}" for x in schemes}
+    if kinds == {"int8"} and all(lookup(x, "input_activations") for x in listed):
+        return "w8a8"
     return "int4" if kinds <= {"int4"} else f"compressed-tensors {' and '.join(sorted(kinds))}"

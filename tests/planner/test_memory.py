@@ -107,12 +107,13 @@ def test_a_config_declares_its_own_format(tmp_path):
 
 
 def test_an_eight_bit_compressed_tensors_checkpoint_is_not_planned_as_int4(tmp_path):
-    def declared(**weights):
-        groups = {"group_0": {"weights": weights}}
+    def declared(inputs=None, **weights):
+        groups = {"group_0": {"weights": weights, "input_activations": inputs}}
         quantisation = {"quant_method": "compressed-tensors", "config_groups": groups}
         edit_json(tmp_path / "config.json", **small_config(), quantization_config=quantisation)
         return find_deployment(str(tmp_path), parse_layout(None)).weights
 
     assert declared(num_bits=4, type="int") == "int4"
+    assert declared({"num_bits": 8}, num_bits=8, type="int") == "w8a8"
     with pytest.raises(LingError, match="compressed-tensors float8"):
         declared(num_bits=8, type="float")
