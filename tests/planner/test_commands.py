@@ -38,6 +38,7 @@ def run(monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_plan_reads_as_text_and_as_json(run, config):
     options = config, "--layout", "a3", "--context", 100, "--batched-tokens", 96, "--drafts", 2
+    options += "--weights", "fp8"
     text, data = run(*options, "--overlap"), json.loads(run(*options, "--json"))
     for words in (
         "It fits",
