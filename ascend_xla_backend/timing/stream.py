@@ -31,7 +31,7 @@ from ascend_xla_backend.timing.engine import (
 )
 from ascend_xla_backend.timing.roofline import Roofline, roofline_of
 
-SAMPLE_EVENTS = 4_000_000  # of one launch
+SAMPLE_EVENTS = 12_000_000  # of one launch, before its pace is measured over as many again
 LARGE_LAYER_EVENTS = 4_000_000
 MAX_WHOLE_LOOP = 16  # iterations
 SAMPLED_ITERATIONS = 8

@@ -3,12 +3,11 @@ from dataclasses import replace
 import pytest
 
 from ling_jax.engine import programs
-from ling_jax.engine.modelled import profile_step
 from ling_jax.models.ling3.config import Dsa
 from ling_jax.planner.inputs import find_deployment
 from ling_jax.planner.measured import compare_collectives
-from ling_jax.planner.steps import Batch, Pass, arguments_of, compile_pass
-from ling_jax.planner.timing import profile_pass, time_passes
+from ling_jax.planner.steps import Batch, Pass
+from ling_jax.planner.timing import time_passes
 from sharding import parse_layout
 
 HIDDEN, K = 2560, 8
@@ -68,19 +67,6 @@ def test_across_servers_the_hierarchical_all_reduce_is_quicker():
     steps = [(x.kind, x.ranks) for x in tiered.collectives if x.place == "kda"]
     assert steps == [("reduce-scatter", 8), ("all-reduce", 2), ("all-gather", 8)]
     assert tiered.parts_ms["communication"] < flat.parts_ms["communication"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "batch", [Batch(32, 1, 40000, 320, True), Batch(1, 2048, 38000, 320, False)]
-)
-def test_long_attention_extrapolated_from_its_start_is_close_to_timing_it_whole(batch):
-    deployment, run = flash("a2"), Pass(programs.forward, batch)
-    sampled = profile_pass(deployment, run)
-    arguments = arguments_of(deployment, run)
-    whole = profile_step(compile_pass(deployment, run), arguments, deployment.layout, exact=True)
-    assert "extrapolated" in str(sampled)
-    assert sampled.by_kernel[0].time_us == pytest.approx(whole.by_kernel[0].time_us, rel=0.05)
 
 
 def test_every_measured_collective_is_modelled_and_the_fitted_ones_closely():

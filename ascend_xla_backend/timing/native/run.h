@@ -51,7 +51,7 @@ struct Run {
   int64_t workspace_stride;  // from one group's workspace to the next
   L2Cache* l2;               // as earlier launches left it, or null for a cold one
   int64_t max_events;
-  int64_t sample_events;  // if not 0, a longer run is extrapolated from its start
+  int64_t sample_events;  // if not 0, a run of over four times as many may be extrapolated
 
   double cycles, hbm_busy, l2_read_busy, l2_write_busy;
   int64_t written_back, last_group;

@@ -7,9 +7,9 @@ namespace ascend::timing {
 namespace {
 
 constexpr double kFair = 0.05;  // the share of a sample's work that may be on the wrong statements
-constexpr int kLongestSample = 16;  // times the shortest. It is taken, fair or not
-// A dry run is about this many times quicker than a timed one.
-constexpr int kDrySpeed = 8;
+constexpr int kLongestSample = 4;  // times `sample_events`. It is taken, fair or not
+constexpr int kDryBudget =
+    2;  // times `sample_events`, in statements, after which no group is begun
 constexpr int kDryLimit = 25;  // times the limit on events
 
 }  // namespace
@@ -29,22 +29,28 @@ std::vector<double> WeighStatements(const Program& program, const Run& run) {
 }
 
 std::optional<Sampler::Estimate> Sampler::Try(const std::deque<Core>& cores, double now) {
-  if (totals_.empty()) CountWork();
+  const bool is_first_try = totals_.empty();
   const bool is_last_try = next_try_ >= kLongestSample * shared_.run.sample_events;
   next_try_ *= 2;
-  if (!is_last_try && Unfairness() > kFair) return std::nullopt;
+  if (is_first_try) CountWork();
   double cycles = now, all_work = 0, all_done = 0;
-  for (const auto [group, work] : totals_) {
+  for (Total& total : totals_) {
     double done = 0;
     for (int role = 0; role < kCoresInGroup; ++role) {
-      done += cores[group * kCoresInGroup + role].progress();
+      done += cores[total.group * kCoresInGroup + role].progress();
     }
-    if (done) cycles = std::max(cycles, now * work / done);
-    all_work += work;
+    if (done > total.done) {
+      const double pace = (now - last_try_) / (done - total.done);
+      cycles = std::max(cycles, now + (total.work - done) * pace);
+    }
+    total.done = done;
+    all_work += total.work;
     all_done += done;
   }
-  // Near the end, it is cheap to finish, and the queues that have yet to drain would matter.
-  if (all_work < 2 * all_done) return std::nullopt;
+  last_try_ = now;
+  // The first stretch runs with L2 cold, and near the end it is cheap to finish.
+  if (is_first_try || all_work < 2 * all_done) return std::nullopt;
+  if (!is_last_try && Unfairness() > kFair) return std::nullopt;
   return Estimate{cycles, all_work / all_done};
 }
 
@@ -55,13 +61,13 @@ void Sampler::CountWork() {
   int64_t budget = limit;
   work_.assign(shared_.weights.size(), 0);
   for (int number = 0; number < groups; ++number) {
-    if (number >= 2 && limit - budget > kDrySpeed * shared_.run.sample_events) break;
+    if (number >= 2 && limit - budget > kDryBudget * shared_.run.sample_events) break;
     const int group = number % 2 ? groups - 1 - number / 2 : number / 2;
     std::vector<int64_t> counts(work_.size());
     for (int role = 0; role < kCoresInGroup; ++role) {
       Core(shared_, group * kCoresInGroup + role, nullptr).DryRun(counts, budget);
     }
-    totals_.push_back({group, 0});
+    totals_.push_back({group, 0, 0});
     for (size_t statement = 0; statement < counts.size(); ++statement) {
       const double work = counts[statement] * shared_.weights[statement];
       work_[statement] += work;

@@ -2,7 +2,7 @@
 //
 // A dry run of the scalar code counts how often each statement runs in all, which is far quicker
 // than timing it. Once the statements that have been timed are a fair sample of those, each group
-// is taken to go on at the pace that it has kept so far.
+// is taken to go on at the pace that it has kept over the second half of them.
 #pragma once
 
 #include <deque>
@@ -33,7 +33,7 @@ class Sampler {
  private:
   struct Total {
     int group;
-    double work;
+    double work, done;  // the latter at the last try
   };
 
   std::optional<Estimate> Try(const std::deque<Core>& cores, double now);
@@ -42,6 +42,7 @@ class Sampler {
 
   Shared& shared_;
   int64_t next_try_;           // in events
+  double last_try_ = 0;        // in cycles
   std::vector<Total> totals_;  // of the groups that were counted
   std::vector<double> work_;   // by statement, in those groups
 };
