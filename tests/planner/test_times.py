@@ -76,16 +76,16 @@ def test_every_measured_collective_is_modelled_and_the_fitted_ones_closely():
 
 
 def test_cp_divides_long_attention_and_adds_three_collectives():
-    batch = Batch(1, 1, 2**18 - 1, 2**11, is_decode=True)
-    plain, spread = (timing(flash(x), batch) for x in ("a2", "a2,cp=8"))
+    batches = (Batch(1, 1, context - 1, 2**10, is_decode=True) for context in (2**10, 2**20))
+    short, spread = (timing(flash("a2,cp=8"), batch) for batch in batches)
     assert [(x.kind, x.padded_bytes) for x in spread.collectives if x.place == "mla"] == [
         ("all-gather", 32 * 576 * 2),
         ("all-gather", 8 * 32 * 4),
         ("reduce-scatter", 32 * 512 * 2),
         ("all-reduce", HIDDEN * 2),
     ]
-    read_ms = 2**18 * 576 * 2 / 1600e6
-    assert plain.parts_ms["mla"] - spread.parts_ms["mla"] > 0.75 * read_ms
+    read_ms = 2**20 * 576 * 2 / 1600e6  # on one rank, without cp
+    assert read_ms / 8 < spread.parts_ms["mla"] - short.parts_ms["mla"] < read_ms / 2
 
 
 @pytest.mark.slow

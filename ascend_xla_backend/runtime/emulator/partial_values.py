@@ -21,6 +21,7 @@ from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
 
 MAX_BYTES = 2**29  # that are drawn for one launch, or exchanged in one collective
+_MAX_KEPT_BYTES = 2**20  # of a step on the way to a value. Larger outputs are computed again
 _LONGEST_DRAW = 2**22 - 3  # elements, after which it repeats. It is prime, so no two rows are alike
 
 Missing = Literal["data", "unknown"]  # an unknown integer is not drawn, since most would be invalid
@@ -66,6 +67,7 @@ class Value(NamedTuple):
     def bytes_in(self, view: View) -> np.ndarray:
         """Computes the value. A chain of launches may be too long for recursion."""
         stack = [(self.node, self.node.narrowed(view))]
+        computed = []
         while stack:
             node, wanted = stack[-1]
             if wanted in node.outputs:
@@ -77,6 +79,10 @@ class Value(NamedTuple):
             else:
                 arrays = [x.node.outputs[seen][x.number] for x, seen in inputs]
                 node.outputs[wanted] = node.compute(wanted, arrays)
+                computed.append((node, wanted))
+        for node, wanted in computed[:-1]:
+            if sum(x.nbytes for x in node.outputs[wanted]) > _MAX_KEPT_BYTES:
+                del node.outputs[wanted]
         return self.node.outputs[self.node.narrowed(view)][self.number]
 
 
