@@ -31,7 +31,6 @@ __all__ = [
     "launches",
     "load_operator",
     "parse",
-    "parse_executable",
     "profile",
     "record",
     "register_rule",
@@ -55,8 +54,7 @@ if TYPE_CHECKING:
     from ascend_xla_backend.kernel.frontend.interpreter import register_rule
     from ascend_xla_backend.operators.entry import load_operator
     from ascend_xla_backend.program.executable import Executable
-    from ascend_xla_backend.program.executable_parser import parse_executable
-    from ascend_xla_backend.program.parse import parse
+    from ascend_xla_backend.program.executable_parser import parse
     from ascend_xla_backend.program.program import Program
     from ascend_xla_backend.runtime.arrays import DeviceArray
     from ascend_xla_backend.runtime.emulator.launch import launches, run
@@ -91,8 +89,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "jit": "graph.whole.jitted",
         "launches": "runtime.emulator.launch",
         "load_operator": "operators.entry",
-        "parse": "program.parse",
-        "parse_executable": "program.executable_parser",
+        "parse": "program.executable_parser",
         "profile": "timing.api",
         "record": "calls",
         "register_rule": "kernel.frontend.interpreter",

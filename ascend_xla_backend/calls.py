@@ -70,6 +70,7 @@ class _Site(NamedTuple):
     scalars: list[_Known]
 
 
+_IS_TRACING: ContextVar[bool] = ContextVar("tracing_calls", default=False)
 _RECORDING: ContextVar[list[Call] | None] = ContextVar("recording", default=None)
 
 
@@ -108,6 +109,11 @@ def recording(calls: list[Call], target: ChipLike | None) -> Iterator[None]:
             yield
     finally:
         _RECORDING.reset(token)
+
+
+def is_finding_calls() -> bool:
+    """Whether `compile` or `record` is looking for the caller's pallas_calls."""
+    return _IS_TRACING.get() or _RECORDING.get() is not None
 
 
 def _record_launch(arrays: Sequence[Array], params: Params) -> None:
@@ -164,9 +170,13 @@ def _trace(
     keywords: Mapping[str, PyTree],
     target: ChipLike | None,
 ) -> ClosedJaxpr:
-    with emulate(target):
-        jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
-        jaxpr = expand_high_level_primitives(jaxpr)
+    token = _IS_TRACING.set(True)
+    try:
+        with emulate(target):
+            jaxpr = jax.make_jaxpr(lambda *given: function(*given, **keywords))(*arguments)
+            jaxpr = expand_high_level_primitives(jaxpr)
+    finally:
+        _IS_TRACING.reset(token)
     for equation, _ in equations(jaxpr, _host_jaxprs):
         if equation.primitive.name in ("mpmd_map", "core_map"):
             refuse_mesh_kernel(equation.params)

@@ -16,7 +16,8 @@ from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.files import read_text
 from ascend_xla_backend.jax_types import Function
-from ascend_xla_backend.program.executable_parser import is_executable_text
+from ascend_xla_backend.program.executable_parser import is_executable_text, parse_executable
+from ascend_xla_backend.program.parse import parse_program
 from ascend_xla_backend.program.scalar_operands import scalar_operands
 from ascend_xla_backend.user_code import blaming_the_function, load_function
 
@@ -49,7 +50,7 @@ def is_text(target: str) -> bool:
 def read_program(target: str, chip: str | None, keywords: list[str] | None) -> ascend.Program:
     if chip or keywords:
         raise AscendError("--chip and --set are for functions. A program's text names its chip.")
-    return ascend.parse(read_text(Path(target)), target)
+    return parse_program(read_text(Path(target)), target)
 
 
 def function_of(target: str) -> Function | None:
@@ -79,7 +80,7 @@ def executable_of(
     elif not function and is_executable_text(text := read_text(Path(target))):
         if chip or keywords:
             raise AscendError("--chip and --set are for functions. The text names its chip.")
-        executable = ascend.parse_executable(text, target)
+        executable = parse_executable(text, target)
     else:
         return None
     random = np.random.default_rng(0)

@@ -41,6 +41,11 @@ def export(
     random, except that those which control addresses or branches are as the Program holds
     them, or else zero.
     """
+    if not isinstance(program, Program):
+        raise AscendError(
+            f"export takes a Program, not {type(program).__name__}.",
+            fix="Of an Executable, export each of its `programs`.",
+        )
     with new_folder(Path(folder)) as staged:
         given = _random_operands(program) if inputs is None else inputs
         operands = [np.asarray(to_stored(jnp.asarray(x))) for x in given]

@@ -23,7 +23,13 @@ from ascend_xla_backend.program.executable import (
     Steps,
 )
 from ascend_xla_backend.program.executable_text import FORMAT_VERSION
-from ascend_xla_backend.program.parse import ARRAY_TYPE, MAX_ARRAY_BYTES, MAX_BYTES, ProgramParser
+from ascend_xla_backend.program.parse import (
+    ARRAY_TYPE,
+    MAX_ARRAY_BYTES,
+    MAX_BYTES,
+    ProgramParser,
+    parse_program,
+)
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.statement_parser import COUNT, DTYPE, MAX_DEPTH, NAME
 
@@ -40,6 +46,11 @@ _COLLECTIVE = (
     rf"({'|'.join(get_args(CollectiveKind))}) ({DTYPE}) {_BUFFER} -> {_BUFFER}"
     rf"(?: by ({'|'.join(get_args(Reduction))}))? among \[((?:{_GROUP}(?:;{_GROUP})*)?)\]{_SCOPE}"
 )
+
+
+def parse(text: str, origin: str = "program text") -> Program | Executable:
+    """Reads the text that `str` gives of a Program or an Executable. Errors name it `origin`."""
+    return (parse_executable if is_executable_text(text) else parse_program)(text, origin)
 
 
 def parse_executable(text: str, origin: str = "executable text") -> Executable:

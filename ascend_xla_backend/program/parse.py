@@ -22,7 +22,7 @@ ARRAY_TYPE = rf"({DTYPE})\[((?:{COUNT}(?:,{COUNT})*)?)\]"
 _FIGURE = rf"{COUNT}(?:\.\d+)?(?:e-\d+)?"
 
 
-def parse(text: str, origin: str = "program text") -> Program:
+def parse_program(text: str, origin: str = "program text") -> Program:
     """Reads the text that `str(program)` gives. `origin` names the text in errors."""
     parser = ProgramParser(text, origin)
     with parser.locating_errors():
@@ -43,8 +43,6 @@ class ProgramParser(StatementParser[Instruction]):
             raise AscendError(
                 f"this version reads formats 1 to {FORMAT_VERSION}.", fix="Upgrade ling-jax."
             )
-        if self.accept(f"executable {NAME}"):
-            raise AscendError("this is an Executable.", fix="Read it with `parse_executable`.")
         name = self.expect(rf"program ({NAME})", "`program NAME`")[1]
         self.tensors = {}
         chip = self.chip()

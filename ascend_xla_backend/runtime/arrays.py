@@ -40,6 +40,12 @@ class Placement:
         return self.mesh.size if self.mesh else 1
 
     @property
+    def sharding(self) -> NamedSharding:
+        """The same in JAX's terms, for a placement on a mesh."""
+        assert self.mesh
+        return NamedSharding(self.mesh, PartitionSpec(*(x or None for x in self.axes)))
+
+    @property
     def local_ranks(self) -> list[int]:
         """The ranks that this process runs."""
         if not isinstance(self.mesh, Mesh):
@@ -138,10 +144,9 @@ class DeviceArray:
         if is_recoded(self):
             return from_stored(jax.numpy.asarray(self._whole()), self)
         whole = np.asarray(self)
-        mesh = self.placement.mesh
-        if not isinstance(mesh, Mesh):
+        if not isinstance(self.placement.mesh, Mesh):
             return jax.device_put(whole)
-        sharding = NamedSharding(mesh, PartitionSpec(*(x or None for x in self.placement.axes)))
+        sharding = self.placement.sharding
         return jax.make_array_from_callback(self.shape, sharding, lambda index: whole[index])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

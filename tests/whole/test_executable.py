@@ -67,7 +67,7 @@ def test_text_reads_back_as_an_executable_that_runs(origin):
     )
     if origin == "as an editor saves it":
         text = "\ufeff" + text.replace("\n", " \r\n\r\n")
-    executable = ascend.parse_executable(text)
+    executable = ascend.parse(text)
     assert any(x.scope.startswith("a #scope, 100% text") for x in executable.launches)
     assert ascend.check(executable) == []
     np.testing.assert_allclose(outputs(executable), jax.jit(everything)(X, 3), rtol=1e-5)
@@ -83,7 +83,7 @@ def test_damaged_text_is_refused_or_checked_and_never_crashes(data):
         st.sampled_from([*words, "9" * 12])
     )
     try:
-        executable = ascend.parse_executable(text[:start] + "".join(words))
+        executable = ascend.parse(text[:start] + "".join(words))
     except ascend.AscendError as error:
         assert error.source.line > 1
     else:
@@ -119,7 +119,7 @@ def test_the_checker_finds_every_overlap_of_two_temporaries_that_changes_the_res
 def test_the_checker_finds_a_fault_between_steps(pattern, replacement, kind):
     text, count = re.subn(pattern, replacement, str(compiled()), count=1)
     assert count == 1
-    assert kind in {x.kind for x in errors(ascend.parse_executable(text))}
+    assert kind in {x.kind for x in errors(ascend.parse(text))}
 
 
 def test_given_its_arguments_the_checker_follows_an_index_that_an_earlier_launch_computes():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ascend_xla_backend as ascend
@@ -41,7 +41,7 @@ def agrees(function, *arguments, **options):
         np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=1e-4, atol=1e-5)
     executable = step.compile(*arguments)
     assert [x for x in ascend.check(executable) if x.severity != "unproved"] == []
-    assert str(ascend.parse_executable(str(executable))) == str(executable)
+    assert str(ascend.parse(str(executable))) == str(executable)
     return executable
 
 
@@ -202,11 +202,40 @@ def test_it_can_be_called_under_jax_jit_and_inside_itself():
     np.testing.assert_allclose(ascend.jit(lambda x: inner(x, power=3) + 1)(x), x**3 + 1, rtol=1e-5)
 
 
+def test_arguments_are_named_and_sharded_as_for_jax_jit():
+    x = normal(4, 8)
+    for naming in {"static_argnames": "n"}, {"static_argnums": -1}:
+        step = ascend.jit(lambda x, n: x[:n], **naming)
+        assert (step(x, 2).shape, step(x, n=3).shape) == ((2, 8), (3, 8))
+    given = jnp.asarray(x) + 0
+    ascend.jit(lambda x: x + 1, donate_argnames="x")(given)
+    assert given.is_deleted()
+
+    mesh = jax.make_mesh((4,), ("a",))
+    total = jax.shard_map(lambda x: lax.psum(x, "a"), mesh=mesh, out_specs=P())
+    agrees(total, jax.device_put(x, NamedSharding(mesh, P("a"))))
+
+
+def test_random_keys_pass_in_and_out_and_parsed_text_runs():
+    step = ascend.jit(lambda key: jax.random.split(key, 3))
+    key = jax.random.key(1)
+    expected = jax.random.key_data(jax.random.split(key, 3))
+    np.testing.assert_array_equal(jax.random.key_data(step(key)), expected)
+    [found] = ascend.run(ascend.parse(str(step.compile(key))), key)
+    np.testing.assert_array_equal(found.reshape(3, 2), expected)
+
+
+def test_a_scatter_with_no_indices_writes_the_whole_array():
+    agrees(lambda x: (x * 2).at[:].add(x) + jnp.ones_like(x).at[...].set(x), normal(8, 16))
+
+
 def test_what_cannot_be_compiled_is_an_error_at_its_line():
     with pytest.raises(ascend.AscendError, match=r"test_jit.py:\d+: `fft`"):
         ascend.jit(lambda x: lax.fft(x, "RFFT", (8,)).real)(normal(8))
     with pytest.raises(ascend.AscendError, match="debug_"):
         ascend.jit(lambda x: jax.debug.print("{}", x))(normal(8))
+    with pytest.raises(ascend.AscendError, match="Its own `compile`"):
+        ascend.compile(ascend.jit(double), normal(8, 8))
     with pytest.raises(ascend.AscendError, match="static_argnums"):
         ascend.jit(lambda x, mode: x)(normal(8), "fast")
 

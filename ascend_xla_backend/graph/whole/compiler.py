@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
+from itertools import count
 from typing import TypeVar
 
 from jax.extend.core import ClosedJaxpr
 
 from ascend_xla_backend.chip import Chip
+from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.merging.schedule import merge_launches
 from ascend_xla_backend.graph.whole import cache, spmd
 from ascend_xla_backend.graph.whole.arena import place_temporaries
@@ -15,11 +17,12 @@ from ascend_xla_backend.graph.whole.dataflow import Dataflow, Kernel, Origin, Va
 from ascend_xla_backend.graph.whole.fingerprint import dataflow_key, digest
 from ascend_xla_backend.graph.whole.flatten import Flattener, Part, Shared, new_value
 from ascend_xla_backend.graph.whole.kernels import KernelCompiler
-from ascend_xla_backend.graph.whole.tile import all_regions, is_tiled, tile
+from ascend_xla_backend.graph.whole.tile import all_regions, first_untiled, tile
 from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.executable_parser import parse_executable
 from ascend_xla_backend.runtime.arrays import Placement
 
+MAX_ROUNDS = 8
 MAX_SAVED_CONSTANT_BYTES = 2**24
 
 # It is told what is being done, how many of its items are finished, and how many there are.
@@ -87,7 +90,12 @@ def compile_function(
             do(item)
 
     dataflow = function.dataflow
-    while not is_tiled(dataflow):  # a loop that the tiler makes has plain operations of its own
+    for rounds in count():  # a loop that the tiler makes has plain operations of its own
+        if not (left := first_untiled(dataflow)):
+            break
+        if rounds == MAX_ROUNDS:
+            problem = f"`{left.name}` cannot be made into a kernel."
+            raise AscendError(problem, left.origin.source, fix="Write it with other primitives.")
         do_distinct(
             "Generating kernels", all_regions(dataflow), kernels.region_key, kernels.generate
         )

@@ -367,6 +367,8 @@ def _is_view(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     before = type_of(equation.invars[0])
     after = type_of(equation.outvars[0])
+    if name in ("random_wrap", "random_unwrap"):  # a key is stored as its words
+        return True
     if name == "bitcast_convert_type":
         return not is_recoded(before) and not is_recoded(after)
     if name == "convert_element_type":

@@ -1,5 +1,6 @@
 """`ascend.jit`: a function that is compiled whole, and run as an Executable."""
 
+import inspect
 import re
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
@@ -10,9 +11,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
+from jax.sharding import AxisType
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
+from ascend_xla_backend.calls import is_finding_calls
 from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.whole.compiler import (
@@ -39,6 +42,7 @@ def jit(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
+    donate_argnames: str | Sequence[str] = (),
     keep_on_device: bool = False,
     progress: Progress | None = None,
 ) -> "Jitted":
@@ -46,14 +50,15 @@ def jit(
 
     Args:
         target: As `emulate`'s chip. By default that of the `emulate` round each call.
-        static_argnums, static_argnames, donate_argnums: As for `jax.jit`.
+        static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`.
         keep_on_device: Return `DeviceArray`s, which a later call takes without a copy.
         progress: Called during a compilation as `progress(activity, finished, total)`.
     """
     if not callable(function):
         raise AscendError(f"ascend.jit takes a function, not {type(function).__name__}.")
-    static = {*_several(static_argnums), *_several(static_argnames)}
-    return Jitted(function, target, static, set(_several(donate_argnums)), keep_on_device, progress)
+    static = _named(function, static_argnums, static_argnames)
+    donated = _named(function, donate_argnums, donate_argnames)
+    return Jitted(function, target, static, donated, keep_on_device, progress)
 
 
 def device_put(tree: PyTree) -> PyTree:
@@ -61,8 +66,28 @@ def device_put(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: DeviceArray.put(x, placement_of(x)), tree)
 
 
-def _several(given: int | str | Sequence[int | str]) -> Sequence[int | str]:
-    return [given] if isinstance(given, int | str) else given
+def _named(
+    function: Function, numbers: int | Sequence[int], names: str | Sequence[str]
+) -> set[int | str]:
+    """Returns both the position and the keyword of each of some parameters, where it has both."""
+    given: set[int | str] = {numbers} if isinstance(numbers, int) else {*numbers}
+    given |= {names} if isinstance(names, str) else {*names}
+    if not given:
+        return given
+    parameters = list(inspect.signature(function).parameters.values())
+    positional = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    known: set[int | str] = {x.name for x in parameters}
+    found = set(given)
+    for number, name in enumerate(positional):
+        spellings: set[int | str] = {number, number - len(positional), name}
+        known |= spellings
+        found |= spellings if spellings & given else set()
+    is_open = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters)
+    if not is_open and (unknown := given - known):
+        raise AscendError(
+            f"The function has no parameter {unknown.pop()!r} to make static or donate."
+        )
+    return found
 
 
 @dataclass(frozen=True)
@@ -151,7 +176,14 @@ class Jitted:
     def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
         if _IS_COMPILING.get():
             return self._function(*arguments, **keywords)
+        if is_finding_calls():
+            raise AscendError(
+                "An ascend.jit function makes no pallas_call that can be traced or recorded.",
+                fix="Its own `compile` gives an Executable, with the `programs`.",
+            )
         signature, leaves = self._signature(arguments, keywords)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+            raise AscendError("A call needs arrays.", fix="Give a ShapeDtypeStruct to `compile`.")
         compiled = self._compile(signature)
         shuffle = current_shuffle()
         tree = jax.tree.structure(compiled.result_types)
@@ -217,9 +249,15 @@ class Jitted:
 
 
 def _type_of(x: Shaped | complex) -> jax.ShapeDtypeStruct:
-    """Returns an argument's type as JAX would trace it, without any sharding."""
-    if isinstance(x, DeviceArray | jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    """Returns an argument's type as JAX would trace it, which shows only explicit sharding."""
+    if isinstance(x, DeviceArray | Array | jax.ShapeDtypeStruct) and not isinstance(
+        x, jax.core.Tracer
+    ):
+        placement = placement_of(x)
+        is_explicit = placement.mesh and AxisType.Explicit in placement.mesh.axis_types
+        sharding = placement.sharding if is_explicit else None
+        is_weak = getattr(x, "weak_type", False)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=is_weak)
     if not isinstance(x, Array | np.ndarray | np.generic | int | float | complex):
         raise AscendError(
             f"An argument of type {type(x).__name__} is not an array.",

@@ -21,7 +21,7 @@ from ascend_xla_backend.graph.whole.tile import as_jaxpr
 from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.kernel.frontend.interpreter import user_rules
-from ascend_xla_backend.program.parse import parse
+from ascend_xla_backend.program.parse import parse_program
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.tuning.store import revision
 
@@ -101,7 +101,7 @@ class KernelCompiler:
 
 def _program(key: str, compile: Callable[[], Program]) -> Program:
     def load_or_compile() -> Program:
-        if not (program := cache.load(key, parse)):
+        if not (program := cache.load(key, parse_program)):
             program = compile()
             cache.save(key, program)
         return program

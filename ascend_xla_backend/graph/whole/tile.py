@@ -26,8 +26,9 @@ from ascend_xla_backend.jax_internals import in_scope, open_jaxpr
 Generate = Callable[[Region], ClosedJaxpr]  # gives a jaxpr of kernels that computes a region
 
 
-def is_tiled(dataflow: Dataflow) -> bool:
-    return not any(type(op) is Plain for op in all_ops(dataflow))
+def first_untiled(dataflow: Dataflow) -> Plain | None:
+    """Returns an operation that is neither in a kernel nor a view, if there is one."""
+    return next((op for op in all_ops(dataflow) if type(op) is Plain), None)
 
 
 def all_regions(dataflow: Dataflow) -> list[Region]:

@@ -11,15 +11,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ascend_xla_backend.checker.buffers import check_buffers
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.library import TARGET, load_library
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
+from ascend_xla_backend.program.executable import Buffer, Executable
+from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.storage import from_stored, to_stored
-from ascend_xla_backend.runtime.emulator.execution import EXECUTED
+from ascend_xla_backend.runtime.emulator.execution import EXECUTED, LoadedExecutable
 from ascend_xla_backend.runtime.emulator.printing import PRINTER
 
 # XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
@@ -87,15 +90,46 @@ def launch(
     return results
 
 
-def run(program: Program, *operands: ArrayLike, shuffle: int | None = None) -> list[Array]:
-    """Runs a Program, such as one parsed from text, on arrays. `shuffle` is as for `emulate`."""
-    require_legal(program)
+def run(
+    program: Program | Executable, *operands: ArrayLike, shuffle: int | None = None
+) -> list[Array]:
+    """Runs a Program or an Executable, as parsed from text. `shuffle` is as for `emulate`."""
     _check_seed(shuffle)
-    if len(operands) != len(program.operands):
-        names = ", ".join(tensor.name for tensor in program.operands)
-        raise AscendError(f"{program.name} takes {names or 'nothing'}, not {len(operands)} arrays.")
+    if isinstance(program, Executable):
+        return _run_executable(program, operands, shuffle)
+    require_legal(program)
+    held = _held_as(program.operands, operands, program.name)
+    with faults_as_errors():
+        return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
+
+
+def _run_executable(
+    executable: Executable, arguments: Sequence[ArrayLike], shuffle: int | None
+) -> list[Array]:
+    if executable.ranks > 1:
+        raise AscendError(
+            f"{executable.name} has {executable.ranks} ranks, and `run` takes one's arrays.",
+            fix="Call the jitted function, which divides them.",
+        )
+    for fault in check_buffers(executable):
+        raise AscendError(fault.message, fault.source)
+    for program in executable.programs:
+        require_legal(program)
+    held = list(map(np.array, _held_as(executable.arguments, arguments, executable.name)))
+    results = LoadedExecutable(executable).run({0: held}, shuffle)[0]
+    pairs = zip(executable.results, results, strict=True)
+    return [jnp.asarray(data.view(NUMPY[x.dtype]).reshape(x.shape)) for x, data in pairs]
+
+
+def _held_as(
+    tensors: Sequence[Tensor | Buffer], operands: Sequence[ArrayLike], taker: str
+) -> list[Array]:
+    """Returns some arrays in the types of the tensors that they must match."""
+    if len(operands) != len(tensors):
+        names = ", ".join(tensor.name for tensor in tensors)
+        raise AscendError(f"{taker} takes {names or 'nothing'}, not {len(operands)} arrays.")
     arrays = [to_stored(jnp.asarray(x)) for x in operands]
-    for tensor, x in zip(program.operands, arrays, strict=True):
+    for tensor, x in zip(tensors, arrays, strict=True):
         is_old_uint16 = x.dtype == jnp.uint16 and tensor.dtype == "bf16"  # as format 1 declares it
         is_right_type = x.dtype == NUMPY[tensor.dtype] or is_old_uint16
         if x.shape != tensor.shape or not is_right_type:
@@ -103,9 +137,7 @@ def run(program: Program, *operands: ArrayLike, shuffle: int | None = None) -> l
                 f"`{tensor.name}` must be {NUMPY[tensor.dtype]}{list(tensor.shape)}, "
                 f"not {x.dtype}{list(x.shape)}."
             )
-    held = [x.view(NUMPY[tensor.dtype]) for tensor, x in zip(program.operands, arrays, strict=True)]
-    with faults_as_errors():
-        return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
+    return [x.view(NUMPY[tensor.dtype]) for tensor, x in zip(tensors, arrays, strict=True)]
 
 
 def _check_seed(shuffle: int | None) -> None:
