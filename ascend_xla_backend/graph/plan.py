@@ -19,8 +19,8 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.graph.codegen.grid import Grid
 from ascend_xla_backend.graph.codegen.launch import launch, viewed
 from ascend_xla_backend.graph.frontend.translate import Options, translate
-from ascend_xla_backend.graph.fusion.indexing import MustMaterialise
 from ascend_xla_backend.graph.fusion.partition import Step, partition
+from ascend_xla_backend.graph.fusion.term_maker import MustMaterialise
 from ascend_xla_backend.graph.ir.affine import LoopAxis
 from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, NodeBuilder, compute_dtype
 from ascend_xla_backend.graph.ir.nodes import (

@@ -86,6 +86,20 @@ def ragged_gradient(x, w, sizes):
     return gradient(lambda x, w: lax.ragged_dot(x, w, sizes))(x, w)
 
 
+def solve(a, b):
+    a = a + 9 * jnp.eye(a.shape[-1])
+    left = lax.linalg.triangular_solve(a / 9, b, left_side=True, lower=True, unit_diagonal=True)
+    return left, lax.linalg.triangular_solve(a, b.mT, lower=True, transpose_a=True)
+
+
+def experts(x, router, matrices):
+    weights, chosen = lax.top_k(nn.softmax(x @ router), 2)
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.bincount(chosen.ravel(), length=len(matrices))
+    y = lax.ragged_dot(x[order // 2], matrices, sizes)[jnp.argsort(order)]
+    return (y.reshape(len(x), 2, -1) * weights[..., None]).sum(1)
+
+
 def max_pool(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
 
@@ -130,9 +144,14 @@ MODELS = {
     "searchsorted": (lambda x, y: jnp.searchsorted(jnp.sort(x), y), (37,), (5, 9)),
     "cumlogsumexp": (lambda x, y: (lax.cumlogsumexp(x, 1), lax.cumlogsumexp(y)), (5, 19), (2100,)),
     "reverse": (lambda x, y: (x[::-1, ::-1], y[::-1]), (13, 19), (9001,)),
+    "triangular solve": (solve, (2, 11, 11), (2, 11, 5)),
+    "parity": (lambda i: jnp.bitwise_xor.reduce(i, 0), Integers((5, 4), 0, 99)),
+    "patches": (lambda x, w: conv(x, w, (5, 5)), (1, 10, 10, 3), (5, 5, 3, 16)),
+    "experts": (experts, (12, 16), (16, 4), (4, 16, 24)),
     "band": (masked_attention(lambda q, k: (k <= q) & ~(q - k > 5)), *QKV),
     "finite mask": (masked_attention(lambda q, k: q >= k, -1e30), *QKV),
     "hidden rows": (masked_attention(lambda q, k: q > k + 6, -1e30), *QKV),
     "prefix": (masked_attention(lambda q, k, n: (k <= q) | (k < n)), *QKV, Integers((), 6, 9)),
+    "masked chain": (lambda a, b: a @ (jnp.tril(b) @ a) @ jnp.triu(a @ b), (11, 11), (11, 11)),
     "linear attention": (lambda q, k, v: jnp.tril(q @ k.T) @ v, *QKV),
 }  # fmt: skip

@@ -35,6 +35,29 @@ def contracted(x, axis, n):
     return jnp.tensordot(x, weight / 4, (axis, 0))
 
 
+def positions(x, axis, n):
+    """Indices that depend on the data, but not on its rounding. Some repeat or are out of range."""
+    return (jnp.arange(3 + 4 * n) * 5) % (x.shape[axis] + 2) - jnp.isfinite(x).all()
+
+
+def scattered(x, axis, n):
+    x = jnp.moveaxis(x, axis, 0)
+    indices = positions(x, 0, n)
+    updates = jnp.take(x, indices + 1, 0, mode="clip") * 2
+    return getattr(x.at[indices], ("set", "add", "max", "set")[n])(updates, mode="drop")
+
+
+def shifted(x, axis, n):
+    start = positions(x, axis, n)[1]
+    part = lax.dynamic_slice_in_dim(x, start, (x.shape[axis] + 1) // 2, axis)
+    return lax.dynamic_update_slice_in_dim(x, -part, start // 2, axis) if n % 2 else part
+
+
+def looped(x, axis, n):
+    count = positions(x, axis, n)[1] % 3
+    return lax.fori_loop(0, count, lambda i, y: lax.cond(i > 0, jnp.tanh, jnp.flip, y), x)
+
+
 STEPS = [
     lambda x, axis, n: jax.nn.sigmoid(x) * x + n,
     lambda x, axis, n: x - x.mean(axis, keepdims=True),
@@ -53,6 +76,12 @@ STEPS = [
     scanned,
     padded,
     contracted,
+    lambda x, axis, n: jnp.take(x, positions(x, axis, n), axis, mode="fill", fill_value=1),
+    lambda x, axis, n: jnp.sort(x, axis, descending=n > 1),
+    lambda x, axis, n: jnp.stack([x, x * x], -1).reshape(*x.shape[:-1], -1),
+    scattered,
+    shifted,
+    looped,
 ]
 CASES = given(
     shape=st.lists(st.sampled_from([6, 4, 9, 1, 17]), min_size=2, max_size=3),

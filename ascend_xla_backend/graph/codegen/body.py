@@ -4,22 +4,19 @@ The tail of a loop and the edges of a concatenation get code of their own, with 
 nothing is ever masked.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import product
 from math import prod
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from ascend_xla_backend import jax_internals
+from ascend_xla_backend.graph.codegen.accesses import AccessEmitter
 from ascend_xla_backend.graph.codegen.blocks import (
     NamedBlock,
     Piece,
@@ -28,9 +25,11 @@ from ascend_xla_backend.graph.codegen.blocks import (
     squeezed,
 )
 from ascend_xla_backend.graph.codegen.grid import Grid, RefView
+from ascend_xla_backend.graph.codegen.shortcuts import kept_case, magnitude
+from ascend_xla_backend.graph.codegen.skipping import Bound, block_ranges, short_loop
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.builder import FLOAT32, compute_dtype
-from ascend_xla_backend.graph.ir.masks import Condition, Integer, Mask, Masking, Span
+from ascend_xla_backend.graph.ir.masks import Condition, Mask, Masking, Span
 from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.graph.ir.terms import (
     AlongTerm,
@@ -45,45 +44,27 @@ from ascend_xla_backend.graph.ir.terms import (
     PositionTerm,
     ReduceTerm,
     Store,
-    TensorAccess,
     Term,
     Update,
     distinct,
-    topological_order,
 )
 from ascend_xla_backend.graph.tiling.loops import BlockRun
 from ascend_xla_backend.kernel.frontend.rules.lookup import look_up
 from ascend_xla_backend.kernel.ir.pieces import largest_tile
 
 _Carry = TypeVar("_Carry")
-Bound = int | Array  # of a loop
-ALIGNED = 8  # 32-bit elements from one address of a tile to the next
 
 # A mask's values where it is known to be the same all through a block.
 _ALWAYS = NamedBlock(cast(Array, np.array(True)), ())
 _NEVER = NamedBlock(cast(Array, np.array(False)), ())
 
 
-class _Slice(NamedTuple):
-    """A ref, how to index it, and the axes of what that gives."""
-
-    ref: jax.Ref
-    selection: tuple[pl.Slice | slice | int | Array, ...]
-    axes: tuple[LoopAxis, ...]
-
-
-class BodyEmitter:
+class BodyEmitter(AccessEmitter):
     """Traces the Pallas code of one loop nest, computing each value once in a scope."""
 
     def __init__(self, grid: Grid, refs: Mapping[RefView, jax.Ref]) -> None:
-        self._grid = grid
-        self._refs = refs
-        self._loops = grid.loops
-        self._nest = grid.loops.nest
-        self._sizes = grid.sizes
-        self._known: ChainMap[Hashable, NamedBlock] = ChainMap()  # values, by scope
+        super().__init__(grid, refs)
         self._pair: dict[LoopAxis, Span] = {}  # what this step and its partner cover together
-        self._points: ChainMap[Piece, list[Piece]] = ChainMap()
 
     def step(self) -> None:
         """Traces one step of the grid."""
@@ -159,112 +140,7 @@ class BodyEmitter:
             self._hoist([term for store in each for term in store.terms], axis, pieces)
             self._for_each(axis, pieces, partial(self._store_all, each))
 
-    def _slice(
-        self, access: TensorAccess, pieces: Pieces, is_store: bool, block: Pieces | None = None
-    ) -> _Slice:
-        """Locates an access. If that is by address, `pieces` are one row of `block`."""
-        view = self._grid.view(access, is_store)
-        starts = {d: self._in_row(term, pieces, block or pieces) for d, term in access.starts}
-        selection = []
-        for d, (position, moves) in enumerate(zip(access.index, view.moves, strict=True)):
-            start: int | Array = position.offset
-            size = stride = 1
-            for axis, stride in position.strides:
-                start = 0 if moves else pieces[axis].start * stride + start
-                size = pieces[axis].size
-            if d in starts:
-                start = (
-                    starts[d].array
-                    if isinstance(start, int) and not start
-                    else starts[d].array + start
-                )
-            selection.append(pl.ds(start, size, stride) if size > 1 else start)
-        return _Slice(self._refs[view], tuple(selection), present(axes_of(access.index), pieces))
-
-    # Accesses by address
-
-    def _rows(self, axes: Sequence[LoopAxis], pieces: Pieces) -> Iterator[Pieces]:
-        """Yields the pieces of each point of a block along some axes."""
-        points = []
-        for axis in axes:
-            piece = pieces[axis]
-            if piece not in self._points:  # the same objects each time, so that values are shared
-                offsets = range(piece.size)
-                self._points[piece] = [Piece(piece.start + n, 1, piece.first + n) for n in offsets]
-            points.append(self._points[piece])
-        for point in product(*points):
-            yield {**pieces, **dict(zip(axes, point, strict=True))}
-
-    def _in_row(self, term: Term, row: Pieces, block: Pieces) -> NamedBlock:
-        """Returns a term's part of one row: from the scalar unit, or cut from the whole block."""
-        if all(_is_scalar_work(x, row) for x in reversed(topological_order([term]))):
-            return self._value(term, row)
-        whole = self._value(term, block)
-        if whole.axes and not present(whole.axes, row) and whole.array.dtype.itemsize == 4:
-            offsets = [row[axis].first - block[axis].first for axis in whole.axes]
-            place = ALIGNED * int(np.ravel_multi_index(offsets, whole.array.shape))
-            return NamedBlock(self._spaced(term, block)[0, place], ())
-        starts = [row[axis].first - block[axis].first for axis in whole.axes]
-        ends = [start + row[axis].size for start, axis in zip(starts, whole.axes, strict=True)]
-        return squeezed(lax.slice(whole.array, starts, ends), whole.axes)
-
-    def _spaced(self, term: Term, pieces: Pieces) -> Array:
-        """Returns a block as one row, in which each element starts 32 bytes and so can be read."""
-        key = "spaced", self._key(term, pieces)
-        if key not in self._known:
-            row = self._value(term, pieces).array.reshape(1, -1)
-            sources = lax.div(lax.broadcasted_iota(np.int32, (1, ALIGNED * row.size), 1), ALIGNED)
-            self._known[key] = NamedBlock(look_up(row, sources, largest_tile(self._grid.chip)), ())
-        return self._known[key].array
-
-    def _load(self, access: TensorAccess, pieces: Pieces) -> NamedBlock:
-        rows = self._loops.ordered(present(access.rows, pieces))
-        parts = [self._slice(access, row, False, pieces) for row in self._rows(rows, pieces)]
-        arrays = [ref[selection] for ref, selection, _ in parts]
-        if not rows:
-            return NamedBlock(arrays[0], parts[0].axes)
-        joined = lax.concatenate([lax.expand_dims(x, [0]) for x in arrays], 0)
-        shape = (*(pieces[axis].size for axis in rows), *joined.shape[1:])
-        return NamedBlock(joined.reshape(shape), rows + parts[0].axes)
-
-    def _update(self, update: Update, pieces: Pieces) -> None:
-        is_masked = not (isinstance(update.is_kept, ConstantTerm) and update.is_kept.value)
-        for row in self._rows(present(update.rows, pieces), pieces):
-            ref, selection, axes = self._slice(update.access, row, True, pieces)
-            value = self._in_row(update.value, row, pieces).spread(axes, row).astype(ref.dtype)
-            mask = None
-            if is_masked:
-                mask = self._in_row(update.is_kept, row, pieces).spread(axes, row) > 0
-            if update.is_atomic:
-                pltriton.atomic_add(ref, selection, value, mask=mask)
-                continue
-            if update.reducer:
-                value = REDUCERS[update.reducer].pair(ref[selection], value)
-            pltriton.store(ref.at[selection], value, mask=mask)
-
-    def _look_up(self, term: LookupTerm, pieces: Pieces) -> NamedBlock:
-        pieces = {**pieces, **{axis: _all_of(axis) for axis in term.bound}}
-        table, position = (self._operand(x, pieces) for x in term.operands)
-        shared = tuple(axis for axis in table.axes if axis not in term.bound)
-        axes = distinct(shared, position.axes)
-        entries = table.spread(shared + term.bound, pieces)
-        positions = position.spread(axes, pieces)
-        tables = entries.reshape(prod(entries.shape[: len(shared)]), -1)
-        if any(x in self._loops.regular and x.size % self._sizes[x] for x in position.axes):
-            positions = lax.clamp(0, positions, tables.shape[1] - 1)  # an overhang holds anything
-        rows = len(tables) if shared else prod(positions.shape[:-1])
-        found = look_up(tables, positions.reshape(rows, -1), largest_tile(self._grid.chip))
-        return NamedBlock(found.reshape(positions.shape), axes)
-
     # Loops
-
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._known = self._known.new_child()
-        self._points = self._points.new_child()
-        yield
-        self._known = self._known.parents
-        self._points = self._points.parents
 
     def _for_each(
         self, axis: LoopAxis, pieces: Pieces, body: Callable[[Pieces], None], reverse: bool = False
@@ -301,10 +177,10 @@ class BodyEmitter:
             if run.count == 1:
                 carry = iterate(run, [], 0, carry)
                 continue
-            (low, high, known), *edges = _ranges(run, masking)
+            (low, high, known), *edges = block_ranges(run, masking)
             carry = lax.fori_loop(low, high, partial(iterate, run, known), carry)
             for low, high, known in edges:
-                carry = _short_loop(low, high, partial(iterate, run, known), carry)
+                carry = short_loop(low, high, partial(iterate, run, known), carry)
         return carry
 
     def _masking(self, fold: FoldTerm, axis: LoopAxis, pieces: Pieces, is_softmax: bool) -> Masking:
@@ -337,9 +213,6 @@ class BodyEmitter:
                     pending += ((x, isinstance(term, DotTerm)) for x in term.operands)
 
     # Values
-
-    def _key(self, term: Term, pieces: Pieces) -> Hashable:
-        return term, *(pieces[axis].key for axis in term.axes)
 
     def _value(self, term: Term, pieces: Pieces) -> NamedBlock:
         """Returns a term's block, which may be of a wider type than the term."""
@@ -396,7 +269,7 @@ class BodyEmitter:
                 return self._value(term.operands[2 if which is _ALWAYS else 1], pieces)
         blocks = [self._operand(x, pieces) for x in term.operands]
         axes = self._order(blocks)
-        if (kept := _kept_case(term)) and axes and axes[-1] not in blocks[0].axes:
+        if (kept := kept_case(term)) and axes and axes[-1] not in blocks[0].axes:
             # To clear whole rows, multiplying their bits by 0 or 1 is far cheaper than a select.
             mask = blocks[0].array if kept == 2 else ~blocks[0].array
             factor = NamedBlock(mask.astype(np.int32), blocks[0].axes).spread(axes, pieces)
@@ -420,6 +293,20 @@ class BodyEmitter:
         axes = self._order([block for block, _ in parts], axis)
         arrays = [block.spread(axes, own) for block, own in parts]
         return NamedBlock(lax.concatenate(arrays, axes.index(axis)), axes)
+
+    def _look_up(self, term: LookupTerm, pieces: Pieces) -> NamedBlock:
+        pieces = {**pieces, **{axis: _all_of(axis) for axis in term.bound}}
+        table, position = (self._operand(x, pieces) for x in term.operands)
+        shared = tuple(axis for axis in table.axes if axis not in term.bound)
+        axes = distinct(shared, position.axes)
+        entries = table.spread(shared + term.bound, pieces)
+        positions = position.spread(axes, pieces)
+        tables = entries.reshape(prod(entries.shape[: len(shared)]), -1)
+        if any(x in self._loops.regular and x.size % self._sizes[x] for x in position.axes):
+            positions = lax.clamp(0, positions, tables.shape[1] - 1)  # an overhang holds anything
+        rows = len(tables) if shared else prod(positions.shape[:-1])
+        found = look_up(tables, positions.reshape(rows, -1), largest_tile(self._grid.chip))
+        return NamedBlock(found.reshape(positions.shape), axes)
 
     def _along(self, term: AlongTerm, pieces: Pieces) -> NamedBlock:
         [source] = term.bound
@@ -451,7 +338,7 @@ class BodyEmitter:
             return self._product(term, bound, pieces)
         [operand] = term.operands
         count = prod(pieces[axis].size for axis in bound) if term.reducer == "sum" else 1
-        is_small = term.dtype == np.int32 and _magnitude(operand) * count <= 2**24
+        is_small = term.dtype == np.int32 and magnitude(operand) * count <= 2**24
         if is_small and term.reducer != "prod":  # the chip reduces integers on its scalar unit
             source = operand.operands[0] if operand.is_map("convert") else operand
             x = self._operand(source, pieces).astype(FLOAT32)
@@ -532,70 +419,6 @@ class BodyEmitter:
         totals = self._loop(axis, pieces, iterate, [x.array for x in starts], masking=masking)
         for term, start, total in zip(terms, starts, totals, strict=True):
             self._known[self._key(term, pieces)] = NamedBlock(total, start.axes)
-
-
-def _is_scalar_work(term: Term, pieces: Pieces) -> bool:
-    """Whether a term is a load, or integer arithmetic on single values, in these pieces."""
-    if isinstance(term, LoadTerm | ConstantTerm):
-        return True
-    is_integer = term.dtype.kind in "iub" and not present(term.axes, pieces)
-    return is_integer and isinstance(term, MapTerm | PositionTerm)
-
-
-def _short_loop(
-    low: Bound, high: Bound, body: Callable[[Bound, _Carry], _Carry], carry: _Carry
-) -> _Carry:
-    """A `fori_loop` that is not worth unrolling. The kernel compiler leaves a `while` as it is."""
-    _, carry = lax.while_loop(
-        lambda state: state[0] < high, lambda state: (state[0] + 1, body(*state)), (low, carry)
-    )
-    return carry
-
-
-def _ranges(run: BlockRun, masking: Masking | None) -> list[tuple[Bound, Bound, list[Condition]]]:
-    """Returns the ranges of a run's blocks that a mask leaves, and what is known in each."""
-
-    def blocks_before(position: Integer) -> Bound:
-        if isinstance(position, Array):
-            return lax.min(lax.div(lax.max(position - run.start, 0), run.size), run.count)
-        return int(np.clip((position - run.start) // run.size, 0, run.count))
-
-    if masking is None:
-        return [(0, run.count, [])]
-    live, clear, known = masking
-    low = blocks_before(live.low)
-    high = blocks_before(live.high + (run.size - 1))
-    is_causal = not isinstance(clear.low, Array) and clear.low == 0 and isinstance(high, Array)
-    if not (known and is_causal and run.count > 2):
-        return [(low, high, [])]
-    edge = lax.min(lax.max(blocks_before(clear.high), low), high)
-    return [(low, edge, known), (edge, high, [])]
-
-
-def _kept_case(term: MapTerm) -> int | None:
-    """Returns the number of a select's operand, if it chooses between that and 32 zero bits."""
-    is_select = term.is_map("select_n") and term.operands[0].dtype == np.bool_
-    if is_select and len(term.operands) == 3 and compute_dtype(term.dtype).itemsize == 4:
-        for number, case in enumerate(term.operands[1:]):
-            if isinstance(case, ConstantTerm) and not any(case.value.tobytes()):
-                return 2 - number
-    return None
-
-
-def _magnitude(term: Term) -> float:
-    """Returns a bound on the size of an integer term's values."""
-    if term.dtype == np.bool_:
-        return 1
-    if term.dtype != np.int32:
-        return np.inf
-    if isinstance(term, ConstantTerm):
-        return abs(float(term.value))
-    if isinstance(term, PositionTerm):
-        position = term.position
-        return abs(position.offset) + sum(axis.size * stride for axis, stride in position.strides)
-    if term.is_map("select_n", "convert"):
-        return max(map(_magnitude, term.operands))
-    return np.inf
 
 
 def _all_of(axis: LoopAxis) -> Piece:

@@ -73,6 +73,12 @@ def decomposition_of(
             return partial(windows.pool_gradient, params=params)
         case "select_and_gather_add":
             return partial(windows.pool_tangent, params=params)
+        case "triangular_solve":
+            return partial(solve_triangular, params=params)
+        case "reduce_xor":
+            return lambda x: lax.reduce(
+                x, np.zeros((), x.dtype), lambda a, b: a ^ b, params["axes"]
+            )
         case "ragged_dot_general":
             return partial(ragged.ragged_dot, result=result, params=params)
         case _ if name in CUMULATIVE and x.shape[params["axis"]] > long_axes.MAX_CUMULATED:
@@ -129,6 +135,19 @@ def run_every_branch(
     """Decomposes `cond` into a select."""
     results = [jaxpr_as_fun(branch)(*operands) for branch in branches]
     return [lax.select_n(which, *choices) for choices in zip(*results, strict=True)]
+
+
+def solve_triangular(a: Array, b: Array, *, params: Params) -> Array:
+    """Multiplies by the inverse, which each round finds for diagonal blocks of twice the size."""
+    is_lower = params["lower"] != params["transpose_a"]
+    a = a.swapaxes(-1, -2) if params["transpose_a"] else a
+    row, column = (lax.broadcasted_iota(np.int32, a.shape, a.ndim - n) for n in (2, 1))
+    later, earlier = (row, column) if is_lower else (column, row)
+    inverse = jnp.where(row == column, 1 if params["unit_diagonal"] else 1 / a, jnp.zeros_like(a))
+    for level in range((a.shape[-1] - 1).bit_length()):
+        joins = (later > earlier) & ((row ^ column) >> level == 1)
+        inverse = indexed.stored_p.bind(inverse - inverse @ jnp.where(joins, a, 0) @ inverse)
+    return inverse @ b if params["left_side"] else b @ inverse
 
 
 def change_width(x: Array, *, dtype: np.dtype) -> Array:

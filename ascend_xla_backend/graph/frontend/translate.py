@@ -8,20 +8,16 @@ from math import prod
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from jax.extend.core import JaxprEqn
-from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 
 from ascend_xla_backend import jax_internals
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.graph.frontend import indexed, ragged
+from ascend_xla_backend.graph.frontend import indexed, primitives, ragged
 from ascend_xla_backend.graph.frontend.control import as_control
 from ascend_xla_backend.graph.frontend.decompose import (
-    CUMULATIVE,
     change_width,
     decomposition_of,
-    known_starts,
     multiply_and_sum,
     run_every_branch,
 )
@@ -38,7 +34,6 @@ from ascend_xla_backend.graph.ir.nodes import (
     PrefixNode,
     without_views,
 )
-from ascend_xla_backend.graph.ir.reducers import REDUCERS
 from ascend_xla_backend.jax_internals import type_of
 from ascend_xla_backend.jax_types import Function, JaxprLike, Shaped
 from ascend_xla_backend.jaxprs import (
@@ -72,7 +67,6 @@ _IDENTITIES = frozenset(
     "copy device_put name optimization_barrier pvary random_clone random_unwrap random_wrap "
     "reshard sharding_constraint stop_gradient".split()
 )
-_REDUCTIONS = {f"reduce_{x}": x for x in ("sum", "max", "min", "prod", "and", "or")}
 
 
 @dataclass(frozen=True)
@@ -161,7 +155,7 @@ class _Translator:
         if types and all(0 in x.shape for x in types):
             return [builder.constant(0, x.dtype, x.shape) for x in types]
         if name not in ("concatenate", "pad") and not all(x.size for x in operands):
-            if result := _of_nothing(builder, name, operands, types):
+            if result := primitives.of_nothing(builder, name, operands, types):
                 return [result]
             if name not in (*_IDENTITIES, "scan", "cond", "while"):
                 raise AscendError("an empty operand is not supported here.", fix="Leave it out.")
@@ -182,7 +176,10 @@ class _Translator:
         ):
             return self._inline(builder, function, operands)
         if name == "threefry2x32":
-            words = (Elementwise(name, partial(_threefry, number)) for number in range(2))
+            words = (
+                Elementwise(name, partial(primitives.threefry_result, number))
+                for number in range(2)
+            )
             return [builder.map(word, operands, types[0].dtype) for word in words]
         if name == ragged.prefix_p.name:
             [x, _] = operands
@@ -192,7 +189,7 @@ class _Translator:
         if name == "bitcast_convert_type":
             return [self._bitcast(builder, equation, operands[0], types[0])]
         if name == "sort":
-            sort = partial(_sorted, params["num_keys"])
+            sort = partial(primitives.sort_result, params["num_keys"])
             axis = params["dimension"]
             return [builder.along(partial(sort, n), operands, axis, x) for n, x in enumerate(types)]
         if name == indexed.stored_p.name:
@@ -201,15 +198,15 @@ class _Translator:
         if name == "top_k":
             [x] = operands
             axis = params.get("axis", -1)
-            picks = (partial(_top, params["k"], number) for number in range(2))
+            picks = (partial(primitives.top_result, params["k"], number) for number in range(2))
             return [builder.along(f, [x], axis, aval) for f, aval in zip(picks, types, strict=True)]
         if name in _ELEMENTWISE and has_rule(name):
-            return [_elementwise(builder, equation, operands, types[0])]
-        if name in _REDUCTIONS:
-            return [self._reduce(builder, _REDUCTIONS[name], operands[0], params["axes"])]
+            return [primitives.elementwise(builder, equation, operands, types[0])]
+        if name in primitives.REDUCTIONS:
+            return [self._reduce(builder, primitives.REDUCTIONS[name], operands[0], params["axes"])]
         if name == "dot_general":
             return [self._dot(builder, params["dimension_numbers"], operands, types[0].dtype)]
-        if types and (node := _rearrange(builder, equation, operands, types[0])):
+        if types and (node := primitives.rearrange(builder, equation, operands, types[0])):
             return [node]
         raise AscendError(
             "ascend.tile cannot take this primitive.",
@@ -362,103 +359,5 @@ def _as_traced(builder: NodeBuilder, equation: JaxprEqn, operands: list[Node]) -
     return [builder.convert(x, keys.as_words(type_of(atom)).dtype) for x, atom in pairs]
 
 
-def _threefry(result: int, *words: Array) -> Array:
-    word: Array = threefry2x32_p.bind(*words)[result]
-    return word
-
-
 def _widened(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype in NARROW else dtype
-
-
-def _of_nothing(
-    builder: NodeBuilder, name: str, operands: list[Node], types: list[Shaped]
-) -> Node | None:
-    """Returns the result of a primitive with an empty operand, if that needs no work."""
-    if name in (*indexed.SCATTERS, "dynamic_update_slice"):
-        return operands[0]
-    if reducer := "sum" if name == "dot_general" else _REDUCTIONS.get(name):
-        [aval] = types
-        return builder.constant(REDUCERS[reducer].identity(aval.dtype), aval.dtype, aval.shape)
-    return None
-
-
-def _top(k: int, result: int, x: Array, axis: int) -> Array:
-    return jnp.moveaxis(lax.top_k(jnp.moveaxis(x, axis, -1), k)[result], -1, axis)
-
-
-def _sorted(keys: int, result: int, *arrays: Array, axis: int) -> Array:
-    return lax.sort(arrays, axis, num_keys=keys)[result]
-
-
-def _next_after(dtype: np.dtype, x: Array, y: Array) -> Array:
-    """Steps to the next value of `dtype`, although the operands may have been widened."""
-    return lax.nextafter(x.astype(dtype), y.astype(dtype)).astype(x.dtype)
-
-
-def _elementwise(
-    builder: NodeBuilder, equation: JaxprEqn, operands: list[Node], aval: Shaped
-) -> Node:
-    name = equation.primitive.name
-    function = partial(equation.primitive.bind, **equation.params)
-    if name == "nextafter":
-        function = partial(_next_after, type_of(equation.outvars[0]).dtype)
-    constants = [x.value for x in operands if isinstance(x, ConstantNode)]
-    if len(constants) == len(operands):
-        with jax.ensure_compile_time_eval():
-            return builder.constant(function(*constants), aval.dtype, aval.shape)
-    if name == "max" and constants == [-np.inf]:  # jnp.max's `initial`, which would hide a softmax
-        [x] = (x for x in operands if not isinstance(x, ConstantNode))
-        if x.shape == aval.shape:
-            return x
-    return builder.map(Elementwise(name, function), operands, aval.dtype)
-
-
-def _rearrange(
-    builder: NodeBuilder, equation: JaxprEqn, operands: list[Node], aval: Shaped
-) -> Node | None:
-    """Translates a primitive that moves or converts values. Returns None for any other."""
-    params = equation.params
-    shape = aval.shape
-
-    def transposed(x: Node, order: Sequence[int]) -> Node:
-        return builder.arrange(x, [x.shape[d] for d in order], np.argsort(order).tolist())
-
-    match equation.primitive.name, operands:
-        case "iota", _:
-            return builder.iota(shape, aval.dtype, params["dimension"])
-        case "empty" | "empty2", []:
-            return builder.constant(0, aval.dtype, shape)
-        case "platform_index", [] if None in params["platforms"]:  # JAX has no name for this chip
-            return builder.constant(params["platforms"].index(None), aval.dtype)
-        case "convert_element_type", [x]:
-            return builder.convert(x, aval.dtype)
-        case "broadcast_in_dim", [x]:
-            return builder.arrange(x, shape, params["broadcast_dimensions"])
-        case "transpose", [x]:
-            return transposed(x, params["permutation"])
-        case "squeeze", [x]:
-            return builder.reshape(x, shape)
-        case "reshape", [x]:
-            order = params.get("dimensions")
-            return builder.reshape(transposed(x, order) if order else x, shape)
-        case "slice", [x]:
-            return builder.slice(x, shape, params["start_indices"], params["strides"])
-        case "dynamic_slice", [x, *_] if (starts := known_starts(operands, shape)) is not None:
-            return builder.slice(x, shape, starts, None)
-        case indexed.pick_p.name, [x, *addresses]:
-            return builder.gather(x, addresses, **params)
-        case indexed.look_up_p.name, [table, position]:
-            return builder.look_up(table, position, **params)
-        case indexed.put_p.name, _:
-            return builder.scatter(operands, **params)
-        case "concatenate", _:
-            return builder.concatenate(operands, params["dimension"])
-        case "rev", [x]:
-            for axis in params["dimensions"]:
-                x = builder.along(partial(jnp.flip), [x], axis, aval)
-            return x
-        case name, [x] if name in CUMULATIVE:
-            function = partial(getattr(lax, name), reverse=params["reverse"])
-            return builder.along(function, [x], params["axis"], aval)
-    return None

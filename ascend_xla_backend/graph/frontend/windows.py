@@ -113,7 +113,7 @@ def convolve(x: Array, taps: Array, *, dtype: np.dtype, few: int, params: Params
         met = _patches(x, window)
         depth = prod(taps.shape[2:])
         met = stored_p.bind(met).reshape(len(x), groups, depth, -1)
-        y = product_of(met, taps.reshape(groups, -1, depth))
+        y = product_of(met, stored_p.bind(taps).reshape(groups, -1, depth))
         y = y.reshape(groups, len(x), *window.places(x), -1)
     else:
         y = product_of(_patches(x, window), taps)

@@ -1,34 +1,38 @@
 """Fuses a node with its producers, by pushing its index down the graph as far as what is stored."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 from jax import lax
 
+from ascend_xla_backend.graph.fusion.addressing import AddressIndexer
+from ascend_xla_backend.graph.fusion.term_maker import (
+    DIVIDE,
+    MAX_INTERLEAVED,
+    MAX_LOOKED_UP,
+    Irregular,
+    MustMaterialise,
+    TermTable,
+    term_fields,
+)
 from ascend_xla_backend.graph.ir import affine
 from ascend_xla_backend.graph.ir.affine import AffineIndex, LoopAxis, MultiIndex, axes_of, ravel
 from ascend_xla_backend.graph.ir.builder import FLOAT32, NARROW, NodeBuilder, conversion
 from ascend_xla_backend.graph.ir.nodes import (
-    Addressing,
     AlongNode,
     ArrangeNode,
-    BitcastNode,
     CarryNode,
     ConcatenateNode,
     ConstantNode,
-    ControlNode,
     Dimension,
     DotNode,
     ElementNode,
     Elementwise,
     FinalNode,
     GatherNode,
-    InputNode,
     IotaNode,
     LookupNode,
     MapNode,
@@ -52,26 +56,18 @@ from ascend_xla_backend.graph.ir.terms import (
     LoadTerm,
     LookupTerm,
     LoopNest,
-    MapTerm,
     PositionTerm,
     Recurrence,
     ReduceTerm,
     Store,
     TensorAccess,
     Term,
-    Update,
-    distinct,
     softmax_maximum,
-    topological_order,
     without_casts,
 )
-from ascend_xla_backend.kernel.frontend.blocks import dtype_name
-from ascend_xla_backend.kernel.frontend.refs import ATOMIC_ADD_TYPES
 from ascend_xla_backend.program.dtypes import ceil_div
 
 MAX_DEPTH = 100  # of nodes in one kernel, which bounds its code and Python's stack
-SMALL = 2**16  # elements that one core handles in about the time of a launch
-MAX_PUSHED = 6  # nodes that are computed only where a gather reads them
 # How many times over one kernel may compute a node, as at the shifts of a convolution.
 MAX_REPEATS: dict[type[Node], float] = {
     ReduceNode: 1.5,
@@ -82,23 +78,8 @@ MAX_REPEATS: dict[type[Node], float] = {
 }
 
 TRIVIAL_REPEATS = 3
-MAX_INTERLEAVED = 4  # the stride along a row up to which it is loaded whole, and then picked from
-MAX_LOOKED_UP = 4096  # elements of such a row
 
-_DIVIDE = Elementwise("div", lax.div)
-_REMAINDER = Elementwise("rem", lax.rem)
 _SELECT = Elementwise("select_n", lax.select_n)
-
-TermTable = dict[Hashable, Term]  # for hash-consing: it makes equal terms one object
-_Starts = Mapping[int, Term]  # data to add to the index of some dimensions
-_TermFields = tuple[tuple[Term, ...], tuple[LoopAxis, ...], tuple[LoopAxis, ...], np.dtype, Node]
-
-
-@dataclass
-class MustMaterialise(Exception):
-    """This node cannot be fused into its user, so a kernel of its own must store it."""
-
-    node: Node
 
 
 @dataclass
@@ -108,14 +89,6 @@ class _Split(Exception):
     whole: Dimension
     parts: list[Dimension]
     source: Node
-
-
-class _Irregular(Exception):
-    """An index that a reshape has made of several axes meets something that needs just one."""
-
-
-class _Unaddressable(Exception):
-    """An index that depends on data meets something that has no address."""
 
 
 def is_trivial(node: Node, elements: int) -> bool:
@@ -137,11 +110,11 @@ def nest_of(root: Node, stored: Collection[Node], table: TermTable, trivial: int
         except _Split as split:
             splits[split.whole] = split.parts
             blamed = split.source
-        except _Irregular:
+        except Irregular:
             raise MustMaterialise(blamed) from None
 
 
-class _Indexer:
+class _Indexer(AddressIndexer):
     """Computes the term for a node at an index, with one rule for each kind of node."""
 
     def __init__(
@@ -151,17 +124,11 @@ class _Indexer:
         table: TermTable,
         trivial: int,
     ) -> None:
-        self._trivial = trivial
-        self._stored = stored
-        self._splits = splits
-        self._table = table
+        super().__init__(stored, splits, table, trivial)
         self._terms: dict[tuple[Node, MultiIndex], Term] = {}
         self._computed: Counter[Node] = Counter()  # elements
-        self._root: Node | None = None  # which is computed, even if it is stored
         self._depth = 0
-        self._rows: dict[int, LoopAxis] = {}  # along which rows of each length are loaded whole
         self._scan: Scan | None = None
-        self._time: tuple[LoopAxis, ...] = ()  # the scan's axis, once there is a scan
         self._carries: dict[CarryNode, TensorAccess] = {}
 
     def nest(self, root: Node) -> LoopNest:
@@ -189,32 +156,6 @@ class _Indexer:
             return root
         return NodeBuilder(root.operation).reshape(root, (*root.shape[:-2], prod(root.shape[-2:])))
 
-    def _scatter(self, node: ScatterNode) -> LoopNest:
-        x, *others = node.operands
-        target = self._storage(x)
-        if target is None:
-            raise MustMaterialise(without_views(x))
-        index = self._new_index(others[0].dimensions, ())
-        terms = [self._at(other, index) for other in others]
-        for other, term in zip(others, terms, strict=True):
-            inner = topological_order([term])
-            # Nothing may read the array while it changes, and a scan has a kernel of its own.
-            reads = any(isinstance(y, LoadTerm) and y.access.node is target for y in inner)
-            if reads or any(y.node.scan for y in inner):
-                raise MustMaterialise(other)
-        if self._scan:
-            raise MustMaterialise(others[0])
-        value, is_kept, *starts = terms
-        picked = dict(zip(node.addressing.picked, starts, strict=True))
-        access = _access(node, node, _followed(node.addressing, index), picked)
-        axes = axes_of(index)
-        can_be_atomic = node.reducer == "sum" and dtype_name(node.dtype) in ATOMIC_ADD_TYPES
-        update = Update(access, value, target, axes, is_kept, node.reducer, can_be_atomic)
-        if not (node.is_unique or can_be_atomic):  # one core makes an element's updates, in order
-            moving = dict(access.starts)
-            axes = axes_of(y for d, y in enumerate(access.index) if d not in moving)
-        return LoopNest((update,), None, axes)
-
     def _recurrence(self, scan: Scan) -> Recurrence:
         initial = []
         updates = []
@@ -226,29 +167,6 @@ class _Indexer:
             updates.append(Store(access, self._at(scan.updates[carry.number], index)))
             pending += [x for x in self._carries if x not in pending]
         return Recurrence(scan, self._time[0], tuple(initial), tuple(updates))
-
-    def _new_index(
-        self, dimensions: Sequence[Dimension], taken: Sequence[LoopAxis], is_whole: bool = False
-    ) -> MultiIndex:
-        """Returns an index over all of `dimensions`, by their first axes that are not in use.
-
-        Axes that are never tiled, which `is_whole` asks for, have negative ordinals.
-        """
-        index: list[AffineIndex] = []
-        for dimension in (x.root for x in dimensions):
-            used = (*taken, *self._time, *axes_of(index))
-            if dimension.size == 1:
-                index.append(AffineIndex())
-            elif parts := self._splits.get(dimension):
-                inner = self._new_index(parts, used, is_whole)
-                index.append(ravel(inner, [x.size for x in parts]))
-            else:
-                axes = (LoopAxis(dimension, n) for n in (count(-1, -1) if is_whole else count()))
-                index.append(AffineIndex.of(next(axis for axis in axes if axis not in used)))
-        return tuple(index)
-
-    def _intern(self, term: Term) -> Term:
-        return self._table.setdefault(term.key, term)
 
     def _at(self, node: Node, index: MultiIndex) -> Term:
         """Returns the term for an operand: a load if it is stored, and otherwise fused in."""
@@ -270,42 +188,14 @@ class _Indexer:
             self._depth -= 1
         return self._terms[node, index]
 
-    def _storage(self, node: Node) -> Node | None:
-        """Returns the stored node of which this one is a view, if there is one."""
-        while not (isinstance(node, InputNode | ControlNode) or node in self._stored):
-            if not isinstance(node, ReshapeNode | BitcastNode):
-                return None
-            [node] = node.operands
-        return node
-
-    def _load(self, node: Node, view: Node, index: MultiIndex) -> Term:
-        access = _access(node, view, index, {})
-        if self._trivial and (row := _strided_row(access)):
-            return self._deinterleave(view, access, *row)
-        fields = _fields(node, axes=axes_of(access.index), dtype=view.dtype)
-        return self._intern(LoadTerm(*fields, access))
-
-    def _deinterleave(
-        self, view: Node, access: TensorAccess, kept: int, position: AffineIndex
-    ) -> Term:
-        """Loads all but the `kept` dimensions as one row, and looks up some of its elements."""
-        node = access.node
-        length = prod(access.shape[kept:])
-        row = self._rows.setdefault(length, LoopAxis(Dimension(length), -1))
-        index = (*access.index[:kept], AffineIndex.of(row))
-        access = replace(access, shape=(*access.shape[:kept], length), index=index)
-        load = LoadTerm(*_fields(node, axes=axes_of(index), dtype=access.dtype), access)
-        operands = [self._intern(load), self._position(node, position)]
-        return self._intern(LookupTerm(*_fields(view, operands, bound=[row])))
-
     def _compute(self, node: Node, index: MultiIndex) -> Term:
         match node:
             case ConstantNode():
-                return self._intern(ConstantTerm(*_fields(node), node.value))
+                return self._intern(ConstantTerm(*term_fields(node), node.value))
             case IotaNode():
                 position = index[node.axis]
                 return self._intern(
-                    PositionTerm(*_fields(node, axes=axes_of([position])), position)
+                    PositionTerm(*term_fields(node, axes=axes_of([position])), position)
                 )
             case MapNode():
                 operands = [self._at(x, index if x.shape else ()) for x in node.operands]
@@ -339,11 +229,6 @@ class _Indexer:
                 return self._final(node, index)
         raise AssertionError(f"a {type(node).__name__} is never computed")
 
-    def _map(
-        self, node: Node, function: Elementwise, operands: Sequence[Term], dtype: np.dtype
-    ) -> Term:
-        return self._intern(MapTerm(*_fields(node, operands, dtype=dtype), function))
-
     def _reshape(self, node: ReshapeNode, index: MultiIndex) -> Term:
         [x] = node.operands
         if x is not self._root and (stored := self._storage(x)):
@@ -362,7 +247,7 @@ class _Indexer:
                 inner[d] = part
         try:
             return self._at(x, tuple(inner))
-        except _Irregular:
+        except Irregular:
             if all(len(position.strides) < 2 for position in inner):  # another reshape is to blame
                 raise
             raise MustMaterialise(x) from None
@@ -387,25 +272,14 @@ class _Indexer:
         cases = []
         for number in range(x.shape[inner]):
             own = _with(_with(tuple(index), outer, whole), inner, AffineIndex((), number))
-            fields = _fields(node, [self._at(x, own), place], bound=axes_of([whole]))
+            fields = term_fields(node, [self._at(x, own), place], bound=axes_of([whole]))
             cases.append(self._intern(LookupTerm(*fields)))
         return self._map(node, _SELECT, [member, *cases], node.dtype)
-
-    def _position(self, node: Node, position: AffineIndex) -> Term:
-        fields = _fields(node, axes=axes_of([position]), dtype=np.dtype(np.int32))
-        return self._intern(PositionTerm(*fields, position))
-
-    def _divided(self, node: Node, x: Term, divisor: int) -> tuple[Term, Term]:
-        """Returns the quotient and the remainder of a position."""
-        value = np.asarray(divisor, x.dtype)
-        operands = [x, self._intern(ConstantTerm(*_fields(node, dtype=x.dtype), value))]
-        quotient, remainder = (self._map(node, f, operands, x.dtype) for f in (_DIVIDE, _REMAINDER))
-        return quotient, remainder
 
     def _concatenate(self, node: ConcatenateNode, index: MultiIndex) -> Term:
         position = index[node.axis]
         if len(position.strides) > 1:
-            raise _Irregular
+            raise Irregular
         axis, stride = position.strides[0] if position.strides else (None, 1)
         parts = []
         ranges = []
@@ -419,17 +293,17 @@ class _Indexer:
                 ranges.append(range(low, high))
             start = end
         if not parts:  # only an enclosing choice, which never takes this way, can ask for that
-            return self._intern(ConstantTerm(*_fields(node), np.zeros((), node.dtype)))
+            return self._intern(ConstantTerm(*term_fields(node), np.zeros((), node.dtype)))
         if axis is None or len(parts) == 1:
             return parts[0]
-        return self._intern(ChooseTerm(*_fields(node, parts, axes=[axis]), axis, tuple(ranges)))
+        return self._intern(ChooseTerm(*term_fields(node, parts, axes=[axis]), axis, tuple(ranges)))
 
     def _reduce(self, node: ReduceNode, index: MultiIndex) -> Term:
         [x] = node.operands
         reduced = self._new_index([x.dimensions[d] for d in node.axes], axes_of(index))
         value = self._at(x, _merged(x, dict(zip(node.axes, reduced, strict=True)), list(index)))
         return self._intern(
-            ReduceTerm(*_fields(node, [value], bound=axes_of(reduced)), node.reducer)
+            ReduceTerm(*term_fields(node, [value], bound=axes_of(reduced)), node.reducer)
         )
 
     def _dot(self, node: DotNode, index: MultiIndex) -> Term:
@@ -445,7 +319,9 @@ class _Indexer:
 
     def _product(self, node: DotNode, factors: list[Term], bound: tuple[LoopAxis, ...]) -> Term:
         def dot(dtype: np.dtype) -> Term:
-            return self._intern(DotTerm(*_fields(node, factors, bound=bound, dtype=dtype), "sum"))
+            return self._intern(
+                DotTerm(*term_fields(node, factors, bound=bound, dtype=dtype), "sum")
+            )
 
         narrow = [
             x.operands[0] if x.is_map("convert") and x.dtype == FLOAT32 else x for x in factors
@@ -464,7 +340,7 @@ class _Indexer:
                 factors[number] = weights if weights.dtype == x.dtype else cast
                 product = dot(FLOAT32)
                 total = self._map(node, conversion(FLOAT32), [total], FLOAT32)
-                return self._map(node, _DIVIDE, [product, total], node.dtype)
+                return self._map(node, DIVIDE, [product, total], node.dtype)
         return dot(node.dtype)
 
     def _along(self, node: AlongNode, index: MultiIndex) -> Term:
@@ -472,7 +348,7 @@ class _Indexer:
         position = index[node.axis]
         size = node.shape[node.axis]
         if len(position.strides) > 1:
-            raise _Irregular
+            raise Irregular
         axis = position.plain_axis(size)
         if size > 1 and not axis:
             if not is_trivial(node, self._trivial):
@@ -485,7 +361,7 @@ class _Indexer:
             raise MustMaterialise(without_views(x))
         inner = _with(index, node.axis, AffineIndex.of(source))
         values = [self._at(operand, inner) for operand in node.operands]
-        fields = _fields(node, values, axes=[axis] if axis else [], bound=[source])
+        fields = term_fields(node, values, axes=[axis] if axis else [], bound=[source])
         return self._intern(AlongTerm(*fields, node.function, axis))
 
     def _part_of(self, node: AlongNode, index: MultiIndex) -> Term:
@@ -494,74 +370,7 @@ class _Indexer:
         [whole] = self._new_index([node.dimensions[node.axis]], axes_of(index), is_whole=True)
         entries = self._along(node, _with(index, node.axis, whole))
         operands = [entries, self._position(node, position)]
-        return self._intern(LookupTerm(*_fields(node, operands, bound=axes_of([whole]))))
-
-    def _look_up(self, node: LookupNode, index: MultiIndex) -> Term:
-        table, position = node.operands
-        searched = self._new_index(table.dimensions[-1:], axes_of(index), is_whole=True)
-        entries = self._at(table, (*(index[place] for place in node.places), *searched))
-        operands = [entries, self._at(position, index)]
-        return self._intern(LookupTerm(*_fields(node, operands, bound=axes_of(searched))))
-
-    def _gather(self, node: GatherNode, index: MultiIndex) -> Term:
-        x, *others = node.operands
-        pairs = zip(node.addressing.picked, others, strict=True)
-        starts = {d: self._at(start, index) for d, start in pairs}
-        try:
-            return self._at_address(node, x, _followed(node.addressing, index), starts, MAX_PUSHED)
-        except _Unaddressable:
-            raise MustMaterialise(without_views(x)) from None
-
-    def _at_address(
-        self, gather: Node, node: Node, index: MultiIndex, starts: _Starts, depth: int
-    ) -> Term:
-        """Returns the term for a node at an index that depends on data, as far as loads."""
-        starts = {d: start for d, start in starts.items() if node.shape[d] > 1}
-        if not starts or isinstance(node, ConstantNode):
-            return self._at(node, index)
-        if stored := self._storage(node):
-            pairs = zip(index, node.shape, strict=True)
-            index = tuple(position if size > 1 else AffineIndex() for position, size in pairs)
-            access = _access(stored, node, index, starts)
-            operands = [start for _, start in access.starts]
-            fields = _fields(gather, operands, axes=axes_of(access.index), dtype=node.dtype)
-            return self._intern(LoadTerm(*fields, access))
-        at = partial(self._at_address, gather, depth=depth - 1)
-        match node:
-            case MapNode() if depth > 0 and gather.size <= max(node.size, SMALL):
-                terms = [at(x, index, starts) if x.shape else at(x, (), {}) for x in node.operands]
-                return self._map(node, node.function, terms, node.dtype)
-            case ArrangeNode():
-                own = {d: starts[place] for d, place in enumerate(node.places) if place in starts}
-                return at(node.operands[0], tuple(index[place] for place in node.places), own)
-            case SliceNode() if all(node.steps[d][1] == 1 for d in starts):
-                moved = (x.moved(*step) for x, step in zip(index, node.steps, strict=True))
-                return at(node.operands[0], tuple(moved), starts)
-            case ReshapeNode():
-                return at(node.operands[0], *self._unravel_address(node, index, starts))
-        raise _Unaddressable
-
-    def _unravel_address(
-        self, node: ReshapeNode, index: MultiIndex, starts: _Starts
-    ) -> tuple[MultiIndex, _Starts]:
-        """Returns the index and the starts of the same elements in a reshape's operand."""
-        [x] = node.operands
-        inner = [AffineIndex()] * len(x.shape)
-        inner_starts = {}
-        for old, new in affine.reshape_groups(x.shape, node.shape):
-            flat = ravel([index[d] for d in new], [node.shape[d] for d in new])
-            parts = affine.unravel(flat, [x.shape[d] for d in old])
-            moving = [starts[d] for d in new if d in starts]
-            is_split = len(new) > 1 or (len(old) > 1 and flat != AffineIndex())
-            if not parts or (moving and is_split):
-                raise _Unaddressable
-            for d, part in zip(old, parts, strict=True):
-                inner[d] = part
-            for start in moving:
-                for d in old[:0:-1]:
-                    start, inner_starts[d] = self._divided(node, start, x.shape[d])
-                inner_starts[old[0]] = start
-        return tuple(inner), inner_starts
+        return self._intern(LookupTerm(*term_fields(node, operands, bound=axes_of([whole]))))
 
     def _carry(self, node: CarryNode, index: MultiIndex, time: tuple[LoopAxis, ...]) -> Term:
         """Reads a carry. `time` is empty after the loop, where the carry no longer varies."""
@@ -571,14 +380,14 @@ class _Indexer:
         for position, each in zip(index, own, strict=True):
             part = affine.unravel(position, [axis.size for axis in axes_of([each])])
             if part is None or any(len(x.strides) > 1 for x in part):
-                raise _Irregular
+                raise Irregular
             parts += part
         access = TensorAccess(node, whole.shape, tuple(parts) or whole.index)
-        return self._intern(CarryTerm(*_fields(node, axes=axes_of(index) + time), access))
+        return self._intern(CarryTerm(*term_fields(node, axes=axes_of(index) + time), access))
 
     def _stacked(self, node: StackedNode, index: MultiIndex) -> Term:
         if len(index[0].strides) > 1:
-            raise _Irregular
+            raise Irregular
         self._enter_scan(node, index[0].plain_axis(node.shape[0]))
         return self._at(node.operands[0], index[1:])
 
@@ -589,7 +398,7 @@ class _Indexer:
         self._enter_scan(node, LoopAxis(time.dimension, -2) if time in axes_of(index) else time)
         try:
             return self._carry(carry, index, ())
-        except _Irregular:
+        except Irregular:
             raise MustMaterialise(node) from None
 
     def _enter_scan(self, node: ScanResultNode, time: LoopAxis | None) -> None:
@@ -600,59 +409,8 @@ class _Indexer:
         self._time = (time,)
 
 
-def _fields(
-    node: Node,
-    operands: Sequence[Term] = (),
-    *,
-    axes: Sequence[LoopAxis] = (),
-    bound: Sequence[LoopAxis] = (),
-    dtype: np.dtype | None = None,
-) -> _TermFields:
-    """Returns the fields that every term starts with. `axes` are those beside its operands'."""
-    free = distinct([axis for x in operands for axis in x.axes if axis not in bound], axes)
-    return tuple(operands), free, tuple(bound), node.dtype if dtype is None else dtype, node
-
-
 def _with(index: MultiIndex, dimension: int, position: AffineIndex) -> MultiIndex:
     return (*index[:dimension], position, *index[dimension + 1 :])
-
-
-def _followed(addressing: Addressing, index: MultiIndex) -> MultiIndex:
-    """Returns the index into an array, before its starts are added, of an index into its slices."""
-    return tuple(AffineIndex() if d is None else index[d] for d in addressing.followed)
-
-
-def _access(node: Node, view: Node, index: MultiIndex, starts: _Starts) -> TensorAccess:
-    """Returns the access to a stored node for an index into a view of it."""
-    positions: list[AffineIndex] = []
-    shape: list[int] = []
-    moved = []
-    for d, (position, size) in enumerate(zip(index, view.shape, strict=True)):
-        separated = affine.separate((position,), (size,))
-        if not separated or (d in starts and len(position.strides) > 1):
-            raise _Irregular
-        if d in starts:
-            moved.append((len(shape), starts[d]))
-        positions += separated[0]
-        shape += separated[1]
-    bitcast = None if view.dtype == node.dtype else view.dtype
-    index = tuple(positions) or (AffineIndex(),)
-    return TensorAccess(node, tuple(shape) or (1,), index, tuple(moved), bitcast)
-
-
-def _strided_row(access: TensorAccess) -> tuple[int, AffineIndex] | None:
-    """Returns where a row's dimensions begin, and the index in it, if that takes short strides."""
-    moving = [d for d, position in enumerate(access.index) if position.strides]
-    if not moving:
-        return None
-    kept = moving[-1]
-    position = ravel(access.index[kept:], access.shape[kept:])
-    [(axis, stride)] = position.strides
-    length = prod(access.shape[kept:])
-    last = position.offset + (axis.size - 1) * stride
-    is_inside = position.offset >= 0 and last < length  # as a part of a concatenation may not be
-    is_short = 1 < stride <= MAX_INTERLEAVED < axis.size and length <= MAX_LOOKED_UP
-    return (kept, position) if is_inside and is_short else None
 
 
 def _whole(node: Node, index: MultiIndex) -> TensorAccess:

@@ -7,15 +7,17 @@ would repeat costly work or leave too little parallelism. The search then starts
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from math import prod
 
-from ascend_xla_backend.graph.fusion.indexing import (
-    SMALL,
-    MustMaterialise,
-    TermTable,
-    is_trivial,
-    nest_of,
+from ascend_xla_backend.graph.fusion.addressing import SMALL
+from ascend_xla_backend.graph.fusion.indexing import is_trivial, nest_of
+from ascend_xla_backend.graph.fusion.limits import (
+    limit_matmuls,
+    limit_rows,
+    limit_scans,
+    store_addresses,
+    volume,
 )
+from ascend_xla_backend.graph.fusion.term_maker import MustMaterialise, TermTable
 from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
 from ascend_xla_backend.graph.ir.nodes import (
     Control,
@@ -33,7 +35,6 @@ from ascend_xla_backend.graph.ir.terms import (
     ChooseTerm,
     DotTerm,
     LoadTerm,
-    LookupTerm,
     LoopNest,
     MapTerm,
     ReduceTerm,
@@ -44,13 +45,9 @@ from ascend_xla_backend.graph.ir.terms import (
 MAX_PANEL = 512  # the most of a matmul's other axes that one step takes to avoid repeating work
 MAX_SHARED = 2**18  # elements of a factor that every core may read for a few rows of its own
 MIN_SHARES = 16  # fewer parallel points than this leave most of the cores idle
-MAX_ROWS = 16  # that one block loads by their addresses, since each has code of its own
-MANY_ROWS = 512  # of all the blocks together
 SMALL_WORK = 2**19  # elements, over all of a kernel's passes
 ALONG_PASSES = 32  # that a sort or a cumulative operation takes
 TRIVIAL = 2**12  # elements that cost less to work on again than a launch does
-MAX_CARRIED = 2**17  # elements of a value that one core computes in each iteration of a scan
-MAX_STREAMED = 2**20  # the same, of what it only loads
 
 
 Step = LoopNest | Control
@@ -71,7 +68,7 @@ def partition(outputs: Sequence[Node], kept: Collection[Node], as_released: bool
             nests = [step for step in steps if isinstance(step, LoopNest)]
             _forbid_repeats(nests, stored, trivial)
             if not as_released:
-                _limit_scans(nests)
+                limit_scans(nests)
             return _readers_first(steps, stored)
         except MustMaterialise as request:
             if request.node.scan or request.node in stored:
@@ -93,10 +90,10 @@ def _levels(roots: Iterable[Node], stored: Collection[Node], trivial: int) -> li
             steps[root] = nest = _with_parallel_axes(
                 nest_of(root, stored, table, trivial), stored, trivial
             )
-            _limit_rows(nest, stored)
-            if not _is_small(nest, trivial) and trivial:
-                _limit_matmuls(nest, stored)
-            _store_addresses(nest, stored)
+            limit_rows(nest, stored)
+            if trivial and not _is_small(nest, trivial):
+                limit_matmuls(nest, stored)
+            store_addresses(nest, stored)
         sources = [x for x in steps[root].sources if not isinstance(x, InputNode)]
         if missing := [x for x in sources if x not in depths]:
             pending += missing
@@ -106,25 +103,21 @@ def _levels(roots: Iterable[Node], stored: Collection[Node], trivial: int) -> li
     return [[steps[x] for x, depth in depths.items() if depth == level] for level in levels]
 
 
-def _volume(axes: Iterable[LoopAxis]) -> int:
-    return prod(axis.size for axis in axes)
-
-
 def _work(terms: Iterable[Term]) -> int:
     """Returns roughly how many elements the vector unit passes over to compute some terms."""
     total = 0
     for term in terms:
         if isinstance(term, AlongTerm):
-            total += ALONG_PASSES * _volume(term.operands[0].axes)
+            total += ALONG_PASSES * volume(term.operands[0].axes)
         else:
-            total += _volume(term.axes)
+            total += volume(term.axes)
     return total
 
 
 def _is_small(nest: LoopNest, trivial: int) -> bool:
     """Whether one core would finish a nest about as soon as several could."""
     is_light = not trivial or _work(nest.terms) <= SMALL_WORK
-    return is_light and all(_volume(term.axes) <= SMALL for term in nest.terms)
+    return is_light and all(volume(term.axes) <= SMALL for term in nest.terms)
 
 
 def _with_parallel_axes(nest: LoopNest, stored: Collection[Node], trivial: int) -> LoopNest:
@@ -140,13 +133,13 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node], trivial: int) 
         if not term.is_costly and term not in factors:
             continue
         lost = {axis for axis in parallel if axis not in term.axes or axis in term.bound}
-        is_wide = bool(dots) and _volume(lost) > MAX_PANEL
-        is_serial = _volume(parallel - lost) < MIN_SHARES and not _is_small(nest, trivial)
+        is_wide = bool(dots) and volume(lost) > MAX_PANEL
+        is_serial = volume(parallel - lost) < MIN_SHARES and not _is_small(nest, trivial)
         # Too few rows to deal out would have every core read the whole of the other factor.
         is_flat = (
-            trivial > 0 and term in factors and _volume(parallel - lost) < MIN_SHARES * MIN_SHARES
+            trivial > 0 and term in factors and volume(parallel - lost) < MIN_SHARES * MIN_SHARES
         )
-        is_serial |= is_flat and any(_volume(x.axes) > MAX_SHARED for y in dots for x in y.operands)
+        is_serial |= is_flat and any(volume(x.axes) > MAX_SHARED for y in dots for x in y.operands)
         if lost and (is_wide or is_serial) and not term.node.scan:
             inner = [
                 x
@@ -163,68 +156,6 @@ def _with_parallel_axes(nest: LoopNest, stored: Collection[Node], trivial: int) 
     return replace(nest, parallel=tuple(axis for axis in nest.parallel if axis in parallel))
 
 
-def _limit_matmuls(nest: LoopNest, stored: Collection[Node]) -> None:
-    """Breaks a chain of three matmuls at its smaller link. No one tiling suits all three."""
-    chains: dict[Term, list[DotTerm]] = {}  # the longest that leads to each term
-    for term in nest.terms:
-        chain = max((chains[x] for x in term.operands), key=len, default=[])
-        if isinstance(term, DotTerm) and not term.node.scan:
-            links = [x.node for x in chain if x.node not in stored]
-            if len(links) > 1:
-                raise MustMaterialise(min(links, key=lambda node: node.size))
-            chain = [*chain, term]
-        chains[term] = chain
-
-
-def _limit_rows(nest: LoopNest, stored: Collection[Node]) -> None:
-    """Materialises a gather if its user needs many of its rows in one block."""
-    for user in nest.terms if nest.rows else ():
-        for operand in user.operands:
-            for together in _needed_together(nest, user, operand):
-                for load in topological_order([operand]):
-                    if not isinstance(load, LoadTerm) or load.node in stored:
-                        continue
-                    rows = together.intersection(load.access.rows)
-                    # A matmul can take one point at a time of an axis, if it has another.
-                    is_narrow = not isinstance(user, DotTerm) or _volume(together - rows) < MAX_ROWS
-                    if _volume(rows) > MAX_ROWS and is_narrow:
-                        raise MustMaterialise(load.node)
-
-
-def _needed_together(nest: LoopNest, user: Term, operand: Term) -> list[set[LoopAxis]]:
-    """Returns the sets of an operand's axes of which its user cannot take one point at a time."""
-    sets = []
-    if isinstance(user, DotTerm):
-        left, right = (set(x.axes) for x in user.operands)
-        sets += [(left ^ right).intersection(operand.axes), set(user.bound)]
-    elif isinstance(user, AlongTerm | LookupTerm):
-        sets.append(set(user.bound))
-    if nest.recurrence:
-        sets.append(set(operand.axes) - {*nest.parallel, nest.recurrence.time})
-    return sets
-
-
-def _store_addresses(nest: LoopNest, stored: Collection[Node]) -> None:
-    """Materialises many addresses that take vector work, which a few rows at a time do slowly."""
-    addresses = [term for load in nest.terms_of(LoadTerm) for term in load.operands]
-    addresses += [term for update in nest.updates for term in update.terms[1:]]
-    for term in addresses:
-        if _volume(term.axes) <= MANY_ROWS or term.node.scan or term.node in stored:
-            continue
-        if any(x.is_costly or isinstance(x, LookupTerm) for x in topological_order([term])):
-            raise MustMaterialise(term.node)
-
-
-def _limit_scans(nests: Sequence[LoopNest]) -> None:
-    """Refuses a scan of which each iteration is work enough for all the cores."""
-    for nest in nests:
-        if loop := nest.recurrence:
-            for term in nest.terms:
-                held = _volume(set(term.axes) - {*nest.parallel, loop.time})
-                if held > (MAX_STREAMED if isinstance(term, LoadTerm) else MAX_CARRIED):
-                    raise MustMaterialise(replace(term.node, scan=loop.scan))
-
-
 def _spread_totals(nest: LoopNest, stored: Collection[Node]) -> None:
     """Materialises the operand of a reduction to a few totals, if it is costly to compute.
 
@@ -232,9 +163,9 @@ def _spread_totals(nest: LoopNest, stored: Collection[Node]) -> None:
     """
     for total in nest.terms_of(ReduceTerm):
         [x] = total.operands
-        if _volume(total.axes) < MIN_SHARES <= _volume(x.axes) and x.node not in stored:
-            work = (_volume(y.axes + y.bound) for y in topological_order([x]) if y.is_costly)
-            if max(work, default=0) > max(SMALL, MIN_SHARES * _volume(x.axes)):
+        if volume(total.axes) < MIN_SHARES <= volume(x.axes) and x.node not in stored:
+            work = (volume(y.axes + y.bound) for y in topological_order([x]) if y.is_costly)
+            if max(work, default=0) > max(SMALL, MIN_SHARES * volume(x.axes)):
                 raise MustMaterialise(x.node)
 
 
@@ -321,8 +252,8 @@ def _merge(first: LoopNest, second: LoopNest, trivial: int) -> LoopNest | None:
         both = LoopNest(stores, None, parallel)
     else:
         return None
-    least = min(MIN_SHARES, _volume(first.parallel), _volume(second.parallel))
-    return both if _volume(parallel) >= least or _is_small(both, trivial) else None
+    least = min(MIN_SHARES, volume(first.parallel), volume(second.parallel))
+    return both if volume(parallel) >= least or _is_small(both, trivial) else None
 
 
 def _readers_first(steps: list[Step], stored: Collection[Node]) -> list[Step]:

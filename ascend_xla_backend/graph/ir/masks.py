@@ -127,7 +127,8 @@ def _where_nonzero(term: Term) -> list[Condition]:
     if term.dtype == np.bool_:
         return [Condition(term, True)]
     if term.is_map("convert", "copy", "mul", "neg") or isinstance(term, DotTerm):
-        return [x for operand in term.operands for x in _where_nonzero(operand)]
+        found = (x for operand in term.operands for x in _where_nonzero(operand))
+        return [x for x in found if set(term.bound).isdisjoint(x.term.axes)]
     if term.is_map("div") and isinstance(term.operands[1], ConstantTerm):
         return _where_nonzero(term.operands[0])
     if term.is_map("exp"):

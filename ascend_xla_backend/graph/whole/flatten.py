@@ -218,6 +218,8 @@ class Flattener:
             return self._while(params, operands, results, origin, locate)
         if name == "pallas_call":
             return self.add(Kernel(*fields, equation))
+        if name in ("random_wrap", "random_unwrap"):  # a key is stored as its words
+            return self.add(Reinterpret(*fields))
         if facts.is_view and shape_of(operands[0]) == shape_of(results[0]):
             return operands[:1]
         if facts.is_view and operands[0].size != results[0].size:
@@ -370,7 +372,7 @@ def _is_view(equation: JaxprEqn) -> bool:
     if name in ("random_wrap", "random_unwrap"):  # a key is stored as its words
         return True
     if name == "bitcast_convert_type":
-        return not is_recoded(before) and not is_recoded(after)
+        return is_recoded(before) == is_recoded(after)
     if name == "convert_element_type":
         return before.dtype == after.dtype
     if name in ("transpose", "reshape"):
