@@ -188,6 +188,8 @@ class _Function:
         name = item.name
         if name in _SYNCHRONISATION:
             return _SYNCHRONISATION[name].format(*item.operands)
+        if name == "TPREFETCH":
+            return self.prefetch(item)
         if any(isinstance(operand, Window) for operand in item.operands):
             return self.transfer(item)
         if target := variable_set(item):
@@ -244,6 +246,14 @@ class _Function:
             bits = int(np.float32(scale).view(np.uint32))
             arguments.append(f"Scale{{{bits:#x} /* {scale:g} */}}")
         return f"{verb}<{template}>({', '.join(arguments)})"
+
+    def prefetch(self, item: Instruction) -> str:
+        window = item.window
+        stride = window.columns if window.rows == 1 else window.stride
+        rows = _clipped(window.rows, window.valid_rows)
+        columns = _clipped(window.columns, window.valid_columns)
+        scratch = self.tile(item.tiles[0])
+        return f"prefetch<{stride}>({scratch}, {self.place(window)}, {rows}, {columns})"
 
     def place(self, window: Window) -> str:
         tensor = window.tensor

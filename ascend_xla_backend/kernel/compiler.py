@@ -29,6 +29,7 @@ from ascend_xla_backend.kernel.passes.pipeline.strip_mining import mine_strips
 from ascend_xla_backend.kernel.passes.pipeline.unroll_and_jam import unroll_and_jam
 from ascend_xla_backend.kernel.passes.place.core_placement import place
 from ascend_xla_backend.kernel.passes.place.matmul_lowering import lower_matmuls
+from ascend_xla_backend.kernel.passes.place.prefetching import prefetch
 from ascend_xla_backend.kernel.passes.schedule.l1_forwarding import forward_through_l1
 from ascend_xla_backend.kernel.passes.schedule.list_scheduling import schedule_blocks
 from ascend_xla_backend.kernel.passes.synchronise.streams import synchronise
@@ -83,6 +84,7 @@ PASSES = (
     Pass("pack", MachineKernel, pack, Property.PACKED),
     # place/
     Pass("place", MachineKernel, place),
+    Pass("prefetch", PlacedKernel, prefetch),
     Pass("lower_matmuls", PlacedKernel, lower_matmuls, Property.LOWERED_MATMULS),
     # synchronise/
     Pass("synchronise", PlacedKernel, synchronise),

@@ -107,7 +107,7 @@ class Definition:
     name: str
     forms: Sequence[Form]
     work: VectorWork | None = None  # if it has a form on the V pipe
-    same_as: str | None = None  # an instruction that differs only in how an operand is broadcast
+    same_as: str | None = None  # an instruction that differs only in an operand's shape
     one_pitch: bool = False  # whether PTO takes its whole tiles as one C++ type, with one pitch
     accumulates: bool = False  # whether it also reads its result
     is_atomic: bool = False  # whether it may share its result with others of its kind, in any order
@@ -224,6 +224,14 @@ _TABLE = (
     # A line of text, on the emulator alone: how to format it, and its values. It writes nothing.
     Definition("PRINT", [_form("vector", "S", "GM:1c GM:1C", [("u8", "i32")])]),
     Definition("TLOAD", _LOAD, requires=(limits.stride_fits_transfer,)),
+    # It brings a window into L2 by passing it through a tile, as many rows at a time as that has.
+    # What the tile then holds is unspecified, so the emulator loads only the first rows.
+    Definition(
+        "TPREFETCH",
+        [_form("vector", "MTE2", "UB:rc GM:Rc", _EVERY)],
+        same_as="TLOAD",
+        requires=(limits.stride_fits_transfer,),
+    ),
     Definition("TSTORE", _STORE, requires=_STORE_LIMITS),
     Definition(
         "TSTORE_ADD",

@@ -105,7 +105,8 @@ def _transfer(instruction: Instruction, speeds: Speeds) -> Cost:
     else:
         rate = speeds.l2_read_rate
     issue = speeds.issue_cycles + _terms(instruction.window)
-    return Cost(issue, speeds.transfer_cycles, speeds.memory_latency_cycles, rate)
+    transfers = ceil(instruction.window.rows / instruction.tiles[0].rows)  # 1, but for a prefetch
+    return Cost(issue, transfers * speeds.transfer_cycles, speeds.memory_latency_cycles, rate)
 
 
 def _matmul(instruction: Instruction, speeds: Speeds) -> Cost:

@@ -80,6 +80,9 @@ class Cases:
         self.cube.append(f"TMATMUL {sums}, {', '.join(factors)}")
         self.cube.append(f"TSTORE_SCALED {self.result('TSTORE_SCALED', expected)}, {sums}, {scale}")
 
+    def add_prefetch(self, array):
+        self.vector.append(f"TPREFETCH {ub_tile(0, array[:2])}, {self.operand(array)}")
+
     def add_print(self, header, record):
         text = np.frombuffer(header.encode(), np.uint8)[None]
         self.vector.append(f"PRINT {self.operand(text)}, {self.operand(record)}")
@@ -204,5 +207,6 @@ def all_cases():
     cases = Cases()
     for add in (add_integer_arithmetic, add_conversions, add_permutations, add_stores):
         add(cases)
+    cases.add_prefetch(cases.words(5, 16))
     cases.add_print('{"format": "*/ #error", "values": []}', np.zeros((1, 1), np.int32))
     return cases

@@ -83,6 +83,9 @@ void load_valid(Tile& tile, Window& window) {
 }
 #define TLOAD load_valid
 
+// The simulator has no L2, and its prefetch reads a whole tile even from a smaller window.
+#define TPREFETCH(tile, window)
+
 // The simulator's store only copies. So it goes to a buffer, and `f` takes each value from there.
 template <class Window, class Tile, class F>
 void store_through(Window& window, Tile& tile, F f) {

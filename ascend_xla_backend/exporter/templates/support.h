@@ -85,6 +85,14 @@ AICORE inline void store_edge(__gm__ T* start, uint32_t address, int rows, int c
   put(window, tile, how...);
 }
 
+// Brings a window into L2. It passes through the tile, as many rows at a time as that has.
+template <int RowStride, class TileT, class T>
+AICORE inline void prefetch(TileT& tile, __gm__ T* start, int rows, int columns) {
+  if (rows <= 0 || columns <= 0) return;
+  Window<T, -1, -1, RowStride> window(start, Shape<1, 1, 1, -1, -1>(rows, columns));
+  TPREFETCH(tile, window);
+}
+
 // Mode 2: the cube's signal reaches both vector cores, and it waits for both of theirs.
 template <pipe_t Pipe>
 AICORE inline void signal_core(int id) {

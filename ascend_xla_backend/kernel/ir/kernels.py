@@ -61,13 +61,17 @@ class MachineKernel:
 
 @dataclass(frozen=True)
 class PlacedKernel:
-    """A kernel as the streams of `groups` core groups. It lacks only the flags of a Program."""
+    """A kernel as the streams of `groups` core groups. It lacks only the flags of a Program.
+
+    `streamed` are the operands of which the cube reads a different part in each parallel step.
+    """
 
     interface: KernelInterface
     packed: PackedArrays
     groups: int
     cube: Body[MachineOp]
     vector: Body[MachineOp]
+    streamed: tuple[Tensor, ...] = ()
 
 
 KernelIR = TileKernel | MachineKernel | PlacedKernel

@@ -167,7 +167,11 @@ class _MachineParser(_KernelParser[MachineOp]):
         if not packed:
             raise AscendError("a placed kernel declares the arrays `constants` and `workspace`.")
         groups = int(self.expect(rf"groups ({COUNT})", "`groups COUNT`")[1])
-        return PlacedKernel(interface, packed, groups, self.section("cube"), self.section("vector"))
+        streamed = []
+        while match := self.accept(rf"streamed ({'|'.join(map(re.escape, self.tensors))})"):
+            streamed.append(self.tensors[match[1]])
+        streams = self.section("cube"), self.section("vector")
+        return PlacedKernel(interface, packed, groups, *streams, tuple(streamed))
 
     def leaf(self, source: Source) -> MachineOp:
         match = self.accept(rf"(?=(?:{'|'.join(CallKind)})\b){_OPERATION}")

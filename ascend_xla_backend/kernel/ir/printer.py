@@ -94,6 +94,7 @@ class Printer:
                 yield f"{tensor.role} {self._array(tensor)}"
         if isinstance(kernel, PlacedKernel):
             yield f"groups {kernel.groups}"
+            yield from (f"streamed {self._arrays[x].name}" for x in kernel.streamed)
             return
         for axis in kernel.parallel:
             yield f"parallel {axis.variable} < {axis.extent}"

@@ -99,6 +99,7 @@ inline constexpr std::pair<std::string_view, Opcode> kOpcodeNames[] = {
   {"TROWMAX", Opcode::kTrowmax},
   {"TCOLSUM", Opcode::kTcolsum},
   {"TCOLMAX", Opcode::kTcolmax},
+  {"TPREFETCH", Opcode::kTload},
   {"TADDS", Opcode::kTadd},
   {"TMULS", Opcode::kTmul},
   {"TDIVS", Opcode::kTdiv},

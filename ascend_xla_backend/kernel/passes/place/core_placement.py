@@ -48,6 +48,7 @@ from ascend_xla_backend.program.control import (
     walk,
 )
 from ascend_xla_backend.program.dtypes import ceil_div
+from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import GROUP, LANE, Instruction, variable_set
 from ascend_xla_backend.program.scalars import FloatVariable, Index, Scalar, name_of, variable
 
@@ -90,7 +91,26 @@ def place(kernel: MachineKernel, chip: Chip) -> PlacedKernel:
         body = map_basic_blocks(body, partial(plan_handshakes, chip=chip))
         streams = _on_both_kinds_of_core(replace(kernel, body=body), chip)
     assert kernel.packed, "`pack` comes first"
-    return PlacedKernel(kernel.interface, kernel.packed, *streams)
+    return PlacedKernel(kernel.interface, kernel.packed, *streams, _streamed(kernel))
+
+
+def _streamed(kernel: MachineKernel) -> tuple[Tensor, ...]:
+    """The read-only operands whose blocks, as factors of gemms, move along every parallel axis."""
+    axes = {name_of(axis.variable) for axis in kernel.parallel if axis.extent != 1}
+    moves_with = {axis: {axis} for axis in axes}
+    is_streamed: dict[Tensor, bool] = {}
+
+    def axes_of(statement: Statement[MachineOp]) -> set[str]:
+        return set().union(*(moves_with.get(name, ()) for name in variables_read(statement)))
+
+    for statement in walk(kernel.body):
+        if target := variable_set(statement):
+            moves_with[name_of(target)] = axes_of(statement)
+        elif isinstance(statement, CubeCall):
+            for factor in statement.operands[1:]:
+                moves = axes_of(replace(statement, operands=(factor,))) == axes
+                is_streamed[factor.tensor] = moves and is_streamed.get(factor.tensor, True)
+    return tuple(x for x in kernel.interface.operands if x.read_only and is_streamed.get(x))
 
 
 def _isolate_barrier(block: BasicBlock[MachineOp]) -> Body[MachineOp]:

@@ -1,7 +1,8 @@
 """Lowers the cube's gemms to instructions: GM to L1, to L0A and L0B, to L0C, and to GM or L1.
 
 Each buffer is used as a ring, so that a transfer seldom waits for the previous reader. A factor
-that several tiles use may be kept in L1, above the ring.
+that several tiles use may be kept in L1, above the ring, and one that several gemms use may be
+held there.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ from ascend_xla_backend.kernel.passes.place.handshakes import (
     Handshake,
     group_handshakes,
 )
+from ascend_xla_backend.kernel.passes.place.held_factors import choose_held, first_column, widest
 from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
     LEFT,
     RIGHT,
@@ -45,7 +47,9 @@ def lower_matmuls(kernel: PlacedKernel, chip: Chip) -> PlacedKernel:
     l1_bytes = chip.capacity("L1") - forwards * resident_bytes(chip)
 
     def lower_block(block: BasicBlock[MachineOp]) -> Body[MachineOp]:
-        return builder.region(lambda: _CubeEmitter(chip, builder, l1_bytes).emit_block(block))
+        gemms = [x.gemm for x in block if isinstance(x, CubeCall) and x.kind is CallKind.GEMM]
+        held = [] if forwards else choose_held(gemms, chip, l1_bytes)
+        return builder.region(lambda: _CubeEmitter(chip, builder, l1_bytes, held).emit_block(block))
 
     return replace(kernel, cube=map_basic_blocks(kernel.cube, lower_block))
 
@@ -103,12 +107,19 @@ class _Ring:
 class _CubeEmitter:
     """Emits the instructions of one basic block, and remembers what they leave in L1."""
 
-    def __init__(self, chip: Chip, builder: ScalarBuilder[MachineOp], l1_bytes: int) -> None:
+    def __init__(
+        self, chip: Chip, builder: ScalarBuilder[MachineOp], l1_bytes: int, held: list[Window]
+    ) -> None:
         self.chip = chip
-        self._l1_bytes = l1_bytes  # below any forwarded results
+        held_bytes = sum(_FractalSize.of(x.shape, x.dtype).size for x in held)
+        self._l1_bytes = l1_bytes - held_bytes  # below any forwarded results or held factors
+        above = _Ring("L1", self._l1_bytes, l1_bytes)
+        self._held = {first_column(x): above.take(x.shape, x.dtype) for x in held}
+        self._yet_to_load = widest(held)
         self.builder = builder
         self._rings = {buffer: _Ring(buffer, 0, chip.capacity(buffer)) for buffer in _CUBE_BUFFERS}
-        self._rings["L1"].end = ring_bytes(chip)
+        self._ring_bytes = min(ring_bytes(chip), self._l1_bytes)
+        self._rings["L1"].end = self._ring_bytes
         self._in_l1: dict[Window, Tile] = {}
 
     def emit_block(self, block: BasicBlock[MachineOp]) -> None:
@@ -133,12 +144,15 @@ class _CubeEmitter:
                 self._emit("signal_core", "FIX", RESULT_READY)
 
     def _prefetch(self, calls: Iterable[CubeCall]) -> None:
-        """Loads the read-only factors that fit one panel, before the vector cores signal."""
-        budget = ring_bytes(self.chip) // 2
+        """Loads held factors, and read-only ones of one panel, before the vector cores signal."""
+        budget = self._ring_bytes // 2
         for call in calls:
             self.builder.source = call.source
+            for window in call.operands[1:]:
+                self._hold(window)
             for window in self._whole_factors(call.gemm):
-                if window.tensor.read_only and window not in self._in_l1:
+                is_in_l1 = window in self._in_l1 or first_column(window) in self._held
+                if window.tensor.read_only and not is_in_l1:
                     budget -= _FractalSize.of(window.shape, window.dtype).size
                     if budget < 0:
                         return
@@ -173,7 +187,7 @@ class _CubeEmitter:
 
         unroll = in_turn if width == gemm.result.columns else 1
         self._for_each_piece(tiling.is_looped, gemm.result.rows, height, strip, unroll)
-        passing.end = ring_bytes(self.chip)
+        passing.end = self._ring_bytes
         self._in_l1 = {x: tile for x, tile in self._in_l1.items() if not x.may_overlap(gemm.result)}
 
     def _for_each_piece(
@@ -249,6 +263,8 @@ class _CubeEmitter:
         """Has a part of a factor in L1."""
         if factor.window.tensor.role == "resident":
             panel = _Panel(self._resident(factor.window), (rows.start, columns.start))
+        elif held := self._hold(factor.window):
+            panel = _Panel(held, (rows.start, columns.start))
         else:
             down, across = (columns, rows) if factor.is_transposed else (rows, columns)
             part = factor.window.part(down.start, across.start, down.length, across.length)
@@ -270,11 +286,20 @@ class _CubeEmitter:
             tile = ring.take(window.shape, window.dtype)
             self._in_l1 = {x: old for x, old in self._in_l1.items() if not _overlap(old, tile)}
             self._in_l1[window] = tile
-            # A single row has no stride, but the field for one must still hold a legal value.
-            self._emit(
-                "TLOAD", tile, window if window.rows > 1 else replace(window, stride=window.columns)
-            )
+            self._transfer(tile, window)
         return self._in_l1[window]
+
+    def _hold(self, window: Window) -> Tile | None:
+        """Has a factor in L1 if it is held there, as the first columns of the tile returned."""
+        key = first_column(window)
+        if key in self._yet_to_load:
+            self._transfer(self._held[key], self._yet_to_load.pop(key))
+        return self._held.get(key)
+
+    def _transfer(self, tile: Tile, window: Window) -> None:
+        # A single row has no stride, but the field for one must still hold a legal value.
+        stride = window.stride if window.rows > 1 else window.columns
+        self._emit("TLOAD", tile, replace(window, stride=stride))
 
     def _extract(self, buffer: str, panel: _Panel, corner: Shape, shape: Shape) -> Tile:
         target = self._rings[buffer].take(shape, panel.tile.dtype)

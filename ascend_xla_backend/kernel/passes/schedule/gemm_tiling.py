@@ -14,6 +14,7 @@ from ascend_xla_backend.program.program import BLOCK_BYTES, FRACTAL_BYTES, fract
 
 MAX_SIDE = 128  # of a square tile, two of which fit L0C. One alone may be twice as long
 MAX_PANEL = 512
+MAX_SINGLE_PANEL = 640  # which spares a factor a second, thin load
 LINE_BYTES = 512  # of L2
 MAX_UNROLLED = 64  # matmul instructions with no loop round them
 
@@ -312,7 +313,9 @@ class GemmTiling:
 
     def _deepest_panel(self, dtype: str) -> int:
         passing = (x for side, x in enumerate(self._bytes_per_depth(dtype)) if side != self.kept)
-        return min(MAX_PANEL, (self.l1_bytes - self.kept_bytes) // 2 // sum(passing))
+        is_single = all(x.depth <= MAX_SINGLE_PANEL for x in self.gemm.products)
+        most = MAX_SINGLE_PANEL if is_single else MAX_PANEL
+        return min(most, (self.l1_bytes - self.kept_bytes) // 2 // sum(passing))
 
     def _bytes_per_depth(self, dtype: str) -> list[int]:
         """The bytes of one column of the left factor's tile, and of one row of the right's."""
@@ -325,4 +328,4 @@ def _cuts(length: int, side: int, unit: int) -> list[int]:
         return [length]
     counts = (ceil_div(length, most) for most in (side, 5 * side // 4, 3 * side // 2, 2 * side))
     even = (round_up(ceil_div(length, count), unit) for count in counts)
-    return list(dict.fromkeys(min(x, length) for x in (side, 2 * side, *even)))
+    return list(dict.fromkeys(min(x, length) for x in (side, 2 * side, *even, 4 * side)))
