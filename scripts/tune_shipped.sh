@@ -6,6 +6,7 @@ tune() { python -m ling_jax.tune --store ling_jax/kernels/schedules.json "$@"; }
 tune --model flash --layout a2 --chip 910_9362 --kernel kda --tokens 4096
 tune --model flash --layout tp=1 --chip 910_9362 --kernel kda --tokens 4096
 tune --model flash --layout a2
+tune --model flash --layout a2 --tokens 8192 --kernel experts
 tune --model flash --layout a3
 tune --model tiny --layout tp=1 --chip 910B3
 tune --model tiny --layout tp=1 --chip 910_9382

@@ -53,7 +53,20 @@ def tuned_schedule(
         return None
     if (wanted := _WANTED.get()) is not None and (kernel, shape) not in wanted:
         wanted.append((kernel, shape))
-    values = ascend.tuned(kernel, shape, near=kind.TOLERANCES, stores=[SHIPPED])
+    return _stored(kind, kernel, shape, [SHIPPED])
+
+
+def users_schedule(
+    kind: type[_Schedule], kernel: str, shape: Mapping[str, Any]
+) -> _Schedule | None:
+    """Returns the nearest schedule in the user's own store, for a kernel that needs no tuning."""
+    return _stored(kind, kernel, shape, [])
+
+
+def _stored(
+    kind: type[_Schedule], kernel: str, shape: Mapping[str, Any], stores: list[Path]
+) -> _Schedule | None:
+    values = ascend.tuned(kernel, shape, near=kind.TOLERANCES, stores=stores)
     try:
         return None if values is None else kind(**values)
     except (TypeError, LingError) as error:

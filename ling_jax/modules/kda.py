@@ -170,14 +170,14 @@ class KDA(StatefulModule[KdaCache[Array]]):
     def forward(
         self, x: Array, step: Step, cache: KdaCache[Array]
     ) -> tuple[Array, KdaCache[Array]]:
-        qkv = self.q_proj, self.k_proj, self.v_proj
+        together = partial(project_together, x, self.q_proj, self.k_proj, self.v_proj, self.b_proj)
         if self.low_rank_gates:
-            q, k, v, forget, gate = project_together(x, *qkv, self.f_a_proj, self.g_a_proj)
+            q, k, v, beta, forget, gate = together(self.f_a_proj, self.g_a_proj)
             forget = self.f_b_proj(forget)
             gate = self.g_b_proj(gate)
         else:
-            q, k, v, forget, gate = project_together(x, *qkv, self.f_proj, self.g_proj)
-        projections = Projections(q, k, v, forget, self.b_proj(x))
+            q, k, v, beta, forget, gate = together(self.f_proj, self.g_proj)
+        projections = Projections(q, k, v, forget, beta)
         if has_fused_decode(self.backend, step.rows) and not step.is_speculative:
             y, cache = self._decode_at_once(projections, gate, step.rows, cache)
             return self.o_proj(y), cache

@@ -19,7 +19,7 @@ from ling_jax.kernels.context_parallel import Context
 from ling_jax.kernels.dense.api import project_heads
 from ling_jax.kernels.sparse.attention import Index, attend_sparsely
 from ling_jax.modules.base import StatefulModule
-from ling_jax.modules.basic import Linear, RMSNorm
+from ling_jax.modules.basic import Linear, RMSNorm, project_together
 from ling_jax.modules.cache import CacheSpec, Leaf, per_page
 from ling_jax.modules.indexer import Indexer
 from ling_jax.modules.parameters import SLICED
@@ -117,11 +117,12 @@ class MLA(StatefulModule[MlaCache[Array]]):
     def forward(
         self, x: Array, step: Step, cache: MlaCache[Array]
     ) -> tuple[Array, MlaCache[Array]]:
-        if self.q_lora_rank is None:
-            q_latent = x
-            q = self.q_proj(x)
-        else:
-            q_latent = self.q_a_layernorm(self.q_a_proj(x))
+        to_query = self.q_proj if self.q_lora_rank is None else self.q_a_proj
+        gating = [self.g_proj] if self.g_proj else []
+        q, kv, *gates = project_together(x, to_query, self.kv_a_proj_with_mqa, *gating)
+        q_latent = x
+        if self.q_lora_rank is not None:
+            q_latent = self.q_a_layernorm(q)
             q = self.q_b_proj(q_latent)
         index = None
         if self.indexer and cache.index_keys is not None:
@@ -129,7 +130,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
             cache = replace(cache, index_keys=index.keys, recent=recent)
 
         q_nope, q_rope = jnp.split(self._by_head(q), [self.qk_nope_head_dim], axis=-1)
-        latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(x), [self.kv_lora_rank], axis=-1)
+        latent, k_rope = jnp.split(kv, [self.kv_lora_rank], axis=-1)
         k_rope = self.rope(k_rope[:, None], step.positions, self.backend)[:, 0]
         q_rope = self.rope(q_rope, step.positions, self.backend)
         entries = jnp.concatenate([self.kv_a_layernorm(latent), k_rope], axis=-1)
@@ -147,8 +148,8 @@ class MLA(StatefulModule[MlaCache[Array]]):
         pages = context.append(cache.pages, entries.astype(self.dtype))
         mixed = self._attend(q.astype(self.dtype), pages, context, index)
         o = absorb(mixed, rows=value_rows, sums_rows=False)
-        if self.g_proj:
-            o = o * jax.nn.sigmoid(self._by_head(self.g_proj(x)))
+        if gates:
+            o = o * jax.nn.sigmoid(self._by_head(gates[0]))
         return self.dense(rearrange(o, "t head v -> t (head v)")), replace(cache, pages=pages)
 
     def cache_spec(self, drafts: int) -> MlaCache[CacheSpec]:

@@ -24,6 +24,7 @@ from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense import api as dense
 from ling_jax.kernels.dense import schedule as matmul_schedule
 from ling_jax.kernels.experts.api import mix_experts
+from ling_jax.kernels.experts.pallas import MAX_UNSORTED_TOKENS
 from ling_jax.kernels.grouped_attention import schedule as gqa_schedule
 from ling_jax.kernels.grouped_attention.api import attend_grouped
 from ling_jax.kernels.rows import Rows
@@ -103,8 +104,9 @@ def _mla(
         *attention_schedule.tuning_key(q, pages, rows, rank),
         *against_xla(run, attention_schedule.AttentionSchedule),
         (q, pages),
-        {"pages": (2, 4, 8)}
-        | ({"splits": (2, 8, 20, 40)} if is_decode else {"query_rows": (32, 64, 128)}),
+        {"pages": (2, 4, 6, 8), "splits": (2, 10, 20, 40)}
+        if is_decode
+        else {"pages": (2, 4, 8), "query_rows": (32, 64, 128)},
     )
 
 
@@ -208,13 +210,17 @@ def experts(
         matrices = tuple(map(_weight, stacks))
         return mix_experts(x, chosen, weights, matrices, None, x.dtype, backend, schedule)
 
+    if len(chosen) <= MAX_UNSORTED_TOKENS:  # a tile has them all, and narrow blocks share out best
+        space: dict[str, tuple[int, ...]] = {"rows": (64,), "columns": (16, 20, 32, 48, 64, 128)}
+    else:
+        space = {"rows": (32, 64, 96, 160), "columns": (64, 128, 256)}
     x: Any = Shaped((len(chosen), inputs), dtype)
     up: Any = Shaped((experts, outputs, inputs), dtype)
     return Workload(
         *matmul_schedule.tuning_key(tokens, up, x.dtype),
         *against_xla(run, matmul_schedule.MatmulSchedule),
         (x, Shaped(chosen.shape, "f4"), up, up, Shaped((experts, inputs, outputs), dtype)),
-        {"rows": (32, 64, 128, 256), "columns": (128, 256, 512), "depth": (8192,)},
+        space | {"depth": (8192,)},
     )
 
 

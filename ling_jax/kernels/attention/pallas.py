@@ -10,6 +10,7 @@ of several rounds that all its tokens see whole, and then takes a round at a tim
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.pallas import Ref, dot, run_on
 from ling_jax.kernels.rows import Rows, enumerate_tiles
 from ling_jax.kernels.weight import from_storage
+
+MANY_QUERIES = 64
 
 
 class Tiles(NamedTuple):
@@ -104,11 +107,17 @@ def _kernel(
         total_ref[...] = jnp.zeros_like(total_ref)
         o_ref[...] = jnp.zeros_like(o_ref)
 
+    # With many queries, the softmax of half the pages is worth running beside the rest's matmuls.
+    is_halved = queries >= MANY_QUERIES and schedule.pages >= 4
+    together = pl.cdiv(schedule.pages, 2) if is_halved else schedule.pages
+
     @pl.when(step < wide_ref[tile])
     def add_wide() -> None:
         for head in range(kv_heads):
             scores = [score(ref, head) for ref in page_refs]
-            add(head, scores, [read(ref, head, value_channels) for ref in page_refs])
+            values = [read(ref, head, value_channels) for ref in page_refs]
+            for start in range(0, len(page_refs), together):
+                add(head, scores[start : start + together], values[start : start + together])
 
     is_masked = (wide_ref[tile] <= step) & (step < steps_ref[tile])
     is_inside = round_start + schedule.splits * span <= length_ref[tile]
@@ -187,6 +196,8 @@ def attend(
     """Computes what `xla.attend` does with the same `constants`, in a kernel called `name`."""
     # The Ascend's many cores take a head each. A TPU cannot cut a block's last two axes so finely.
     head_blocks = count_kv_heads(pages) if backend == "ascend" else 1
+    useful = 2 * pl.cdiv(page_table.shape[1], 2)  # a split for each page, in pairs
+    schedule = replace(schedule, splits=min(schedule.splits, useful))
     launch = partial(_launch, name=name, head_blocks=head_blocks, schedule=schedule, **constants)
     return run_on(backend, launch, q, pages, rows, page_table)
 

@@ -18,7 +18,8 @@ class AttentionSchedule:
         query_rows: The most (token, head) pairs in a matmul. A token's heads that share a key-value
             head always stay together.
         pages: Pages in a grid step, where none of them needs a mask.
-        splits: Parallel parts of the context, for when tiles are few. XLA merges their results.
+        splits: Parallel parts of the context, for when tiles are few. Their results are merged
+            afterwards. There are no more than a page table has pages.
     """
 
     TOLERANCES: ClassVar[Tolerances] = ANY_TOKENS_AND_HEADS

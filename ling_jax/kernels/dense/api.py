@@ -12,7 +12,7 @@ from jax import Array
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense import cpu, pallas, xla
 from ling_jax.kernels.dense.operands import as_operand
-from ling_jax.kernels.dense.schedule import MatmulSchedule, choose_schedule
+from ling_jax.kernels.dense.schedule import MatmulSchedule, choose_schedule, choose_schedules
 from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.library import suits_panels
 from ling_jax.kernels.pallas import run_on
@@ -48,8 +48,9 @@ def project_all(
     for format in dict.fromkeys(weights[n].format for n in native):
         alike = [n for n in native if weights[n].format == format]
         results.update(zip(alike, cpu.project(x, [weights[n] for n in alike], dtype), strict=True))
+    schedules = choose_schedules(len(x), weights, jnp.dtype(dtype), backend)
     return [
-        results[n] if n in results else project(x, weight, dtype, backend)
+        results[n] if n in results else project(x, weight, dtype, backend, schedules[n])
         for n, weight in enumerate(weights)
     ]
 

@@ -1,5 +1,6 @@
 """Tile choices for the dense and grouped matmuls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, ClassVar
@@ -11,12 +12,14 @@ from jax.experimental.pallas import cdiv
 from ascend_xla_backend.target import target_chip
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.pallas import check_positive
-from ling_jax.kernels.tuned import LIKE_SIZE, Tolerances, tuned_schedule
+from ling_jax.kernels.tuned import LIKE_SIZE, Tolerances, tuned_schedule, users_schedule
 from ling_jax.kernels.weight import Weight
 
 LANES = 128
 FRACTAL = 16  # the side of the cube's smallest product
 CUBE_TILE = 128, 256  # the largest result that its accumulator holds
+FEW_TOKENS = 64  # up to which reading a matrix takes the time
+STRIP_COLUMNS = 1024  # a wider matrix fills the chip by itself
 # Both are in bytes that a cube could load in the same time, for each input channel.
 DEQUANTISING_COST = 16  # of a column
 STEP_COST = 16
@@ -79,6 +82,36 @@ def choose_schedule(
         # How many experts are chosen is not known yet. If few can be, each needs many cores.
         return MatmulSchedule(columns=32 if tokens <= 16 else 128 if tokens <= 512 else 256)
     return _balanced(tokens, weight, dtype, target_chip(None).groups)
+
+
+def choose_schedules(
+    tokens: int, weights: Sequence[Weight], dtype: jnp.dtype, backend: Backend
+) -> list[MatmulSchedule | None]:
+    """Returns schedules for products of the same tokens, or None where the usual one is best.
+
+    Ascend merges their launches, so their blocks are chosen to fill the chip together. A schedule
+    that the user has stored comes first.
+    """
+    joint = None
+    if backend == "ascend" and len(weights) > 1 and all(weight.is_plain for weight in weights):
+        joint = _joint(tokens, weights, target_chip(None).groups)
+    keys = (tuning_key(tokens, weight.data, dtype) for weight in weights)
+    return [joint and (users_schedule(MatmulSchedule, *key) or joint) for key in keys]
+
+
+def _joint(tokens: int, weights: Sequence[Weight], cubes: int) -> MatmulSchedule | None:
+    """Gives each cube one block of one matrix, or for many tokens one strip of all the matrices."""
+    outputs = [weight.shape[0] for weight in weights]
+    depth = max(weights[0].shape[1], LANES)
+    tile_rows, tile_columns = CUBE_TILE
+    if tokens <= FEW_TOKENS:
+        for columns in range(FRACTAL, tile_columns + 1, FRACTAL):
+            if sum(cdiv(size, columns) for size in outputs if size >= FRACTAL) <= cubes:
+                return MatmulSchedule(FEW_TOKENS, columns, depth)
+    strip = cdiv(tokens, cubes * FRACTAL) * FRACTAL
+    if strip > tile_rows and max(outputs) <= STRIP_COLUMNS:
+        return MatmulSchedule(strip, STRIP_COLUMNS, depth)
+    return None
 
 
 def _balanced(tokens: int, weight: Weight, dtype: jnp.dtype, cubes: int) -> MatmulSchedule:

@@ -26,6 +26,7 @@ from ling_jax.kernels.weight import Weight
 
 SMALLEST_TILE = 16
 MAX_UNSORTED_TOKENS = 64
+MIN_DOWN_COLUMNS = 128  # on Ascend. Its matrix is shallow, so narrower blocks leave a cube idle
 
 
 def mix_experts(
@@ -42,7 +43,7 @@ def mix_experts(
     """Computes what `xla.mix_experts` does."""
     gate, up, down = matrices
     routing = _route(chosen, gate.shape[0], schedule, backend)
-    grouped = partial(_grouped_matmul, routing, schedule, backend, interpret)
+    grouped = partial(_grouped_matmul, routing, backend, interpret)
 
     def for_experts(tiles: Array, stack: Weight) -> Operand:
         return as_operand(tiles, stack, dtype, routing.tile_expert)
@@ -55,8 +56,11 @@ def mix_experts(
         return tiles
 
     inputs = [dispatched(gate)] if shares_operand(gate, up) else [dispatched(gate), dispatched(up)]
-    hidden = grouped(inputs, [gate, up], limit, dtype)
-    outputs = grouped([for_experts(hidden, down)], [down], None, jnp.float32)
+    hidden = grouped(schedule, inputs, [gate, up], limit, dtype)
+    if backend == "ascend" and down.is_plain:
+        schedule = replace(schedule, columns=max(schedule.columns, MIN_DOWN_COLUMNS))
+    result = dtype if backend == "ascend" else jnp.float32  # its cube rounds as it stores
+    outputs = grouped(schedule, [for_experts(hidden, down)], [down], None, result)
     return routing.combine(outputs, weights)
 
 
@@ -73,10 +77,16 @@ def _down(
     inputs: Sequence[Operand],
     stacks: Sequence[Weight],
     y_ref: Ref,
+    total: Ref,
     *,
     blocking: Blocking,
 ) -> None:
-    blocking.accumulate(y_ref, inputs[0], stacks[0], pl.program_id(1), pl.program_id(2))
+    step = pl.program_id(2)
+    blocking.accumulate(total, inputs[0], stacks[0], pl.program_id(1), step)
+
+    @pl.when(step == blocking.steps - 1)
+    def store() -> None:
+        y_ref[...] = total[...].astype(y_ref.dtype)
 
 
 def _gate_and_up(
@@ -102,9 +112,9 @@ def _gate_and_up(
 
 def _grouped_matmul(
     routing: Routing,
-    schedule: MatmulSchedule,
     backend: Backend,
     interpret: bool,
+    schedule: MatmulSchedule,
     inputs: Sequence[Operand],
     stacks: Sequence[Weight],
     limit: float | None,
@@ -142,7 +152,7 @@ def _grouped_matmul(
             out_specs=pl.BlockSpec(
                 (None, rows, columns), lambda t, column, step, _: (t, 0, column)
             ),
-            scratch_shapes=[pltpu.VMEM((rows, columns), jnp.float32)] * (2 * is_gated),
+            scratch_shapes=[pltpu.VMEM((rows, columns), jnp.float32)] * len(stacks),
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
