@@ -16,6 +16,13 @@ def test_a_small_kernel_takes_one_core_group_and_a_large_one_all():
     assert [program.groups for program in programs] == [1, 20]
 
 
+def test_blocks_of_int8_rows_start_on_32_byte_boundaries():
+    x, w = (jax.ShapeDtypeStruct((rows, 4096), jnp.int8) for rows in (32, 4096))
+    tiled = ascend.tile(lambda x, w: jnp.dot(x, w, preferred_element_type=jnp.int32))
+    columns = [option["schedule"][0][1] for option in tiled.space(x, w)]
+    assert columns and all(n % 32 == 0 for n in columns)
+
+
 @pytest.mark.parametrize(
     "operator, shape, measured_us",
     [

@@ -21,6 +21,7 @@ from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import (
 from ascend_xla_backend.program.program import FRACTAL_BYTES
 
 _L2_FILL = 0.8  # the share of L2 that data can take and still be there when it is read again
+_WASTE_COST = 1.6  # of the unwanted part of a line, in wanted bytes: fitted to the timing model
 _TYPES = {1: "i8", 2: "bf16", 4: "f32"}  # a gemm's tiling goes by the width alone
 
 
@@ -79,7 +80,8 @@ class CubeEstimator:
             own = gemm.loaded[side] * count
             loaded = loaded + own
             sharing = 1 + speeds.l2_sharing_cost * np.log2(self._readers(factor, gemm, count))
-            l2_bytes = l2_bytes + gemm.lines[side] * count * sharing
+            wasted = gemm.lines[side] * count - own
+            l2_bytes = l2_bytes + (own + _WASTE_COST * wasted) * sharing
             if isinstance(factor, LoadTerm):
                 missed = np.minimum(own, self._fetched(side) / self.tilings.steps)
                 hbm_bytes = hbm_bytes + missed

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.graph.ir.affine import LoopAxis
-from ascend_xla_backend.graph.ir.terms import DotTerm
+from ascend_xla_backend.graph.ir.affine import LoopAxis, axes_of
+from ascend_xla_backend.graph.ir.terms import DotTerm, LoadTerm
 from ascend_xla_backend.graph.tiling.estimate import estimate
 from ascend_xla_backend.graph.tiling.loops import Loops
 from ascend_xla_backend.graph.tiling.stored import stored_choice
 from ascend_xla_backend.graph.tiling.tilings import PerTiling, Tilings
+from ascend_xla_backend.kernel.passes.schedule.gemm_tiling import LINE_BYTES
 from ascend_xla_backend.program.dtypes import ceil_div
+from ascend_xla_backend.program.program import BLOCK_BYTES
 
 TILINGS = 12  # offered to the tuner
 SHORTLIST = 48  # the tilings whose matmuls are estimated as the kernel compiler would cut them up
@@ -62,8 +64,25 @@ def _ranked(cycles: PerTiling) -> np.ndarray:
 def _options(axis: LoopAxis, loops: Loops, chip: Chip) -> list[int]:
     """Returns an axis's block sizes: powers of two, and sizes that share it out evenly."""
     size = axis.size
-    unit = 16 if axis == loops.axes[-1] or loops.nest.terms_of(DotTerm) else 1
+    units = _units(axis, loops)
     groups = chip.groups
     shares = (2, 3, 4, 5, 6, 8, 12, ceil_div(groups, 2), groups, 2 * groups, 4 * groups)
-    even = {ceil_div(size, n * unit) * unit for n in shares}
+    even = {ceil_div(size, n * unit) * unit for n in shares for unit in units}
     return sorted({size} | {n for n in even | {2**k for k in range(17)} if n < size})
+
+
+def _units(axis: LoopAxis, loops: Loops) -> list[int]:
+    """Returns the lengths of which an even share of an axis may be a multiple.
+
+    A row that starts inside a 32-byte block is moved as whole lines of L2. The cube also gains by
+    rows that start at half a line.
+    """
+    nest = loops.nest
+    has_matmul = bool(nest.terms_of(DotTerm))
+    if not (has_matmul or axis == loops.axes[-1]):
+        return [1]
+    accesses = [x.access for x in nest.terms_of(LoadTerm)] + [x.access for x in nest.stores]
+    widths = [x.dtype.itemsize for x in accesses if axes_of(x.index)[-1:] == (axis,)]
+    narrowest = min([2, *widths])
+    units = [BLOCK_BYTES // narrowest]
+    return [*units, LINE_BYTES // 2 // narrowest] if has_matmul else units
