@@ -18,7 +18,9 @@ EXPERTS, K, TOKENS = 32, 3, 13  # for each replica, and so few that they do not 
 @pytest.mark.parametrize(
     "degrees", ["tp=8,ep=8", "dp=8,ep=8", "dp=4,tp=2,ep=4", "dp=2,tp=3,ep=2", "tp=8,ep=2"]
 )
-def test_no_token_is_dropped_however_skewed_the_routing(degrees, exchange):
+def test_no_token_is_dropped_however_skewed_the_routing(degrees, exchange, monkeypatch):
+    # With dp=8 a rank's rows are longer than this, so their ids travel apart.
+    monkeypatch.setattr("sharding.exchange.MAX_JOINED_BYTES", 4096)
     layout = parse_layout(f"{degrees},exchange={exchange},all_reduce=hierarchical", "a3")
 
     def route(x, real):  # a token carries its own choices and weights
