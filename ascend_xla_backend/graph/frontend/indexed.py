@@ -188,6 +188,20 @@ def scatter(
     return _write(x, updates, windows, SCATTERS[name], drops, params["unique_indices"], in_place)
 
 
+def scatter_at_origin(x: Array, updates: Array, *, name: str, params: Params) -> Array:
+    """Decomposes a scatter whose indices have no components, as that of `x.at[:].set(y)` has."""
+    numbers = params["dimension_numbers"]
+    batch = [size for d, size in enumerate(updates.shape) if d not in numbers.update_window_dims]
+    with_leading_axis = numbers._replace(
+        inserted_window_dims=(0, *(d + 1 for d in numbers.inserted_window_dims)),
+        scatter_dims_to_operand_dims=(0,),
+        operand_batching_dims=tuple(d + 1 for d in numbers.operand_batching_dims),
+    )
+    params = {**params, "dimension_numbers": with_leading_axis}
+    zeros = jnp.zeros((*batch, 1), np.int32)
+    return scatter(x[None], zeros, updates, name=name, in_place=False, params=params)[0]
+
+
 def dynamic_update_slice(x: Array, update: Array, *starts: Array, in_place: bool) -> Array:
     if update.shape == x.shape:
         return update
