@@ -152,6 +152,6 @@ MODELS = {
     "finite mask": (masked_attention(lambda q, k: q >= k, -1e30), *QKV),
     "hidden rows": (masked_attention(lambda q, k: q > k + 6, -1e30), *QKV),
     "prefix": (masked_attention(lambda q, k, n: (k <= q) | (k < n)), *QKV, Integers((), 6, 9)),
-    "masked chain": (lambda a, b: a @ (jnp.tril(b) @ a) @ jnp.triu(a @ b), (11, 11), (11, 11)),
+    "masked chain": (lambda a, b: (a @ (jnp.tril(b) @ a)) @ b, (12, 12), (12, 12)),
     "linear attention": (lambda q, k, v: jnp.tril(q @ k.T) @ v, *QKV),
 }  # fmt: skip

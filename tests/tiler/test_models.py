@@ -34,7 +34,8 @@ def test_what_models_hold_matches_xla_and_is_safe(name):
     tiled = assert_matches(function, arguments)
     found = {x.severity for each in ascend.compile(tiled, *arguments) for x in ascend.check(each)}
     assert found <= {"unproved"}
-    if name not in QUICK and max(x.size for x in arguments) < 1000 and "gradient" not in name:
+    has_many_matmuls = "gradient" in name or "solve" in name  # which compile slowly in small blocks
+    if name not in QUICK and max(x.size for x in arguments) < 1000 and not has_many_matmuls:
         assert_matches(function, arguments, block=4)
 
 

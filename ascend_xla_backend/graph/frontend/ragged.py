@@ -15,6 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.graph.frontend.indexed import stored_p
 from ascend_xla_backend.jax_types import Params
 
 # Stores its first operand as far as its second, which falls once from true to false, holds.
@@ -50,7 +51,9 @@ def _tiles(sizes: Array, rows: int) -> _Tiles:
     group = _group_of(tile, lasts)
     begin = _take(starts - (lasts - each) * height, group) + tile * height
     top = jnp.minimum(begin, batch * rows - height)
-    return _Tiles(height, starts, ends, lasts - each, group, begin, top, each.sum())
+    # Once they are stored, the cube can read them, and needs no vector core beside it.
+    group, top, used = (stored_p.bind(x) for x in (group, top, each.sum()))
+    return _Tiles(height, starts, ends, lasts - each, group, begin, top, used)
 
 
 def _group_of(positions: Array, ends: Array) -> Array:

@@ -252,7 +252,9 @@ def _merge(first: LoopNest, second: LoopNest, trivial: int) -> LoopNest | None:
         both = LoopNest(stores, None, parallel)
     else:
         return None
-    least = min(MIN_SHARES, volume(first.parallel), volume(second.parallel))
+    # A nest of much work must not lose its parallel axes to one that never had any.
+    large = [x for x in (first, second) if not (trivial and _is_small(x, trivial))]
+    least = min(MIN_SHARES, *(volume(x.parallel) for x in large or (first, second)))
     return both if volume(parallel) >= least or _is_small(both, trivial) else None
 
 

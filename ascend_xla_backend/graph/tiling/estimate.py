@@ -39,6 +39,7 @@ _LANES = 64  # float32 elements in one repeat of the vector unit
 _REDUCED_ROWS = 32  # that the kernel compiler holds at once, when it reduces along rows
 _TABLE_PIECE = 8192  # entries that one instruction looks up in
 MAX_ROWS = 8  # that a block moves by their addresses, beyond which compiling is slow
+_MASKED_COPIES = 3  # of a masked loop's body: for the clear blocks, their remainder and the edge
 _CARRY_COPIES = 4  # the carry itself, and what an iteration makes of it
 # These five were fitted to the timing model, on 150 kernels at about ten tilings each.
 _UNROLLED = 3  # the copies of a loop's body that a core fetches
@@ -129,7 +130,7 @@ class _Estimator:
         hbm_bytes = self._vector_traffic() + steps * sum(x.hbm_bytes for x in cubes)
         working = _overlapped(working, hbm_bytes / hbm_rate)
 
-        copies = self._code_copies()
+        copies = self._code_copies() * (_MASKED_COPIES if self.loops.uneven else 1)
         instructions = copies * (vector.instructions + 8 * sum(x.matmuls for x in cubes))
         fetching = vector.fetched * code_bytes(operations=1) / chip.estimates.kernel_fetch_rate
         launching = speeds.launch_group_us * np.minimum(groups, speeds.launch_groups)
