@@ -211,6 +211,7 @@ class KDA(StatefulModule[KdaCache[Array]]):
         self, projections: Projections, gate: Array, rows: Rows, cache: KdaCache[Array]
     ) -> tuple[Array, KdaCache[Array]]:
         """Does all that lies between the projections in one kernel."""
+        assert self.lower_bound is not None  # `check` refuses such a gate on this backend
         q, k, v, forget, beta = projections
         taps = self.q_conv1d.taps, self.k_conv1d.taps, self.v_conv1d.taps
         y, pools = decode_layer(

@@ -1,6 +1,5 @@
 """Every layout gives what one device gives."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -34,10 +33,10 @@ def test_a_layout_gives_the_golden_logits_and_greedy_tokens(layout, backend):
     assert np.abs(llm.logits(ids) - expected["logits"]).max() < 2e-4
     if 2 in (llm.layout.dp, llm.layout.sp):
         assert np.abs(llm.mtp_logits(ids) - expected["mtp_logits"]).max() < 2e-4
-    assert llm.generate([ids], GREEDY)[0].token_ids == expected["greedy_ids"].tolist()
+    with ascend.emulate(llm.layout.topology.chip, shuffle=3):
+        assert llm.generate([ids], GREEDY)[0].token_ids == expected["greedy_ids"].tolist()
 
     if backend == "ascend":
-        jax.block_until_ready(jax.live_arrays())  # a reply waits for one sp rank alone
         launches = ascend.launches() - before
         assert {chip for _, chip in launches} == {llm.layout.topology.chip}
         assert len(launches) >= len(KERNELS) and all(n % 8 == 0 for n in launches.values())

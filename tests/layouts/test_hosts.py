@@ -19,9 +19,9 @@ GOLDEN = """
 import json, sys, jax, numpy as np
 from ling_jax import LLM, SamplingParams
 
-folder, coordinator, process = sys.argv[1:]
+folder, backend, layout, coordinator, process = sys.argv[1:]
 expected = np.load(f"{folder}/expected.npz")
-llm = LLM(folder, "xla", "float32", "dp=2,tp=4,ep=8,exchange=all_to_all", prefill_chunk=75,
+llm = LLM(folder, backend, "float32", layout, prefill_chunk=75,
           coordinator=coordinator, num_processes=2, process_id=int(process))
 ids = expected["input_ids"]
 error = float(np.abs(llm.logits(ids) - expected["logits"]).max())
@@ -87,14 +87,24 @@ def assert_ends_with(process, message):
 
 
 @slow
-def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(start, coordinator):
-    processes = [start("-c", GOLDEN, DATA / "flash-shaped", coordinator, n) for n in range(2)]
+@pytest.mark.parametrize(
+    ("name", "backend", "layout"),
+    [
+        ("flash-shaped", "xla", "dp=2,tp=4,ep=8,exchange=all_to_all"),
+        ("llama", "ascend", "dp=2,tp=4"),
+    ],
+)
+def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(
+    start, coordinator, name, backend, layout
+):
+    model = DATA / name, backend, layout
+    processes = [start("-c", GOLDEN, *model, coordinator, n) for n in range(2)]
     printed = [process.communicate(timeout=900) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], printed
     first, second = (json.loads(output.splitlines()[-1]) for output, _ in printed)
     devices, error, greedy, _ = first
     assert first == second and devices == 4 and error < 2e-4
-    assert greedy == np.load(DATA / "flash-shaped" / "expected.npz")["greedy_ids"].tolist()
+    assert greedy == np.load(DATA / name / "expected.npz")["greedy_ids"].tolist()
 
 
 @pytest.mark.parametrize(

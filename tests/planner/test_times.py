@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.models.ling3.config import Dsa
 from ling_jax.planner.inputs import find_deployment
 from ling_jax.planner.measured import compare_collectives
-from ling_jax.planner.steps import Batch, Pass
+from ling_jax.planner.steps import Batch, Pass, arguments_of, compile_pass
 from ling_jax.planner.timing import time_passes
 from sharding import parse_layout
 
@@ -57,6 +58,24 @@ def test_experts_take_no_less_than_reading_the_weights_of_those_chosen():
     touched = 64 * (1 - (63 / 64) ** 32)  # of a rank's experts, by its 32 choices
     least_ms = 2 * touched * 3 * 768 * HIDDEN * 2 / 1600e6
     assert 0.9 * least_ms < decode("a3").parts_ms["moe"] < 4 * least_ms
+
+
+@pytest.mark.slow
+def test_flashs_steps_are_clean_under_the_checker_and_decode_in_few_launches():
+    deployment = find_deployment("flash", parse_layout("a2"))
+    decoding = Pass(programs.forward, Batch(32, 1, 200, 2, is_decode=True))
+    executable = compile_pass(deployment, decoding)
+    assert len(executable.programs) <= 600 and len(executable.collectives) <= 90
+    assert len(set(map(id, executable.programs))) < 50
+
+    prefilling = Pass(programs.forward, Batch(1, 512, 0, 4, is_decode=False))
+    for model, run in (deployment, decoding), (flash("a2"), prefilling):
+        found = ascend.check(compile_pass(model, run), arguments_of(model, run))
+        assert {x.severity for x in found} == {"unproved"}  # the routing is drawn
+
+    # So many tokens reach every expert.
+    least_ms = 2 * 64 * 3 * 768 * HIDDEN * 2 / 1600e6
+    assert timing(flash("a2"), prefilling.batch).parts_ms["moe"] > least_ms
 
 
 @pytest.mark.slow

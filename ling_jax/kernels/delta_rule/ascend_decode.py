@@ -60,7 +60,7 @@ def decode_layer(
     pools: Pools[Array],
     rows: Rows,
     *,
-    lower_bound: float | None,
+    lower_bound: float,
     epsilon: float,
     dtype: jnp.dtype,
 ) -> tuple[Array, Pools[Array]]:
@@ -113,7 +113,7 @@ def _kernel(
     y_ref: Ref,
     after: Pools[Ref],
     *,
-    lower_bound: float | None,
+    lower_bound: float,
     epsilon: float,
 ) -> None:
     row = pl.program_id(0)
@@ -139,11 +139,7 @@ def _kernel(
 
         a = inputs.forget[...] + parameters.decay_bias[...]
         rate = jnp.exp(jnp.full_like(a, parameters.a_log[head]))
-        g = (
-            -rate * jax.nn.softplus(a)
-            if lower_bound is None
-            else lower_bound * jax.nn.sigmoid(rate * a)
-        )
+        g = lower_bound * jax.nn.sigmoid(rate * a)
         beta = jax.nn.sigmoid(jnp.full_like(a, inputs.beta[row, head]))
 
         q, k = (x.T for x in jnp.split(rounded(qk), 2))
