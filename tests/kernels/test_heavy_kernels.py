@@ -141,12 +141,9 @@ def test_every_kernel_compiles_within_the_buffers_at_flashs_real_shapes(tokens, 
         ("kda_factorise", "kda_advance") if dtype == jnp.bfloat16 else ("kda_chunked",)
     )  # tuned
     phase = ("kda_recurrent", "mla_decode") if tokens == 32 else (*prefill, "mla_prefill")
-    assert [p.name for p in programs] == [
-        *phase,
-        "experts_gate_up",
-        "experts_down",
-        *["matmul"] * 4,
-    ]
+    experts = "experts_gate_up", "experts_down"
+    experts = experts if tokens == 32 else ("experts_dispatch", *experts, "experts_combine")
+    assert [p.name for p in programs] == [*phase, *experts, *["matmul"] * 4]
 
 
 @pytest.mark.parametrize("tokens", [32, 4096])
