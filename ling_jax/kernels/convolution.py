@@ -61,7 +61,10 @@ def _convolve_short_rows(x: Array, taps: Array, pool: Array, rows: Rows) -> tupl
     for length in range(1, stride + 1):
         has_length = rows.lengths[:, None, None] == length
         history = jnp.where(has_length, window[:, length : length + reach], history)
-    return jax.nn.silu(y.reshape(x.shape)), pool.at[rows.slots].set(history, unique_indices=True)
+    y = jax.nn.silu(y)
+    if stride > 1:  # fused with its users, each token would have to look up its own window
+        y = jax.lax.optimization_barrier(y)
+    return y.reshape(x.shape), pool.at[rows.slots].set(history, unique_indices=True)
 
 
 def last_tokens(x: Array, rows: Rows, reach: int) -> Array:

@@ -188,9 +188,7 @@ class KDA(StatefulModule[KdaCache[Array]]):
 
     def commit(self, rows: Rows, cache: KdaCache[Array]) -> KdaCache[Array]:
         """Replays the accepted tokens of the last speculative step onto the real states."""
-        # Fused into the convolutions, each gather would be repeated for every tap.
-        gathered = lax.optimization_barrier([x[rows.slots] for x in cache.replay])
-        replayed = (rearrange(x, "row t c -> (row t) c") for x in gathered)
+        replayed = (rearrange(x[rows.slots], "row t c -> (row t) c") for x in cache.replay)
         _, cache = self._recur(Projections(*replayed), rows, cache)
         return cache
 
