@@ -11,9 +11,10 @@ from ascend_xla_backend.checker.check import by_severity, check_program
 from ascend_xla_backend.checker.diagnostics import Diagnostic
 from ascend_xla_backend.checker.legality import check_legality
 from ascend_xla_backend.jax_types import PyTree
-from ascend_xla_backend.program.executable import Executable, Launch
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.runtime.emulator.unrolling import runs_in, unroll
+from ascend_xla_backend.program.steps import Launch
+from ascend_xla_backend.runtime.emulator.unrolling import Run, runs_in, unroll
 
 MAX_RUNS = 8  # of one Program that are checked, each with different controlling values
 
@@ -38,20 +39,18 @@ def check(program: Program | Executable, scalars: PyTree = None) -> list[Diagnos
 def _check_launches(executable: Executable, arguments: PyTree) -> Iterator[Diagnostic]:
     """Checks each Program with each set of controlling values that the arguments give it."""
     seen: dict[int, set[Hashable]] = {}
-    for run in runs_in(unroll(executable, arguments).items if arguments is not None else ()):
-        if not isinstance(run.step, Launch):
-            continue
-        program = run.step.program
+    for launch, run, rank in _runs(executable, arguments):
+        program = launch.program
+        values = {tensor.name: array for tensor, array in run.scalars(rank).items()}
         earlier = seen.setdefault(id(program), set())
-        if (controls := tuple(run.controls.values())) in earlier:
+        if (key := tuple((name, x.tobytes()) for name, x in values.items())) in earlier:
             continue
-        earlier.add(controls)
-        if len(earlier) > MAX_RUNS:
-            yield _unproved(run.step, f"only {MAX_RUNS} of its different runs were checked.")
+        if len(earlier) == MAX_RUNS:
+            yield _unproved(launch, f"only {MAX_RUNS} of its different runs were checked.")
             continue
+        earlier.add(key)
         if run.is_drawn:
-            yield _unproved(run.step, "data controls it, and was checked for one random draw.")
-        values = {tensor.name: array for tensor, array in run.scalars(rank=0).items()}
+            yield _unproved(launch, "data controls it, and was checked for one random draw.")
         for diagnostic in check_program(program, values):
             # A kernel whose work depends on its operands may fill a buffer that has room for more.
             is_spare = diagnostic.kind == "unwritten" and bool(run.controls)
@@ -60,6 +59,17 @@ def _check_launches(executable: Executable, arguments: PyTree) -> Iterator[Diagn
             )
     for program in {id(x): x for x in executable.programs if id(x) not in seen}.values():
         yield from (_in_kernel(x, program) for x in check_program(program))
+
+
+def _runs(executable: Executable, arguments: PyTree) -> Iterator[tuple[Launch, Run, int]]:
+    """Yields each launch on each rank that can differ. Data is drawn for one rank alone."""
+    if arguments is None:
+        return
+    knows_rank = any(buffer.role == "rank" for buffer in executable.buffers)
+    for rank in range(executable.ranks if knows_rank else 1):
+        for run in runs_in(unroll(executable, arguments, rank).items):
+            if isinstance(run.step, Launch) and not (rank and run.is_drawn):
+                yield run.step, run, rank
 
 
 def _unproved(launch: Launch, message: str) -> Diagnostic:

@@ -11,12 +11,12 @@ import numpy as np
 
 from ascend_xla_backend.checker.diagnostics import Diagnostic, Kind
 from ascend_xla_backend.program.dtypes import size_of
-from ascend_xla_backend.program.executable import (
+from ascend_xla_backend.program.executable import Executable
+from ascend_xla_backend.program.steps import (
     ALIGNMENT,
     Branch,
     Buffer,
     Collective,
-    Executable,
     Launch,
     Loop,
     Step,

@@ -1,7 +1,8 @@
 """Where a Program's tiles lie, and an Executable's temporaries."""
 
-from ascend_xla_backend.program import executable as whole
+from ascend_xla_backend.program import steps
 from ascend_xla_backend.program.control import walk
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.program import BUFFERS, Instruction, Program, Tile
 
 
@@ -38,11 +39,11 @@ def format_buffer_map(program: Program) -> str:
     return "\n".join([*lines, ""])
 
 
-def format_arena(executable: whole.Executable) -> str:
+def format_arena(executable: Executable) -> str:
     """For each temporary, its bytes in the arena, and the steps from its first use to its last."""
-    uses: dict[whole.Buffer, list[int]] = {}
-    for number, step in enumerate(whole.walk(executable.steps), 1):
-        for buffer in whole.reads(step) + whole.writes(step):
+    uses: dict[steps.Buffer, list[int]] = {}
+    for number, step in enumerate(steps.walk(executable.steps), 1):
+        for buffer in steps.reads(step) + steps.writes(step):
             uses.setdefault(buffer, []).append(number)
     lines = [f"{executable.name} on the {executable.chip.name}"]
     for x in (x for x in uses if x.role == "temporary"):

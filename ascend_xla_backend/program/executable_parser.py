@@ -9,19 +9,7 @@ import numpy as np
 
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.program.dtypes import NUMPY
-from ascend_xla_backend.program.executable import (
-    Branch,
-    Buffer,
-    BufferRole,
-    Collective,
-    CollectiveKind,
-    Executable,
-    Launch,
-    Loop,
-    Reduction,
-    Step,
-    Steps,
-)
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.executable_text import FORMAT_VERSION
 from ascend_xla_backend.program.parse import (
     ARRAY_TYPE,
@@ -32,6 +20,18 @@ from ascend_xla_backend.program.parse import (
 )
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.statement_parser import COUNT, DTYPE, MAX_DEPTH, NAME
+from ascend_xla_backend.program.steps import (
+    Branch,
+    Buffer,
+    BufferRole,
+    Collective,
+    CollectiveKind,
+    Launch,
+    Loop,
+    Reduction,
+    Step,
+    Steps,
+)
 
 MAX_RANKS = 2**16
 

@@ -1,27 +1,25 @@
 """Formats an Executable as text: its Programs, then its buffers, then its steps."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import numpy as np
 
-from ascend_xla_backend.program.executable import (
-    Branch,
-    Buffer,
-    Collective,
-    Executable,
-    Launch,
-    Loop,
-    Steps,
-)
+from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps
 from ascend_xla_backend.program.text import format_bytes, format_chip
+
+if TYPE_CHECKING:
+    from ascend_xla_backend.program.executable import Executable
 
 FORMAT_VERSION = 1
 
 
 def format_executable(executable: Executable) -> str:
-    """Returns the text that `parse_executable` reads back."""
+    """Returns the text that `parse` reads back."""
     labels = _labels(executable)
     lines = [
         f"format {FORMAT_VERSION}",

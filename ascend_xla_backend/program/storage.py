@@ -43,6 +43,9 @@ def to_stored(x: Array) -> Array:
 def from_stored(stored: Array, like: Shaped) -> Array:
     """Undoes `to_stored`, for an array with the type of `like`."""
     if _is_key(like):
+        if str(like.dtype) != "key<fry>":
+            problem = f"random keys of type {like.dtype} are not supported."
+            raise AscendError(problem, fix="Use JAX's default generator.")
         return jax.random.wrap_key_data(stored, impl="threefry2x32")
     if _is_four_bit(like):
         nibbles = jnp.stack([stored & 15, stored >> 4], axis=-1)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ascend_xla_backend.files import Json
-from ascend_xla_backend.program.executable import Collective
+from ascend_xla_backend.program.steps import Collective
 from ascend_xla_backend.timing.report import format_bytes
 from ascend_xla_backend.timing.stream import TimedStep
 

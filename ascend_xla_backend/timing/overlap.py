@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ascend_xla_backend.program.executable import Buffer, Collective, reads, writes
+from ascend_xla_backend.program.steps import Buffer, Collective, reads, writes
 from ascend_xla_backend.timing.stream import TimedStep
 
 

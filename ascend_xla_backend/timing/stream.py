@@ -17,10 +17,11 @@ import numpy as np
 
 from ascend_xla_backend.checker.legality import require_legal
 from ascend_xla_backend.program.dtypes import NUMPY, ceil_div
-from ascend_xla_backend.program.executable import Buffer, Collective, Executable, Launch
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.memo import once_per_program
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.steps import Buffer, Collective, Launch
 from ascend_xla_backend.runtime.emulator.unrolling import Iterations, Run, Unrolled, runs_in
 from ascend_xla_backend.timing.engine import (
     ADDRESS_SPACE,

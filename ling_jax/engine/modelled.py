@@ -19,7 +19,7 @@ from sharding.exchange import balanced_share
 
 if TYPE_CHECKING:  # importing ling_jax does not load the backend
     from ascend_xla_backend.jax_types import PyTree
-    from ascend_xla_backend.program.executable import Collective
+    from ascend_xla_backend.program.steps import Collective
 
 MAX_SAMPLES = 4  # of the calls of one Executable, in one stretch of time
 _KINDS: dict[str, cost.Kind] = {

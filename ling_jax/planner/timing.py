@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.program.executable import Collective, Launch
+from ascend_xla_backend.program.steps import Collective, Launch
 from ling_jax.engine.modelled import balanced, padded_bytes, profile_step
 from ling_jax.modules.base import Module, modules_in
 from ling_jax.planner.inputs import Deployment

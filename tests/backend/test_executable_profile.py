@@ -15,7 +15,8 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.program.executable import Buffer, Collective, Executable, Launch
+from ascend_xla_backend.program.executable import Executable
+from ascend_xla_backend.program.steps import Buffer, Collective, Launch
 from ascend_xla_backend.runtime.emulator.unrolling import runs_in, unroll
 from ascend_xla_backend.timing import stream
 from ascend_xla_backend.timing.executable_report import executable_data

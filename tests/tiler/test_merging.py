@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 import ascend_xla_backend as ascend
 from ascend_xla_backend.graph.merging.schedule import merge_launches
 from ascend_xla_backend.program.dtypes import NUMPY
-from ascend_xla_backend.program.executable import Branch, Buffer, Collective, Launch, Loop
+from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop
 from tests.backend.test_export import assert_passes_both_checks, needs_headers
 
 SIDE = 32

@@ -132,6 +132,13 @@ def test_given_its_arguments_the_checker_follows_an_index_that_an_earlier_launch
     assert ascend.check(executable, [np.int32([3]), None]) == []
     assert [x.kind for x in ascend.check(executable, [np.int32([4]), None])] == ["bounds"]
 
+    def on_rank(table):
+        return pick(3 * lax.axis_index("r")[None], table)
+
+    specs = {"in_specs": P(), "out_specs": P("r"), "check_vma": False}
+    function = jax.shard_map(on_rank, mesh=Mesh(jax.devices()[:4], ("r",)), **specs)
+    assert [x.kind for x in ascend.check(ascend.jit(function).compile(X), [None])] == ["bounds"]
+
 
 STEPS = {
     "double": lambda a, b: (double(a), b),

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ascend_xla_backend as ascend
-from ascend_xla_backend.program.executable import Branch, Loop, walk
+from ascend_xla_backend.program.steps import Branch, Loop, walk
 
 
 def normal(*shape, seed=0):
@@ -131,7 +131,7 @@ def test_each_collective_gives_what_xla_gives(mesh):
             lax.psum_scatter(x, "b", scatter_dimension=1, tiled=True),
             lax.all_to_all(x, "a", 1, 0, tiled=True),
             lax.all_to_all(x, "a", 0, 1),
-            lax.ppermute(x, "b", [(0, 1)]),
+            lax.ppermute(x, ("b", "a"), [(0, 1), (1, 2)]),
         )
 
     specs = {"in_specs": P("a", "b"), "out_specs": P(("a", "b"))}
@@ -204,9 +204,10 @@ def test_it_can_be_called_under_jax_jit_and_inside_itself():
 
 def test_arguments_are_named_and_sharded_as_for_jax_jit():
     x = normal(4, 8)
-    for naming in {"static_argnames": "n"}, {"static_argnums": -1}:
+    for naming in {"static_argnames": "n"}, {"static_argnums": 1}:
         step = ascend.jit(lambda x, n: x[:n], **naming)
         assert (step(x, 2).shape, step(x, n=3).shape) == ((2, 8), (3, 8))
+    assert ascend.jit(lambda *given: given[0][: given[1]], static_argnums=-1)(x, 2).shape == (2, 8)
     given = jnp.asarray(x) + 0
     ascend.jit(lambda x: x + 1, donate_argnames="x")(given)
     assert given.is_deleted()
@@ -223,6 +224,53 @@ def test_random_keys_pass_in_and_out_and_parsed_text_runs():
     np.testing.assert_array_equal(jax.random.key_data(step(key)), expected)
     [found] = ascend.run(ascend.parse(str(step.compile(key))), key)
     np.testing.assert_array_equal(found.reshape(3, 2), expected)
+
+
+def test_functions_that_differ_in_one_operand_are_not_taken_for_each_other(mesh):
+    def function(is_swapped):
+        def on_rank(x, y):
+            a = x * 2
+            b = a + lax.axis_index("a")
+            first, second = (y, a) if is_swapped else (a, y)
+            return (first - second) * b
+
+        return jax.shard_map(on_rank, mesh=mesh, in_specs=P("a"), out_specs=P("a"), check_vma=False)
+
+    for is_swapped in False, True:
+        agrees(function(is_swapped), normal(4), normal(4, seed=1))
+
+
+def test_a_broadcast_may_transpose_in_a_kernel_or_outside():
+    def turned(x):
+        return lax.broadcast_in_dim(x, x.shape[::-1], (1, 0))
+
+    def kernel(x_ref, y_ref):
+        y_ref[...] = turned(x_ref[...])
+
+    like = jax.ShapeDtypeStruct((16, 8), jnp.float32)
+    agrees(lambda x: (turned(x), pl.pallas_call(kernel, like, interpret=True)(x)), normal(8, 16))
+
+
+def test_no_result_depends_on_earlier_calls_or_on_later_changes_to_an_array():
+    table = np.ones(4, np.float32)
+    step = ascend.jit(lambda x: x + table)
+    held = ascend.device_put(table)
+    step(held)
+    table[:] = 7
+    np.testing.assert_array_equal(step(held), np.full(4, 2))
+    with pytest.raises(ascend.AscendError, match="passed twice"):
+        ascend.jit(jnp.add, donate_argnums=1)(held, held)
+
+    bits = ascend.jit(lambda key: jax.random.bits(key, (4,)))
+    key = jax.random.key(0)
+    for is_partitionable in True, False:
+        with jax.threefry_partitionable(is_partitionable):
+            np.testing.assert_array_equal(bits(key), jax.random.bits(key, (4,)))
+
+    outer = jax.jit(lambda x: step(x))
+    with ascend.emulate():
+        ascend.jit(outer)(table)
+        assert "callback" in str(jax.make_jaxpr(outer)(table))
 
 
 def test_a_scatter_with_no_indices_writes_the_whole_array():

@@ -155,8 +155,8 @@ class _Translator:
         if types and all(0 in x.shape for x in types):
             return [builder.constant(0, x.dtype, x.shape) for x in types]
         if name in indexed.SCATTERS and operands[2].size and not operands[1].size:
-            function = partial(indexed.scatter_at_origin, name=name, params=equation.params)
-            return self._inline(builder, function, [operands[0], operands[2]])
+            scatter = partial(indexed.scatter_at_origin, name=name, params=equation.params)
+            return self._inline(builder, scatter, [operands[0], operands[2]])
         if name not in ("concatenate", "pad") and not all(x.size for x in operands):
             if result := primitives.of_nothing(builder, name, operands, types):
                 return [result]

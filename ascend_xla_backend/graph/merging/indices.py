@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ascend_xla_backend.program.dtypes import FLOATS
-from ascend_xla_backend.program.executable import (
+from ascend_xla_backend.program.steps import (
     Buffer,
     Launch,
     Step,

@@ -16,7 +16,6 @@ from ascend_xla_backend.kernel.passes.allocate.workspace import ALIGNMENT
 from ascend_xla_backend.kernel.passes.place.handshakes import OPERANDS_READY, RESULT_READY
 from ascend_xla_backend.program.control import Body, For, If, Let, Statement, While
 from ascend_xla_backend.program.dtypes import round_up, size_of
-from ascend_xla_backend.program.executable import Buffer, Launch
 from ascend_xla_backend.program.memory import Tensor, Window
 from ascend_xla_backend.program.program import (
     CUBE_CYCLES,
@@ -36,6 +35,7 @@ from ascend_xla_backend.program.scalars import (
     substitute,
     variable,
 )
+from ascend_xla_backend.program.steps import Buffer, Launch
 
 _DRAIN = Instruction("pipe_barrier", ("ALL",))
 # A group's barrier, for cores that have drained. The cube waits for both vector cores, and then

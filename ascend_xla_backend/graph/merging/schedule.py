@@ -14,7 +14,8 @@ from ascend_xla_backend.graph.merging.indices import index_launches
 from ascend_xla_backend.graph.merging.linking import interface_of, link
 from ascend_xla_backend.graph.merging.placement import Member, Placement, place
 from ascend_xla_backend.graph.merging.workload import Workload, workload_of
-from ascend_xla_backend.program.executable import (
+from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.steps import (
     Branch,
     Buffer,
     Launch,
@@ -25,7 +26,6 @@ from ascend_xla_backend.program.executable import (
     walk,
     writes,
 )
-from ascend_xla_backend.program.program import Program
 
 WINDOW = 8  # the most bundles that a launch may move ahead of
 MAX_MEMBERS = 48

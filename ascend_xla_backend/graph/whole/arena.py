@@ -11,15 +11,7 @@ import numpy as np
 
 from ascend_xla_backend.graph.whole.bufferise import renamed
 from ascend_xla_backend.program.dtypes import round_up
-from ascend_xla_backend.program.executable import (
-    ALIGNMENT,
-    Branch,
-    Buffer,
-    Loop,
-    Steps,
-    reads,
-    writes,
-)
+from ascend_xla_backend.program.steps import ALIGNMENT, Branch, Buffer, Loop, Steps, reads, writes
 
 
 def place_temporaries(steps: Steps) -> Steps:

@@ -21,7 +21,8 @@ from ascend_xla_backend.graph.whole.dataflow import (
     view_bases,
 )
 from ascend_xla_backend.program.dtypes import NUMPY
-from ascend_xla_backend.program.executable import (
+from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.steps import (
     Branch,
     Buffer,
     BufferRole,
@@ -34,7 +35,6 @@ from ascend_xla_backend.program.executable import (
     walk,
     writes,
 )
-from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.program.storage import stored_type
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from ascend_xla_backend.errors import Source
 from ascend_xla_backend.jax_internals import Traceback
-from ascend_xla_backend.program.executable import CollectiveKind, Reduction
+from ascend_xla_backend.program.steps import CollectiveKind, Reduction
 
 
 @dataclass(eq=False, slots=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 
 import jax
 import numpy as np
@@ -28,7 +29,8 @@ def equation_key(equation: JaxprEqn) -> str:
 
 def ops_key(inputs: Sequence[Value], ops: Sequence[Op], outputs: Sequence[Value]) -> str:
     """Identifies some operations by what they compute from `inputs`, and by their source lines."""
-    numbers = {value: number for number, value in enumerate([RANK, *inputs])}
+    fresh = count()
+    numbers = dict(zip([RANK, *inputs], fresh, strict=False))
 
     def name(value: Value) -> object:
         return numbers[value] if value in numbers else constant_key(value)
@@ -36,7 +38,7 @@ def ops_key(inputs: Sequence[Value], ops: Sequence[Op], outputs: Sequence[Value]
     parts: list[object] = [(x.shape, x.dtype.name) for x in inputs]
     for op in ops:
         parts += op.key, op.origin.source, *map(name, op.operands)
-        numbers.update((value, len(numbers)) for value in op.results)
+        numbers.update(zip(op.results, fresh, strict=False))
     return digest([*parts, *map(name, outputs)])
 
 
@@ -87,9 +89,10 @@ def _describe(thing: object) -> str:
 def _jaxpr_key(closed: JaxprLike) -> str:
     jaxpr, constants = open_jaxpr(closed)
     numbers: dict[Var, int] = {}
+    fresh = count()
 
     def define(variables: Sequence[Var]) -> str:
-        numbers.update((variable, len(numbers)) for variable in variables)
+        numbers.update(zip(variables, fresh, strict=False))
         return _describe([variable.aval for variable in variables])
 
     def use(atom: Var | Literal) -> object:

@@ -167,7 +167,7 @@ class Flattener:
             with jax.ensure_compile_time_eval():
                 stored = np.asarray(to_stored(jax.numpy.asarray(array)))
         else:
-            stored = np.asarray(array, aval.dtype, order="C")
+            stored = np.array(array, aval.dtype, order="C")  # a copy, which its owner cannot change
         value = Value(aval.shape, aval.dtype, stored)
         return self.shared.constants.setdefault(constant_key(value), value)
 
@@ -379,5 +379,7 @@ def _is_view(equation: JaxprEqn) -> bool:
         order = equation.params.get("permutation") or equation.params.get("dimensions") or ()
         moved = [axis for axis in order if before.shape[axis] != 1]
         return moved == sorted(moved)
+    places = zip(equation.params.get("broadcast_dimensions", ()), before.shape, strict=False)
+    placed = [place for place, size in places if size != 1]
     is_copy = name in ("broadcast_in_dim", "concatenate", "slice", "squeeze")
-    return is_copy and before.size == after.size
+    return is_copy and before.size == after.size and placed == sorted(placed)

@@ -2,14 +2,16 @@
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, update_wrapper
 
 import jax
 import numpy as np
 from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType
 from jax.tree_util import PyTreeDef
@@ -24,6 +26,7 @@ from ascend_xla_backend.graph.whole.compiler import (
     compile_function,
     flatten,
 )
+from ascend_xla_backend.graph.whole.kernels import current_settings
 from ascend_xla_backend.hook import current_shuffle, emulate
 from ascend_xla_backend.jax_internals import expand_high_level_primitives, is_tracing
 from ascend_xla_backend.jax_types import Function, PyTree, Shaped
@@ -63,7 +66,11 @@ def jit(
 
 def device_put(tree: PyTree) -> PyTree:
     """Puts arrays where Executables run, divided among the ranks as they are now among devices."""
-    return jax.tree.map(lambda x: DeviceArray.put(x, placement_of(x)), tree)
+
+    def put(x: ArrayLike) -> DeviceArray:
+        return DeviceArray.put(x.copy() if isinstance(x, np.ndarray) else x, placement_of(x))
+
+    return jax.tree.map(put, tree)
 
 
 def _named(
@@ -79,8 +86,8 @@ def _named(
     known: set[int | str] = {x.name for x in parameters}
     found = set(given)
     for number, name in enumerate(positional):
-        spellings: set[int | str] = {number, number - len(positional), name}
-        known |= spellings
+        spellings: set[int | str] = {number, name}
+        known |= {number, number - len(positional)}
         found |= spellings if spellings & given else set()
     is_open = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters)
     if not is_open and (unknown := given - known):
@@ -88,6 +95,11 @@ def _named(
             f"The function has no parameter {unknown.pop()!r} to make static or donate."
         )
     return found
+
+
+def _from_the_start(names: set[int | str], positional: int) -> set[int | str]:
+    """Resolves negative positions, for a call with so many positional arguments."""
+    return {x + positional if isinstance(x, int) and x < 0 else x for x in names}
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,13 @@ class Signature:
     traced: tuple[int | str, ...]
     tree: PyTreeDef  # of a list of the traced arguments
     types: tuple[jax.ShapeDtypeStruct, ...]
+    settings: Hashable = field(default_factory=current_settings)
+
+    @property
+    def positional(self) -> int:
+        """How many arguments are given by position."""
+        names = (*self.traced, *(name for name, _, _ in self.static))
+        return sum(isinstance(name, int) for name in names)
 
     def call(self, function: Function, *leaves: Array) -> PyTree:
         given = dict(zip(self.traced, jax.tree.unflatten(self.tree, leaves), strict=True))
@@ -111,7 +130,8 @@ class Signature:
         """Returns the function's jaxpr, and the types of its results."""
         token = _IS_COMPILING.set(True)
         try:
-            with emulate(self.chip), jax.disable_jit(False):
+            # The metadata keeps JAX from reusing, outside, a trace in which a call was inlined.
+            with emulate(self.chip), set_xla_metadata(ascend_whole="yes"), jax.disable_jit(False):
                 trace = jax.make_jaxpr(partial(self.call, function), return_shape=True)
                 closed, results = trace(*self.types)
                 return expand_high_level_primitives(closed), results
@@ -135,10 +155,13 @@ class _Compiled:
     def run(self, leaves: Sequence[ArrayLike], shuffle: int | None) -> list[DeviceArray]:
         executable = self.executable
         arrays = list(map(DeviceArray.put, leaves, self.arguments))
-        parts = [
-            x.donate() if buffer.role == "donated" else x.parts
-            for x, buffer in zip(arrays, executable.arguments, strict=True)
-        ]
+        parts = [x.parts for x in arrays]
+        donated = [n for n, buffer in enumerate(executable.arguments) if buffer.role == "donated"]
+        uses = Counter(map(id, arrays))
+        if any(uses[id(arrays[number])] > 1 for number in donated):
+            raise AscendError("A donated array is passed twice.", fix="Pass a copy for the other.")
+        for number in donated:
+            parts[number] = arrays[number].donate()
         ranks = next(iter(self.arguments + self.results), Placement()).local_ranks
         results = self._loaded.run({rank: [x[rank] for x in parts] for rank in ranks}, shuffle)
 
@@ -220,10 +243,11 @@ class Jitted:
         self, arguments: Sequence[PyTree], keywords: dict[str, PyTree]
     ) -> tuple[Signature, list[ArrayLike]]:
         given: dict[int | str, PyTree] = dict([*enumerate(arguments), *keywords.items()])
-        static = tuple((name, x, type(x)) for name, x in given.items() if name in self._static)
+        fixed = _from_the_start(self._static, len(arguments))
+        static = tuple((name, x, type(x)) for name, x in given.items() if name in fixed)
         if unhashable := [name for name, x, _ in static if not isinstance(x, Hashable)]:
             raise AscendError(f"The static argument {unhashable[0]!r} cannot be hashed.")
-        traced = tuple(name for name in given if name not in self._static)
+        traced = tuple(name for name in given if name not in fixed)
         leaves, tree = jax.tree.flatten([given[name] for name in traced])
         types = tuple(map(_type_of, leaves))
         return Signature(target_chip(self._target), static, traced, tree, types), leaves
@@ -236,7 +260,8 @@ class Jitted:
             owners = [
                 name for name, n in zip(signature.traced, sizes, strict=True) for _ in range(n)
             ]
-            donated = {number for number, name in enumerate(owners) if name in self._donated}
+            given_up = _from_the_start(self._donated, signature.positional)
+            donated = {number for number, name in enumerate(owners) if name in given_up}
             name = re.sub(r"\W+|^(?=\d)", "_", getattr(self, "__name__", ""), flags=re.ASCII)
             name = name.strip("_") if name.strip("_").isidentifier() else "function"
             with jax.disable_jit(False):

@@ -1,7 +1,7 @@
 """Generates and compiles a function's kernels for one chip, each distinct one once."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 import jax
@@ -51,6 +51,11 @@ _GENERATED = _Recent[ClosedJaxpr]()
 _PROGRAMS = _Recent[Program]()
 
 
+def current_settings() -> Hashable:
+    """Returns the state of this process that changes what a function compiles to."""
+    return *(jax.config.values[name] for name in _SETTINGS), *user_rules()
+
+
 class KernelCompiler:
     """Turns regions into kernels, and kernels into Programs.
 
@@ -60,8 +65,7 @@ class KernelCompiler:
 
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
-        settings = [jax.config.values[name] for name in _SETTINGS]
-        self._kernel_context = digest([chip, settings, user_rules()])
+        self._kernel_context = digest([chip, current_settings()])
         self.key = digest([self._kernel_context, revision()])
 
     def region_key(self, region: Region) -> str:

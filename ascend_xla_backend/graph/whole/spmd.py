@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import JaxprLike
 from ascend_xla_backend.jaxprs import equations
-from ascend_xla_backend.program.executable import CollectiveKind, Reduction
+from ascend_xla_backend.program.steps import CollectiveKind, Reduction
 from ascend_xla_backend.runtime.arrays import Placement
 
 AnyMesh = Mesh | AbstractMesh
@@ -52,7 +52,8 @@ class Recipe:
         if self.cut_axis is None:
             return x[None]
         axis = self.cut_axis
-        parts = x.reshape(*x.shape[:axis], len(self.groups[0]), -1, *x.shape[axis + 1 :])
+        members = len(self.groups[0])
+        parts = x.reshape(*x.shape[:axis], members, x.shape[axis] // members, *x.shape[axis + 1 :])
         return jnp.moveaxis(parts, axis, 0)
 
     def received_shape(self, sent: Shape) -> Shape:
@@ -91,7 +92,8 @@ def recipe(equation: JaxprEqn, mesh: AnyMesh, shape: Shape, result_shape: Shape)
     if name == "all_to_all":
         axes = params["split_axis"], params["concat_axis"]
         return Recipe("all_to_all", groups, result_shape, *axes)
-    pairs = ((group[sender], group[to]) for group in groups for sender, to in params["perm"])
+    in_mesh_order = map(sorted, groups)  # as JAX numbers a permutation's ranks
+    pairs = ((group[sender], group[to]) for group in in_mesh_order for sender, to in params["perm"])
     return Recipe("permute", tuple(pairs), result_shape)
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.executable import Collective
+from ascend_xla_backend.program.steps import Collective
 
 _REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 

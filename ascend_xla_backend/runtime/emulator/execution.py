@@ -10,15 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ascend_xla_backend.errors import EmulatorFault
-from ascend_xla_backend.program.executable import (
-    Branch,
-    Buffer,
-    Collective,
-    Executable,
-    Launch,
-    Loop,
-    Steps,
-)
+from ascend_xla_backend.program.executable import Executable
+from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps
 from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
 

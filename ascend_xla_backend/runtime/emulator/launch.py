@@ -18,9 +18,10 @@ from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.library import TARGET, load_library
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
-from ascend_xla_backend.program.executable import Buffer, Executable
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
+from ascend_xla_backend.program.steps import Buffer
 from ascend_xla_backend.program.storage import from_stored, to_stored
 from ascend_xla_backend.runtime.emulator.execution import EXECUTED, LoadedExecutable
 from ascend_xla_backend.runtime.emulator.printing import PRINTER

@@ -15,8 +15,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ascend_xla_backend.program.dtypes import FLOATS, NUMPY
-from ascend_xla_backend.program.executable import Buffer, Collective, Launch
 from ascend_xla_backend.program.memo import once_per_program
+from ascend_xla_backend.program.steps import Buffer, Collective, Launch
 from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
 

@@ -14,18 +14,11 @@ import numpy as np
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import PyTree
 from ascend_xla_backend.program.dtypes import NUMPY
-from ascend_xla_backend.program.executable import (
-    Branch,
-    Buffer,
-    Collective,
-    Executable,
-    Launch,
-    Loop,
-    Steps,
-)
+from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.memo import once_per_program
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.scalar_operands import controlling_operands
+from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps
 from ascend_xla_backend.program.storage import stored_type, to_stored
 from ascend_xla_backend.runtime.emulator.partial_values import (
     Content,

@@ -88,7 +88,9 @@ def _broadcast_array(
     shape: Sequence[int], x: np.ndarray, /, *, broadcast_dimensions: Sequence[int], **_: Any
 ) -> np.ndarray:
     added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, added), shape)
+    return np.broadcast_to(
+        np.expand_dims(x.transpose(np.argsort(broadcast_dimensions)), added), shape
+    )
 
 
 @rule("broadcast_in_dim")
@@ -98,6 +100,8 @@ def broadcast(
 ) -> Block:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     shape = context.shape
+    if list(sizes) != sorted(sizes):
+        x = transposed(context.builder, x, np.argsort(broadcast_dimensions).tolist())
     x = reshaped(context.builder, x, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
     return x.broadcast_to(shape)
 
