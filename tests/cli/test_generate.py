@@ -50,7 +50,7 @@ def test_the_readme_command_answers_on_the_emulated_ascend_and_caches_its_compil
         r"emulated Ascend 910B3: .*kda_chunked x 5, kda_recurrent x \d+, matmul.*mla_prefill",
     ):
         assert re.search(pattern, result.stderr)
-    assert list((tmp_path / "ling-jax").glob("jit_forward*"))
+    assert list((tmp_path / "ling-jax" / "ascend").glob("*.txt.gz"))
 
 
 def test_json_gives_the_reply_taken_apart(run, tmp_path):
