@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from ascend_xla_backend.checking import check
     from ascend_xla_backend.chip import Chip
     from ascend_xla_backend.errors import AscendError
-    from ascend_xla_backend.exporter.folder import export
+    from ascend_xla_backend.exporting import export
     from ascend_xla_backend.graph.tiled import Tiled, tile
     from ascend_xla_backend.graph.whole.coverage import Gap, coverage
     from ascend_xla_backend.graph.whole.jitted import Jitted, device_put, jit
@@ -85,7 +85,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "current_chip": "target",
         "device_put": "graph.whole.jitted",
         "emulate": "hook",
-        "export": "exporter.folder",
+        "export": "exporting",
         "jit": "graph.whole.jitted",
         "launches": "runtime.emulator.launch",
         "load_operator": "operators.entry",

@@ -145,9 +145,18 @@ def export(
     chip: ChipOption = None,
     keywords: Keywords = None,
 ) -> None:
-    """Write PTO C++, a launcher, a Makefile and test vectors: a folder for each launch."""
+    """Write a library's PTO C++, a Makefile and test vectors: a folder for each launch.
+
+    An ascend.jit function, or an Executable's text, is one library.
+    """
+    function = function_of(target)
+    if whole := executable_of(target, function, arrays, chip, keywords):
+        executable, known = whole
+        ascend.export(executable, out, known)
+        print(f"Exported {executable.name} for the {executable.chip.name} to {out}")
+        return
     with new_folder(out) as staged:
-        launches = distinct(run_launches(target, function_of(target), arrays, chip, keywords))
+        launches = distinct(run_launches(target, function, arrays, chip, keywords))
         numbered = [f"{n}_{program.name}" for n, (program, _) in enumerate(launches, 1)]
         names = numbered if len(launches) > 1 else [""]
         for name, (program, operands) in zip(names, launches, strict=True):

@@ -1,1 +1,1 @@
-"""Writes a Program as PTO C++, with what is needed to build and test it."""
+"""Writes Programs and Executables as a library of PTO C++, with what builds and tests it."""

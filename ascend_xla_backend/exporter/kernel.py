@@ -1,5 +1,6 @@
-"""A Program as a C++17 header: a function for each kind of core, and the entry point."""
+"""A Program as a C++17 header: a function for each kind of core, the entry point and a launcher."""
 
+import hashlib
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from ascend_xla_backend.exporter.arguments import C_TYPES, arguments_of, pointer
 from ascend_xla_backend.program.control import Body, For, If, Let, While, walk
 from ascend_xla_backend.program.dtypes import FLOATS, round_up, size_of
 from ascend_xla_backend.program.instructions import DEFINITIONS, WORDS
+from ascend_xla_backend.program.memo import once_per_program
 from ascend_xla_backend.program.memory import Window
 from ascend_xla_backend.program.program import (
     Instruction,
@@ -29,6 +31,8 @@ from ascend_xla_backend.program.scalars import (
     names_in,
     wrap_int32,
 )
+
+MAX_NAME = 80  # characters of a kernel's name in its symbol, which also names its file
 
 _TILE_TYPES = {
     ("UB", False): "Ub", ("UB", True): "UbColumn",
@@ -68,10 +72,24 @@ class _Tall(Tile):
     declared_rows: int = 0
 
 
+@once_per_program
+def entry_point(program: Program) -> str:
+    """Returns the kernel's symbol. Kernels share one only if their text is equal."""
+    digest = hashlib.sha256(str(program).encode()).hexdigest()
+    return f"{program.name[:MAX_NAME]}_kernel_{digest[:10]}"
+
+
+def launcher(program: Program) -> str:
+    """Returns the name of the host function that launches a kernel."""
+    return f"launch_{entry_point(program)}"
+
+
 def kernel_header(program: Program) -> str:
-    """Returns the text of kernel.h."""
+    """Returns a kernel's source."""
+    entry = entry_point(program)
     names = [f"{tensor.name}_bytes" for tensor in arguments_of(program)]
     parameters = ",\n    ".join(f"__gm__ uint8_t* {name}" for name in names)
+    pointers = ", ".join(f"arrays[{number}]" for number in range(len(names)))
     cube, vector = (_Function(program, body).text() for body in (program.cube, program.vector))
     return f"""\
 // {program.name}, for the {program.chip.name}.
@@ -82,32 +100,42 @@ def kernel_header(program: Program) -> str:
 #include "support.h"
 
 #if HAS_TILES && (defined(__DAV_CUBE__) || defined(__CPU_SIM))
-AICORE inline void cube_core(int64_t group,
+AICORE inline void cube_of_{entry}(int64_t group,
     {parameters}) {{
 {cube}}}
 #endif
 
 #if HAS_TILES && (defined(__DAV_VEC__) || defined(__CPU_SIM))
-AICORE inline void vector_core(int64_t group, int64_t lane,
+AICORE inline void vector_of_{entry}(int64_t group, int64_t lane,
     {parameters}) {{
   set_mask_norm();
   set_vector_mask(-1, -1);
 {vector}}}
 #endif
 
-#define KERNEL {program.name}_kernel
 #if !defined(__CPU_SIM) && !defined(__COSTMODEL)
-extern "C" __global__ AICORE void KERNEL(uint64_t flags,
+extern "C" __global__ AICORE void {entry}(uint64_t flags,
     {parameters}) {{
 #if HAS_TILES
   set_ffts_base_addr(flags);
 #ifdef __DAV_CUBE__
-  cube_core(get_block_idx(), {", ".join(names)});
+  cube_of_{entry}(get_block_idx(), {", ".join(names)});
 #endif
 #ifdef __DAV_VEC__
-  vector_core(get_block_idx(), get_subblockid(), {", ".join(names)});
+  vector_of_{entry}(get_block_idx(), get_subblockid(), {", ".join(names)});
 #endif
 #endif
+}}
+
+void {launcher(program)}(void* stream, uint64_t flags, uint8_t* const* arrays) {{
+  LAUNCH({entry}, {program.groups}, stream)(flags, {pointers});
+}}
+#else
+void {launcher(program)}(void*, uint64_t, uint8_t* const* arrays) {{
+  run_on_host({program.groups}, [&](int group, int lane) {{
+    if (lane < 0) return cube_of_{entry}(group, {pointers});
+    vector_of_{entry}(group, lane, {pointers});
+  }});
 }}
 #endif
 """

@@ -52,7 +52,7 @@ typedef struct AscendGrouping {
 typedef struct AscendLibrary {
   uint32_t version;     // This field comes first in every version.
   const char* chip;     // What it was compiled for, such as "910B3".
-  uint32_t cube_cores;  // The fewest that a device must have.
+  uint32_t cube_cores;  // The most that any of its kernels asks for.
   uint32_t ranks;
   uint32_t function_count;
   const AscendFunction* functions;

@@ -55,10 +55,8 @@ using float32_t = float;
 constexpr event_t EVENT_ID1 = 1, EVENT_ID2 = 2, EVENT_ID3 = 3, EVENT_ID4 = 4, EVENT_ID5 = 5,
                   EVENT_ID6 = 6, EVENT_ID7 = 7;
 
-namespace {
-
 // Here a tile's address is used as a pointer, and some instructions read through it.
-alignas(512) char on_core[1 << 20];
+alignas(512) inline char on_core[1 << 20];
 
 template <class Tile>
 void assign_on_host(Tile& tile, uint32_t address) {
@@ -79,5 +77,3 @@ void check_padding(Left& left, Right& right) {
 #define TMATMUL(result, left, right) (check_padding(left, right), TMATMUL(result, left, right))
 #define TMATMUL_ACC(result, sum, left, right) \
   (check_padding(left, right), TMATMUL_ACC(result, sum, left, right))
-
-}  // namespace

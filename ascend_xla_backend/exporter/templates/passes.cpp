@@ -12,13 +12,21 @@ int64_t get_block_idx();
 #else
 
 // The host has the keywords and the plain types, and none of the intrinsics.
+#define aclFloat16 MockFloat16  // the mocks' own, which would clash with ACL's
 #include <pto/common/type.hpp>
-#include <pto/costmodel/common/qualifiers.hpp>
+#undef aclFloat16
+
+#define __global__
+#define __gm__
+#define __ubuf__
+#define __cbuf__
+#define __fbuf__
+#define __ca__
+#define __cb__
+#define __cc__
 
 #endif
 
 #undef __COSTMODEL
-#include "kernel.h"
-
-// The launcher names the entry point in every pass.
-auto* const entry_point = &KERNEL;
+#define LAUNCH(kernel, groups, stream) (static_cast<void>(stream), kernel)
+#include "launch.cpp"

@@ -1,12 +1,11 @@
-// Runs the kernel on the host, through one of two modes of Huawei's PTO headers.
+// Compiles kernels for the host, through one of two modes of Huawei's PTO headers.
 //
 //   __CPU_SIM    computes the numbers, with a thread for each core. It ignores flags between pipes.
 //   __COSTMODEL  compiles the device's own implementations, and so rejects what is illegal there.
+#include <functional>
+#include <mutex>
 #include <thread>
-#include <utility>
-
-#include "arguments.h"
-#include "host.h"
+#include <vector>
 
 #ifdef __CPU_SIM
 #include "simulator.h"
@@ -14,32 +13,24 @@
 #include "mock_device.h"
 #endif
 
-// This comes last, as it uses what those two redefine.
-#include "kernel.h"
-
-namespace {
-
-template <size_t... I>
-void run_core(int group, int lane, std::vector<Bytes>& arrays, std::index_sequence<I...>) {
-#ifdef __CPU_SIM
-  this_lane = lane;
-#endif
-  lane < 0 ? cube_core(group, arrays[I].data()...) : vector_core(group, lane, arrays[I].data()...);
-}
-
-}  // namespace
-
-void run(std::vector<Bytes>& arrays) {
-  for (int group = 0; group < kGroups; ++group) {
-    std::vector<std::thread> cores;
+// Calls `core(group, lane)` for every core, a group at a time. The cube core's lane is negative.
+inline void run_on_host(int groups, const std::function<void(int, int)>& core) {
+  static std::mutex one_kernel_at_a_time;  // since ranks share the flags
+  const std::lock_guard lock(one_kernel_at_a_time);
+  for (int group = 0; group < groups; ++group) {
+    std::vector<std::jthread> threads;
     for (int lane : {-1, 0, 1}) {
-      cores.emplace_back(
-          [&, lane] { run_core(group, lane, arrays, std::make_index_sequence<kArgumentCount>()); });
-#ifdef __COSTMODEL
-      cores.back().join();  // its flags do not wait, and its trace is not shared safely
-      cores.pop_back();
+#ifdef __CPU_SIM
+      threads.emplace_back([&, lane] {
+        this_lane = lane;
+        core(group, lane);
+      });
+#else
+      std::thread(core, group, lane).join();  // its flags do not wait, and its trace is not shared
 #endif
     }
-    for (std::thread& core : cores) core.join();
   }
 }
+
+// This comes last, as it uses what the others define and redefine.
+#include "kernel.h"

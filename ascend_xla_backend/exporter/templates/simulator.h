@@ -14,23 +14,21 @@
 constexpr event_t EVENT_ID1 = 1, EVENT_ID2 = 2, EVENT_ID3 = 3, EVENT_ID4 = 4, EVENT_ID5 = 5,
                   EVENT_ID6 = 6, EVENT_ID7 = 7;
 
-namespace {
-
 // The cross-core flags of the one group that is running.
-std::mutex mutex;
-std::condition_variable changed;
-int signals[2][2][16];       // to the cube or not, vector core, id
-thread_local int this_lane;  // negative on the cube core
+inline std::mutex group_mutex;
+inline std::condition_variable changed;
+inline int signals[2][2][16];       // to the cube or not, vector core, id
+inline thread_local int this_lane;  // negative on the cube core
 
-void ffts_cross_core_sync(pipe_t, int message) {
-  const std::lock_guard lock(mutex);
+inline void ffts_cross_core_sync(pipe_t, int message) {
+  const std::lock_guard lock(group_mutex);
   for (int lane : {0, 1})
     signals[this_lane >= 0][lane][message >> 8] += this_lane < 0 || lane == this_lane;
   changed.notify_all();
 }
 
-void wait_flag_dev(int id) {
-  std::unique_lock lock(mutex);
+inline void wait_flag_dev(int id) {
+  std::unique_lock lock(group_mutex);
   for (int lane : {0, 1}) {
     if (this_lane >= 0 && lane != this_lane) continue;
     int& count = signals[this_lane < 0][lane][id];
@@ -46,8 +44,10 @@ auto& at(Tile& tile, int row, int column) {
 
 template <class Tile, class F>
 void for_each_valid(Tile& tile, F f) {
-  for (int row = 0; row < tile.GetValidRow(); ++row) {
-    for (int column = 0; column < tile.GetValidCol(); ++column) f(row, column);
+  const int rows = tile.GetValidRow();
+  const int columns = tile.GetValidCol();
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) f(row, column);
   }
 }
 
@@ -72,10 +72,10 @@ void load_valid(Tile& tile, Window& window) {
   if constexpr (Tile::Loc == pto::TileType::Vec) {
     const std::vector<typename Tile::DType> before(tile.data(), tile.data() + Tile::Numel);
     pto::TLOAD(tile, window);
+    const int rows = tile.GetValidRow();
+    const int columns = tile.GetValidCol();
     for (int i = 0; i < Tile::Numel; ++i) {
-      if (i / Tile::Cols >= tile.GetValidRow() || i % Tile::Cols >= tile.GetValidCol()) {
-        tile.data()[i] = before[i];
-      }
+      if (i / Tile::Cols >= rows || i % Tile::Cols >= columns) tile.data()[i] = before[i];
     }
   } else {
     pto::TLOAD(tile, window);
@@ -95,7 +95,7 @@ void store_through(Window& window, Tile& tile, F f) {
   pto::GlobalTensor<T, Size, pto::Stride<1, 1, 1, Tile::Cols, 1>> buffer(
       values.data(), Size(tile.GetValidRow(), tile.GetValidCol()));
   pto::TSTORE(buffer, tile);
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(group_mutex);
   for_each_valid(tile, [&](int64_t row, int column) {
     f(window.data()[row * window.GetStride(3) + column], values[row * Tile::Cols + column]);
   });
@@ -221,5 +221,3 @@ FOR_INTEGERS(SUB, x - y)
 FOR_INTEGERS(MUL, (x * y))
 FOR_INTEGERS(MAX, std::max(x, y))
 FOR_INTEGERS(MIN, std::min(x, y))
-
-}  // namespace

@@ -3,12 +3,20 @@
 
 #include <pto/pto-inst.hpp>
 
+// Every core's function takes all of its kernel's arrays, whether or not it uses them.
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
 // CANN compiles a source three times: for the vector core, for the cube core and for the host. The
 // PTO headers declare no tiles for the host.
 #if defined(__CCE_AICORE__) || defined(__CPU_SIM) || defined(__COSTMODEL)
 #define HAS_TILES 1
 #else
 #define HAS_TILES 0
+#endif
+
+// Only CANN's compiler reads this syntax. Another must be given its own definition.
+#ifndef LAUNCH
+#define LAUNCH(kernel, groups, stream) kernel<<<groups, nullptr, stream>>>
 #endif
 
 #if HAS_TILES

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ascend_xla_backend.calls import Call, recording
-from ascend_xla_backend.exporter.folder import export
+from ascend_xla_backend.exporting import export
 from ascend_xla_backend.files import Json
 from ascend_xla_backend.graph.plan import PlainSchedule
 from ascend_xla_backend.operators import entry
