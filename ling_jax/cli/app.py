@@ -14,6 +14,7 @@ import typer
 from ascend_xla_backend import AscendError
 from ling_jax.cli.convert import convert
 from ling_jax.cli.coverage import coverage
+from ling_jax.cli.export import export
 from ling_jax.cli.generate import generate
 from ling_jax.cli.plan import plan
 from ling_jax.cli.serve import serve
@@ -29,7 +30,7 @@ def main() -> None:
     """Runs `ling-jax` with all its subcommands."""
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
-    for command in (generate, serve, convert, plan, coverage, tune):
+    for command in (generate, serve, convert, export, plan, coverage, tune):
         app.command()(command)
     _run(app)
 

@@ -70,7 +70,9 @@ def test_every_kernel_that_the_model_launches_was_tuned(model, layout, chip):
     shipped = [(x.kernel, x.shape) for x in ENTRIES if x.chip == chip]
     found = list(workloads_of(find_deployment(model, parse_layout(layout)), [32], [512]))
     found += WORKLOADS["gqa_decode"](tokens=32), WORKLOADS["gqa_prefill"](tokens=512)  # Qwen3's
-    assert {x.kernel for x in found} == set(WORKLOADS) - {"index_scores", "top_k", "mla_gathered"}
+    sparse = {"index_scores", "top_k", "mla_gathered"}
+    fused = {"kda_decode"}  # a step decodes with ascend_decode.py, which has no schedule
+    assert {x.kernel for x in found} == set(WORKLOADS) - sparse - fused
     assert [x.shape for x in found if (x.kernel, x.shape) not in shipped] == []
 
 

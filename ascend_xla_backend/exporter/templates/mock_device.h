@@ -36,6 +36,7 @@ using float32_t = float;
 #include <pto/npu/a2a3/TColExpandSub.hpp>
 #include <pto/npu/a2a3/TExpandS.hpp>
 #include <pto/npu/a2a3/TOr.hpp>
+#include <pto/npu/a2a3/TPrefetch.hpp>
 #include <pto/npu/a2a3/TRowExpandAdd.hpp>
 #include <pto/npu/a2a3/TRowExpandDiv.hpp>
 #include <pto/npu/a2a3/TRowExpandMax.hpp>
