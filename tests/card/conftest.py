@@ -5,7 +5,7 @@ that takes it is marked `slow`, and skips without ACL_INCLUDE. control.py has th
 
     stand_in.configure(devices=0)                   # or soc=, cube_cores=, memory_bytes=, ...
     stand_in.configure(host_tensors=True)           # PyTorch's CPU tensors pass as a card's
-    stand_in.fail("aclrtMalloc", 207001, after=2)   # any ACL or HCCL function, with any code
+    stand_in.fail("aclrtMalloc", 207001, after=2)   # any ACL or HCCL function; also stall
     stand_in.fault("matmul", 507035)                # also hang, corrupt and crash
     stand_in.break_compiler("no space left")
     stand_in.use_clock("changed.toml", noise=0.01)  # event times follow the timing model

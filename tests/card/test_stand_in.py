@@ -4,9 +4,10 @@ import ctypes
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import byref, c_float, c_void_p
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -52,6 +53,13 @@ def double(module_stand_in, tmp_path_factory):
 def assert_misuse(stand_in, words):
     [misuse] = stand_in.take_misuses()
     assert words in misuse
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def capture(card, queue_work):
@@ -163,10 +171,7 @@ def test_a_launch_is_asynchronous(stand_in, card, double):
 def test_a_stream_runs_even_if_nothing_waits(stand_in, card, double):
     stand_in.configure(delay_ms=1)
     double.launch(card, card.put(X), card.allocate(SIZE))
-    deadline = time.monotonic() + 20
-    while not stand_in.counters().launches:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(lambda: stand_in.counters().launches)
 
 
 def test_an_event_holds_another_stream_back(stand_in, card, double):
@@ -224,6 +229,16 @@ def test_an_injected_failure_strikes_the_chosen_call(stand_in, card):
     assert codes == [0, 207001, 207001, 0]
 
 
+def test_a_stalled_call_waits_until_the_faults_are_cleared(stand_in, card):
+    stand_in.stall("aclrtSetDevice")
+    with ThreadPoolExecutor() as pool:
+        stalled = pool.submit(card.code, "aclrtSetDevice", 0)
+        wait_until(lambda: stand_in.counters().faults_injected)
+        assert not wait([stalled], timeout=0.02).done
+        stand_in.clear_faults()
+        assert stalled.result() == 0
+
+
 def test_a_fault_stays_until_the_device_is_reset(stand_in, card, double):
     stand_in.fault("another kernel", 507015)
     stand_in.fault("doub", 507035)
@@ -245,6 +260,16 @@ def test_a_hang_lasts_until_it_is_ended(stand_in, card, double, end):
     assert (card.wait(20), card.wait(20)) == (507046, 507046)
     card.do(end, 0 if end == "aclrtResetDevice" else card.stream)
     Card(stand_in).do("aclrtSynchronizeDeviceWithTimeout", 20_000)
+
+
+def test_an_abort_fails_another_threads_wait(stand_in, card, double):
+    stand_in.hang()
+    double.launch(card, card.put(X), card.allocate(SIZE))
+    with ThreadPoolExecutor(initializer=card.select) as pool:
+        waiting = pool.submit(card.wait)
+        wait_until(lambda: stand_in.counters().launches)
+        card.do("aclrtStreamAbort", card.stream)
+        assert waiting.result() == 107023
 
 
 def test_a_result_can_be_made_wrong(stand_in, card, double):
@@ -318,6 +343,17 @@ def test_the_clock_follows_the_chosen_chip(stand_in, card, double):
     assert noisy == pytest.approx(times(warm_l2=False, noise=0.05, seed=1))
     assert len(set(noisy)) == 4
     assert noisy == pytest.approx(4 * [expected], rel=0.2)
+
+
+def test_an_idle_stream_waits_for_the_host_but_a_busy_one_does_not(stand_in, card, double):
+    chip = extend_chip("slower", "910B3", {"launch_us": 100})
+    stand_in.use_clock(chip, warm_l2=False)
+    stand_in.configure(queueing_us=10)
+    launch = partial(double.launch, card, card.put(X), card.allocate(SIZE))
+    expected = ascend.profile(replace(double.program, chip=chip)).time_us
+    assert card.time_us(launch) == pytest.approx(expected + 10)
+    launch()
+    assert card.time_us(launch) == pytest.approx(expected)
 
 
 def on_ranks(stand_in, count, work, joining=None):

@@ -31,6 +31,9 @@ class Settings:
     l2_bytes: int = 192 * 2**20
     hccl_timeout_ms: int = 60_000  # for ranks to join, or to reach a collective
     delay_ms: int = 200  # before queued work starts, unless a host thread waits
+    # What the host takes to queue a launch, a replay, a copy or an event, by the device's clock. A
+    # stream with nothing else to do idles meanwhile, and the time between two events includes that.
+    queueing_us: int = 0
     # Host pointers pass as device ones, unchecked, and queued work is done before its call returns.
     # It lets PyTorch's CPU tensors play a card's.
     host_tensors: bool = False
@@ -108,13 +111,16 @@ class StandIn:
         self._patch.setenv("LD_LIBRARY_PATH", str(self.home / "lib64"), prepend=os.pathsep)
         self._patch.setenv("STAND_IN_FOLDER", str(self._folder))
         self.reset()
+        self.restart()
         return self
 
     def __exit__(self, *_):
+        misuses = self.take_misuses()
         self._patch.undo()
         self._service.shutdown()
         self._service.server_close()
         shutil.rmtree(self._folder)
+        assert not misuses, "\n".join(misuses)
 
     @property
     def environment(self):
@@ -138,6 +144,10 @@ class StandIn:
     def fail(self, function, code, *, after=0, times=1, device=_ANY_DEVICE):
         """Makes a function return `code`, after `after` other calls. `device` is the caller's."""
         self._inject("fail", function, code, after, times, device)
+
+    def stall(self, function, *, after=0, device=_ANY_DEVICE):
+        """Makes a call of a function wait until `clear_faults`, as with a driver that is stuck."""
+        self._inject("stall", function, 0, after, 1, device)
 
     def fault(self, kernel="", code=507015, *, after=0, times=1, device=_ANY_DEVICE):
         """Makes a kernel fault. Every later wait on its device gives `code`, until that is reset.

@@ -1,7 +1,6 @@
 """Writes the header through which the stand-in's compiler puts Programs in a library."""
 
 import hashlib
-from functools import lru_cache
 
 from ascend_xla_backend.exporter.arguments import arguments_of
 from ascend_xla_backend.exporter.kernel import entry_point
@@ -21,12 +20,10 @@ def embed(folder, scratch):
     (scratch / "kernels.h").write_text(text)
 
 
-@lru_cache(maxsize=16)
 def _programs_in(text):
     parsed = parse(text)
     programs = parsed.programs if isinstance(parsed, Executable) else [parsed]
-    distinct = {id(program): program for program in programs}
-    return {entry_point(program): program for program in distinct.values()}
+    return {entry_point(program): program for program in programs}
 
 
 def _define(name, program, scratch):

@@ -12,7 +12,7 @@ std::condition_variable_any& changed = *new std::condition_variable_any;
 
 bool Matches(const Injection& injection, const std::string& name, int device) {
   if (injection.device >= 0 && injection.device != device) return false;
-  if (injection.action == "fail") return name == injection.target;
+  if (injection.action == "fail" || injection.action == "stall") return name == injection.target;
   return name.find(injection.target) != std::string::npos;
 }
 
@@ -72,6 +72,10 @@ std::string& RecentError() {
 int Call(const char* name, const std::function<void()>& body) {
   const std::lock_guard lock(TheLock());
   ++TheControl().calls[name];
+  if (Strike("stall", name, CurrentDeviceOrNone())) {
+    const int clearings = TheControl().clearings;
+    WaitFor([&] { return TheControl().clearings != clearings; });
+  }
   try {
     if (const Injection* injection = Strike("fail", name, CurrentDeviceOrNone())) {
       throw Failure{injection->code, "the test injected this failure"};

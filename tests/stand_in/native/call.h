@@ -42,6 +42,7 @@ struct Injection {
 struct Control {
   std::map<std::string, std::string> settings;
   std::vector<Injection> injections;
+  int clearings = 0;  // of the injections
   std::map<std::string, int64_t> counters, calls;
 };
 

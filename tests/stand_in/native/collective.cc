@@ -65,6 +65,8 @@ void Attend(const Operation& operation, void* handle, Stream& stream) {
   if (!open) open = std::make_shared<Meeting>();
   const auto meeting = open;
   meeting->parts[communicator->rank] = part;
+  double& time_us = Devices()[stream.device].time_us;
+  meeting->time_us = std::max(meeting->time_us, time_us);
   if (meeting->parts.size() == (operation.channel == kEveryone ? group.size : 2)) {
     open.reset();
     Conclude(*meeting, operation);
@@ -73,7 +75,10 @@ void Attend(const Operation& operation, void* handle, Stream& stream) {
     throw Failure{ACL_ERROR_RT_FFTS_PLUS_TIMEOUT, "not every rank arrived in time"};
   }
   Require(meeting->disagreement.empty(), meeting->disagreement.c_str());
-  operation.Check(stream.device);  // The host may have freed a buffer meanwhile.
+  time_us = std::max(time_us, meeting->time_us);
+  // The host may have freed these meanwhile.
+  operation.Check(stream.device);
+  Communicators().Find(handle);
 }
 
 void Submit(const Operation& operation, void* communicator, void* handle) {

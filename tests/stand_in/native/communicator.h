@@ -17,6 +17,7 @@ struct Part {
 struct Meeting {
   std::map<uint32_t, Part> parts;  // by rank
   bool is_over = false;
+  double time_us = 0;  // It ends when the last rank arrives.
   std::string disagreement;
 };
 

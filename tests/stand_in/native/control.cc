@@ -43,6 +43,8 @@ void Obey(const std::string& line) {
     TheControl().injections.push_back(fault);
   } else if (verb == "clear_faults") {
     TheControl().injections.clear();
+    ++TheControl().clearings;
+    WakeWaiters();
   } else if (verb == "clear_counters") {
     TheControl().counters.clear();
     TheControl().calls.clear();

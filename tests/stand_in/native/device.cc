@@ -18,10 +18,6 @@ Device* DeviceWith(void* context) {
   return nullptr;
 }
 
-void RequireInitialised() {
-  Require(stage == Stage::kInitialised, "ACL is not initialised", ACL_ERROR_UNINITIALIZE);
-}
-
 Device& DeviceNumbered(int64_t id) {
   if (id < 0 || id >= Number("devices")) {
     throw Failure{ACL_ERROR_RT_INVALID_DEVICEID, "there is no device " + to_string(id)};
@@ -104,7 +100,6 @@ aclError aclInit(const char*) {
 aclError aclFinalize() {
   return Call(__func__, [&] {
     Require(stage != Stage::kFinalised, "ACL is finalised already", ACL_ERROR_REPEAT_FINALIZE);
-    RequireInitialised();
     for (auto& [id, device] : Devices()) Reset(device);
     stage = Stage::kFinalised;
   });
@@ -145,7 +140,7 @@ aclError aclrtGetDeviceInfo(uint32_t id, aclrtDevAttr attribute, int64_t* value)
 
 aclError aclrtSetDevice(int32_t id) {
   return Call(__func__, [&] {
-    RequireInitialised();
+    Require(stage == Stage::kInitialised, "ACL is not initialised", ACL_ERROR_UNINITIALIZE);
     Device& device = DeviceNumbered(id);
     if (!device.context) device.context = NewHandle();
     current_context = device.context;

@@ -13,6 +13,7 @@ struct Device {
   void* default_stream = nullptr;
   std::optional<Failure> fault;  // It stays until the device is reset.
   double time_us = 0;
+  double host_time_us = 0;  // On the same clock: when the host last queued work or ended a wait.
 };
 
 std::map<int, Device>& Devices();

@@ -85,10 +85,11 @@ aclError aclmdlRIExecuteAsync(aclmdlRI model, aclrtStream handle) {
     if (stream->capture) {
       stream->capture->Refuse(ACL_ERROR_RT_STREAM_CAPTURED, "a replay cannot be captured");
     }
-    for (const Task& task : graph->tasks) stream->Submit(task);
+    std::vector<Task> tasks = graph->tasks;
     // While it is queued, this task's reference tells that the graph is in use.
-    stream->Submit(
+    tasks.push_back(
         {"a replay", ACL_ERROR_RT_MODEL_EXECUTE, [graph](Stream&) { Count("replays"); }});
+    stream->Queue(tasks);
   });
 }
 

@@ -50,25 +50,34 @@ void SynchroniseDevice(int32_t limit_ms) {
 
 void Stream::Submit(Task task) {
   if (capture) return capture->Record(std::move(task));
-  const auto delay = std::chrono::milliseconds(Number("delay_ms"));
-  queue_.push_back({std::move(task), Clock::now() + delay});
-  if (queue_.size() == 1) Wake();
+  Queue({task});
+}
+
+void Stream::Queue(const std::vector<Task>& tasks) {
+  const auto due = Clock::now() + std::chrono::milliseconds(Number("delay_ms"));
+  double& host_time_us = Devices()[device].host_time_us;
+  host_time_us += Number("queueing_us");
+  if (queue_.empty()) Wake();
+  for (const Task& task : tasks) queue_.push_back({task, due, host_time_us});
   // The host's own arithmetic on its tensors is not on the stream, and must find the work done.
   if (Number("host_tensors")) RunStreamsUntil([&] { return IsIdle(); }, -1);
 }
 
 void Stream::Synchronise(int32_t limit_ms) {
   if (capture) capture->Refuse(ACL_ERROR_RT_STREAM_CAPTURED, "the stream is being captured");
-  const bool is_idle = Await([&] { return IsIdle(); }, limit_ms);
+  const int aborts = aborts_;
+  const bool is_idle = Await([&] { return IsIdle() || aborts_ != aborts; }, limit_ms);
   RequireHealthy(Devices()[device]);
+  if (aborts_ != aborts) throw Failure{ACL_ERROR_RT_STREAM_ABORT, "the stream was aborted"};
   if (!is_idle) throw Failure{ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, "the stream is still busy"};
 }
 
 void Stream::Abort() {
   queue_.clear();
   is_aborted_ = true;
+  ++aborts_;
   WakeWaiters();
-  WaitFor([&] { return !is_running_; });
+  WaitFor([&] { return !is_running_ || !is_aborted_; });  // A later task may have started.
 }
 
 void Stream::Start() {
@@ -103,6 +112,8 @@ void Stream::Serve() {
     } else if (const auto due = queue_.front().due; !waiting_hosts && Clock::now() < due) {
       has_work_.wait_until(TheLock(), due);
     } else {
+      double& time_us = Devices()[device].time_us;
+      time_us = std::max(time_us, queue_.front().queued_us);
       const Task task = std::move(queue_.front().task);
       queue_.pop_front();
       Run(task);
@@ -146,7 +157,10 @@ bool Await(const std::function<bool()>& condition, int32_t limit_ms) {
           ACL_ERROR_RT_PARAM_INVALID);
   Count("synchronisations");
   Count("unlimited_waits", limit_ms < 0);
-  return RunStreamsUntil(condition, limit_ms);
+  Device& device = CurrentDevice();
+  const bool came_true = RunStreamsUntil(condition, limit_ms);
+  device.host_time_us = std::max(device.host_time_us, device.time_us);
+  return came_true;
 }
 
 void ReclaimStreams(Device& device) {

@@ -25,6 +25,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   // Queues a task, or records it if the stream is being captured.
   void Submit(Task task);
+  // Queues several tasks for the host's price of one.
+  void Queue(const std::vector<Task>& tasks);
   void Synchronise(int32_t limit_ms);
   bool IsIdle() const { return queue_.empty() && !is_running_; }
 
@@ -46,6 +48,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   struct Queued {
     Task task;
     Clock::time_point due;
+    double queued_us;  // on the device's clock
   };
 
   void Serve();
@@ -56,6 +59,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   bool is_running_ = false;
   bool is_aborted_ = false;  // of the running task
   bool is_stopped_ = false;
+  int aborts_ = 0;
 };
 
 Handles<Stream>& Streams();
