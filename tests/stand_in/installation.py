@@ -37,9 +37,10 @@ def install(headers, parent):
 
 
 def _digest(headers, emulator):
-    sources = [*_HERE.glob("native/*"), *_HERE.glob("include/**/*.h*"), _HERE / "bisheng.py"]
+    sources = [*_HERE.glob("native/*"), *_HERE.glob("include/**/*.h*")]
+    sources += [_HERE / name for name in ("bisheng.py", "embedding.py", "installation.py")]
     digest = hashlib.sha256(f"{headers} {sys.executable}".encode())
-    for path in (*sorted(sources), Path(__file__), emulator, headers / "acl/acl_rt.h"):
+    for path in (*sorted(sources), emulator, headers / "acl/acl_rt.h"):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
