@@ -11,6 +11,8 @@ __all__ = [
     "Call",
     "Chip",
     "DeviceArray",
+    "DeviceError",
+    "DeviceLost",
     "Diagnostic",
     "Executable",
     "ExecutableProfile",
@@ -20,6 +22,7 @@ __all__ = [
     "Program",
     "Tiled",
     "Tuning",
+    "card_memory",
     "check",
     "compile",
     "coverage",
@@ -30,6 +33,7 @@ __all__ = [
     "jit",
     "launches",
     "load_operator",
+    "on_device",
     "parse",
     "profile",
     "record",
@@ -45,19 +49,20 @@ if TYPE_CHECKING:
     from ascend_xla_backend.checker.diagnostics import Diagnostic
     from ascend_xla_backend.checking import check
     from ascend_xla_backend.chip import Chip
-    from ascend_xla_backend.errors import AscendError
+    from ascend_xla_backend.errors import AscendError, DeviceError, DeviceLost
     from ascend_xla_backend.exporting import export
     from ascend_xla_backend.graph.tiled import Tiled, tile
     from ascend_xla_backend.graph.whole.coverage import Gap, coverage
     from ascend_xla_backend.graph.whole.jitted import Jitted, device_put, jit
-    from ascend_xla_backend.hook import emulate
+    from ascend_xla_backend.hook import emulate, on_device
     from ascend_xla_backend.kernel.frontend.interpreter import register_rule
     from ascend_xla_backend.operators.entry import load_operator
     from ascend_xla_backend.program.executable import Executable
     from ascend_xla_backend.program.executable_parser import parse
     from ascend_xla_backend.program.program import Program
     from ascend_xla_backend.runtime.arrays import DeviceArray
-    from ascend_xla_backend.runtime.emulator.launch import launches, run
+    from ascend_xla_backend.runtime.emulator.launch import launches
+    from ascend_xla_backend.runtime.running import card_memory, run
     from ascend_xla_backend.target import current_chip
     from ascend_xla_backend.timing.api import profile
     from ascend_xla_backend.timing.executable_profile import ExecutableProfile
@@ -70,6 +75,8 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "Call": "calls",
         "Chip": "chip",
         "DeviceArray": "runtime.arrays",
+        "DeviceError": "errors",
+        "DeviceLost": "errors",
         "Diagnostic": "checker.diagnostics",
         "Executable": "program.executable",
         "ExecutableProfile": "timing.executable_profile",
@@ -79,6 +86,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "Program": "program.program",
         "Tiled": "graph.tiled",
         "Tuning": "tuning.search",
+        "card_memory": "runtime.running",
         "check": "checking",
         "compile": "calls",
         "coverage": "graph.whole.coverage",
@@ -89,11 +97,12 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "jit": "graph.whole.jitted",
         "launches": "runtime.emulator.launch",
         "load_operator": "operators.entry",
+        "on_device": "hook",
         "parse": "program.executable_parser",
         "profile": "timing.api",
         "record": "calls",
         "register_rule": "kernel.frontend.interpreter",
-        "run": "runtime.emulator.launch",
+        "run": "runtime.running",
         "tile": "graph.tiled",
         "tune": "tuning.search",
         "tuned": "tuning.store",

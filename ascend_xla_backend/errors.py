@@ -35,5 +35,13 @@ class EmulatorFault(AscendError):
     """A fault that the emulator found as it ran, such as an address outside its array."""
 
 
+class DeviceError(AscendError):
+    """A card, or Huawei's toolkit for it, that is missing or cannot do what was asked."""
+
+
+class DeviceLost(DeviceError):
+    """A fault or a time-out, after which the card was closed. Every array on it is gone."""
+
+
 class UserCodeError(AscendError):
     """An exception from a user's own function, in its words."""

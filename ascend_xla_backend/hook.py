@@ -1,4 +1,4 @@
-"""Takes over pallas_call: those traced under `emulate` are compiled for Ascend, and no others.
+"""Takes over pallas_call: those traced under `emulate` or `on_device` are compiled for Ascend.
 
 The context marks equations with XLA metadata. The mark is part of jit's cache key and survives
 transformations, so the context need only be active while a function is traced. JAX is left
@@ -8,7 +8,6 @@ untouched until a context is first entered.
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,13 +17,19 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from ascend_xla_backend import jax_internals
-from ascend_xla_backend.chip import Chip, ChipLike, find_chip
+from ascend_xla_backend.chip import Chip, ChipLike
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Params
 from ascend_xla_backend.kernel.compiler import compile_call
-from ascend_xla_backend.runtime.emulator.launch import Emulator
+from ascend_xla_backend.runtime.acl.callbacks import callback_failures_as_errors
 from ascend_xla_backend.runtime.protocol import Runtime
-from ascend_xla_backend.target import target_chip, targeting
+from ascend_xla_backend.runtime.selection import (
+    current_runtime,
+    find_runtime,
+    find_target,
+    selecting,
+)
+from ascend_xla_backend.target import targeting
 
 
 class _Device(NamedTuple):
@@ -36,7 +41,6 @@ class _Device(NamedTuple):
 
 _MARK = "ascend_emulation"
 _DEVICES: dict[str, _Device] = {}  # by mark, since metadata can hold only text
-_RUNTIME: ContextVar[Runtime | None] = ContextVar("ascend_runtime", default=None)
 
 
 @contextmanager
@@ -49,15 +53,25 @@ def emulate(chip: ChipLike | None = None, *, shuffle: int | None = None) -> Iter
         shuffle: A seed. The pipes then run in a random order that the flags allow, and buffers,
             padding and outputs start as NaN. By default the enclosing context's.
     """
-    emulator = Emulator(current_shuffle() if shuffle is None else shuffle)
-    with running_on(emulator, target_chip(None) if chip is None else find_chip(chip)):
+    emulator = find_runtime("emulator", shuffle)
+    with running_on(emulator, find_target(emulator, chip)):
         yield
 
 
-def current_shuffle() -> int | None:
-    """Returns the seed of the enclosing `emulate`, if it has one."""
-    runtime = _RUNTIME.get()
-    return runtime.shuffle if isinstance(runtime, Emulator) else None
+@contextmanager
+def on_device(device: str | None = None, chip: ChipLike | None = None) -> Iterator[None]:
+    """Runs every `pl.pallas_call` traced inside on a device, and makes that the default for `jit`.
+
+    On a card, each such call copies its arrays there and back. `jit` can keep them there.
+
+    Args:
+        device: "npu" for an Ascend card, or "emulator". By default the enclosing context's, else
+            the emulator.
+        chip: As for `emulate`. On a card it is by default the card's own, and can be no other.
+    """
+    runtime = find_runtime(device)
+    with running_on(runtime, find_target(runtime, chip)), callback_failures_as_errors():
+        yield
 
 
 @contextmanager
@@ -67,12 +81,8 @@ def running_on(runtime: Runtime, chip: Chip) -> Iterator[None]:
     device = _Device(chip, runtime)
     mark = f"{chip.name}-{hashlib.sha256(repr(device).encode()).hexdigest()[:16]}"
     _DEVICES[mark] = device
-    token = _RUNTIME.set(runtime)
-    try:
-        with targeting(chip), set_xla_metadata(**{_MARK: mark}):
-            yield
-    finally:
-        _RUNTIME.reset(token)
+    with selecting(runtime), targeting(chip), set_xla_metadata(**{_MARK: mark}):
+        yield
 
 
 def chip_of(equation: JaxprEqn) -> Chip:
@@ -98,7 +108,7 @@ def refuse_mesh_kernel(params: Params) -> NoReturn:
 @cache
 def _install_lowering() -> None:
     jax_internals.replace_pallas_lowering(_lower)
-    jax_internals.describe_host_as_tpu(lambda: _RUNTIME.get() is not None)
+    jax_internals.describe_host_as_tpu(lambda: current_runtime() is not None)
     jax_internals.replace_mesh_kernel_lowering(_lower_mesh_kernel)
 
 

@@ -1,1 +1,1 @@
-"""What runs Programs for JAX: the `Runtime` protocol, and the emulator that implements it."""
+"""What holds arrays and runs Programs and Executables: the emulator, or a card through ACL."""

@@ -1,6 +1,5 @@
 """Arrays that stay in the runtime's memory between calls, and how the ranks divide an array."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -14,7 +13,9 @@ from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.storage import from_stored, is_recoded, stored_type, to_stored
-from ascend_xla_backend.runtime.emulator.execution import from_every_process
+from ascend_xla_backend.runtime.host import HostMemory, as_bytes, from_every_process
+from ascend_xla_backend.runtime.protocol import Memory, Runtime
+from ascend_xla_backend.runtime.selection import find_runtime
 
 
 @dataclass(frozen=True)
@@ -77,67 +78,57 @@ def _part(placement: Placement, shape: tuple[int, ...], rank: int) -> tuple[slic
 
 
 class DeviceArray:
-    """An array in the memory of the ranks that run Executables. `np.asarray` reads it back.
+    """An array in the memory of the ranks that run Executables. `np.asarray` reads it back."""
 
-    Args:
-        parts: The bytes of each of this process's ranks.
-        is_borrowed: The bytes belong to another array, so they must not be overwritten.
-    """
-
-    def __init__(
-        self,
-        like: Shaped,
-        placement: Placement,
-        parts: Mapping[int, np.ndarray],
-        is_borrowed: bool = False,
-    ) -> None:
+    def __init__(self, like: Shaped, placement: Placement, memory: Memory) -> None:
         self.shape = tuple(like.shape)
         self.dtype = like.dtype
         self.placement = placement
-        self._parts: Mapping[int, np.ndarray] | None = parts
-        self._is_borrowed = is_borrowed
+        self._memory: Memory | None = memory
 
     @classmethod
     def put(cls, x: "ArrayLike | DeviceArray", placement: Placement) -> "DeviceArray":
-        """Returns an array as the ranks hold it. What already lies that way is not copied."""
+        """Returns an array divided among the ranks. What already lies that way is not copied."""
         if isinstance(x, DeviceArray):
             return x if x.placement == placement else cls.put(x.to_jax(), placement)
         if isinstance(x, jax.Array) and placement.mesh and placement_of(x) == placement:
             assert isinstance(placement.mesh, Mesh)
             ranks = {device: rank for rank, device in enumerate(placement.mesh.devices.flat)}
             parts = {ranks[shard.device]: _bytes(shard.data) for shard in x.addressable_shards}
-            return cls(x, placement, parts, is_borrowed=True)
+            return cls(x, placement, HostMemory(parts, is_borrowed=True))
         if not isinstance(x, jax.Array):
             x = np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x)))
         whole = x if is_recoded(x) else np.asarray(x)
         indices = {rank: placement.part(x.shape, rank) for rank in placement.local_ranks}
         parts = {rank: _bytes(whole[index]) for rank, index in indices.items()}
-        return cls(x, placement, parts, is_borrowed=True)
+        return cls(x, placement, HostMemory(parts, is_borrowed=True))
 
     @classmethod
-    def zeros(cls, like: jax.ShapeDtypeStruct) -> "DeviceArray":
-        """Returns zeros of a type, divided as its sharding says."""
+    def zeros(cls, like: jax.ShapeDtypeStruct, device: str | None = None) -> "DeviceArray":
+        """Returns zeros of a type, divided as its sharding says. `device` is as for `on_device`."""
         placement = placement_of(like)
         dtype, shape = stored_type(like)
         size = prod(placement.part_shape(shape)) * NUMPY[dtype].itemsize
-        parts = {rank: np.zeros(size, np.uint8) for rank in placement.local_ranks}
-        return cls(like, placement, parts)
+        return cls(like, placement, find_runtime(device).zeros(size, placement.local_ranks))
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
     @property
-    def parts(self) -> Mapping[int, np.ndarray]:
-        if self._parts is None:
+    def memory(self) -> Memory:
+        if self._memory is None:
             raise AscendError("This array was donated to an earlier call.", fix="Use its result.")
-        return self._parts
+        return self._memory
 
-    def donate(self) -> Mapping[int, np.ndarray]:
-        """Gives up the array, and returns bytes that the caller may overwrite."""
-        parts = self.parts
-        self._parts = None
-        return {rank: x.copy() for rank, x in parts.items()} if self._is_borrowed else parts
+    def held_by(self, runtime: Runtime) -> "DeviceArray":
+        """Returns the array in a runtime's memory: this one, if it is there already."""
+        memory = runtime.hold(self.memory, self.placement.local_ranks)
+        return self if memory is self.memory else DeviceArray(self, self.placement, memory)
+
+    def donate(self) -> None:
+        """Gives up the array to a call that has its `memory`."""
+        self._memory = None
 
     def to_jax(self) -> jax.Array:
         """Returns a copy. If other processes hold parts of the array, all must call this."""
@@ -156,15 +147,18 @@ class DeviceArray:
     def _whole(self) -> np.ndarray:
         """Joins the parts, in the type and shape in which the array is stored."""
         dtype, shape = stored_type(self)
-        parts = self.parts
-        if self.placement.axes and len(parts) < self.placement.ranks:
+        placement = self.placement
+        local = placement.local_ranks
+        is_spread = bool(placement.axes) and len(local) < placement.ranks
+        ranks = range(placement.ranks) if is_spread else local
+        firsts = {str(placement.part(shape, rank)): rank for rank in reversed(ranks)}.values()
+        parts = self.memory.read(local if is_spread else firsts)
+        if is_spread:
             parts = from_every_process(parts)
         whole = np.empty(shape, NUMPY[dtype])
-        part_shape = self.placement.part_shape(shape)
-        firsts = {str(self.placement.part(shape, rank)): rank for rank in sorted(parts)[::-1]}
-        for rank in firsts.values():
-            part = parts[rank].view(whole.dtype).reshape(part_shape)
-            whole[self.placement.part(shape, rank)] = part
+        part_shape = placement.part_shape(shape)
+        for rank in firsts:
+            whole[placement.part(shape, rank)] = parts[rank].view(whole.dtype).reshape(part_shape)
         return whole
 
     def __repr__(self) -> str:
@@ -180,5 +174,4 @@ def placement_of(x: object) -> Placement:
 
 
 def _bytes(x: jax.Array | np.ndarray) -> np.ndarray:
-    stored = to_stored(jax.numpy.asarray(x)) if is_recoded(x) else x
-    return np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
+    return as_bytes(to_stored(jax.numpy.asarray(x)) if is_recoded(x) else x)

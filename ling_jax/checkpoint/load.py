@@ -14,7 +14,7 @@ from ling_jax.checkpoint.biases import adopt_biases
 from ling_jax.checkpoint.compressed_tensors import declared_schemes, with_quantised_inputs
 from ling_jax.checkpoint.declaration import declares_biases
 from ling_jax.checkpoint.location import Location
-from ling_jax.checkpoint.memory import check_memory, local_bytes
+from ling_jax.checkpoint.memory import check_card_memory, check_memory, local_bytes, rank_bytes
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.packed import fold_companions
 from ling_jax.checkpoint.quantise import quantise_tensors
@@ -39,6 +39,7 @@ def load_checkpoint(
     cache: CacheSize,
     width: Width | None = None,
     trainable: bool = False,
+    card_bytes: int | None = None,
 ) -> CausalLM:
     """Returns a model that runs as the abstract one does, with the checkpoint's weights.
 
@@ -46,25 +47,36 @@ def load_checkpoint(
         cache: The caches that must fit in memory beside it.
         width: Quantises the float matrices as they are read.
         trainable: Holds float matrices in the model's own type, as `jax.grad` needs them.
+        card_bytes: The free memory of each Ascend card, if the weights and caches will go to cards.
     """
     # Before any download, only a lower bound on the weights' size is known.
     least = with_config(described, described.config)
     describe_weights(least)
     is_quantised = least.config.quantisation or location.modelslim_description or width
     compression = 4 if is_quantised else 1  # from 16 bits to 4 at best
-    check_fit(location.name, least, cache, compression)
+    check_fit(location.name, least, cache, card_bytes, compression)
 
     model, tensors = open_checkpoint(location, described, width, trainable)
-    check_fit(location.name, model, cache)
+    check_fit(location.name, model, cache, card_bytes)
     with progress("Loading weights", model) as advance:
         load_weights(model, tensors, advance)
     return model
 
 
-def check_fit(name: str, model: CausalLM, cache: CacheSize, compression: int = 1) -> None:
+def check_fit(
+    name: str,
+    model: CausalLM,
+    cache: CacheSize,
+    card_bytes: int | None = None,
+    compression: int = 1,
+) -> None:
     """Refuses an abstract model that would not fit in memory at 1 / `compression` of its size."""
-    weights = local_bytes([parameter.value for parameter in parameters(model)])
-    check_memory(name, weights // compression, local_bytes(model.cache_shapes(cache)))
+    weights = [parameter.value for parameter in parameters(model)]
+    caches = model.cache_shapes(cache)
+    if card_bytes is not None:
+        check_card_memory(name, rank_bytes(weights) // compression, rank_bytes(caches), card_bytes)
+        caches = ()  # only the weights pass through the host
+    check_memory(name, local_bytes(weights) // compression, local_bytes(caches))
 
 
 def open_checkpoint(

@@ -57,3 +57,18 @@ def check_memory(name: str, weights: int, caches: int) -> None:
             f"{caches / 2**30:,.1f} GiB ({caches:,} bytes) for its caches, "
             f"but {available / 2**30:,.1f} GiB is available. {remedy}"
         )
+
+
+def check_card_memory(name: str, weights: int, caches: int, available: int) -> None:
+    """Refuses a model whose weights and caches, in bytes on each card, exceed its free memory."""
+    if weights + caches > available:
+        remedy = (
+            "Lower max_model_len or cache_bytes"
+            if weights < available
+            else "Quantise it, spread it over more cards with a layout"
+        )
+        raise LingError(
+            f"{name} needs {weights / 2**20:,.1f} MiB of each card's memory for its weights and "
+            f"{caches / 2**20:,.1f} MiB for its caches, but {available / 2**20:,.1f} MiB is free. "
+            f"{remedy}, or stop other programs that use the cards, which `npu-smi info` lists."
+        )

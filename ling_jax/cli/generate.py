@@ -34,6 +34,7 @@ from ling_jax.cli.jobs import (
 from ling_jax.cli.options import (
     CHECKPOINT_HELP,
     CHIP_HELP,
+    DEVICE_HELP,
     DRAFTS_HELP,
     LAYOUT_HELP,
     QUANTIZE_HELP,
@@ -68,6 +69,7 @@ def generate(
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
     quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
     layout: Annotated[str | None, _model(f"{LAYOUT_HELP} By default, one device.")] = None,
+    device: Annotated[str, _model(DEVICE_HELP)] = "emulator",
     chip: Annotated[str | None, _model(CHIP_HELP)] = None,
     max_model_len: Annotated[int | None, _model("The most tokens in a prompt and reply.")] = None,
     rope_scaling: Annotated[str | None, _model(ROPE_HELP)] = None,
@@ -127,6 +129,7 @@ def generate(
         dtype,
         layout,
         quantize=quantize,
+        device=device,
         chip=chip,
         max_model_len=max_model_len,
         rope_scaling=rope_scaling,
@@ -152,7 +155,7 @@ def generate(
         chat(llm, options, output_format, prompt)
     else:
         _run(llm, jobs, output_format)
-    if llm.backend == "ascend":
+    if llm.backend == "ascend" and device == "emulator":
         _show_kernels()
 
 

@@ -9,6 +9,7 @@ from ling_jax.cli.generate import DEMO_NOTICE
 from ling_jax.cli.options import (
     CHECKPOINT_HELP,
     CHIP_HELP,
+    DEVICE_HELP,
     DRAFTS_HELP,
     LAYOUT_HELP,
     QUANTIZE_HELP,
@@ -34,6 +35,7 @@ def serve(
     dtype: Annotated[str, _model("bfloat16 or float32.")] = "bfloat16",
     quantize: Annotated[str | None, _model(QUANTIZE_HELP)] = None,
     layout: Annotated[str | None, _model(f"{LAYOUT_HELP} By default, one device.")] = None,
+    device: Annotated[str, _model(DEVICE_HELP)] = "emulator",
     chip: Annotated[str | None, _model(CHIP_HELP)] = None,
     tp: Annotated[
         int | None, _parallel("Ranks that split the heads (tp).", "--tensor-parallel-size", "-tp")
@@ -104,6 +106,7 @@ def serve(
             dtype,
             choose_layout(layout, tp, dp, ep, sp, cp),
             quantize=quantize,
+            device=device,
             chip=chip,
             max_model_len=max_model_len,
             rope_scaling=rope_scaling,

@@ -1,14 +1,21 @@
 """Where a model's steps run and its arrays live: on JAX's devices, or on the Ascend runtime."""
 
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
 
 import ascend_xla_backend as ascend
-from ling_jax.kernels.backend import Backend
+from ling_jax.engine.programs import weights_of
+from ling_jax.models.causal_lm import CausalLM
+from sharding import Layout, hosts
 from sharding.devices import to_host
 from sharding.spmd import Function
 
@@ -18,9 +25,21 @@ class JaxDevices:
 
     shortlist_sizes: tuple[int, ...] = ()  # the counts of highest logits that a step can pick out
 
-    def hold(self, weights: list[Array]) -> list[Array]:
-        """Returns the weights as steps take them."""
-        return weights
+    def context(self) -> AbstractContextManager[None]:
+        """Returns the context in which steps are compiled and called."""
+        return nullcontext()
+
+    def card_bytes(self, layout: Layout) -> int | None:
+        """Returns the memory that is free on each Ascend card, if the steps run on cards."""
+        return None
+
+    def hold(self, model: CausalLM) -> list[Array]:
+        """Returns the model's weights as steps take them."""
+        return weights_of(model)
+
+    def put(self, x: np.ndarray, sharding: NamedSharding) -> Array:
+        """Returns a host array that many steps can take with no further copy."""
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)
@@ -34,26 +53,51 @@ class JaxDevices:
         return to_host(x)
 
 
+@dataclass(frozen=True)
 class AscendRuntime(JaxDevices):
     """Each step is an Executable. Weights, caches and results stay on the runtime.
 
     Its `DeviceArray`s stand in for JAX's arrays, since the engine only passes them on.
     """
 
+    device: str  # "emulator" or "npu"
+    chip: ascend.Chip
+
     shortlist_sizes = (1, 64)
 
-    def hold(self, weights: list[Array]) -> list[Array]:
-        return cast(list[Array], ascend.device_put(weights))
+    def context(self) -> AbstractContextManager[None]:
+        """On the emulator, an enclosing `ascend.emulate` may name another chip."""
+        enclosing = None if self.device == "npu" else ascend.current_chip()
+        return ascend.on_device(self.device, enclosing or self.chip)
+
+    def card_bytes(self, layout: Layout) -> int | None:
+        if self.device != "npu":
+            return None
+        free = ascend.card_memory(layout.devices // hosts.count())
+        if hosts.count() == 1:
+            return free
+        # Every process must size its caches alike. JAX's integers have 32 bits.
+        return int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+
+    def hold(self, model: CausalLM) -> list[Array]:
+        """Once the weights are on a card, the model keeps only their shapes, to free the host."""
+        weights: list[Array] = ascend.device_put(weights_of(model), self.device)
+        if self.device == "npu":
+            nnx.update(model, jax.tree.map(_shape_of, nnx.state(model)))
+        return weights
+
+    def put(self, x: np.ndarray, sharding: NamedSharding) -> Array:
+        return cast(Array, ascend.device_put(super().put(x, sharding), self.device))
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> Array:
-        return cast(Array, ascend.DeviceArray.zeros(like))
+        return cast(Array, ascend.DeviceArray.zeros(like, self.device))
 
     def compile(self, step: Function, *arguments: object) -> None:
-        cast(ascend.Jitted, step).compile(*arguments)
+        cast(ascend.Jitted, step).load(*arguments)
 
     def fetch(self, x: Array) -> np.ndarray:
         return np.asarray(x)
 
 
-def device_for(backend: Backend) -> JaxDevices:
-    return AscendRuntime() if backend == "ascend" else JaxDevices()
+def _shape_of(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)

@@ -1,8 +1,8 @@
 """The engine's loop: it schedules a step, runs the model and samples the next tokens."""
 
 import threading
+import traceback
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 import ascend_xla_backend as ascend
+from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.requests import Generation, Scoring
 from ling_jax.engine.runner import Batches, Runner
@@ -31,15 +32,15 @@ class Engine:
     """
 
     def __init__(
-        self, model: CausalLM, size: CacheSize, limits: Limits, chip: ascend.Chip | None
+        self, model: CausalLM, size: CacheSize, limits: Limits, device: JaxDevices
     ) -> None:
-        """`chip` is the one to emulate, unless an enclosing `ascend.emulate` names another."""
         self.limits = limits
-        self.runner = Runner(model, size, limits)
+        self.runner = Runner(model, size, limits, device)
         # Each data-parallel replica has its own caches, and all take their steps together.
         self.schedulers = [Scheduler(size, limits) for _ in range(limits.replicas)]
         self._arrivals: deque[Sequence] = deque()
-        self._chip = chip
+        self.failure: ascend.DeviceLost | None = None  # why it can take no more steps
+        self._device = device
         self._lock = threading.Lock()
 
     @property
@@ -47,6 +48,8 @@ class Engine:
         """Whether no sequence is running or waiting."""
         if self._arrivals:
             return False
+        if self.failure:
+            return True
         return not any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
 
     def submit(self, sequence: Sequence) -> None:
@@ -57,7 +60,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles every shape of step ahead of time."""
-        with self._lock, self._backend():
+        with self._lock, self._device.context():
             self.runner.warm_up()
 
     @as_ling_errors()
@@ -67,33 +70,59 @@ class Engine:
         Decode and prefill are separate passes, so a token runs through the same kernels whatever
         else is in the batch. If a step raises an exception, the engine can still be used. A
         sequence that is in two failed steps ends with an error.
+
+        Only the loss of a card, with the weights on it, ends every sequence and the engine too.
         """
-        with self._lock, self._backend():
-            batches: Batches = []
+        with self._lock:
             try:
-                while self._arrivals:
-                    self._place(self._arrivals.popleft())
-                plans = [scheduler.schedule() for scheduler in self.schedulers]
-                for copies in zip_longest(*(plan.copies for plan in plans), fillvalue=Copy()):
-                    with hosts.together(copies):
-                        self.runner.copy(list(copies))
-                batches = [plan.decode for plan in plans]
-                if any(batches):
-                    self._run(batches, is_decode=True)
-                batches = [plan.prefill for plan in plans]
-                if any(batches):
-                    self._run(batches, is_decode=False)
-            except BaseException as error:
-                if isinstance(error, Exception):
-                    self._blame([work.sequence for batch in batches for work in batch], error)
-                # The caches were donated to the pass that failed, so their contents are gone.
-                for scheduler in self.schedulers:
-                    scheduler.restart()
-                self.runner.reset()
+                if self.failure:
+                    raise self.failure.with_traceback(None)
+                with self._device.context():
+                    self._step()
+            except ascend.DeviceLost as error:
+                self.failure = error
+                self._end_all(str(error))
                 raise
 
-    def _backend(self) -> AbstractContextManager[None]:
-        return ascend.emulate(ascend.current_chip() or self._chip) if self._chip else nullcontext()
+    def _step(self) -> None:
+        batches: Batches = []
+        try:
+            while self._arrivals:
+                self._place(self._arrivals.popleft())
+            plans = [scheduler.schedule() for scheduler in self.schedulers]
+            for copies in zip_longest(*(plan.copies for plan in plans), fillvalue=Copy()):
+                with hosts.together(copies):
+                    self.runner.copy(list(copies))
+            batches = [plan.decode for plan in plans]
+            if any(batches):
+                self._run(batches, is_decode=True)
+            batches = [plan.prefill for plan in plans]
+            if any(batches):
+                self._run(batches, is_decode=False)
+        except ascend.DeviceLost:
+            raise
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._blame([work.sequence for batch in batches for work in batch], error)
+            # The caches were donated to the pass that failed, so their contents are gone.
+            for scheduler in self.schedulers:
+                scheduler.restart()
+            traceback.clear_frames(error.__traceback__)  # they hold the old caches' memory
+            try:
+                self.runner.reset()
+            except ascend.DeviceError as second:
+                raise ascend.DeviceLost(second.problem, fix=second.fix) from None
+            raise
+
+    def _end_all(self, reason: str) -> None:
+        """Ends with an error every reply that has not finished."""
+        sequences = [x for scheduler in self.schedulers for x in scheduler.running]
+        sequences += (x for scheduler in self.schedulers for x in scheduler.waiting)
+        while self._arrivals:
+            sequences.append(self._arrivals.popleft())
+        for sequence in sequences:
+            if isinstance(sequence, Generation) and not sequence.finish_reason:
+                sequence.fail(reason)
 
     def _place(self, sequence: Sequence) -> None:
         """Picks a replica that has room and most of the prompt cached, or else the least busy."""
@@ -109,10 +138,13 @@ class Engine:
 
     def _blame(self, present: list[Sequence], error: Exception) -> None:
         """Marks the sequences of a failed pass as suspects, and ends those that already were."""
+        reason = f"The model's step failed with {type(error).__name__}."
+        if isinstance(error, ascend.DeviceError):
+            reason = str(error)
         running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
         for sequence in present or running:
             if sequence.is_suspect and isinstance(sequence, Generation):
-                sequence.fail(f"The model's step failed with {type(error).__name__}.")
+                sequence.fail(reason)
             sequence.is_suspect = True
 
     def _run(self, batches: Batches, is_decode: bool) -> None:

@@ -1,6 +1,6 @@
 """Defines how much an engine may run at once, and sizes its caches to match."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.errors import LingError
@@ -13,6 +13,8 @@ MAX_SAVED_STATES = 128  # entries in the prefix cache
 # These apply when no memory budget is given.
 DEFAULT_POOL_TOKENS = 32768
 DEFAULT_SAVED_BYTES = 2**30
+# The share of a card's free memory for weights and caches. The rest is for activations and HCCL.
+CARD_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,20 @@ def size_caches(model: CausalLM, limits: Limits) -> CacheSize:
     slots = min(limits.sequences + saved_states, affordable_slots)
     affordable_pages = (budget - slots * slot_bytes) // page_bytes
     return size(slots, min(context_pages * slots, affordable_pages))
+
+
+def smallest_caches(model: CausalLM, limits: Limits) -> CacheSize:
+    """Returns the slot and the pages of one sequence of full length."""
+    layout = model.partitioning.layout
+    return CacheSize(1, pages_for(limits.max_model_len, layout), page_size(layout), limits.drafts)
+
+
+def fit_caches(model: CausalLM, limits: Limits, card_bytes: int, weight_bytes: int) -> CacheSize:
+    """Returns the default caches, or smaller ones if the weights leave too little of a card."""
+    size = size_caches(model, limits)
+    room = int(CARD_SHARE * card_bytes) - weight_bytes
+    if rank_bytes(model.cache_shapes(size)) <= room:
+        return size
+    if room <= sequence_bytes(model, limits.drafts, limits.max_model_len):
+        return smallest_caches(model, limits)
+    return size_caches(model, replace(limits, cache_bytes=room))

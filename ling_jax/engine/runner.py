@@ -11,7 +11,7 @@ from jax import Array
 
 import ascend_xla_backend as ascend
 from ling_jax.engine import programs
-from ling_jax.engine.devices import device_for
+from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.sampler import Shortlist
@@ -24,6 +24,7 @@ from sharding.spmd import Function
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
+MAX_MASKS = 4
 Batches = list[list[Work]]  # one for each data-parallel replica
 
 
@@ -51,19 +52,22 @@ class Runner:
     replicas' parts end to end.
     """
 
-    def __init__(self, model: CausalLM, size: CacheSize, limits: Limits) -> None:
+    def __init__(
+        self, model: CausalLM, size: CacheSize, limits: Limits, device: JaxDevices
+    ) -> None:
         self._model = model
         self._size = size
         self._replicas = limits.replicas
         self._table_width = -(-limits.max_model_len // size.page_size)
-        self._device = device_for(model.backend)
-        self._weights = self._device.hold(programs.weights_of(model))
+        self._device = device
+        self._weights = self._device.hold(model)
         self._programs: dict[programs.StepFunction, Function] = {}
         self._shortlists = {
             count: partial(programs.shortlist, count=count)
             for count in self._device.shortlist_sizes
             if count < model.config.vocab_size
         }
+        self._masks: dict[bytes, Array] = {}  # of forbidden tokens, by their ids
         self._copy = partial(programs.copy, drafts=size.drafts)
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
@@ -89,9 +93,12 @@ class Runner:
         self.caches = jax.tree.map(self._device.zeros, self._model.cache_shapes(self._size))
 
     def warm_up(self) -> None:
-        """Compiles every shape that generating can take, by running it on padding."""
+        """Compiles every shape that generating can take, by running it on padding.
+
+        Decoding comes last, so that it meets the runtime's memory as the larger steps leave it.
+        """
         nothing: Batches = [[] for _ in range(self._replicas)]
-        for shape in self._decode_shapes + self._prefill_shapes:
+        for shape in self._prefill_shapes + self._decode_shapes:
             step = self._pack(nothing, shape)
             hidden, _ = self.forward(step)
             for count in self._shortlists:
@@ -150,13 +157,24 @@ class Runner:
         enough = [n for n in self._shortlists if shortlist and n >= shortlist.count]
         if not (shortlist and enough):
             return self._device.fetch(logits)
-        forbidden = np.zeros((self._replicas, logits.shape[1]), bool)
-        forbidden[:, shortlist.forbidden_ids] = True
+        forbidden = self._mask(shortlist.forbidden_ids, logits.shape[1])
         best = self._call(self._shortlists[min(enough)], logits, forbidden)
         values, tokens = map(self._device.fetch, best)
         whole = np.full(logits.shape, np.finfo(np.float32).min)
         np.put_along_axis(whole, tokens, values, axis=1)
         return whole
+
+    def _mask(self, token_ids: np.ndarray, vocabulary: int) -> Array:
+        """Returns a mask [replica, vocab] of some tokens. It is sent to the device only once."""
+        key = token_ids.tobytes()
+        if key not in self._masks:
+            if len(self._masks) == MAX_MASKS:
+                del self._masks[next(iter(self._masks))]
+            mask = np.zeros((self._replicas, vocabulary), bool)
+            mask[:, token_ids] = True
+            sharding = self._model.partitioning.sharding(["tokens", None], mask.shape)
+            self._masks[key] = self._device.put(mask, sharding)
+        return self._masks[key]
 
     def _pack(self, batches: Batches, shape: Shape) -> Step:
         """Returns `batches` as a ragged batch of the given shape."""

@@ -22,7 +22,7 @@ register_exclusion(__file__)  # so that errors and profiles name the line that c
 def run_on(backend: Backend, kernel: Callable[..., _T], *arguments: Any) -> _T:
     """Calls `kernel(*arguments, interpret=...)` on `pallas` or `ascend`."""
     if backend == "ascend":
-        with ascend.emulate():
+        with ascend.on_device():
             return kernel(*arguments, interpret=False)
     mosaic, interpreter = partial(kernel, interpret=False), partial(kernel, interpret=True)
     return lax.platform_dependent(*arguments, tpu=mosaic, default=interpreter)

@@ -15,7 +15,7 @@ from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.files import JsonObject
-from ling_jax.kernels.backend import check_backend, dtype_name
+from ling_jax.kernels.backend import dtype_name
 from ling_jax.llm import loading, options
 from ling_jax.llm.outputs import Output, Stream
 from ling_jax.llm.prompts import Conversation, Prompt, as_conversation
@@ -35,8 +35,10 @@ class LLM:
         layout: `a2`, `a3`, a string such as `dp=2,tp=4,ep=8`, or a `sharding.Layout`. None is one
             device. On a CPU its devices are made here, if JAX has not computed anything yet.
         quantize: `int8`, `int4` or `w8a8`, to quantise the float matrices as they load.
+        device: Where `ascend` runs: on the `emulator`, or on cards (`npu`), with a device for each
+            rank. What goes wrong with a card raises `ascend_xla_backend.DeviceError`.
         chip: The chip that `ascend` emulates, unless an enclosing `emulate` names another.
-            By default the layout's.
+            By default the layout's. On a card it is the card's own, or a chip file that extends it.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole
             context, up to 32,768.
         rope_scaling: Replaces the config's, such as `{"rope_type": "yarn", "factor": 4}`, or the
@@ -46,7 +48,8 @@ class LLM:
         drafts: The tokens, 0 to 3, that the MTP layer guesses for each step to check.
         prefix_caching: Keep computed prefixes, for later prompts that begin with them.
         cache_bytes: The memory on each device for cache pages and state slots. By default there
-            are pages for 32,768 tokens or one full context, and up to 1 GiB of saved states.
+            are pages for 32,768 tokens or one full context, and up to 1 GiB of saved states, or
+            as much of that as fits on a card.
         coordinator, num_processes, process_id: Spread the layout over several processes, which all
             make the same calls. `coordinator` is the `host:port` at which process 0 listens.
         peer_timeout: The seconds to wait for a process that has not come, or has gone silent.
@@ -61,6 +64,7 @@ class LLM:
         layout: str | Layout | None = None,
         *,
         quantize: str | None = None,
+        device: str = "emulator",
         chip: str | ascend.Chip | None = None,
         max_model_len: int | None = None,
         rope_scaling: JsonObject | str | None = None,
@@ -76,11 +80,12 @@ class LLM:
         _before_loading: Callable[[Callable[[Prompt], list[int]]], object] | None = None,
         _log_steps: bool = False,
     ) -> None:
-        check_backend(backend)
+        backend = options.backend_for(backend, device)
+        self.device = device
         self.dtype = dtype_name(dtype)
         self.layout = parse_layout(layout)
         width = resolve_width(quantize)
-        emulated = options.emulated_chip(backend, chip, self.layout)
+        runs_on = options.find_device(backend, device, chip, self.layout)
         checkpoint = loading.read_checkpoint(model, rope_scaling)
         config = checkpoint.config
         self.layout.check(extents(config))
@@ -98,7 +103,7 @@ class LLM:
         self._assets = checkpoint.assets
 
         options.join_processes(coordinator, num_processes, process_id, peer_timeout)
-        with hosts.together(config, limits, str(self.layout), backend, self.dtype, width):
+        with hosts.together(config, limits, str(self.layout), backend, device, self.dtype, width):
             described = loading.describe_on_devices(config, backend, self.dtype, self.layout)
             self.backend = described.backend
             self._encoder = loading.prompt_encoder(checkpoint, described, limits)
@@ -107,7 +112,7 @@ class LLM:
             seeds = np.random.SeedSequence(hosts.shared_entropy())
             self._request_builder = RequestBuilder(self._encoder, seeds)
             self._model, self._engine = loading.start_engine(
-                checkpoint, described, limits, width, emulated
+                checkpoint, described, limits, width, runs_on
             )
         if _log_steps and self.backend == "ascend":  # the command line reports their modelled times
             self._engine.runner.log = StepLog(self.layout)

@@ -4,13 +4,15 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
-import ascend_xla_backend as ascend
 from ling_jax.checkpoint.assets import Assets, read_assets
 from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.location import Location, locate
+from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.engine.compile_cache import use_compile_cache
+from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.limits import Limits, sequence_bytes, size_caches
+from ling_jax.engine.limits import Limits, fit_caches, sequence_bytes, size_caches, smallest_caches
+from ling_jax.engine.programs import weights_of
 from ling_jax.files import JsonObject
 from ling_jax.kernels.backend import resolve_backend
 from ling_jax.llm.options import check_drafts
@@ -64,11 +66,17 @@ def start_engine(
     described: CausalLM,
     limits: Limits,
     width: Width | None,
-    chip: ascend.Chip | None,
+    device: JaxDevices,
 ) -> tuple[CausalLM, Engine]:
     """Loads the weights and allocates the caches."""
     use_compile_cache()
     size = size_caches(described, limits)
-    model = load_checkpoint(checkpoint.location, described, size, width)
+    free = device.card_bytes(described.partitioning.layout)
+    if free is None or limits.cache_bytes:
+        model = load_checkpoint(checkpoint.location, described, size, width, card_bytes=free)
+    else:
+        least = smallest_caches(described, limits)
+        model = load_checkpoint(checkpoint.location, described, least, width, card_bytes=free)
+        size = fit_caches(described, limits, free, rank_bytes(weights_of(model)))
     check_drafts(checkpoint.location.name, model.config, limits)  # its tensors may be missing
-    return model, Engine(model, size, limits, chip)
+    return model, Engine(model, size, limits, device)

@@ -1,8 +1,12 @@
-"""Checks the options of an `LLM` that concern its engine, its chip and its processes."""
+"""Checks the options of an `LLM` that concern its engine, its device and its processes."""
+
+from typing import cast
 
 import ascend_xla_backend as ascend
+from ling_jax.engine.devices import AscendRuntime, JaxDevices
 from ling_jax.engine.limits import MAX_DRAFTS, Limits
 from ling_jax.errors import LingError
+from ling_jax.kernels.backend import check_backend
 from ling_jax.models.config import ModelConfig
 from ling_jax.sampling import whole_number, whole_number_up_to
 from sharding import Layout, hosts
@@ -43,17 +47,31 @@ def check_drafts(name: str, config: ModelConfig, limits: Limits) -> None:
         raise LingError(f"{name} has no MTP layer, so it cannot draft. Leave drafts at 0.")
 
 
-def emulated_chip(
-    backend: str, chip: str | ascend.Chip | None, layout: Layout
-) -> ascend.Chip | None:
-    """Returns the chip that the ascend backend emulates, or None for any other backend."""
+def backend_for(backend: str, device: str) -> str:
+    """Checks that a backend and a device go together. On a card, `auto` is the ascend backend."""
+    check_backend(backend)
+    if device not in ("emulator", "npu"):
+        raise LingError(f"There is no device {device!r:.40}. Choose emulator, or npu for a card.")
+    if device == "npu" and backend not in ("auto", "ascend"):
+        raise LingError(f"The device npu is for the ascend backend, not {backend}. Choose that.")
+    return "ascend" if device == "npu" else backend
+
+
+def find_device(
+    backend: str, device: str, chip: str | ascend.Chip | None, layout: Layout
+) -> JaxDevices:
+    """Returns what the steps will run on. A card is opened, and refused if it will not do."""
     if backend != "ascend":
         if chip is not None:
             raise LingError(f"A chip is for the ascend backend, not {backend}. Choose that too.")
-        return None
+        return JaxDevices()
+    if device == "emulator":
+        chip = chip or ascend.current_chip() or layout.topology.chip
     try:
-        with ascend.emulate(chip or ascend.current_chip() or layout.topology.chip):
-            return ascend.current_chip()
+        with ascend.on_device(device, chip):
+            return AscendRuntime(device, cast(ascend.Chip, ascend.current_chip()))
+    except ascend.DeviceError:
+        raise
     except ascend.AscendError as error:
         raise LingError(str(error)) from None
 

@@ -26,6 +26,8 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        if failure := service.engine.failure:
+            raise ApiError(503, str(failure))
         if not service.worker.is_alive:
             raise ApiError(503, "The engine has stopped. See the server's log, and restart it.")
         return _json({"status": "ok"})

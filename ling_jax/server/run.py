@@ -62,9 +62,20 @@ def stop_on_signals(server: uvicorn.Server) -> None:
 
 
 def run(server: uvicorn.Server, service: Service, listening: socket.socket) -> None:
-    """Serves until a signal arrives and the active requests have finished."""
+    """Serves until a signal arrives and the active requests have finished.
+
+    If a card is lost it answers them with the reason, and raises that, so that a supervisor can
+    start the server again.
+    """
+
+    def stop() -> None:
+        server.should_exit = True
+
+    service.worker.on_failure = stop
     service.worker.start()
     try:
         server.run([listening])
     finally:
         service.worker.stop()
+    if service.engine.failure:
+        raise service.engine.failure

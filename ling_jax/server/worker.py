@@ -4,10 +4,11 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ascend_xla_backend import DeviceError, DeviceLost
 from ling_jax.chat.decoder import Piece
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.sequence import FinishReason
@@ -93,6 +94,7 @@ class Worker:
         self._jobs: set[Job] = set()
         self._has_work = threading.Event()
         self._is_stopping = False
+        self.on_failure: Callable[[], None] = lambda: None  # called if the engine fails for good
         self._thread = threading.Thread(target=self._run, name="engine")
 
     @property
@@ -123,13 +125,22 @@ class Worker:
                 self._has_work.wait()
                 self._has_work.clear()
                 continue
-            try:
-                self._engine.step()
-            except Exception:
-                logger.exception("A step failed. Its requests will be tried one at a time.")
-                time.sleep(0.1)  # a fault that persists must not flood the log
+            self._step()
             jobs = self._jobs.copy()
             interval = max(FLUSH_SECONDS, len(jobs) * FLUSH_SECONDS_PER_JOB)
             interval = min(interval, LONGEST_FLUSH_SECONDS)
             with suppress(RuntimeError):  # the loop has closed, at a forced exit
                 self._jobs.difference_update([job for job in jobs if job.notify(interval)])
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except DeviceLost:
+            self.on_failure()
+        except Exception as error:
+            retry = "Its requests will be tried one at a time."
+            if isinstance(error, DeviceError):
+                logger.error("A step failed. %s %s", error, retry)
+            else:
+                logger.exception("A step failed. %s", retry)
+            time.sleep(0.1)  # a fault that persists must not flood the log

@@ -51,7 +51,7 @@ def test_each_way_of_sampling_gives_xlas_tokens_in_shuffled_order(llms, params):
 def test_xla_is_given_nothing_of_a_step_and_the_caches_stay_where_they_are(llms):
     def addresses():
         caches = jax.tree.leaves(llms["ascend"]._engine.runner.caches)
-        return [x.parts[0].ctypes.data for x in caches]
+        return [x.memory.parts[0].ctypes.data for x in caches]
 
     llms["ascend"].generate([PROMPT], SAMPLINGS[0])
     before = addresses()

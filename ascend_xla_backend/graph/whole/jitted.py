@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property, partial, update_wrapper
+from functools import partial, update_wrapper
 
 import jax
 import numpy as np
@@ -27,13 +27,13 @@ from ascend_xla_backend.graph.whole.compiler import (
     flatten,
 )
 from ascend_xla_backend.graph.whole.kernels import current_settings
-from ascend_xla_backend.hook import current_shuffle, emulate
+from ascend_xla_backend.hook import emulate
 from ascend_xla_backend.jax_internals import expand_high_level_primitives, is_tracing
 from ascend_xla_backend.jax_types import Function, PyTree, Shaped
 from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.runtime.arrays import DeviceArray, Placement, placement_of
-from ascend_xla_backend.runtime.emulator.execution import LoadedExecutable
-from ascend_xla_backend.target import target_chip
+from ascend_xla_backend.runtime.protocol import Loaded, Runtime
+from ascend_xla_backend.runtime.selection import check_device, find_runtime, find_target
 
 _IS_COMPILING: ContextVar[bool] = ContextVar("ascend_is_compiling", default=False)
 
@@ -48,27 +48,36 @@ def jit(
     donate_argnames: str | Sequence[str] = (),
     keep_on_device: bool = False,
     progress: Progress | None = None,
+    device: str | None = None,
 ) -> "Jitted":
     """Compiles a JAX function as `jax.jit` does, but so that Programs do all of its work.
 
     Args:
-        target: As `emulate`'s chip. By default that of the `emulate` round each call.
+        target: As `emulate`'s chip. By default that of the context round each call, or the
+            card's own.
         static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`.
         keep_on_device: Return `DeviceArray`s, which a later call takes without a copy.
         progress: Called during a compilation as `progress(activity, finished, total)`.
+        device: As for `on_device`: "npu" runs it on an Ascend card.
     """
     if not callable(function):
         raise AscendError(f"ascend.jit takes a function, not {type(function).__name__}.")
+    check_device(device)
     static = _named(function, static_argnums, static_argnames)
     donated = _named(function, donate_argnums, donate_argnames)
-    return Jitted(function, target, static, donated, keep_on_device, progress)
+    return Jitted(function, target, static, donated, keep_on_device, progress, device)
 
 
-def device_put(tree: PyTree) -> PyTree:
-    """Puts arrays where Executables run, divided among the ranks as they are now among devices."""
+def device_put(tree: PyTree, device: str | None = None) -> PyTree:
+    """Puts arrays where Executables run, divided among the ranks as they are now among devices.
+
+    `device` is as for `on_device`.
+    """
+    runtime = find_runtime(device)
 
     def put(x: ArrayLike) -> DeviceArray:
-        return DeviceArray.put(x.copy() if isinstance(x, np.ndarray) else x, placement_of(x))
+        own = x.copy() if isinstance(x, np.ndarray) else x
+        return DeviceArray.put(own, placement_of(x)).held_by(runtime)
 
     return jax.tree.map(put, tree)
 
@@ -147,32 +156,28 @@ class _Compiled:
     arguments: tuple[Placement, ...]
     results: tuple[Placement, ...]
     result_types: PyTree
+    # The latest of each kind of runtime, with what it made of the Executable.
+    _loaded: dict[type, tuple[Runtime, Loaded]] = field(default_factory=dict)
 
-    @cached_property
-    def _loaded(self) -> LoadedExecutable:
-        return LoadedExecutable(self.executable)
+    def load(self, runtime: Runtime) -> Loaded:
+        kind = type(runtime)
+        if kind not in self._loaded or self._loaded[kind][0] != runtime:
+            ranks = next(iter(self.arguments + self.results), Placement()).local_ranks
+            self._loaded[kind] = runtime, runtime.load(self.executable, ranks)
+        return self._loaded[kind][1]
 
-    def run(self, leaves: Sequence[ArrayLike], shuffle: int | None) -> list[DeviceArray]:
-        executable = self.executable
+    def run(self, loaded: Loaded, leaves: Sequence[ArrayLike]) -> list[DeviceArray]:
         arrays = list(map(DeviceArray.put, leaves, self.arguments))
-        parts = [x.parts for x in arrays]
-        donated = [n for n, buffer in enumerate(executable.arguments) if buffer.role == "donated"]
+        memories = [x.memory for x in arrays]
+        pairs = zip(arrays, self.executable.arguments, strict=True)
+        donated = [array for array, buffer in pairs if buffer.role == "donated"]
         uses = Counter(map(id, arrays))
-        if any(uses[id(arrays[number])] > 1 for number in donated):
+        if any(uses[id(array)] > 1 for array in donated):
             raise AscendError("A donated array is passed twice.", fix="Pass a copy for the other.")
-        for number in donated:
-            parts[number] = arrays[number].donate()
-        ranks = next(iter(self.arguments + self.results), Placement()).local_ranks
-        results = self._loaded.run({rank: [x[rank] for x in parts] for rank in ranks}, shuffle)
-
-        returned = []
-        for number, like in enumerate(jax.tree.leaves(self.result_types)):
-            own = {rank: results[rank][number] for rank in ranks}
-            buffer = executable.results[number]
-            if buffer.role not in ("result", "donated") or buffer in executable.results[:number]:
-                own = {rank: part.copy() for rank, part in own.items()}
-            returned.append(DeviceArray(like, self.results[number], own))
-        return returned
+        for array in donated:
+            array.donate()
+        types = jax.tree.leaves(self.result_types)
+        return list(map(DeviceArray, types, self.results, loaded.run(memories)))
 
 
 class Jitted:
@@ -186,6 +191,7 @@ class Jitted:
         donated: set[int | str],
         keep_on_device: bool,
         progress: Progress | None,
+        device: str | None = None,
     ) -> None:
         update_wrapper(self, getattr(function, "func", function), updated=())
         self._function = function
@@ -194,6 +200,7 @@ class Jitted:
         self._donated = donated
         self._keep_on_device = keep_on_device
         self._progress = progress
+        self._device = device
         self._compiled: dict[Signature, _Compiled] = {}
 
     def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
@@ -208,16 +215,16 @@ class Jitted:
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
             raise AscendError("A call needs arrays.", fix="Give a ShapeDtypeStruct to `compile`.")
         compiled = self._compile(signature)
-        shuffle = current_shuffle()
+        loaded = compiled.load(find_runtime(self._device))
         tree = jax.tree.structure(compiled.result_types)
         if is_tracing():  # XLA calls back, as it would to any other device
 
             def call_back(*arrays: Array) -> PyTree:
-                return jax.tree.unflatten(tree, map(np.asarray, compiled.run(arrays, shuffle)))
+                return jax.tree.unflatten(tree, map(np.asarray, compiled.run(loaded, arrays)))
 
             types = jax.tree.map(_type_of, compiled.result_types)
             return jax.pure_callback(call_back, types, *leaves, vmap_method="sequential")
-        results = compiled.run(leaves, shuffle)
+        results = compiled.run(loaded, leaves)
         for leaf, buffer in zip(leaves, compiled.executable.arguments, strict=True):
             if buffer.role == "donated" and isinstance(leaf, Array):
                 leaf.delete()
@@ -232,6 +239,11 @@ class Jitted:
         """
         signature, _ = self._signature(arguments, keywords)
         return self._compile(signature).executable
+
+    def load(self, *arguments: PyTree, **keywords: PyTree) -> None:
+        """Does all that a first call would before it runs. For a card, that builds a library."""
+        signature, _ = self._signature(arguments, keywords)
+        self._compile(signature).load(find_runtime(self._device))
 
     def rank_function(self, *arguments: PyTree, **keywords: PyTree) -> tuple[RankFunction, Chip]:
         """Returns what `compile` would compile, and for which chip."""
@@ -250,7 +262,8 @@ class Jitted:
         traced = tuple(name for name in given if name not in fixed)
         leaves, tree = jax.tree.flatten([given[name] for name in traced])
         types = tuple(map(_type_of, leaves))
-        return Signature(target_chip(self._target), static, traced, tree, types), leaves
+        chip = find_target(find_runtime(self._device), self._target)
+        return Signature(chip, static, traced, tree, types), leaves
 
     def _compile(self, signature: Signature) -> _Compiled:
         if signature not in self._compiled:

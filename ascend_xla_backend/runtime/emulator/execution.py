@@ -5,15 +5,17 @@ The ranks of one process take turns: each runs as far as its next collective.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from jax.experimental import multihost_utils
 
 from ascend_xla_backend.errors import EmulatorFault
 from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps
 from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
+from ascend_xla_backend.runtime.host import HostMemory, from_every_process
+from ascend_xla_backend.runtime.protocol import Memory
 
 EXECUTED = Counter[tuple[str, str]]()  # the launches of Executables, by kernel and chip
 _NAN_BYTE = 0xFF
@@ -72,6 +74,38 @@ class LoadedExecutable:
             )
             raise EmulatorFault(problem, step.source, fix="Take the same branches on all of them.")
         return []
+
+
+@dataclass(frozen=True)
+class EmulatedFunction:
+    """The `Loaded` form of an Executable on the emulator."""
+
+    loaded: LoadedExecutable
+    ranks: Sequence[int]
+    shuffle: int | None
+
+    def run(self, arguments: Sequence[Memory]) -> Sequence[Memory]:
+        executable = self.loaded.executable
+        parts = []
+        for buffer, memory in zip(executable.arguments, arguments, strict=True):
+            own = memory.read(self.ranks)
+            if buffer.role == "donated" and isinstance(memory, HostMemory) and memory.is_borrowed:
+                own = _copied(own)
+            parts.append(own)
+        given = {rank: [x[rank] for x in parts] for rank in self.ranks}
+        results = self.loaded.run(given, self.shuffle)
+
+        returned = []
+        for number, buffer in enumerate(executable.results):
+            own = {rank: results[rank][number] for rank in self.ranks}
+            if buffer.role not in ("result", "donated") or buffer in executable.results[:number]:
+                own = _copied(own)
+            returned.append(HostMemory(own))
+        return returned
+
+
+def _copied(parts: Mapping[int, np.ndarray]) -> Mapping[int, np.ndarray]:
+    return {rank: part.copy() for rank, part in parts.items()}
 
 
 class _Rank:
@@ -136,11 +170,3 @@ def _count(launch: Launch) -> None:
     own = () if program.name in launch.kernels else (program.name,)
     for name in own + launch.kernels:
         EXECUTED[name, program.chip.name] += 1
-
-
-def from_every_process(own: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-    """Returns the bytes of every process's ranks. Each process has as many ranks as the others."""
-    numbers = np.array(list(own), np.int32).reshape(-1, 1).view(np.uint8)
-    rows = np.hstack([numbers, np.stack(list(own.values()))])
-    rows = multihost_utils.process_allgather(rows, tiled=True)
-    return {int(row[:4].copy().view(np.int32)[0]): row[4:].copy() for row in rows}

@@ -11,20 +11,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ascend_xla_backend.checker.buffers import check_buffers
-from ascend_xla_backend.checker.legality import require_legal
+from ascend_xla_backend.chip import DEFAULT_CHIP, Chip, shipped_chip
 from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.jax_types import Shaped
 from ascend_xla_backend.library import TARGET, load_library
 from ascend_xla_backend.program.dtypes import NUMPY
 from ascend_xla_backend.program.encode import encode
 from ascend_xla_backend.program.executable import Executable
-from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.program import Program
-from ascend_xla_backend.program.steps import Buffer
 from ascend_xla_backend.program.storage import from_stored, to_stored
-from ascend_xla_backend.runtime.emulator.execution import EXECUTED, LoadedExecutable
+from ascend_xla_backend.runtime.emulator.execution import (
+    EXECUTED,
+    EmulatedFunction,
+    LoadedExecutable,
+)
 from ascend_xla_backend.runtime.emulator.printing import PRINTER
+from ascend_xla_backend.runtime.host import HostMemory
+from ascend_xla_backend.runtime.operands import checked_operands, run_one_rank
+from ascend_xla_backend.runtime.protocol import Memory
 
 # XLA passes on only the text of a custom call's error, so the emulator starts a fault with this.
 _FAULT_TAG = "[ascend emulator] "
@@ -39,6 +43,18 @@ class Emulator:
 
     def __post_init__(self) -> None:
         _check_seed(self.shuffle)
+
+    def chip_for(self, asked: Chip | None) -> Chip:
+        return asked or shipped_chip(DEFAULT_CHIP)
+
+    def hold(self, memory: Memory, ranks: Sequence[int]) -> Memory:
+        return memory if isinstance(memory, HostMemory) else HostMemory(memory.read(ranks))
+
+    def zeros(self, size: int, ranks: Sequence[int]) -> Memory:
+        return HostMemory({rank: np.zeros(size, np.uint8) for rank in ranks})
+
+    def load(self, executable: Executable, ranks: Sequence[int]) -> EmulatedFunction:
+        return EmulatedFunction(LoadedExecutable(executable), ranks, self.shuffle)
 
     def check_platforms(self, platforms: Sequence[str]) -> None:
         if set(platforms) != {"cpu"}:
@@ -94,51 +110,13 @@ def launch(
 def run(
     program: Program | Executable, *operands: ArrayLike, shuffle: int | None = None
 ) -> list[Array]:
-    """Runs a Program or an Executable, as parsed from text. `shuffle` is as for `emulate`."""
-    _check_seed(shuffle)
+    """Runs a Program or an Executable on the emulator. `shuffle` is as for `emulate`."""
+    emulator = Emulator(shuffle)
     if isinstance(program, Executable):
-        return _run_executable(program, operands, shuffle)
-    require_legal(program)
-    held = _held_as(program.operands, operands, program.name)
+        return run_one_rank(emulator, program, operands)
+    held = checked_operands(program, operands)
     with faults_as_errors():
         return jax.block_until_ready(list(launch(program, held, shuffle=shuffle)))
-
-
-def _run_executable(
-    executable: Executable, arguments: Sequence[ArrayLike], shuffle: int | None
-) -> list[Array]:
-    if executable.ranks > 1:
-        raise AscendError(
-            f"{executable.name} has {executable.ranks} ranks, and `run` takes one's arrays.",
-            fix="Call the jitted function, which divides them.",
-        )
-    for fault in check_buffers(executable):
-        raise AscendError(fault.message, fault.source)
-    for program in executable.programs:
-        require_legal(program)
-    held = list(map(np.array, _held_as(executable.arguments, arguments, executable.name)))
-    results = LoadedExecutable(executable).run({0: held}, shuffle)[0]
-    pairs = zip(executable.results, results, strict=True)
-    return [jnp.asarray(data.view(NUMPY[x.dtype]).reshape(x.shape)) for x, data in pairs]
-
-
-def _held_as(
-    tensors: Sequence[Tensor | Buffer], operands: Sequence[ArrayLike], taker: str
-) -> list[Array]:
-    """Returns some arrays in the types of the tensors that they must match."""
-    if len(operands) != len(tensors):
-        names = ", ".join(tensor.name for tensor in tensors)
-        raise AscendError(f"{taker} takes {names or 'nothing'}, not {len(operands)} arrays.")
-    arrays = [to_stored(jnp.asarray(x)) for x in operands]
-    for tensor, x in zip(tensors, arrays, strict=True):
-        is_old_uint16 = x.dtype == jnp.uint16 and tensor.dtype == "bf16"  # as format 1 declares it
-        is_right_type = x.dtype == NUMPY[tensor.dtype] or is_old_uint16
-        if x.shape != tensor.shape or not is_right_type:
-            raise AscendError(
-                f"`{tensor.name}` must be {NUMPY[tensor.dtype]}{list(tensor.shape)}, "
-                f"not {x.dtype}{list(x.shape)}."
-            )
-    return [x.view(NUMPY[tensor.dtype]) for tensor, x in zip(tensors, arrays, strict=True)]
 
 
 def _check_seed(shuffle: int | None) -> None:

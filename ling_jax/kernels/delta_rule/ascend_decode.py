@@ -89,7 +89,7 @@ def decode_layer(
     scalars = rows.slots, rows.lengths, rows.positions
     first_pool = len(jax.tree.leaves((scalars, inputs, parameters)))
     output = jax.ShapeDtypeStruct(inputs.gate.shape, dtype)
-    with ascend.emulate():
+    with ascend.on_device():
         result: tuple[Array, Pools[Array]] = pl.pallas_call(
             partial(_kernel, lower_bound=lower_bound, epsilon=epsilon),
             (output, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), pools)),
