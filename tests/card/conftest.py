@@ -25,6 +25,7 @@ from pathlib import Path
 
 import pytest
 
+from ascend_xla_backend.runtime.acl import card
 from tests.stand_in import StandIn
 from tests.stand_in.installation import install
 
@@ -46,8 +47,12 @@ def stand_in_home(request):
 
 @pytest.fixture(scope="module")
 def module_stand_in(stand_in_home):
-    with StandIn(stand_in_home) as stand_in:
+    """To each module, both the stand-in and the runtime look as they do in a new process."""
+    with StandIn(stand_in_home) as stand_in, pytest.MonkeyPatch.context() as patch:
+        stand_in.restart()
+        patch.setattr(card, "_PROCESS", card._Process())
         yield stand_in
+        card.close_card()
 
 
 @pytest.fixture

@@ -105,13 +105,11 @@ class Binding:
         if name not in self._functions:
             self._functions[name] = self._look_up(name)
         if code := self._functions[name](*arguments):
-            raise CallFailed(name, code, self.text("aclGetRecentErrMsg"))
+            raise CallFailed(name, code, recent_message(self._acl))
 
-    def text(self, name: str) -> str:
-        """Calls one of TEXT_FUNCTIONS."""
-        assert name in TEXT_FUNCTIONS
-        function = ctypes.CFUNCTYPE(c_char_p)((name, self._acl))
-        return (function() or b"").decode(errors="replace")
+    def soc_name(self) -> str:
+        """Returns the name of the chip, such as Ascend910B3."""
+        return _text("aclrtGetSocName", self._acl)
 
     def _load(self, name: str) -> ctypes.CDLL:
         path = self._cann.library(name)
@@ -131,3 +129,14 @@ class Binding:
         except AttributeError:
             problem = f"The CANN in {self._cann.home} has no {name}."
             raise DeviceError(problem, fix="Install version 8.5 or later.") from None
+
+
+def recent_message(library: ctypes.CDLL) -> str:
+    """Returns CANN's words on this thread's last error. `library` is ACL, or is linked to it."""
+    return _text("aclGetRecentErrMsg", library)
+
+
+def _text(name: str, library: ctypes.CDLL) -> str:
+    assert name in TEXT_FUNCTIONS
+    function = ctypes.CFUNCTYPE(c_char_p)((name, library))
+    return (function() or b"").decode(errors="replace")

@@ -122,7 +122,7 @@ class Card:
         """Asks the first device which chip it has, and how many cube cores it offers."""
 
         def ask(rank: int, device: Device) -> tuple[str, int]:
-            return self.acl.text("aclrtGetSocName"), device.cube_cores()
+            return self.acl.soc_name(), device.cube_cores()
 
         name, cores = self.each(self.devices([0]), ask, "naming its chip")[0]
         try:

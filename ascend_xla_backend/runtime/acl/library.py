@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from ascend_xla_backend.errors import DeviceError
-from ascend_xla_backend.runtime.acl.binding import CallFailed
+from ascend_xla_backend.runtime.acl.binding import CallFailed, recent_message
 
 ASCEND_LIBRARY_VERSION = 1
 
@@ -155,4 +155,5 @@ class Library:
             timeout_ms=timeout_ms,
         )
         if code := self._call["ascend_launch"](function, call):
-            raise CallFailed(self._call["ascend_last_error"]().decode(errors="replace"), code)
+            failed = self._call["ascend_last_error"]().decode(errors="replace")
+            raise CallFailed(failed, code, recent_message(self._shared))
