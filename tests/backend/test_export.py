@@ -119,11 +119,11 @@ def cases_call():
     return ascend.Call(all_cases().program(), all_cases().operands)
 
 
-def make(folder, target):
-    compiler = f"CXX={os.environ.get('PTO_CXX', 'g++')}"
-    return subprocess.run(
-        ["make", "-s", "-C", folder, compiler, target], capture_output=True, text=True, timeout=300
-    )
+def make(folder, *arguments, environment=None):
+    """Unoptimised, since compiling takes far longer than these small kernels run."""
+    options = f"CXX={os.environ.get('PTO_CXX', 'g++')}", "JOBS=1", "OPTIMISE=-O0"
+    command = ["make", "-s", "-C", folder, *options, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
 
 
 def assert_passes_both_checks(call, folder):
