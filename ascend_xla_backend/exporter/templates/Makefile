@@ -30,7 +30,7 @@ device simulate legality: %: %.out
 	./$< $(ARGUMENTS)
 
 cycles: device.out
-	LING_NPU_TIMEOUT=86400 msprof op simulator --soc-version=$(SOC) $(MSPROF_FLAGS) ./$< $(ARGUMENTS)
+	ASCEND_NPU_TIMEOUT=86400 msprof op simulator --soc-version=$(SOC) $(MSPROF_FLAGS) ./$< $(ARGUMENTS)
 
 # With CANN. Every kernel is built as a mixed one, for a cube core and two vector cores.
 CANN_INCLUDES = -I. -I"$(PTO_INCLUDE)" \

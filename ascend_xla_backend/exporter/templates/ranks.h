@@ -11,9 +11,9 @@
 
 // The longest wait for a device, which the environment gives in seconds.
 inline int32_t timeout_ms() {
-  const char* given = std::getenv("LING_NPU_TIMEOUT");
+  const char* given = std::getenv("ASCEND_NPU_TIMEOUT");
   const double seconds = given ? std::atof(given) : 120;
-  if (!(seconds > 0)) fail("LING_NPU_TIMEOUT must be a positive number of seconds.");
+  if (!(seconds > 0)) fail("ASCEND_NPU_TIMEOUT must be a positive number of seconds.");
   return int32_t(std::clamp<double>(seconds * 1000, 1, INT32_MAX));
 }
 
@@ -24,7 +24,7 @@ inline std::string advice_for(int code) {
     case 507014:
     case 507034:
     case 507046:
-      return "The card did not finish in time. Raise LING_NPU_TIMEOUT, or run the selftest.";
+      return "The card did not finish in time. Raise ASCEND_NPU_TIMEOUT, or run the selftest.";
     case 507015:
     case 507035: return "A kernel faulted, and the card may need a reset. Run the selftest.";
     default: return "See whether `npu-smi info` lists a healthy card.";
@@ -54,6 +54,12 @@ inline void check_cards([[maybe_unused]] const AscendLibrary& library) {
   const bool is_a2 = chip.rfind("Ascend910B", 0) == 0 && chip != "Ascend910B";  // an older chip
   const bool is_a3 = chip.rfind("Ascend910_93", 0) == 0;
   if (!is_a2 && !is_a3) fail("the card is an " + chip + ", but this needs an A2 or an A3.");
+  int64_t cores = 0;
+  CHECK(aclrtGetDeviceInfo, 0, ACL_DEV_ATTR_CUBE_CORE_NUM, &cores);
+  if (cores < library.cube_cores) {
+    fail("this is for the " + std::string(library.chip) + ", but the card is an " + chip +
+         ", which has fewer cores. Export again for that chip.");
+  }
 #endif
 }
 
@@ -80,7 +86,7 @@ class Invitations {
     }
     const std::shared_future<HcclRootInfo> future = futures_[group];
     if (future.wait_for(std::chrono::milliseconds(timeout_ms())) != std::future_status::ready) {
-      fail("the ranks did not all start in time. Raise LING_NPU_TIMEOUT.");
+      fail("the ranks did not all start in time. Raise ASCEND_NPU_TIMEOUT.");
     }
     root = future.get();
     HcclComm communicator = nullptr;

@@ -129,11 +129,11 @@ void generate(const Ids& prompt, size_t max_tokens) {
     int32_t token = 0;
     for (size_t index = 0; index < max_tokens; ++index) {
       token = reply.agree(rank, index, index ? model.decode(token) : model.prefill(prompt));
+      if (std::count(kStopIds.begin(), kStopIds.end(), token)) break;
       if (rank.number == 0) {
         std::printf(index ? " %d" : "%d", token);
         std::fflush(stdout);
       }
-      if (std::count(kStopIds.begin(), kStopIds.end(), token)) break;
     }
   });
   std::puts("");
