@@ -74,8 +74,9 @@ def write_model(
     _write_manifest(folder / "model.json", model, batches, weight_names, cache_names)
     if with_weights:
         _write_weights(folder / "weights", model, [weights[n][1] for n in kept])
-    transcript = check and transcribe(function, model, batches, check.prompt, check.count)
-    if transcript:
+    transcript = None
+    if check:
+        transcript = transcribe(function, model, batches, check.prompt, check.count)
         (folder / "vectors" / "logits.bin").write_bytes(transcript.logits.tobytes())
     tolerance = tolerance_of([x for each in whole.values() for x in each.programs], "f32")
     sizes = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -62,13 +62,19 @@ class Batches:
     def _step(
         self, token_ids: Sequence[int], position: int, rows: int, tokens: int, stride: int | None
     ) -> Step:
-        index: Any = np.arange(rows, dtype=np.int32)
+        index = np.arange(rows)
         is_first = index == 0
-        lengths: Any = np.int32(len(token_ids)) * is_first
-        positions: Any = np.int32(position) * is_first
-        padded: Any = np.pad(np.array(token_ids, np.int32), (0, tokens - len(token_ids)))
-        table: Any = np.arange(rows * self.pages, dtype=np.int32).reshape(rows, self.pages)
-        return Step(padded, Rows(index, lengths, positions, index, stride), table)
+        lengths = _as_argument(len(token_ids) * is_first)
+        positions = _as_argument(position * is_first)
+        starts = slots = _as_argument(index)
+        padded = _as_argument(np.pad(token_ids, (0, tokens - len(token_ids))))
+        table = _as_argument(np.arange(rows * self.pages).reshape(rows, self.pages))
+        return Step(padded, Rows(starts, lengths, positions, slots, stride), table)
+
+
+def _as_argument(x: np.ndarray) -> Array:
+    """A step takes a host array in place of a JAX array."""
+    return cast(Array, x.astype(np.int32))
 
 
 def compile_step(
