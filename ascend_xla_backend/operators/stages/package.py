@@ -13,7 +13,10 @@ from ascend_xla_backend.calls import Call, recording
 from ascend_xla_backend.exporting import export
 from ascend_xla_backend.files import Json
 from ascend_xla_backend.graph.plan import PlainSchedule
+from ascend_xla_backend.graph.whole.jitted import jit
+from ascend_xla_backend.jax_types import Function
 from ascend_xla_backend.operators import entry
+from ascend_xla_backend.operators.accuracy import Case
 from ascend_xla_backend.operators.gate import GateError
 from ascend_xla_backend.operators.job import Job, Needs, TuningResult
 from ascend_xla_backend.operators.maths import source_file
@@ -25,6 +28,7 @@ from ascend_xla_backend.timing.trace import write_trace
 from ascend_xla_backend.tuning.verify import error_of
 
 FAILURE = "package"
+LIBRARY = "library"
 _ENTRY_POINT = '''\
 """`from package import {name}`, with the folder above this one on the path."""
 
@@ -38,7 +42,9 @@ from ascend_xla_backend import load_operator as _load_operator
 
 def needs(job: Job) -> Needs:
     sources = [path.read_bytes() for path in _sources(job)]
-    return job.made_by("specify", "reference", "design", "tune"), sources, job.chip, _can_draw()
+    earlier = job.made_by("specify", "reference", "design", "tune")
+    # Naming the library makes a resumed build add it to a package that has none.
+    return earlier, sources, job.chip, _can_draw(), LIBRARY
 
 
 def run(job: Job, folder: Path) -> str:
@@ -59,6 +65,7 @@ def run(job: Job, folder: Path) -> str:
         raise GateError("package", message, "Make it depend only on its arguments and its file.")
     for call in calls:
         export(call.program, folder / "kernels" / call.program.name, call.operands)
+    _write_library(job, folder / LIBRARY, operator, case)
 
     write_trace(profiles, folder / TRACE, False)
     if _can_draw():
@@ -66,7 +73,19 @@ def run(job: Job, folder: Path) -> str:
         write_picture([x for x in profiles if x in slowest], folder / PICTURE, False)
     report = format_report(job, tuning, profiles, _can_draw())
     (folder / "report.md").write_text(report, encoding="utf-8", errors="replace")
-    return f"Exported {', '.join(x.program.name for x in calls)}, with an entry point and a report."
+    names = ", ".join(x.program.name for x in calls)
+    return f"Exported {names}, with a library, an entry point and a report."
+
+
+def _write_library(job: Job, folder: Path, operator: Function, case: Case) -> None:
+    """Exports the whole operator as one function, in which kernels may share a launch."""
+    whole = jit(operator, target=job.chip)
+    results = jax.tree.leaves(whole(*case.inputs))
+    if error_of(results, case.expected, job.has_ties) > job.tolerance:
+        message = "the operator as one library does not give the results that were verified."
+        raise GateError("package", message, "Report this as a fault of the compiler.")
+    executable = replace(whole.compile(*case.inputs), name=str(job.specification.name))
+    export(executable, folder, case.inputs)
 
 
 def _can_draw() -> bool:
