@@ -74,7 +74,9 @@ def schedule_for(shape: KdaShape, chip: ascend.Chip) -> KdaSchedule:
     return replace(exact, form="staged", value_split=split)
 
 
-def compile_functions(shape: KdaShape, chip: ascend.Chip) -> tuple[ascend.Executable, ascend.Executable]:
+def compile_functions(
+    shape: KdaShape, chip: ascend.Chip
+) -> tuple[ascend.Executable, ascend.Executable]:
     """Returns the chunked and the recurrent function, which the template's launches.py calls."""
 
     def integers(*sizes: int) -> Shaped:
