@@ -46,6 +46,7 @@ def installed(site, module_stand_in):
 
 @pytest.fixture
 def kda(installed, stand_in):
+    stand_in.configure(short_arrays=True)
     torch.manual_seed(0)
     return installed
 

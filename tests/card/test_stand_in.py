@@ -140,6 +140,13 @@ def test_a_copy_checks_both_pointers(stand_in, card):
     assert_misuse(stand_in, "double free")
 
 
+def test_a_short_array_faults_where_a_kernel_passes_its_end(stand_in, card, double):
+    stand_in.configure(short_arrays=True)
+    double.launch(card, card.put(X.ravel()[1:]), card.allocate(SIZE))
+    assert card.wait() == 507015
+    assert not stand_in.take_misuses()  # The launch was accepted, and the emulator found it.
+
+
 @pytest.mark.parametrize("words", ["host memory", "device 1", "past the end", "freed"])
 def test_a_kernel_faults_on_a_bad_array(stand_in, card, double, words):
     pointer = {

@@ -35,7 +35,7 @@ def exported(tmp_path_factory, module_stand_in):
     """A built library whose function updates an argument, takes a mask and has two results."""
 
     def add(total, x, mask):
-        return total + jnp.where(mask, x, 0), x * 2
+        return total.at[1].add(x[1]), jnp.where(mask, x * 2, 0)
 
     x = jnp.zeros((4, 8))
     executable = ascend.jit(add, donate_argnums=0).compile(x, x, x > 0)
@@ -88,7 +88,8 @@ def test_arguments_are_checked_and_a_donated_one_is_updated(exported, stand_in):
 
     updated, doubled = add(total, x, mask)
     assert updated is total
-    assert torch.equal(total, 1 + x * mask) and torch.equal(doubled, 2 * x)
+    assert torch.equal(total[1], 1 + x[1]) and (total[[0, 2, 3]] == 1).all()
+    assert torch.equal(doubled, 2 * x * mask)
     stand_in.fail("aclrtGetHardwareSyncAddr", 207000)
     with pytest.raises(wrapper.LaunchError, match="207000: aclrtGetHardwareSyncAddr"):
         add(total, x, mask)
@@ -104,8 +105,8 @@ def test_a_call_is_queued_on_torchs_stream_and_never_waits(exported, stand_in, m
     monkeypatch.setattr(library.npu, "check", lambda *_: None)
     x = torch.ones(4, 8)
     before = stand_in.counters()
-    total, _ = library["add"](x.clone(), x, x > 0)
-    assert torch.equal(total, 2 * x)
+    _, doubled = library["add"](x.clone(), x, x > 0)
+    assert torch.equal(doubled, 2 * x)
     assert set((stand_in.counters() - before).calls) == {"aclrtGetHardwareSyncAddr", "LAUNCH"}
     assert library.prepare(x.device) is library.prepare(x.device)
 
@@ -117,7 +118,7 @@ def test_a_call_is_queued_on_torchs_stream_and_never_waits(exported, stand_in, m
 def test_the_wrong_device_chip_or_version_is_refused(exported, stand_in, monkeypatch):
     wrapper = wrapper_in(exported)
     x = torch.ones(4, 8)
-    with pytest.raises(wrapper.LibraryError, match="on cpu. Move them to an NPU"):
+    with pytest.raises(wrapper.LibraryError, match="Move them to an NPU"):
         wrapper.load()["add"](x, x, x > 0)
 
     def check(name, cores):

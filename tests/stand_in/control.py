@@ -37,6 +37,8 @@ class Settings:
     # Host pointers pass as device ones, unchecked, and queued work is done before its call returns.
     # It lets PyTorch's CPU tensors play a card's.
     host_tensors: bool = False
+    # A kernel's array may be shorter than it was compiled for. An access past its end is a fault.
+    short_arrays: bool = False
     computes: bool = True  # If not, kernels only take time, which lets large ones be timed quickly.
 
 

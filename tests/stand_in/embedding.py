@@ -45,7 +45,7 @@ static const Argument arguments_{name}[] = {{{arguments}}};
 static const uint32_t arrays_{name}[] = {{{", ".join(map(str, arrays))}}};
 static const Kernel kernel_{name} = {{
     "{name}", "{digest}", {program.groups}, {len(tensors)}, arguments_{name},
-    {1 + len(program.operands)}, {len(arrays)}, arrays_{name},
+    {1 + len(program.operands)}, {len(arrays)}, arrays_{name}, {len(words)},
     reinterpret_cast<const int64_t*>(words_{name}), strings_{name}, text_{name}}};
 """
 

@@ -41,7 +41,7 @@ _DTYPES = {
     "u16": torch.uint16,
     "u8": torch.uint8,
 }
-_SOURCES = ("Makefile", "*.mk", "*.h", "*.cpp", "constants.bin", "kernels/*.h")
+_SOURCES = ("Makefile", "*.mk", "*.h", "*.cpp", "*.txt", "constants.bin", "kernels/*.h")
 _CHIPS = ("Ascend910B", "Ascend910_93")  # the A2 and the A3
 _ROW_MAJOR_FORMATS = (0, 1, 2, 27, 30, 35, 47)  # ACL's NCHW, NHWC, ND, NDHWC, NCDHW, NC and NCL
 
@@ -216,7 +216,7 @@ class Function:
         self._library = library
 
     def __call__(self, *arguments: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        """Returns its result, or a tuple of several. A donated argument is updated in place."""
+        """Returns its result, or a tuple of several. A donated argument may be overwritten."""
         self._check(arguments, self.argument_count)
         for number, (tensor, wanted) in enumerate(zip(arguments, self.arrays, strict=False)):
             if tuple(tensor.shape) != wanted.shape:

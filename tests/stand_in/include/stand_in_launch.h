@@ -22,6 +22,7 @@ struct Kernel {
   // The emulator's arrays, as places in `arguments`: the constants, the operands and the results.
   uint32_t operand_count, array_count;
   const uint32_t* arrays;
+  uint64_t word_count;
   const int64_t* words;
   const char* strings;
   const char* text;

@@ -19,13 +19,22 @@ namespace {
 
 constexpr int64_t kInProgramOrder = -1;  // the emulator's seed
 constexpr size_t kCorruptedBytes = 64;
+constexpr size_t kMemoryCountWord = 5;  // Each memory's name and size follow, the arrays last.
 
-const void* Load(const Kernel& kernel) {
-  static auto& loaded = *new std::map<std::string, const void*>;
-  const void*& program = loaded[kernel.digest];
+// Gives the emulator each array's real size, so that it faults on any access past that.
+const void* Load(const Kernel& kernel, const std::vector<Span>& spans) {
+  static auto& loaded = *new std::map<std::pair<std::string, std::vector<size_t>>, const void*>;
+  std::vector<size_t> sizes;
+  for (uint32_t i = 0; i < kernel.array_count; ++i) sizes.push_back(spans[kernel.arrays[i]].size());
+  const void*& program = loaded[{kernel.digest, sizes}];
   if (!program) {
     AscendSetPrinter([](const char*, size_t, const char*, size_t) { return true; });
-    program = AscendLoad(kernel.words, kernel.strings, kernel.operand_count);
+    std::vector<int64_t> words(kernel.words, kernel.words + kernel.word_count);
+    const size_t first_array = words[kMemoryCountWord] - sizes.size();
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      words[kMemoryCountWord + 2 * (first_array + i + 1)] = sizes[i];
+    }
+    program = AscendLoad(words.data(), kernel.strings, kernel.operand_count);
   }
   return program;
 }
@@ -38,7 +47,7 @@ void Corrupt(const Span& result) {
 }
 
 void Emulate(const Kernel& kernel, const std::vector<Span>& spans) {
-  const void* program = Load(kernel);
+  const void* program = Load(kernel, spans);
   const Unlocked unlocked;
   // The emulator has a workspace of its own. On a card, this one would lose what it holds.
   if (spans.back().size()) FillWithGarbage(spans.back().data(), spans.back().size());
@@ -58,7 +67,9 @@ struct QueuedLaunch {
     std::vector<Span> spans;
     for (size_t i = 0; i < pointers.size(); ++i) {
       const Argument& argument = kernel.arguments[i];
-      spans.push_back(Resolve(pointers[i], argument.bytes, device, argument.name));
+      const bool may_be_short = Number("short_arrays") && i + 1 < pointers.size();
+      const size_t size = may_be_short ? Available(pointers[i], argument.bytes) : argument.bytes;
+      spans.push_back(Resolve(pointers[i], size, device, argument.name));
     }
     return spans;
   }

@@ -129,6 +129,13 @@ Span Resolve(const void* pointer, size_t size, int device, const std::string& wh
   return {allocation->block, address, size};
 }
 
+size_t Available(const void* pointer, size_t size) {
+  const Allocation* allocation = AllocationAt(pointer);
+  if (!allocation || !allocation->block) return size;
+  const uintptr_t end = allocation->block->address + allocation->size;
+  return std::min(size, end - reinterpret_cast<uintptr_t>(pointer));
+}
+
 void FillWithGarbage(std::byte* data, size_t size) {
   constexpr uint16_t kGarbage = 0x7fff;
   std::memcpy(data, &kGarbage, std::min(size, sizeof kGarbage));

@@ -34,6 +34,9 @@ class Span {
 // Checks a pointer that must be to one device's memory, or to the host's. `what` names it.
 Span Resolve(const void* pointer, size_t size, int device, const std::string& what);
 
+// Returns how many of `size` bytes lie in the pointer's allocation, or all if it is in none.
+size_t Available(const void* pointer, size_t size);
+
 // Returns the device whose address this is, or else `kHost`.
 int OwnerOf(const void* pointer);
 bool IsPinned(const void* pointer);

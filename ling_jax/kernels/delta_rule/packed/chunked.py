@@ -71,12 +71,12 @@ def chunk_kda(
         _advance,
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (batch.v, initial)],
         grid=(batch.sequences, heads, schedule.value_split),
-        in_specs=[BATCH_SPECS, Factors(*[IN_MEMORY] * len(factors)), state],
+        in_specs=[BATCH_SPECS, [IN_MEMORY] * len(factors), state],
         out_specs=[IN_MEMORY, state],
         scratch_shapes=[pltpu.VMEM((width, part), jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
         name="kda_advance",
-    )(batch, Factors(*factors), initial)
+    )(batch, list(factors), initial)
     return output, final, Factors(*factors)
 
 
@@ -125,7 +125,7 @@ def _factorise(batch: PackedBatch[Ref], *factor_refs: Ref, schedule: KdaSchedule
 
 def _advance(
     batch: PackedBatch[Ref],
-    factors: Factors,
+    factor_refs: list[Ref],
     initial_ref: Ref,
     o_ref: Ref,
     final_ref: Ref,
@@ -133,6 +133,7 @@ def _advance(
 ) -> None:
     sequence = pl.program_id(0)
     head = pl.program_id(1)
+    factors = Factors(*factor_refs)
     chunk = factors.keys.shape[2]
     part, width = initial_ref.shape
     first_value = pl.program_id(2) * part

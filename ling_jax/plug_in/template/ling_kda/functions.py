@@ -103,9 +103,10 @@ def fused_recurrent_kda_fwd(
     **keywords: object,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same, in the form that vLLM's own layer calls to verify drafts."""
-    options = scale, initial_state, inplace_final_state, use_qk_l2norm_in_kernel
-    indices = cu_seqlens, ssm_state_indices, num_accepted_tokens
-    return fused_recurrent_kda(q, k, v, g, beta, *options, *indices, **keywords)
+    return fused_recurrent_kda(
+        q, k, v, g, beta, scale, initial_state, inplace_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, ssm_state_indices, num_accepted_tokens, **keywords,
+    )  # fmt: skip
 
 
 def _batch(
