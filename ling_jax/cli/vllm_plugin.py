@@ -53,5 +53,5 @@ def vllm_plugin(
     write_plug_in(out, shape, target)
     if not schedule_for(shape, target).covers(shape.lower_bound):
         logging.warning("No chunked kernel is exact for this gate, so prefill stays with vLLM's.")
-    print(f"Wrote KDA for {shape.heads} heads of {shape.head_dim} on the {target.name}.")
+    print(f"Wrote KDA for the {target.name}, with heads={shape.heads}, head_dim={shape.head_dim}.")
     print(f"Where vllm-ascend and CANN are, run: pip install {shlex.quote(str(out.absolute()))}")

@@ -24,10 +24,10 @@ _MIN_PART = 32  # value channels in a grid step, below which its matmuls get no 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The largest call that is served. Neither the kernels' time nor their memory depends on it."""
+    """The largest call that is served. A smaller one takes only its own time and memory."""
 
-    tokens: int = 2**18
-    sequences: int = 4096
+    tokens: int = 2**17
+    sequences: int = 1024
     columns: int = 32  # of ssm_state_indices: one, and the drafts
     pool_lines: int = 2**31 - 1  # 64 GiB
 

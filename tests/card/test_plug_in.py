@@ -221,7 +221,7 @@ def test_what_the_kernels_would_get_wrong_is_declined_before_any_launch(kda):
         ("one value for each head", {"beta": inputs["g"]}),
         ("initial_state is not", {"initial_state": pool}),
         ("cu_seqlens is not", {"cu_seqlens": [0, 2]}),
-        ("1 to 4096 sequences", {"cu_seqlens": starts([0] * 4097)}),
+        ("1 to 1024 sequences", {"cu_seqlens": starts([0] * 1025)}),
         ("`checkpoint_state`", {"checkpoint_state": pool}),
     ]:
         with pytest.raises(kda.Unserved, match=reason):
