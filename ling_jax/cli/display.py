@@ -104,11 +104,15 @@ def _show_text(stream: Stream) -> None:
         to = sys.stderr if is_reasoning else sys.stdout
         if is_reasoning:
             write("Thinking: ", to, dim=True)
-        for part in parts:
-            if isinstance(part, Text):
-                write(part.text, to, dim=is_reasoning)
-            else:
-                write_json({"tool_call": asdict(part)})
+        try:
+            for part in parts:
+                if isinstance(part, Text):
+                    write(part.text, to, dim=is_reasoning)
+                else:
+                    write_json({"tool_call": asdict(part)})
+        except LingError:
+            write("\n", to)  # so that the message starts a line
+            raise
         if section != "call":
             write("\n", to)
 

@@ -58,6 +58,7 @@ class Engine:
             sequence.times.append(self.runner.now())
         self._arrivals.append(sequence)
 
+    @as_ling_errors()
     def warm_up(self) -> None:
         """Compiles every shape of step ahead of time."""
         with self._lock, self._device.context():

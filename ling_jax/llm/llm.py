@@ -36,7 +36,7 @@ class LLM:
             device. On a CPU its devices are made here, if JAX has not computed anything yet.
         quantize: `int8`, `int4` or `w8a8`, to quantise the float matrices as they load.
         device: Where `ascend` runs: on the `emulator`, or on cards (`npu`), with a device for each
-            rank. What goes wrong with a card raises `ascend_xla_backend.DeviceError`.
+            rank. A card's `LingError`s are also `ascend_xla_backend.DeviceError`s.
         chip: The chip that `ascend` emulates, unless an enclosing `emulate` names another.
             By default the layout's. On a card it is the card's own, or a chip file that extends it.
         max_model_len: The most tokens in a prompt and its reply. By default the model's whole

@@ -82,6 +82,7 @@ def test_the_server_answers_and_then_reports_a_fault_and_exits(stand_in, layout)
         assert failed.status_code == 500
         assert failed.json()["error"]["message"].startswith("A kernel faulted on device 0")
         assert server.process.wait(60) == 1
+        server.log.extend(server.process.stderr)  # whatever its reader has yet to take
     log = "".join(server.log)
     assert "error: A kernel faulted on device 0" in log and "Traceback" not in log
 

@@ -3,8 +3,7 @@
 import logging
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +54,11 @@ def sum_in_pairs(devices=4):
         on_rank, mesh=mesh, in_specs=P(("a", "b")), out_specs=P(), check_vma=False
     )
     return ascend.jit(function, device="npu")
+
+
+def run_python(code):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=120)
 
 
 def settled(stand_in):
@@ -247,15 +251,29 @@ def test_a_fault_gives_its_message_and_frees_every_device(stand_in, monkeypatch,
     np.testing.assert_array_equal(step(X), X[:32] + X[32:])
 
 
-def test_a_rank_that_never_connects_does_not_hold_up_the_rest(stand_in, monkeypatch):
-    monkeypatch.setenv("ASCEND_NPU_TIMEOUT", "1")
-    stand_in.configure(hccl_timeout_ms=3000)
-    stand_in.fail("HcclCommInitRootInfo", 0, device=3)  # it says that it has, and has not
-    with pytest.raises(ascend.DeviceLost, match=r"timed out while connecting .* no answer in 1 s"):
+def test_ranks_that_never_connect_are_given_up(stand_in, monkeypatch):
+    monkeypatch.setenv("ASCEND_NPU_TIMEOUT", "2")
+    stand_in.stall("HcclCommInitRootInfo", device=3)
+    with pytest.raises(ascend.DeviceLost, match=r"timed out while connecting .* in 2 s"):
         sum_in_pairs()(X)
-    while stand_in.counters().open_devices:  # the device that waits closes once HCCL gives up
-        time.sleep(0.05)
-    stand_in.take_misuses()  # the rank's null communicator
+    stand_in.clear_faults()
+    [driver] = card._PROCESS.drivers.values()
+    assert driver.unfinished and not wait(driver.unfinished, timeout=60).not_done
+
+
+def test_a_process_ends_although_the_driver_is_stuck(stand_in, monkeypatch):
+    monkeypatch.setenv("ASCEND_NPU_TIMEOUT", "2")
+    stand_in.stall("aclrtMemcpy")
+    code = """
+import sys, numpy, ascend_xla_backend as ascend
+try:
+    ascend.device_put(numpy.arange(3), "npu")
+except ascend.DeviceLost as error:
+    sys.exit(error.problem)
+"""
+    run = run_python(code)
+    assert run.returncode == 1
+    assert run.stderr.startswith("Device 0 timed out while copying an array from the host")
 
 
 def test_the_failure_of_any_call_is_reported(stand_in):
@@ -335,7 +353,7 @@ assert not acl.aclrtMalloc(ctypes.byref(memory), 8, 0)
 atexit.register(lambda: print(acl.aclrtFree(memory), acl.aclFinalize()))
 print(numpy.asarray(ascend.device_put(numpy.arange(3), "npu")))
 """
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    run = run_python(code)
     assert (run.stdout, run.stderr) == ("[0 1 2]\n0 0\n", "")
     [child] = stand_in.child_counters()
     assert not child.live and child.reclaimed == 0

@@ -27,10 +27,11 @@ def test_nothing_falls_back_to_the_emulator():
         lambda: ascend.jit(jnp.exp, device="npu")(x),
         lambda: ascend.device_put(x, "npu"),
         ascend.on_device("npu").__enter__,
-        lambda: LLM("a folder that is never opened", device="npu"),
     ):
         with pytest.raises(ascend.DeviceError, match=NO_CANN):
             attempt()
+    with pytest.raises(LingError, match=NO_CANN):
+        LLM("a folder that is never opened", device="npu")
 
 
 @pytest.mark.parametrize("command", [["generate", "Hello"], ["serve", "--port", "0"]])
