@@ -19,14 +19,14 @@ from ling_jax.checkpoint.location import ASSET_FILES, find_config, locate
 from ling_jax.checkpoint.memory import check_memory
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.stored import DTYPES
-from ling_jax.checkpoint.write import Parts, as_published, write_weights
+from ling_jax.checkpoint.write import Parts, as_published, joining, write_weights
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.files import JsonObject, new_folder, write_json
 from ling_jax.kernels.backend import check_backend, dtype_name, resolve_backend
 from ling_jax.kernels.weight import Weight
 from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.causal_lm import CausalLM
-from ling_jax.models.config import ModelConfig
+from ling_jax.models.config import ModelConfig, text_settings, with_settings
 from ling_jax.models.registry import family_of, parse_config, read_config
 from ling_jax.modules.base import configure
 from ling_jax.modules.cache import CacheSize
@@ -88,7 +88,7 @@ def create_model(
     else:
         found = find_config(os.fspath(config))
         raw, origin, folder = found.raw, os.fspath(config), found.folder
-    raw.pop("quantization_config", None)
+    raw = with_settings(raw, quantization_config=None)
     described = _abstract_on_devices(parse_config(raw, origin), "xla", dtype, layout)
     partitioning = described.partitioning
     is_abstract = isinstance(jnp.zeros(()), jax.core.Tracer)  # as under `nnx.eval_shape`
@@ -125,14 +125,16 @@ def save_model(model: CausalLM, folder: PathLike, *, dtype: DTypeLike | None = N
             return as_published(parameter, values)
         return {"": np.ascontiguousarray(values, None if dtype is None else DTYPES["F32"])}
 
-    config = {key: x for key, x in model.config.source.items() if key != "quantization_config"}
-    config["tie_word_embeddings"] = model.config.tie_word_embeddings
-    if has_added_biases(model):
-        config["quantization_config"] = dict(FORMAT_2)
+    source = model.config.source
     stored_type = "bfloat16" if is_rounded or is_exact_bfloat16 else "float32"
-    config.update({key: stored_type for key in ("dtype", "torch_dtype") if key in config})
+    config = with_settings(
+        source,
+        tie_word_embeddings=model.config.tie_word_embeddings,
+        quantization_config=dict(FORMAT_2) if has_added_biases(model) else None,
+        **{key: stored_type for key in ("dtype", "torch_dtype") if key in text_settings(source)},
+    )
     with new_folder(Path(folder).expanduser()) as staged:
-        write_weights(model, staged, tensors)
+        write_weights(model, staged, joining(tensors))
         write_json(staged / "config.json", config)
         for name in ASSET_FILES:
             if model.assets_folder and (model.assets_folder / name).is_file():

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from pydantic import JsonValue
 
 from ling_jax.checkpoint.formats import InputScheme
-from ling_jax.checkpoint.names import parameters, part_name
+from ling_jax.checkpoint.names import part_name, stored_parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import StoredTensor, Tensors
 from ling_jax.checkpoint.w8a8 import INPUT_SCALE, INPUT_ZERO_POINT, W8A8Tensor
@@ -21,6 +21,7 @@ from ling_jax.checkpoint.weights import common_packing, stored_names
 from ling_jax.errors import LingError
 from ling_jax.files import JsonObject
 from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.config import text_settings
 from ling_jax.models.keys import ConfigKeys
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class _Group:
 
 def declared_schemes(config: JsonObject, origin: str) -> Schemes:
     """Reads the schemes in a config.json, or refuses those that cannot be computed."""
-    declared = config.get("quantization_config")
+    declared = text_settings(config).get("quantization_config")
     keys = ConfigKeys(declared if isinstance(declared, dict) else {}, origin)
     _refuse_rotations(keys)
     groups = list(_int8_groups(keys))
@@ -121,7 +122,7 @@ def with_quantised_inputs(
     found = dict(tensors)
     has_static_scales = any(name.endswith(INPUT_SCALE) for name in tensors)
     is_incomplete = False
-    for parameter in parameters(model):
+    for parameter in stored_parameters(model):
         if parameter.path[0] == "embed_tokens":
             continue
         # A stack that is stored whole goes by the name of its first expert.
@@ -167,7 +168,7 @@ def describe_w8a8(model: CausalLM, tensors: Tensors) -> JsonObject:
     """Returns `config_groups` and `ignore`, for the W8A8 matrices that `convert` will write."""
     modules: dict[InputScheme | None, list[str]] = {}
     ignored: list[str] = ["lm_head"] if model.config.tie_word_embeddings else []
-    for parameter in parameters(model):
+    for parameter in stored_parameters(model):
         if len(parameter.tensor_shape) != 2 or parameter.path[0] == "embed_tokens":
             continue
         names = [name.removesuffix(".weight") for name in parameter.tensor_names]

@@ -15,7 +15,7 @@ import numpy as np
 from ling_jax.checkpoint.declaration import declaration
 from ling_jax.checkpoint.load import open_checkpoint, progress
 from ling_jax.checkpoint.location import locate
-from ling_jax.checkpoint.names import Parameter, parameters, part_name
+from ling_jax.checkpoint.names import Parameter, part_name, stored_parameters
 from ling_jax.checkpoint.orbax_read import MANIFEST_FILE, is_orbax
 from ling_jax.checkpoint.packed import PackedTensor, packed_size
 from ling_jax.checkpoint.quantise import resolve_width
@@ -62,7 +62,7 @@ def convert_checkpoint(
 
     with new_folder(out) as folder:
         model, tensors = open_checkpoint(location, described, width)
-        size = sum(_size(parameter, tensors) for parameter in parameters(model))
+        size = sum(_size(parameter, tensors) for parameter in stored_parameters(model))
         _check_disk_space(out, size, shutil.disk_usage(folder).free)
         with progress("Converting", model) as advance:
             _write(model, tensors, target, folder, advance)
@@ -111,7 +111,7 @@ def _write(
             return jnp.asarray(waiting.pop(name))
 
     arrays = {}
-    for parameter in parameters(model):
+    for parameter in stored_parameters(model):
         packed = common_packing(parameter, tensors)
         for suffix in packed.published_suffixes() if packed else [""]:
             name = part_name(parameter.name, suffix)

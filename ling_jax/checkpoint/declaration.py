@@ -12,7 +12,7 @@ from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.weights import common_packing
 from ling_jax.files import JsonObject
 from ling_jax.models.causal_lm import CausalLM
-from ling_jax.models.config import MODELSLIM, OWN_QUANTISATION
+from ling_jax.models.config import MODELSLIM, OWN_QUANTISATION, text_settings
 from ling_jax.modules.parameters import Width
 
 FORMAT_1: JsonObject = {"quant_method": OWN_QUANTISATION, "format": 1}
@@ -35,7 +35,7 @@ def declaration(model: CausalLM, tensors: Tensors, width: Width | None) -> JsonO
 
     Plain W8A8 is declared as compressed-tensors, which other engines load too.
     """
-    declared = model.config.source.get("quantization_config")
+    declared = text_settings(model.config.source).get("quantization_config")
     if not isinstance(declared, dict) or model.config.quantisation == MODELSLIM:
         declared = {}
     packings = (common_packing(parameter, tensors) for parameter in parameters(model))

@@ -20,7 +20,8 @@ from ling_jax.checkpoint.packed import fold_companions
 from ling_jax.checkpoint.quantise import quantise_tensors
 from ling_jax.checkpoint.spellings import in_one_spelling, tie_head
 from ling_jax.checkpoint.stored import Tensors
-from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights
+from ling_jax.checkpoint.views import in_own_shapes
+from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights, stored_name
 from ling_jax.errors import LingError
 from ling_jax.models.abstract import with_config
 from ling_jax.models.causal_lm import CausalLM
@@ -87,7 +88,9 @@ def open_checkpoint(
     schemes = declared_schemes(source, f"{location.folder / 'config.json'}: quantization_config")
     location.fetch_weights()
     reader = orbax_read if orbax_read.is_orbax(location.folder) else shards
-    stored = reader.find_tensors(location.folder)
+    skipped = family_of(described.config).tensors.skipped_prefixes(described)
+    found = reader.find_tensors(location.folder)
+    stored = {name: tensor for name, tensor in found.items() if not name.startswith(skipped)}
     if description := location.modelslim_description:
         stored, schemes = modelslim.translate(description, stored)
     elif any(name.endswith((".deq_scale", ".weight_offset")) for name in stored):
@@ -98,7 +101,7 @@ def open_checkpoint(
     stored = fold_companions(stored, described.config.fp8_block)
     config, tensors = _fit_config(described, in_one_spelling(stored), location.name)
     model = with_config(described, config)
-    tensors = with_quantised_inputs(model, tensors, schemes)
+    tensors = with_quantised_inputs(model, in_own_shapes(model, tensors), schemes)
     if description or declares_biases(source):
         tensors = adopt_biases(model, tensors)
     check_tensors(model, tensors, location.name)
@@ -117,7 +120,8 @@ def _fit_config(model: CausalLM, tensors: Tensors, origin: str) -> tuple[ModelCo
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", origin)
         config = replace(config, num_nextn_predict_layers=0)
     if config.tie_word_embeddings:
-        embedding, head = (naming.name((x, "weight"), model) for x in ("embed_tokens", "lm_head"))
+        names = (naming.name((x, "weight"), model) for x in ("embed_tokens", "lm_head"))
+        embedding, head = (stored_name(naming, tensors, name) for name in names)
         tensors = tie_head(tensors, embedding, head)
         config = replace(config, tie_word_embeddings=head not in tensors)
     return naming.fit_config(config, tensors, origin), tensors

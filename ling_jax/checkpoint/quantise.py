@@ -6,7 +6,7 @@ from typing import cast, get_args
 import numpy as np
 
 from ling_jax.checkpoint.formats import INT8, QUANTISATIONS, InputScheme
-from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.names import Parameter, stored_parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
 from ling_jax.checkpoint.w8a8 import W8A8Tensor
@@ -31,7 +31,7 @@ def quantise_tensors(model: CausalLM, tensors: Tensors, width: Width) -> dict[st
     What is quantised already stays as it is.
     """
     quantised = dict(tensors)
-    for parameter in parameters(model):
+    for parameter in stored_parameters(model):
         if not (format := format_for(parameter, width)):
             continue
         for tensor in stored_tensors(parameter, tensors):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ling_jax.checkpoint.names import Parameter
-from ling_jax.checkpoint.write import as_published, write_weights
+from ling_jax.checkpoint.write import as_published, joining, write_weights
 from ling_jax.files import JsonObject, new_folder, write_json
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.registry import parse_config
@@ -25,7 +25,7 @@ def write_random_checkpoint(
 
     with new_folder(path) as folder:
         write_json(folder / "config.json", config)
-        write_weights(model, folder, draw, shard_bytes)
+        write_weights(model, folder, joining(draw), shard_bytes)
 
 
 def _random_values(parameter: Parameter, generator: np.random.Generator) -> np.ndarray:

@@ -12,9 +12,10 @@ import numpy as np
 
 from ling_jax.checkpoint.arena import Arena, aligned_empty
 from ling_jax.checkpoint.formats import Block
-from ling_jax.checkpoint.names import Parameter, parameters
+from ling_jax.checkpoint.names import FusedParameter, Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
+from ling_jax.checkpoint.views import take_rows
 from ling_jax.checkpoint.w8a8 import W8A8Tensor
 from ling_jax.errors import LingError
 from ling_jax.kernels.dense.api import wants_panels
@@ -27,6 +28,7 @@ from ling_jax.kernels.weight import (
     values_in_element,
 )
 from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.family import TensorNames
 
 logger = logging.getLogger(__name__)
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
@@ -137,7 +139,10 @@ def load_weights(model: CausalLM, tensors: Tensors, advance: Callable[[Parameter
 
 def read_parameter(parameter: Parameter, tensors: Tensors, dtype: np.dtype) -> jax.Array:
     """Reads a parameter as plain values of `dtype`, however a model would hold it."""
-    plain = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=parameter.array.sharding)
+    placement = parameter.array.sharding
+    if isinstance(parameter, FusedParameter):  # no rank's rows are one slice of it
+        placement = placement.update(spec=jax.P())
+    plain = jax.ShapeDtypeStruct(parameter.shape, dtype, sharding=placement)
     read = partial(_read, aligned_empty, plain, stored_tensors(parameter, tensors))
     return _on_devices(plain, parameter.shape, read)
 
@@ -206,16 +211,20 @@ def _pieces(parameter: Parameter, tensors: Tensors) -> dict[str, tuple[int, ...]
 
     Orbax keeps a stack of experts whole, and the published files do not.
     """
-    if parameter.name in tensors:
-        return {parameter.name: parameter.shape}
+    as_stored = partial(stored_name, parameter.naming, tensors)
+    if rows := parameter.rows:
+        return {as_stored(rows.tensor): (rows.stride * rows.groups, *parameter.shape[1:])}
+    if (whole := as_stored(parameter.name)) in tensors:
+        return {whole: parameter.shape}
+    return dict.fromkeys(map(as_stored, parameter.tensor_names), parameter.tensor_shape)
 
-    def stored_name(name: str) -> str:
-        if name in tensors:
-            return name
-        alternative = parameter.naming.alternative(name)
-        return alternative if alternative in tensors else name
 
-    return dict.fromkeys(map(stored_name, parameter.tensor_names), parameter.tensor_shape)
+def stored_name(naming: TensorNames, tensors: Tensors, name: str) -> str:
+    """Returns a tensor's published name, unless this checkpoint has only its alternative."""
+    if name in tensors:
+        return name
+    alternative = naming.alternative(name)
+    return alternative if alternative in tensors else name
 
 
 def stored_names(parameter: Parameter, tensors: Tensors) -> list[str]:
@@ -224,8 +233,9 @@ def stored_names(parameter: Parameter, tensors: Tensors) -> list[str]:
 
 
 def stored_tensors(parameter: Parameter, tensors: Tensors) -> list[StoredTensor]:
-    """Returns the tensors that make up a parameter: one, or one for each expert."""
-    return [tensors[name] for name in stored_names(parameter, tensors)]
+    """Returns the tensors that make up a parameter: one, part of one, or one for each expert."""
+    stored = [tensors[name] for name in stored_names(parameter, tensors)]
+    return [take_rows(stored[0], parameter.rows)] if parameter.rows else stored
 
 
 def _matrix_dtype(model: CausalLM, parameter: Parameter, tensors: Tensors | None) -> np.dtype:

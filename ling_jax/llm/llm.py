@@ -176,7 +176,7 @@ class LLM:
     def mtp_logits(self, token_ids: Prompt) -> np.ndarray:
         """float32 [T - 1, vocab] from the MTP layer: row t sees token t + 1, and predicts t + 2."""
         if not self._model.config.num_nextn_predict_layers:
-            raise LingError(f"{self._encoder.name} has no MTP layer. Use `logits`.")
+            raise LingError(f"{self._encoder.name} {self._model.config.why_no_mtp}. Use `logits`.")
         return self._score(token_ids, None, of_mtp=True)[:-1]
 
     def _score(self, prompt: Prompt, decode_from: int | None, of_mtp: bool) -> np.ndarray:

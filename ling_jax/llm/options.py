@@ -44,7 +44,7 @@ def engine_limits(
 
 def check_drafts(name: str, config: ModelConfig, limits: Limits) -> None:
     if limits.drafts and not config.num_nextn_predict_layers:
-        raise LingError(f"{name} has no MTP layer, so it cannot draft. Leave drafts at 0.")
+        raise LingError(f"{name} {config.why_no_mtp}, so it cannot draft. Leave drafts at 0.")
 
 
 def backend_for(backend: str, device: str) -> str:

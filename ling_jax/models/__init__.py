@@ -3,7 +3,7 @@
 from ling_jax.chat.format import ChatFormat
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig, common_fields
-from ling_jax.models.family import Family, TensorNames
+from ling_jax.models.family import Family, Fusion, TensorNames
 from ling_jax.models.keys import ConfigKeys
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "ChatFormat",
     "ConfigKeys",
     "Family",
+    "Fusion",
     "ModelConfig",
     "TensorNames",
     "common_fields",

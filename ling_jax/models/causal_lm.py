@@ -44,6 +44,7 @@ class CausalLM(Module):
     Args:
         layers: Each maps [tokens, hidden] to the same, as `DecoderLayer` does.
         mtp: A multi-token prediction layer, if `config.num_nextn_predict_layers` is 1.
+        norm: The class of the final norm.
 
     Attributes:
         assets_folder: Where the model's tokenizer and its like are, for `save_model` to copy.
@@ -57,6 +58,7 @@ class CausalLM(Module):
         layers: Sequence[Layer],
         *,
         mtp: Layer | None = None,
+        norm: type[RMSNorm] = RMSNorm,
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
@@ -64,7 +66,7 @@ class CausalLM(Module):
         self.embed_tokens = Embedding(vocab, hidden, is_tied=is_tied, rngs=rngs)
         self.layers = nnx.List(layers)
         self.mtp = mtp
-        self.norm = RMSNorm(hidden, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.norm = norm(hidden, epsilon=config.rms_norm_eps, rngs=rngs)
         self.lm_head = (
             None if is_tied else Linear(hidden, vocab, axes=("embed", "vocab"), rngs=rngs)
         )

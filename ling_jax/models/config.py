@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 from pydantic import JsonValue
@@ -18,6 +18,7 @@ MAX_CONTEXT = 2**24  # so that float32 holds every position
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
 MODELSLIM = "ascend"  # as vllm-ascend calls it
 FP8_BLOCK = (128, 128)
+_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class ModelConfig:
 
     Attributes:
         num_nextn_predict_layers: 1 if there is a multi-token prediction (MTP) layer, or else 0.
+        skips_mtp: The family is published with an MTP layer, which is not loaded.
         quantisation: The method that the checkpoint declares.
         family: The name of the family that read it.
         source: The JSON object that it was read from.
@@ -42,8 +44,16 @@ class ModelConfig:
     quantisation: str | None
     fp8_block: tuple[int, int]
     num_nextn_predict_layers: int = 0
+    skips_mtp: bool = False
     family: str = ""
     source: JsonObject = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def why_no_mtp(self) -> str:
+        """What follows the model's name, in the refusal of anything that needs an MTP layer."""
+        if self.skips_mtp:
+            return f"has no MTP layer here ({self.family}'s is skipped, for want of a reference)"
+        return "has no MTP layer"
 
     @property
     def yarn(self) -> Yarn | None:
@@ -55,6 +65,28 @@ class ModelConfig:
         yarn = self.yarn
         stretched = yarn.factor * yarn.original_max_position_embeddings if yarn else 0
         return int(min(max(self.max_position_embeddings, stretched), MAX_CONTEXT))
+
+
+def text_settings(raw: JsonObject) -> JsonObject:
+    """Returns a config with the keys of its `text_config`, if it has one, at the top level.
+
+    They win over those that are there, except for the keys that describe the whole checkpoint.
+    """
+    text = raw.get("text_config")
+    if not isinstance(text, dict):
+        return raw
+    outer = {key: value for key, value in raw.items() if key != "text_config"}
+    inner = {key: value for key, value in text.items() if value is not None or key not in outer}
+    return outer | inner | {key: outer[key] for key in _OUTER_KEYS if outer.get(key)}
+
+
+def with_settings(raw: JsonObject, **changes: JsonValue) -> dict[str, JsonValue]:
+    """Returns a config with some keys changed, in its `text_config` too. None removes a key."""
+    changed = {key: value for key, value in raw.items() if key not in changes}
+    changed |= {key: value for key, value in changes.items() if value is not None}
+    if isinstance(text := raw.get("text_config"), dict):
+        changed["text_config"] = with_settings(text, **changes)
+    return changed
 
 
 def common_fields(
@@ -98,9 +130,9 @@ def with_rope_scaling(raw: JsonObject, scaling: JsonObject | str | None) -> Json
             f"rope_scaling is {scaling!r:.60}. Give an object with a type, such as "
             '{"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 131072}.'
         )
-    own = raw.get("rope_scaling")
+    own = text_settings(raw).get("rope_scaling")
     theta = {"rope_theta": own["rope_theta"]} if _gives_theta(own) else {}
-    return {**raw, "rope_scaling": {**theta, **given}}
+    return with_settings(raw, rope_scaling={**theta, **given})
 
 
 def _gives_theta(rope: JsonValue) -> TypeGuard[dict[str, JsonValue]]:
@@ -147,6 +179,14 @@ def _yarn(keys: ConfigKeys) -> Yarn:
     )
 
 
+def _deepseek_yarn(keys: ConfigKeys) -> Yarn:
+    """This is vLLM's and SGLang's name for YaRN. There, `mscale` counts even when it is alone."""
+    keys.require({"attn_factor": 1, "extrapolation_factor": 1}, "since no other is implemented")
+    yarn = _yarn(keys)
+    amplitude = yarn.temperature(yarn.mscale or 1) / yarn.temperature(yarn.mscale_all_dim or 0)
+    return replace(yarn, attention_factor=amplitude)
+
+
 def _llama3(keys: ConfigKeys) -> Llama3Scaling:
     low = keys.positive("low_freq_factor")
     high = keys.positive("high_freq_factor")
@@ -158,6 +198,7 @@ def _llama3(keys: ConfigKeys) -> Llama3Scaling:
 
 _SCALINGS: dict[str, Callable[[ConfigKeys], Scaling]] = {
     "yarn": _yarn,
+    "deepseek_yarn": _deepseek_yarn,
     "llama3": _llama3,
     "linear": lambda keys: LinearScaling(keys.positive("factor")),
 }

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from ling_jax.chat.format import ChatFormat
 from ling_jax.files import JsonObject
 from ling_jax.models.causal_lm import CausalLM
@@ -12,6 +14,22 @@ from ling_jax.models.config import ModelConfig
 from ling_jax.models.keys import ConfigKeys
 
 AttributePath = tuple[str, ...]  # of a parameter, such as ("layers", "0", "mlp", "gate", "weight")
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Submodules whose weights are published as the rows of one tensor, as are their biases.
+
+    Attributes:
+        name: What the checkpoint calls the fused module.
+        parts: The attributes of the submodules, in the order of their rows.
+        groups: The rows form so many groups, such as heads. Each has its share of every part.
+    """
+
+    name: str
+    parts: tuple[str, ...]
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -24,10 +42,13 @@ class TensorNames:
     Attributes:
         renames: The checkpoint's word for each attribute whose name differs there.
         float32: The endings of the tensors that are published in float32, not bfloat16.
+        stacks_experts: Float experts are published as two stacks, `gate_up_proj` and `down_proj`.
+            This decides how they are saved. Either form is read.
     """
 
     renames: Mapping[str, str] = field(default_factory=dict)
     float32: tuple[str, ...] = ()
+    stacks_experts: bool = False
 
     def name(self, path: AttributePath, model: CausalLM) -> str:
         """Returns a parameter's name. The MTP layer is stored as one more layer of the stack."""
@@ -44,6 +65,22 @@ class TensorNames:
     def alternative(self, name: str) -> str:
         """Returns the name to try when a checkpoint has no tensor called `name`."""
         return name
+
+    def fusions(self, module: nnx.Module, model: CausalLM) -> tuple[Fusion, ...]:
+        """Returns the sets of a module's submodules that are each published as one."""
+        return ()
+
+    def published_shape(self, path: AttributePath, shape: Shape, model: CausalLM) -> Shape:
+        """Returns the shape in which a parameter is published. Any extra values are end padding."""
+        return shape
+
+    def skipped_prefixes(self, model: CausalLM) -> tuple[str, ...]:
+        """Returns how the names begin of the tensors that the model has no use for."""
+        return ()
+
+    def skipped_tensors(self, model: CausalLM) -> Mapping[str, Shape]:
+        """Lists those of them that the published checkpoint has, so that it can be counted."""
+        return {}
 
     def fit_config(self, config: Any, stored: Collection[str], origin: str) -> ModelConfig:
         """Returns the config without any optional part whose tensors are not among `stored`."""

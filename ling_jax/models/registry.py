@@ -16,7 +16,7 @@ from pydantic import JsonValue
 
 from ling_jax.errors import LingError
 from ling_jax.files import JsonObject, read_json_object
-from ling_jax.models.config import ModelConfig, with_rope_scaling
+from ling_jax.models.config import ModelConfig, text_settings, with_rope_scaling
 from ling_jax.models.family import Family, Preset
 from ling_jax.models.keys import ConfigKeys
 
@@ -73,7 +73,7 @@ def read_config(path: Path, rope_scaling: JsonObject | str | None = None) -> Mod
 def parse_config(raw: JsonObject, origin: str = "config.json") -> ModelConfig:
     """Has a config read by its family, which checks every value that matters."""
     family = _find_family(raw.get("architectures"), origin)
-    config = family.parse_config(ConfigKeys(raw, origin))
+    config = family.parse_config(ConfigKeys(text_settings(raw), origin))
     try:
         hash(config)  # it is a key of JAX's caches
     except TypeError as error:

@@ -1,7 +1,7 @@
 """Flax NNX layers that initialise themselves and run on plain [batch, time, hidden] arrays."""
 
 from ling_jax.modules.base import FeedForward, Module, StatefulModule
-from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm
+from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm, ZeroCentredRMSNorm
 from ling_jax.modules.cache import per_page, per_sequence
 from ling_jax.modules.gqa import GQA
 from ling_jax.modules.indexer import Indexer
@@ -34,6 +34,7 @@ __all__ = [
     "ShortConvolution",
     "StatefulModule",
     "Step",
+    "ZeroCentredRMSNorm",
     "per_page",
     "per_sequence",
 ]

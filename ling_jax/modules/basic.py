@@ -124,15 +124,31 @@ class Embedding(Module):
 class RMSNorm(Module):
     """Root-mean-square normalisation over the last axis (Zhang and Sennrich, arXiv:1910.07467)."""
 
+    initialiser = ONES
     bias: nnx.Param[Array] | None = None  # a quantiser's smoothing may add one
 
     def __init__(self, features: int, *, epsilon: float = 1e-6, rngs: nnx.Rngs) -> None:
         self.epsilon = epsilon
-        self.weight = float32_parameter((None, features), initialiser=ONES, rngs=rngs)
+        self.weight = float32_parameter((None, features), initialiser=self.initialiser, rngs=rngs)
+
+    @property
+    def gain(self) -> Array:
+        """The factor on each normalised feature."""
+        return self.weight[...]
 
     def __call__(self, x: Array) -> Array:
-        y = rms_norm(x, self.weight[...], self.epsilon, self.backend)
+        y = rms_norm(x, self.gain, self.epsilon, self.backend)
         return y if self.bias is None else y + self.bias[...]
+
+
+class ZeroCentredRMSNorm(RMSNorm):
+    """An RMS norm that multiplies by `1 + weight`, so that weight decay pulls its gain to 1."""
+
+    initialiser = ZEROS
+
+    @property
+    def gain(self) -> Array:
+        return 1 + self.weight[...]
 
 
 class LayerNorm(RMSNorm):

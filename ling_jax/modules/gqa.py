@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import nnx
@@ -32,6 +33,9 @@ class GQA(StatefulModule[Array]):
         head_dim: By default `hidden_size / num_heads`.
         use_bias: Adds a bias to each of the four projections.
         qk_norm: Normalises each head's query and key before rotating them, as Qwen3 does.
+        norm: The class of those two norms.
+        output_gate: Multiplies the result by a sigmoid gate for each channel (Qiu et al.,
+            arXiv:2505.06708). `q_proj` then gives each head's query, followed by its gate.
     """
 
     scope = "attention"
@@ -46,6 +50,8 @@ class GQA(StatefulModule[Array]):
         *,
         use_bias: bool = False,
         qk_norm: bool = False,
+        norm: type[RMSNorm] = RMSNorm,
+        output_gate: bool = False,
         rope: Rope = _HALF_SPLIT,
         epsilon: float = 1e-6,
         rngs: nnx.Rngs,
@@ -53,6 +59,7 @@ class GQA(StatefulModule[Array]):
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_dim = head_dim or hidden_size // num_heads
+        self.output_gate = output_gate
         self.rope = rope
         if num_heads % self.num_kv_heads or self.head_dim % 2:
             raise LingError(
@@ -62,18 +69,23 @@ class GQA(StatefulModule[Array]):
         queries = num_heads * self.head_dim
         keys = self.num_kv_heads * self.head_dim
         linear = partial(Linear, use_bias=use_bias, rngs=rngs)
-        norm = partial(RMSNorm, self.head_dim, epsilon=epsilon, rngs=rngs)
+        head_norm = partial(norm, self.head_dim, epsilon=epsilon, rngs=rngs)
 
-        self.q_proj = linear(hidden_size, queries, axes=("embed", "heads"))
+        self.q_proj = linear(hidden_size, queries * (1 + output_gate), axes=("embed", "heads"))
         self.k_proj = linear(hidden_size, keys, axes=("embed", "kv_heads"))
         self.v_proj = linear(hidden_size, keys, axes=("embed", "kv_heads"))
         self.o_proj = linear(queries, hidden_size, axes=("heads", "embed"))
-        self.q_norm = norm() if qk_norm else None
-        self.k_norm = norm() if qk_norm else None
+        self.q_norm = head_norm() if qk_norm else None
+        self.k_norm = head_norm() if qk_norm else None
 
     def forward(self, x: Array, step: Step, cache: Array) -> tuple[Array, Array]:
         """`cache` is [pages, page size, key-value heads, 2 * head_dim], with each key first."""
-        q, k, v = map(self._by_head, project_together(x, self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = project_together(x, self.q_proj, self.k_proj, self.v_proj)
+        gate = None
+        if self.output_gate:
+            halves = jnp.split(q.reshape(len(x), -1, 2 * self.head_dim), 2, axis=-1)
+            q, gate = (half.reshape(len(x), -1) for half in halves)
+        q, k, v = map(self._by_head, (q, k, v))
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
@@ -90,8 +102,8 @@ class GQA(StatefulModule[Array]):
         part, log_sum = attend_grouped(
             q, pages, rows, step.page_table, scale, self.backend, None, ranks.cp
         )
-        o = context.merge(part, log_sum, self.dtype)
-        return self.o_proj(rearrange(o, "t head d -> t (head d)")), pages
+        o = rearrange(context.merge(part, log_sum, self.dtype), "t head d -> t (head d)")
+        return self.o_proj(o if gate is None else o * jax.nn.sigmoid(gate)), pages
 
     def cache_spec(self, drafts: int) -> CacheSpec:
         axis = "kv_heads" if self._extra_splits == 1 else "heads"

@@ -17,6 +17,7 @@ class DecoderLayer(StatefulModule[Cache]):
     Args:
         mixer: Such as `KDA`, `MLA` or `GQA`.
         mlp: Such as `MLP` or `MoE`.
+        norm: The class of the two norms.
     """
 
     splits_sequences = True  # as far as its mixer does
@@ -27,12 +28,13 @@ class DecoderLayer(StatefulModule[Cache]):
         mixer: StatefulModule[Cache],
         mlp: FeedForward,
         *,
+        norm: type[RMSNorm] = RMSNorm,
         epsilon: float = 1e-6,
         rngs: nnx.Rngs,
     ) -> None:
-        self.input_layernorm = RMSNorm(hidden_size, epsilon=epsilon, rngs=rngs)
+        self.input_layernorm = norm(hidden_size, epsilon=epsilon, rngs=rngs)
         self.mixer = mixer
-        self.post_attention_layernorm = RMSNorm(hidden_size, epsilon=epsilon, rngs=rngs)
+        self.post_attention_layernorm = norm(hidden_size, epsilon=epsilon, rngs=rngs)
         self.mlp = mlp
 
     def forward(self, x: Array, step: Step, cache: Cache) -> tuple[Array, Cache]:

@@ -93,6 +93,18 @@ class Router(Module):
         return jnp.where(is_kept, merits, -jnp.inf)
 
 
+class TokenGate(Module):
+    """Maps x [tokens, hidden] to a sigmoid gate [tokens, 1], in float32."""
+
+    def __init__(self, hidden_size: int, *, rngs: nnx.Rngs) -> None:
+        self.weight = float32_parameter(
+            (None, 1), ("embed", hidden_size), initialiser=fan_in_uniform(hidden_size), rngs=rngs
+        )
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.sigmoid(jnp.sum(x * self.weight[...], axis=-1, keepdims=True))
+
+
 class Experts(Module):
     """Every routed expert's SwiGLU matrices, stacked."""
 
@@ -139,6 +151,7 @@ class MoE(FeedForward):
         intermediate_size: The hidden dimension of each routed expert.
         top_k: The experts that each token uses.
         shared_size: The hidden dimension of an expert that every token uses, or 0 for none.
+        shared_gate: Multiplies the shared expert's output by a sigmoid gate for each token.
         limit, shared_limit: The SwiGLU limits of the routed and the shared experts, as in `MLP`.
     """
 
@@ -153,6 +166,7 @@ class MoE(FeedForward):
         *,
         routing: Routing = _SOFTMAX,
         shared_size: int = 0,
+        shared_gate: bool = False,
         limit: float | None = None,
         shared_limit: float | None = None,
         rngs: nnx.Rngs,
@@ -169,11 +183,14 @@ class MoE(FeedForward):
         self.shared_experts = (
             MLP(hidden_size, shared_size, limit=shared_limit, rngs=rngs) if shared_size else None
         )
+        self.shared_expert_gate = TokenGate(hidden_size, rngs=rngs) if shared_gate else None
 
     def forward(self, x: Array, rows: Rows) -> Array:
         sums = [self.experts.partial_sum(x, rows, self._route)]
         if shared := self.shared_experts:
-            sums.append(shared.down_proj.partial_sum(shared.activations(x)))
+            term, mesh_axes = shared.down_proj.partial_sum(shared.activations(x))
+            gate = self.shared_expert_gate
+            sums.append(PartialSum(term * gate(x) if gate else term, mesh_axes))
         return self.partitioning.all_reduce(*sums, wire=self.dtype)
 
     def extents(self) -> list[Extent]:

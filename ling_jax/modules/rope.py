@@ -41,15 +41,16 @@ class Yarn:
         if self.attention_factor:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return self._temperature(self.mscale) / self._temperature(self.mscale_all_dim)
-        return self._temperature(1.0)
+            return self.temperature(self.mscale) / self.temperature(self.mscale_all_dim)
+        return self.temperature(1.0)
 
     @property
     def score_factor(self) -> float:
         """The factor that latent attention puts on its whole scores besides."""
-        return self._temperature(self.mscale_all_dim) ** 2 if self.mscale_all_dim else 1.0
+        return self.temperature(self.mscale_all_dim) ** 2 if self.mscale_all_dim else 1.0
 
-    def _temperature(self, strength: float) -> float:
+    def temperature(self, strength: float) -> float:
+        """The factor that makes up for a longer context, with `strength` as its `mscale`."""
         return 1 + 0.1 * strength * math.log(self.factor)
 
 
@@ -89,14 +90,19 @@ class Rope:
         theta: The base of the frequencies. Pair j of `width` channels has theta^(-2j / width).
         scaling: Divides some or all of the frequencies by its factor.
         interleaved: Pairs are adjacent channels. Otherwise channel j pairs with j + width / 2.
+        width: Only so many of a head's first channels are rotated. By default all are.
     """
 
     theta: float = 10000.0
     scaling: Scaling | None = None
     interleaved: bool = False
+    width: int | None = None
 
     def __call__(self, x: Array, positions: Array, backend: Backend = "xla") -> Array:
-        """Rotates x [tokens, heads, width] by `positions` [tokens]."""
+        """Rotates x [tokens, heads, channels] by `positions` [tokens]."""
+        if self.width and self.width < x.shape[-1]:
+            rotated = self(x[..., : self.width], positions, backend)
+            return jnp.concatenate([rotated, x[..., self.width :]], axis=-1)
         angle = positions.astype(jnp.float32)[:, None] * self.frequencies(x.shape[-1])
         amplitude = self.scaling.amplitude if isinstance(self.scaling, Yarn) else 1.0
         cos = jnp.cos(angle) * amplitude

@@ -12,7 +12,7 @@ from ling_jax.checkpoint.location import find_config
 from ling_jax.errors import LingError
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
 from ling_jax.models.abstract import extents
-from ling_jax.models.config import ModelConfig, with_rope_scaling
+from ling_jax.models.config import ModelConfig, text_settings, with_rope_scaling
 from ling_jax.models.family import Preset
 from ling_jax.models.registry import parse_config, presets
 from ling_jax.planner.formats import FORMATS, block_extents
@@ -94,7 +94,8 @@ def find_deployment(
     rope_scaling: str | None = None,
 ) -> Deployment:
     """Reads a model's config, as `find_config` does. By default the chip is the layout's."""
-    name, raw, _ = find_config(model)
+    name, nested, _ = find_config(model)
+    raw = dict(text_settings(nested))
     quantisation = raw.pop("quantization_config", None)
     weights = {"bf16": "bfloat16", "mxfp4": "fp4"}.get(weights or "", weights)
     weights = weights or _declared_format(quantisation)
@@ -136,7 +137,7 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
     whole_number_up_to("batched tokens", workload.batched_tokens, MAX_BATCHED_TOKENS)
     whole_number_up_to("drafts", workload.drafts, MAX_DRAFTS, least=0)
     if workload.drafts and not config.num_nextn_predict_layers:
-        raise LingError(f"{deployment.model} has no MTP layer, so it cannot draft. Ask for 0.")
+        raise LingError(f"{deployment.model} {config.why_no_mtp}, so it cannot draft. Ask for 0.")
     if workload.drafts >= workload.context:
         raise LingError(f"A context of {workload.context} has no room for drafts. Lengthen it.")
     if not 0 <= workload.acceptance <= 1:

@@ -11,6 +11,7 @@ import numpy as np
 from ling_jax.checkpoint.synthetic import write_random_checkpoint
 from ling_jax.files import JsonObject
 from ling_jax.llm import LLM
+from ling_jax.models.config import text_settings
 from ling_jax.models.registry import family_of, parse_config
 from ling_jax.sampling import SamplingParams
 from sharding import Layout
@@ -54,7 +55,7 @@ def try_layouts(config: JsonObject, layouts: Sequence[Layout]) -> Iterator[Trial
 
 def small_config(config: JsonObject, ranks: int) -> JsonObject:
     """Returns the config of a small model that so many ranks split as they would this one."""
-    plain = {**config, "quantization_config": None, "eos_token_id": None}
+    plain = {**text_settings(config), "quantization_config": None, "eos_token_id": None}
     small = family_of(parse_config(plain)).shrink(plain, ranks)
     return {**small, "vocab_size": 64 * ranks}
 

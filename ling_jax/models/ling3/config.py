@@ -97,7 +97,7 @@ def parse_config(keys: ConfigKeys) -> LingConfig:
     keys = _in_the_makers_spelling(keys)
     keys.require(_FIXED, "the only value that Ling-3.0 defines")
     config = LingConfig(
-        **common_fields(keys, rope_theta=None, rope_types=("yarn",)),
+        **common_fields(keys, rope_theta=None, rope_types=("yarn", "deepseek_yarn")),
         num_attention_heads=keys.integer("num_attention_heads"),
         mla_layers=_mla_layers(keys),
         num_nextn_predict_layers=keys.integer("num_nextn_predict_layers", 0, least=0, most=1),
