@@ -1,8 +1,11 @@
 """A chat format holds a model family's conventions that its checkpoints' files do not state."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ling_jax.chat.messages import Message
+from ling_jax.chat.request import Renderer
 from ling_jax.chat.tool_calls.syntax import ToolSyntax
 from ling_jax.sampling import MODEL_SETTINGS
 
@@ -62,6 +65,13 @@ class ChatFormat:
         reasoning: How reasoning is marked, or None if the family does not reason.
         tool_syntax: How tool calls are written, or None if they cannot be parsed.
         sampling: The default sampling settings.
+        thinks_by_default: Whether a request that does not say gets reasoning. None leaves that to
+            the checkpoint's template.
+        efforts: The values of `reasoning_effort` that the renderer takes.
+        renderer: Writes the prompt, for a family whose checkpoints have no template.
+        prepare_history: Rewrites the normalised messages before the template sees them.
+        image_placeholder: What stands for an image in a prompt, with one padding token. It may
+            hold `{width}` and `{height}`. It is empty if the family takes no images.
     """
 
     end_tokens: tuple[str, ...] = ()
@@ -70,6 +80,11 @@ class ChatFormat:
     reasoning: Reasoning | None = None
     tool_syntax: ToolSyntax | None = None
     sampling: SamplingDefaults = SamplingDefaults()
+    thinks_by_default: bool | None = True
+    efforts: tuple[str, ...] = ()
+    renderer: Renderer | None = None
+    prepare_history: Callable[[Sequence[Message]], list[Message]] | None = None
+    image_placeholder: str = ""
 
     def reasoning_after(self, prompt_ending: str) -> ReasoningState:
         """Returns the state in which a chat prompt leaves the reasoning, given its last text."""

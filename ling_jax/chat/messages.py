@@ -9,12 +9,18 @@ from ling_jax.files import parse_json
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 Function = Mapping[str, Any]  # a tool's name, description and parameters
+ToolChoice = str | Mapping[str, object]
+ImagePart = Mapping[str, object]  # a part of a message's content, as the user gave it
 
 ROLES = ("system", "user", "assistant", "tool")
+IMAGE_TYPES = ("image_url", "image")
 
 
-def normalise_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Returns checked copies, whose content is a string and whose arguments are mappings."""
+def normalise_messages(messages: Sequence[Message]) -> list[Message]:
+    """Returns checked copies, whose arguments are mappings.
+
+    The content of each is a list of parts, each of which is a string or an `ImagePart`.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise LingError('Messages must be a list such as [{"role": "user", "content": "Hi"}].')
     return [_normalise_message(message, number) for number, message in enumerate(messages, 1)]
@@ -41,30 +47,34 @@ def _normalise_message(message: Message, number: int) -> dict[str, Any]:
     content = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""
-    if isinstance(content, list | tuple):
-        content = "".join(_part_text(part, number) for part in content)
-    if not isinstance(content, str):
+    if isinstance(content, str):
+        parts: list[str | ImagePart] = [content]
+    elif isinstance(content, list | tuple):
+        parts = [_normalise_part(part, number) for part in content]
+    else:
         raise LingError(f"The `content` of message {number} must be a string, or text parts.")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, Sequence):
         raise LingError(f"The `tool_calls` of message {number} must be a list.")
     # Templates test whether a key is present, and clients send null or [] for one that is not.
     normalised = {key: value for key, value in message.items() if value is not None}
-    normalised["content"] = content
+    normalised["content"] = parts
     normalised.pop("tool_calls", None)
     if calls:
         normalised["tool_calls"] = [_normalise_call(call, number) for call in calls]
     return normalised
 
 
-def _part_text(part: Any, number: int) -> str:
-    is_text = isinstance(part, Mapping) and part.get("type") == "text"
-    if not is_text or not isinstance(part.get("text"), str):
-        raise LingError(
-            f"Message {number} has a part that is not text, and the model reads only text. "
-            'Give parts such as {"type": "text", "text": "Hi"}.'
-        )
-    return part["text"]
+def _normalise_part(part: object, number: int) -> str | ImagePart:
+    if isinstance(part, Mapping):
+        if part.get("type") in IMAGE_TYPES:
+            return part
+        if part.get("type") == "text" and isinstance(part.get("text"), str):
+            return part["text"]
+    raise LingError(
+        f"Message {number} has a part that is neither text nor an image. "
+        'Give parts such as {"type": "text", "text": "Hi"}.'
+    )
 
 
 def _normalise_call(call: Any, number: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,7 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import JsonValue
 
-from ling_jax.chat.messages import Message, Tool, check_tools, normalise_messages
+from ling_jax.chat.messages import ImagePart, Message, Tool, check_tools, normalise_messages
+from ling_jax.chat.request import ImageWriter, refuse_image
 from ling_jax.errors import LingError
 
 # Unicode reserves these noncharacters for a program's internal use.
@@ -59,32 +61,26 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **options: Any
     ) -> str:
         """Returns the prompt's text. `options` are variables such as `enable_thinking`."""
-        options.setdefault("add_generation_prompt", True)
-        options.setdefault("documents", None)
         checked = normalise_messages(messages)
         check_tools(tools)
-        try:
-            return self._template.render(messages=checked, tools=tools, **options)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise LingError(
-                f"The chat template of {self._origin} rejected these messages: {error}"
-            ) from None
+        [text] = self.render_apart((), checked, tools, refuse_image, options)
+        return text
 
     def render_apart(
         self,
         reserved: Collection[str],
         messages: Sequence[Message],
-        tools: Sequence[Tool] | None = None,
-        **options: Any,
+        tools: Sequence[Tool] | None,
+        write_image: ImageWriter,
+        options: Mapping[str, object],
     ) -> list[str]:
-        """Renders the prompt as pieces, cut inside each reserved string that a message quotes.
+        """Renders normalised messages as pieces, cut inside each reserved string that they quote.
 
         When the pieces are tokenized one by one, a quoted control token stays plain text.
         Otherwise a message could end its own turn and write one for another role.
         """
-        checked = normalise_messages(messages)
-        text = json.dumps([checked, tools], ensure_ascii=False, default=str, skipkeys=True)
-        separator = next((mark for mark in _SEPARATORS if mark not in text), None)
+        quoted = json.dumps([messages, tools], ensure_ascii=False, default=str, skipkeys=True)
+        separator = next((mark for mark in _SEPARATORS if mark not in quoted), None)
         if separator is None:
             raise LingError("The messages use every Unicode noncharacter. Remove some.")
         ordered = sorted(reserved)
@@ -99,7 +95,27 @@ class ChatTemplate:
                     value = value.replace(string, string[:1] + separator + string[1:])
             return value
 
-        return self.render(marked(checked), marked(tools), **options).split(separator)
+        def content(parts: Sequence[str | ImagePart]) -> str:
+            """Text parts are joined before they are marked, as together they may spell a token."""
+            pieces = []
+            for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+                written = "".join(x if isinstance(x, str) else write_image(x) for x in run)
+                pieces.append(marked(written) if is_text else written)
+            return "".join(pieces)
+
+        turns = [
+            marked({**message, "content": ""}) | {"content": content(message["content"])}
+            for message in messages
+        ]
+        variables = {"add_generation_prompt": True, "documents": None, **options}
+        marked_tools = marked(tools)
+        try:
+            text = self._template.render(messages=turns, tools=marked_tools, **variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise LingError(
+                f"The chat template of {self._origin} rejected these messages: {error}"
+            ) from None
+        return text.split(separator)
 
 
 def _to_json(value: JsonValue, ensure_ascii: bool = False, **options: Any) -> str:

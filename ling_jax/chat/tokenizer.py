@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from ling_jax.chat.request import Segment
 from ling_jax.chat.tokenizer_config import SENTENCEPIECE_SPACE, TokenizerConfig
 from ling_jax.errors import LingError
 from ling_jax.files import read_text
@@ -82,11 +83,11 @@ class Tokenizer:
         skipped = len(self.encode(placeholder))
         return self.encode(placeholder + text)[skipped:]
 
-    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """Returns the ids of a text that was cut into pieces. No token spans a cut."""
-        ids = self.encode(pieces[0])
-        for piece in pieces[1:]:
-            ids += self.encode_continuation(piece)
+    def encode_segments(self, segments: Sequence[Segment]) -> list[int]:
+        """Returns the ids of a prompt's segments. No token spans two of them."""
+        ids = self.encode(segments[0].text)
+        for segment in segments[1:]:
+            ids += self.encode_continuation(segment.text)
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:

@@ -43,6 +43,7 @@ from ling_jax.cli.options import (
 )
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
+from ling_jax.llm.prompts import Thinking
 from ling_jax.sampling import SamplingParams
 from sharding.hosts import DEFAULT_TIMEOUT
 
@@ -60,6 +61,7 @@ _T = TypeVar("_T")
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[
         str | None,
         typer.Argument(help="What to ask. Without it, standard input is read or a chat starts."),
@@ -81,7 +83,8 @@ def generate(
     token_ids: Annotated[str | None, _input("The prompt as ids, such as 5,17,42.")] = None,
     interactive: Annotated[bool, _input("Chat, turn by turn.", "--interactive", "-i")] = False,
     raw: Annotated[bool, _input("Continue the text, with no chat template.", "--raw")] = False,
-    thinking: Annotated[bool, _input("Let the model reason before it answers.")] = True,
+    thinking: Annotated[bool, _input("Reason before answering, as most models do.")] = True,
+    reasoning_effort: Annotated[str | None, _input("For Kimi K3: low, high or max.")] = None,
     system: Annotated[str | None, _input("A system message.")] = None,
     tools: Annotated[Path | None, _input("A JSON list of tools that the model may call.")] = None,
     max_tokens: Annotated[int, _sampling("The longest reply, reasoning included.")] = 4096,
@@ -119,7 +122,15 @@ def generate(
         max_tokens=max_tokens,
         stop=stop or (),
     )
-    options = PromptOptions(params, raw, system, read_tools(tools) if tools else None, thinking)
+    source = context.get_parameter_source("thinking")
+    options = PromptOptions(
+        params,
+        raw,
+        system,
+        read_tools(tools) if tools else None,
+        Thinking.MODEL_DEFAULT if source and source.name == "DEFAULT" else thinking,
+        reasoning_effort,
+    )
     jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, options)
     if coordinator:
         silence_native_output()

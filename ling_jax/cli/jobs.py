@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from ling_jax.chat.messages import Message, Tool, check_tools
 from ling_jax.errors import LingError
 from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
-from ling_jax.llm.prompts import Conversation, Prompt
+from ling_jax.llm.prompts import Conversation, Prompt, Thinking
 from ling_jax.sampling import SamplingParams
 
 _PROMPT_KEYS = ("prompt", "messages", "token_ids")
@@ -37,14 +37,15 @@ class PromptOptions:
     raw: bool = False
     system: str | None = None
     tools: list[Tool] | None = None
-    thinking: bool = True
+    thinking: bool | Thinking = Thinking.MODEL_DEFAULT
+    effort: str | None = None
 
     def conversation(self, messages: list[Message]) -> Conversation:
         """Returns a conversation that starts with the system message, unless it has its own."""
         has_system = bool(messages) and _role(messages[0]) == "system"
         if self.system is not None and not has_system:
             messages = [{"role": "system", "content": self.system}, *messages]
-        return Conversation(messages, self.tools, self.thinking)
+        return Conversation(messages, self.tools, self.thinking, reasoning_effort=self.effort)
 
     def job(self, text: str, origin: str = "") -> Job:
         """Returns the job for some text, as a raw prompt or as the user's message."""
@@ -127,6 +128,7 @@ def _json_job(value: Any, options: PromptOptions) -> Job:
         params=replace(options.params, **own),
         tools=value.get("tools", options.tools),
         thinking=value.get("enable_thinking", options.thinking),
+        effort=value.get("reasoning_effort", options.effort),
     )
     [prompt] = given
     if isinstance(prompt, str) and "prompt" in value:

@@ -18,7 +18,7 @@ from ling_jax.files import JsonObject
 from ling_jax.kernels.backend import dtype_name
 from ling_jax.llm import loading, options
 from ling_jax.llm.outputs import Output, Stream
-from ling_jax.llm.prompts import Conversation, Prompt, as_conversation
+from ling_jax.llm.prompts import Conversation, Prompt, Thinking, as_conversation
 from ling_jax.llm.request_builder import RequestBuilder
 from ling_jax.models.abstract import extents
 from ling_jax.sampling import SamplingParams, whole_number
@@ -154,7 +154,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         tools: Sequence[Tool] | None = None,
-        enable_thinking: bool = True,
+        enable_thinking: bool | Thinking = Thinking.MODEL_DEFAULT,
     ) -> Output:
         """The assistant's next turn. To batch several, give `generate` a Conversation for each."""
         return self.generate([Conversation(messages, tools, enable_thinking)], params)[0]

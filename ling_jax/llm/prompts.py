@@ -3,14 +3,24 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from ling_jax.chat.messages import Message, Tool
+from ling_jax.chat.prompt import write_prompt
+from ling_jax.chat.request import ChatRequest, ImageMeasurer, refuse_image
+from ling_jax.chat.schema import Schema
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.assets import Assets
 from ling_jax.errors import LingError, PromptTooLong
+
+
+class Thinking(IntEnum):
+    """The default of `enable_thinking`. It equals `True`, which programs have read there."""
+
+    MODEL_DEFAULT = 1
 
 
 @dataclass(frozen=True)
@@ -18,15 +28,18 @@ class Conversation:
     """A prompt that goes through the chat template. Messages and tools are as in OpenAI's API.
 
     Attributes:
+        enable_thinking: By default the model's own choice, which is true for most.
         tool_choice: `auto`, `none`, `required`, or `{"function": {"name": ...}}` for one call.
         parallel_tool_calls: If false, the reply ends with its first call.
+        reasoning_effort: How much to think, for a model that has such levels: `low`, for one.
     """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] | None = None
-    enable_thinking: bool = True
+    enable_thinking: bool | Thinking = Thinking.MODEL_DEFAULT
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
 
 
 # A prompt is raw text, token ids or a conversation, which may be given as its messages alone.
@@ -58,14 +71,14 @@ class PromptEncoder:
             raise LingError(f"{self.name} has no tokenizer.json. Add it, or work with token ids.")
         return self.assets.tokenizer
 
-    def encode(self, prompt: Any, reply_room: int) -> list[int]:
+    def encode(self, prompt: Any, reply_room: int, schema: Schema | None = None) -> list[int]:
         """Returns the prompt's ids, which must leave `reply_room` tokens of the context free.
 
         Raw text gets the special tokens that the tokenizer adds, such as BOS. A conversation gets
-        only those that its template writes.
+        only those that its template writes. Some formats also write the reply's `schema` there.
         """
         if conversation := as_conversation(prompt):
-            prompt = self._encode_conversation(conversation)
+            prompt = self._encode_conversation(conversation, schema)
         elif isinstance(prompt, str):
             self._check_characters(len(prompt))
             prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
@@ -74,24 +87,38 @@ class PromptEncoder:
             raise self._too_long(f"{len(ids):,} tokens", len(ids) + reply_room)
         return ids
 
-    def _encode_conversation(self, conversation: Conversation) -> list[int]:
+    def _encode_conversation(
+        self,
+        conversation: Conversation,
+        schema: Schema | None,
+        measure_image: ImageMeasurer = refuse_image,
+    ) -> list[int]:
+        """Returns a conversation's ids, in which each image has one padding token."""
         tokenizer = self.tokenizer
         template = self.assets.template
-        if not template:
+        chat_format = self.assets.chat_format
+        if not template and not chat_format.renderer:
             raise LingError(
                 f"{self.name} has no chat template. Add chat_template.jinja, or use a raw prompt."
             )
-        if conversation.enable_thinking not in (True, False):
+        thinking = conversation.enable_thinking
+        if thinking not in (True, False):
             raise LingError("enable_thinking must be true or false.")
-        options = {"enable_thinking": bool(conversation.enable_thinking)}
-        tools = None if conversation.tool_choice == "none" else conversation.tools
-        reserved = {*tokenizer.control_tokens.values(), *self.assets.chat_format.reserved_strings}
+        request = ChatRequest(
+            conversation.messages,
+            conversation.tools,
+            conversation.tool_choice,
+            None if thinking is Thinking.MODEL_DEFAULT else bool(thinking),
+            conversation.reasoning_effort,
+            schema,
+            measure_image,
+        )
         try:
-            pieces = template.render_apart(reserved, conversation.messages, tools, **options)
+            segments = write_prompt(request, chat_format, template, tokenizer)
         except RecursionError:
             raise LingError("The messages or tools nest too deeply. Flatten them.") from None
-        self._check_characters(sum(map(len, pieces)))
-        return tokenizer.encode_pieces(pieces)
+        self._check_characters(sum(len(segment.text) for segment in segments))
+        return tokenizer.encode_segments(segments)
 
     def _check_characters(self, count: int) -> None:
         """Refuses what cannot possibly fit, without the wait to tokenize it."""

@@ -56,7 +56,7 @@ class RequestBuilder:
         chat = as_conversation(prompt)
         constraint = _output_constraint(chat, params)
         self._check_tool_support(constraint)
-        ids = self.encoder.encode(prompt, reply_room=1)
+        ids = self.encoder.encode(prompt, reply_room=1, schema=constraint.schema)
 
         state = self._format.reasoning_after(self._ending(ids)) if chat else ReasoningState.CLOSED
         grammar = None

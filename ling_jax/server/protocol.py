@@ -3,9 +3,9 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from ling_jax.llm.prompts import Conversation, Prompt
+from ling_jax.llm.prompts import Conversation, Prompt, Thinking
 from ling_jax.sampling import MAX_LOGPROBS, SamplingParams
 from ling_jax.server.errors import ApiError
 from ling_jax.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
@@ -30,6 +30,7 @@ _NEUTRAL: dict[str, JsonValue] = {
     "suffix": "",
     "use_beam_search": False,
 }
+_THINKING_NAMES = AliasChoices("enable_thinking", "thinking")
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Length = Annotated[int, Field(ge=1)]
@@ -58,7 +59,10 @@ class ResponseFormat(_Strict):
 
 
 class TemplateOptions(_Strict):
-    enable_thinking: bool | None = None
+    """The `chat_template_kwargs`. `thinking` and `thinking_effort` are Kimi's names."""
+
+    enable_thinking: bool | None = Field(default=None, validation_alias=_THINKING_NAMES)
+    thinking_effort: str | None = None
 
 
 class Body(_Strict):
@@ -150,19 +154,23 @@ class ChatBody(Body):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateOptions = TemplateOptions()
-    reasoning_effort: Literal["none"] | None = None  # thinking is either on or off
+    reasoning_effort: str | None = None  # `none`, or one of the chat format's levels
 
     @property
     def prompts(self) -> list[Prompt]:
         if any(tool.get("type", "function") != "function" for tool in self.tools or ()):
             raise ApiError(400, "Only tools of the type `function` are supported.", param="tools")
-        thinking = self.chat_template_kwargs.enable_thinking
+        effort = self.chat_template_kwargs.thinking_effort or self.reasoning_effort
+        thinking: bool | Thinking | None = self.chat_template_kwargs.enable_thinking
+        if thinking is None:
+            thinking = False if effort == "none" else Thinking.MODEL_DEFAULT
         conversation = Conversation(
             [_for_template(message) for message in self.messages],
             self.tools,
-            self.reasoning_effort is None if thinking is None else thinking,
+            thinking,
             self.tool_choice,
             self.parallel_tool_calls,
+            None if effort == "none" else effort,
         )
         return [conversation]
 
