@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from ascend_xla_backend.jax_types import Function, PyTree
 from ling_jax import kernels
 from ling_jax.kernels import KdaSchedule
+from ling_jax.kernels.activation import SwiGlu
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.backend import Backend
@@ -102,7 +103,11 @@ def experts(dtype: DTypeLike, backend: Backend) -> Case:
     shapes = (4, 40, 256), (4, 40, 256), (4, 256, 40)
     stacks = ((normal(n, *shape) / 8).astype(jnp.bfloat16) for n, shape in enumerate(shapes))
     matrices = tuple(Weight(to_storage(stack), format="bfloat16") for stack in stacks)
-    options = {"limit": 1.5, "dtype": jnp.dtype(dtype), "schedule": MatmulSchedule(16, 128, 128)}
+    options = {
+        "activation": SwiGlu(1.5),
+        "dtype": jnp.dtype(dtype),
+        "schedule": MatmulSchedule(16, 128, 128),
+    }
     arguments = normal(5, 21, 256), chosen, abs(normal(6, 21, 2)), matrices
     return partial(mix_experts, backend=backend, **options), arguments
 

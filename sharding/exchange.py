@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from sharding.layout import Layout
 # Each tp rank routes up to so many tokens itself. Sharing them out would cost a collective.
 MAX_ROUTED_BY_ALL = 256
 
-# From tokens [tokens, embed] and which are real, to each one's distinct experts and their weights,
+# From `routed_by` and `is_real`, to each token's distinct experts and their weights,
 # both [tokens, k]. An id equal to the number of experts chooses none.
 Router = Callable[[Array, Array], tuple[Array, Array]]
 _Rows = tuple[Array, Array]  # rows of floats, and the ids of the experts for each
@@ -29,6 +30,18 @@ _Send = Callable[[Array], Array]  # a collective
 
 # Ids ride behind rows of up to this size. Joining longer ones costs more than another collective.
 MAX_JOINED_BYTES = 2**24
+
+
+class Tokens(NamedTuple):
+    """What the experts read of some tokens, what the router reads, and which are not padding."""
+
+    x: Array
+    routed_by: Array
+    is_real: Array
+
+    def route(self, router: Router, sharers: Group) -> tuple[Array, Array]:
+        """Routes this rank's share of the tokens."""
+        return router(sharers.local_shard(self.routed_by), sharers.local_shard(self.is_real))
 
 
 @dataclass(frozen=True)
@@ -46,35 +59,37 @@ def expert_ranks(layout: Layout, *degrees: str) -> Group:
 
 
 def mix_across_ranks(
-    layout: Layout, x: Array, real: Array, route: Router, experts: LocalExperts, wire: DTypeLike
+    layout: Layout, tokens: Tokens, route: Router, experts: LocalExperts, wire: DTypeLike
 ) -> Array:
     """Returns this rank's partial sum of the experts' weighted outputs for x [tokens, embed].
 
     The tp ranks all hold the same x, and those that split the experts' matrices have the other
     terms of the sum. Activations travel in the type `wire`.
     """
+    x = tokens.x
     ranks = expert_ranks(layout)
     if ranks.size == 1:
-        return experts.mix(x, *route(x, real))
+        return experts.mix(x, *tokens.route(route, ranks))
     sharers = expert_ranks(layout, "tp")
     if layout.exchange == "all_gather":
-        return _by_all_gather(layout, x, real, route, experts, wire)
+        return _by_all_gather(layout, tokens, route, experts, wire)
     own = sharers.local_shard(x)
-    chosen, weights = route(own, sharers.local_shard(real))
+    chosen, weights = tokens.route(route, sharers)
     mixed = _by_all_to_all(ranks, own.astype(wire), chosen, weights, experts)
     term = jnp.zeros((sharers.size, *mixed.shape), mixed.dtype).at[sharers.index()].set(mixed)
     return term.reshape(-1, x.shape[1])[: len(x)]
 
 
 def _by_all_gather(
-    layout: Layout, x: Array, real: Array, route: Router, experts: LocalExperts, wire: DTypeLike
+    layout: Layout, tokens: Tokens, route: Router, experts: LocalExperts, wire: DTypeLike
 ) -> Array:
     """Every rank sees every token, and takes the choices that fall on its own experts."""
+    x = tokens.x
     ranks = expert_ranks(layout)
     replicas = expert_ranks(layout, "dp", "sp")
     is_shared_out = len(x) > MAX_ROUTED_BY_ALL
     sharers = expert_ranks(layout, "tp") if is_shared_out else Group(layout, ())
-    chosen, weights = route(sharers.local_shard(x), sharers.local_shard(real))
+    chosen, weights = tokens.route(route, sharers)
     if (routers := ranks if is_shared_out else replicas).size > 1:
         weights, chosen = (
             part.reshape(replicas.size, -1, part.shape[1])[:, : len(x)].reshape(-1, part.shape[1])
@@ -82,8 +97,8 @@ def _by_all_gather(
         )
     local = chosen - ranks.index() * experts.count
     local = jnp.where((local >= 0) & (local < experts.count), local, experts.count)
-    tokens = replicas.all_gather(x.astype(wire))  # tp ranks hold the same ones already
-    mixed = experts.mix(tokens, local, weights)
+    gathered = replicas.all_gather(x.astype(wire))  # tp ranks hold the same ones already
+    mixed = experts.mix(gathered, local, weights)
     if replicas.size == 1:
         return mixed
     return replicas.reduce_scatter(mixed.astype(wire)).astype(mixed.dtype)

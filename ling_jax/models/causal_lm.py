@@ -18,7 +18,7 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sequence_parallel import join_tokens, split_rows, split_tokens
 from ling_jax.models.config import ModelConfig
-from ling_jax.modules.base import Module, StatefulModule
+from ling_jax.modules.base import Module, StatefulModule, Stream, traced_once
 from ling_jax.modules.basic import Embedding, Linear, RMSNorm
 from ling_jax.modules.cache import (
     Caches,
@@ -42,7 +42,7 @@ class CausalLM(Module):
     built on `forward`, `head` and `draft`, which the engine runs on each rank with ragged batches.
 
     Args:
-        layers: Each maps [tokens, hidden] to the same, as `DecoderLayer` does.
+        layers: Each advances a `Stream`, as `DecoderLayer` does.
         mtp: A multi-token prediction layer, if `config.num_nextn_predict_layers` is 1.
         norm: The class of the final norm.
 
@@ -93,15 +93,20 @@ class CausalLM(Module):
     def forward(self, step: Step, caches: Caches) -> tuple[Array, Caches]:
         """Returns the final hidden states [tokens, hidden], and the caches after the step."""
         piece = self._own_piece(step)
-        hidden = self._embed(piece)
+        stream = Stream(self._embed(piece))
+        constrain = partial(
+            self.partitioning.constrain, axis=None, split_tokens=not step.rows.is_decode
+        )
         updated = list(caches)
         for index, layer in enumerate(self.layers):
-            hidden = self.partitioning.constrain(hidden, None, split_tokens=not step.rows.is_decode)
+            stream = jax.tree.map(constrain, stream)
             with jax.named_scope(f"layer_{index}"):
-                hidden, updated[index] = _forward_layer(
-                    *nnx.split(layer), hidden, piece, caches[index]
-                )
-        return self._join(self.norm(hidden), piece, step), tuple(updated)
+                stream, updated[index] = traced_once(layer.advance, stream, piece, caches[index])
+        return self._join(self.norm(self.read_out(stream)), piece, step), tuple(updated)
+
+    def read_out(self, stream: Stream) -> Array:
+        """Returns what the final norm takes from the last layer's stream."""
+        return stream.hidden
 
     @jax.named_scope("head")
     def head(self, hidden: Array) -> Array:
@@ -182,13 +187,6 @@ class CausalLM(Module):
         run = _as_executable() if self.backend == "ascend" else _run_with_xla
         result: Array = run(method, *nnx.split(self), arrays)
         return result
-
-
-@partial(jax.jit, static_argnums=0)  # so that layers of a kind share one trace and lowering
-def _forward_layer(
-    graph: nnx.GraphDef[Layer], state: State, x: Array, step: Step, cache: Caches
-) -> tuple[Array, Caches]:
-    return nnx.merge(graph, state).forward(x, step, cache)
 
 
 def _run_partitioned(

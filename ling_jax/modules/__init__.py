@@ -1,6 +1,8 @@
 """Flax NNX layers that initialise themselves and run on plain [batch, time, hidden] arrays."""
 
-from ling_jax.modules.base import FeedForward, Module, StatefulModule
+from ling_jax.kernels.activation import Situ, SwiGlu
+from ling_jax.modules.attention_residual import AttentionResidual, AttentionResidualLayer
+from ling_jax.modules.base import FeedForward, Module, StatefulModule, Stream
 from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm, ZeroCentredRMSNorm
 from ling_jax.modules.cache import per_page, per_sequence
 from ling_jax.modules.gqa import GQA
@@ -9,7 +11,7 @@ from ling_jax.modules.kda import KDA, ShortConvolution
 from ling_jax.modules.layer import DecoderLayer
 from ling_jax.modules.mla import MLA
 from ling_jax.modules.mlp import MLP
-from ling_jax.modules.moe import MoE, Routing
+from ling_jax.modules.moe import LatentProjection, MoE, Routing
 from ling_jax.modules.mtp import MTP
 from ling_jax.modules.rope import Rope
 from ling_jax.modules.step import Step
@@ -20,10 +22,13 @@ __all__ = [
     "MLA",
     "MLP",
     "MTP",
+    "AttentionResidual",
+    "AttentionResidualLayer",
     "DecoderLayer",
     "Embedding",
     "FeedForward",
     "Indexer",
+    "LatentProjection",
     "LayerNorm",
     "Linear",
     "MoE",
@@ -32,8 +37,11 @@ __all__ = [
     "Rope",
     "Routing",
     "ShortConvolution",
+    "Situ",
     "StatefulModule",
     "Step",
+    "Stream",
+    "SwiGlu",
     "ZeroCentredRMSNorm",
     "per_page",
     "per_sequence",

@@ -1,7 +1,10 @@
 """The base classes of modules: what all have, the feed-forwards, and the token mixers."""
 
-from collections.abc import Iterator
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from types import MethodType
+from typing import ClassVar, Generic, TypeVar, TypeVarTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +16,28 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.cache import CacheSpecs, empty_local_caches
+from ling_jax.modules.parameters import State
 from ling_jax.modules.step import Step, dense_step
 from sharding.layout import Extent
 from sharding.partitioning import Partitioning
 
 Cache = TypeVar("Cache")
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stream:
+    """All that passes from one layer of a stack to the next. Each array is [tokens, hidden].
+
+    Attributes:
+        hidden: The residual sum.
+        saved: What earlier layers have set aside for later ones, as attention residuals do.
+    """
+
+    hidden: Array
+    saved: tuple[Array, ...] = ()
 
 
 class Module(nnx.Module):
@@ -102,6 +122,11 @@ class StatefulModule(Module, Generic[Cache]):
         """Maps a ragged batch x [tokens, hidden] to its output, and returns the updated cache."""
         raise NotImplementedError(f"{type(self).__name__} must implement forward.")
 
+    def advance(self, stream: Stream, step: Step, cache: Cache) -> tuple[Stream, Cache]:
+        """Runs as a layer of a stack. Only a layer that uses `stream.saved` overrides this."""
+        hidden, cache = self.forward(stream.hidden, step, cache)
+        return replace(stream, hidden=hidden), cache
+
     def check(self) -> None:
         ranks = self.partitioning.ranks
         is_paged = any(spec.held == "per_page" for spec in jax.tree.leaves(self.cache_spec(0)))
@@ -117,6 +142,22 @@ class StatefulModule(Module, Generic[Cache]):
         Pages need nothing: entries past a row's end are never read, and will be overwritten.
         """
         return cache
+
+
+def traced_once(method: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Calls a module's bound method, so that equal modules share one trace and one lowering."""
+    bound = cast(MethodType, method)
+    return cast(Result, _call_method(bound.__func__, *nnx.split(bound.__self__), arguments))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _call_method(
+    function: Callable[..., object],
+    graph: nnx.GraphDef[Module],
+    state: State,
+    arguments: tuple[object, ...],
+) -> object:
+    return function(nnx.merge(graph, state), *arguments)
 
 
 def modules_in(model: nnx.Module) -> Iterator[Module]:

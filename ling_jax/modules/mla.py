@@ -57,6 +57,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
         q_lora_rank: The width of a bottleneck for the queries, if there is one.
         gate: A sigmoid gate on the output, for each head or for each channel.
         use_bias: Adds biases to the down-projections and the output projection.
+        rope: None rotates nothing. The rotary channels still count in the scores.
         indexer: Makes the attention sparse.
     """
 
@@ -75,7 +76,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
         q_lora_rank: int | None = None,
         gate: Gate | None = None,
         use_bias: bool = False,
-        rope: Rope = _INTERLEAVED,
+        rope: Rope | None = _INTERLEAVED,
         indexer: Indexer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -111,7 +112,7 @@ class MLA(StatefulModule[MlaCache[Array]]):
     def scale(self) -> float:
         """The factor on the attention scores."""
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
-        scaling = self.rope.scaling
+        scaling = self.rope.scaling if self.rope else None
         return scale * scaling.score_factor if isinstance(scaling, Yarn) else scale
 
     def forward(
@@ -131,8 +132,9 @@ class MLA(StatefulModule[MlaCache[Array]]):
 
         q_nope, q_rope = jnp.split(self._by_head(q), [self.qk_nope_head_dim], axis=-1)
         latent, k_rope = jnp.split(kv, [self.kv_lora_rank], axis=-1)
-        k_rope = self.rope(k_rope[:, None], step.positions, self.backend)[:, 0]
-        q_rope = self.rope(q_rope, step.positions, self.backend)
+        if self.rope:
+            k_rope = self.rope(k_rope[:, None], step.positions, self.backend)[:, 0]
+            q_rope = self.rope(q_rope, step.positions, self.backend)
         entries = jnp.concatenate([self.kv_a_layernorm(latent), k_rope], axis=-1)
 
         # A head's rows of the up-projection give its key, and then its value.

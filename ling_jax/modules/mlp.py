@@ -1,11 +1,11 @@
-"""The dense feed-forward layer: a SwiGLU (Shazeer, arXiv:2002.05202)."""
+"""The dense feed-forward layer."""
 
 from functools import partial
 
 from flax import nnx
 from jax import Array
 
-from ling_jax.kernels.experts.reference import swiglu
+from ling_jax.kernels.activation import SWIGLU, Activation
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.base import FeedForward
 from ling_jax.modules.basic import Linear, project_together
@@ -13,10 +13,10 @@ from sharding.layout import Extent
 
 
 class MLP(FeedForward):
-    """Maps [..., hidden_size] to `down(silu(gate(x)) * up(x))`.
+    """Maps [..., hidden_size] to `down(activation(gate(x), up(x)))`.
 
     Args:
-        limit: Caps the activated gate from above, and the up branch on both sides.
+        activation: A `SwiGlu` or a `Situ`.
     """
 
     scope = "mlp"
@@ -26,12 +26,12 @@ class MLP(FeedForward):
         hidden_size: int,
         intermediate_size: int,
         *,
-        limit: float | None = None,
+        activation: Activation = SWIGLU,
         use_bias: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         self.intermediate_size = intermediate_size
-        self.limit = limit
+        self.activation = activation
         linear = partial(Linear, use_bias=use_bias, rngs=rngs)
         self.gate_proj = linear(hidden_size, intermediate_size, axes=("embed", "mlp"))
         self.up_proj = linear(hidden_size, intermediate_size, axes=("embed", "mlp"))
@@ -43,7 +43,7 @@ class MLP(FeedForward):
     def activations(self, x: Array) -> Array:
         """Maps x [tokens, hidden_size] to the input of the down-projection."""
         gate, up = project_together(x, self.gate_proj, self.up_proj)
-        return swiglu(gate, up, self.limit)
+        return self.activation(gate, up)
 
     def extents(self) -> list[Extent]:
         return [Extent("mlp", self.intermediate_size, "channels of an MLP")]

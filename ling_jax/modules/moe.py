@@ -12,11 +12,13 @@ from flax import nnx
 from jax import Array, lax
 
 from ling_jax.errors import LingError
+from ling_jax.kernels.activation import SWIGLU, Activation
 from ling_jax.kernels.dense.api import project_exactly
 from ling_jax.kernels.experts import reference
 from ling_jax.kernels.experts.api import mix_experts
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.base import FeedForward, Module
+from ling_jax.modules.basic import Linear, RMSNorm
 from ling_jax.modules.mlp import MLP
 from ling_jax.modules.parameters import ZEROS, Usage, fan_in_uniform, float32_parameter, matrix
 from sharding import exchange
@@ -106,18 +108,18 @@ class TokenGate(Module):
 
 
 class Experts(Module):
-    """Every routed expert's SwiGLU matrices, stacked."""
+    """Every routed expert's matrices, stacked."""
 
     def __init__(
         self,
         hidden_size: int,
         intermediate_size: int,
         num_experts: int,
-        limit: float | None,
+        activation: Activation,
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        self.limit = limit
+        self.activation = activation
         embed = "embed", hidden_size
         hidden = "expert_mlp", intermediate_size
         stack = partial(matrix, ("experts", num_experts), usage=Usage(indexed=True), rngs=rngs)
@@ -125,13 +127,18 @@ class Experts(Module):
         self.up_proj = stack(hidden, embed)
         self.down_proj = stack(embed, hidden)
 
-    def partial_sum(self, x: Array, rows: Rows, route: exchange.Router) -> PartialSum:
-        """Dispatches x [tokens, hidden] to its experts, and combines their weighted outputs."""
+    def partial_sum(
+        self, x: Array, routed_by: Array, rows: Rows, route: exchange.Router
+    ) -> PartialSum:
+        """Dispatches x [tokens, width] to its experts, and combines their weighted outputs.
+
+        `routed_by` is what the router reads of the same tokens.
+        """
         matrices = self.gate_proj.as_weight(), self.up_proj.as_weight(), self.down_proj.as_weight()
         # XLA can partition a product with every expert, but not a loop over the chosen ones.
         routed = partial(mix_experts, backend=self.backend)
         form = reference.mix_experts if self.partitioning.is_auto else routed
-        mix = partial(form, matrices=matrices, limit=self.limit, dtype=self.dtype)
+        mix = partial(form, matrices=matrices, activation=self.activation, dtype=self.dtype)
         experts = exchange.LocalExperts(matrices[0].shape[0], mix)
 
         # Where the sp ranks hold the same tokens, each takes a share, so that all get one result.
@@ -139,9 +146,49 @@ class Experts(Module):
         sharers = Group(layout, ()) if rows.whole else exchange.expert_ranks(layout, "sp")
         own = sharers.local_shard(x)
         is_real = sharers.local_shard(rows.locate(len(x)).is_real)
-        term = exchange.mix_across_ranks(layout, own, is_real, route, experts, self.dtype)
+        tokens = exchange.Tokens(own, sharers.local_shard(routed_by), is_real)
+        term = exchange.mix_across_ranks(layout, tokens, route, experts, self.dtype)
         term = sharers.all_gather(term)[: len(x)]
         return self.partitioning.partial_sum(term, "experts", "expert_mlp")
+
+
+class LatentProjection(Module):
+    """Takes tokens to the narrower width at which a latent MoE's routed experts work, and back.
+
+    Both matrices are split as an MLP's are, since a copy on every rank would be large.
+
+    Args:
+        use_norm: The experts' weighted sum is RMS-normalised before it is widened.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        latent_size: int,
+        *,
+        use_norm: bool = True,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.latent_size = latent_size
+        self.down_proj = Linear(hidden_size, latent_size, axes=("embed", "mlp"), rngs=rngs)
+        self.norm = RMSNorm(latent_size, epsilon=epsilon, rngs=rngs) if use_norm else None
+        self.up_proj = Linear(latent_size, hidden_size, axes=("mlp", "embed"), rngs=rngs)
+
+    def narrow(self, x: Array) -> Array:
+        """Maps x [tokens, hidden] to the experts' input [tokens, latent]."""
+        own = self.down_proj(x).astype(self.dtype)
+        return self.partitioning.group("mlp").all_gather(own, axis=1).astype(jnp.float32)
+
+    def widen(self, routed: PartialSum) -> PartialSum:
+        """Maps the experts' sum to [tokens, hidden]. The norm needs that sum complete."""
+        total = self.partitioning.all_reduce(routed, wire=self.dtype)
+        if self.norm:
+            total = self.norm(total)
+        return self.up_proj.partial_sum(self.partitioning.group("mlp").local_shard(total, axis=1))
+
+    def extents(self) -> list[Extent]:
+        return [Extent("mlp", self.latent_size, "channels of the experts' latent")]
 
 
 class MoE(FeedForward):
@@ -152,7 +199,8 @@ class MoE(FeedForward):
         top_k: The experts that each token uses.
         shared_size: The hidden dimension of an expert that every token uses, or 0 for none.
         shared_gate: Multiplies the shared expert's output by a sigmoid gate for each token.
-        limit, shared_limit: The SwiGLU limits of the routed and the shared experts, as in `MLP`.
+        activation, shared_activation: Those of the routed and the shared experts, as in `MLP`.
+        latent: Narrows the routed experts. The router and the shared expert keep the full width.
     """
 
     scope = "moe"
@@ -167,8 +215,9 @@ class MoE(FeedForward):
         routing: Routing = _SOFTMAX,
         shared_size: int = 0,
         shared_gate: bool = False,
-        limit: float | None = None,
-        shared_limit: float | None = None,
+        activation: Activation = SWIGLU,
+        shared_activation: Activation = SWIGLU,
+        latent: LatentProjection | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         candidates = num_experts // routing.groups * routing.top_groups
@@ -179,14 +228,20 @@ class MoE(FeedForward):
         self.intermediate_size = intermediate_size
         self.num_experts = num_experts
         self.gate = Router(hidden_size, num_experts, top_k, routing, rngs=rngs)
-        self.experts = Experts(hidden_size, intermediate_size, num_experts, limit, rngs=rngs)
+        self.latent = latent
+        width = latent.latent_size if latent else hidden_size
+        self.experts = Experts(width, intermediate_size, num_experts, activation, rngs=rngs)
         self.shared_experts = (
-            MLP(hidden_size, shared_size, limit=shared_limit, rngs=rngs) if shared_size else None
+            MLP(hidden_size, shared_size, activation=shared_activation, rngs=rngs)
+            if shared_size
+            else None
         )
         self.shared_expert_gate = TokenGate(hidden_size, rngs=rngs) if shared_gate else None
 
     def forward(self, x: Array, rows: Rows) -> Array:
-        sums = [self.experts.partial_sum(x, rows, self._route)]
+        inputs = self.latent.narrow(x) if self.latent else x
+        routed = self.experts.partial_sum(inputs, x, rows, self._route)
+        sums = [self.latent.widen(routed) if self.latent else routed]
         if shared := self.shared_experts:
             term, mesh_axes = shared.down_proj.partial_sum(shared.activations(x))
             gate = self.shared_expert_gate

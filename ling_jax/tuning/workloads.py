@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Shaped
 
+from ling_jax.kernels.activation import SWIGLU
 from ling_jax.kernels.attention import api as attention
 from ling_jax.kernels.attention import schedule as attention_schedule
 from ling_jax.kernels.backend import Backend
@@ -208,7 +209,7 @@ def experts(
         *stacks: Array,
     ) -> Array:
         matrices = tuple(map(_weight, stacks))
-        return mix_experts(x, chosen, weights, matrices, None, x.dtype, backend, schedule)
+        return mix_experts(x, chosen, weights, matrices, SWIGLU, x.dtype, backend, schedule)
 
     if len(chosen) <= MAX_UNSORTED_TOKENS:  # a tile has them all, and narrow blocks share out best
         space: dict[str, tuple[int, ...]] = {"rows": (64,), "columns": (16, 20, 32, 48, 64, 128)}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ling_jax import LingError, kernels
+from ling_jax.kernels.activation import Situ, SwiGlu
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense.api import project, project_all, project_heads
@@ -100,7 +101,9 @@ def test_w8a8_experts_quantise_their_hidden_values_too():
     x = normal(7, 32, seed=5)
     hidden = gate(x) / (1 + np.exp(-gate(x))) * up(x)
     assert down.tie_distance(hidden) > 1e-4
-    found = mix_experts(x, np.ones((7, 1), "i4"), np.ones((7, 1), "f"), stacks, None, BF16, "cpu")
+    found = mix_experts(
+        x, np.ones((7, 1), "i4"), np.ones((7, 1), "f"), stacks, SwiGlu(), BF16, "cpu"
+    )
     assert relative_error(found, down(hidden)) < 2e-6
 
 
@@ -121,6 +124,20 @@ def test_matrices_of_any_formats_share_their_inputs():
     results = project_all(x, [*weights, Weight(odd)], F32, "cpu")
     for result, matrix in zip(results, (*values, odd), strict=True):
         assert relative_error(result, x @ np.float64(matrix).T) < 2e-6
+
+
+@pytest.mark.parametrize("up_cap", [25, None])
+def test_situ_caps_small_and_large_values_to_float32s_precision(up_cap):
+    (gate, gates), (up, ups), (down, downs) = (
+        in_panels("bfloat16", 1, 32, 32, seed=seed) for seed in range(3)
+    )
+    x = normal(6, 32) * np.float32([[1e-4], [1e-2], [1], [3], [30], [1e3]])
+    g, u = np.float64(x) @ gates[0].T, np.float64(x) @ ups[0].T
+    capped = up_cap * np.tanh(u / up_cap) if up_cap else u
+    expected = (4 * np.tanh(g / 4) * (1 + np.tanh(g / 2)) / 2 * capped) @ downs[0].T
+    route = np.zeros((6, 1), "i4"), np.ones((6, 1), "f")
+    found = mix_experts(x, *route, (gate, up, down), Situ(4, up_cap), F32, "cpu")
+    assert max(map(relative_error, found, expected)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -144,7 +161,7 @@ def test_experts(formats, dtype):
 
     def run(rows):
         return mix_experts(
-            x[rows], chosen[rows], weights[rows], (gate, up, down), 1.0, dtype, "cpu"
+            x[rows], chosen[rows], weights[rows], (gate, up, down), SwiGlu(1.0), dtype, "cpu"
         )
 
     whole = run(slice(None))

@@ -13,6 +13,7 @@ from mutate_sync import survey
 
 import ascend_xla_backend as ascend
 from ling_jax import kernels
+from ling_jax.kernels.activation import SwiGlu
 from ling_jax.kernels.attention.api import attend
 from ling_jax.kernels.attention.pallas import Tiles, _page_index
 from ling_jax.kernels.attention.schedule import AttentionSchedule
@@ -125,7 +126,10 @@ def flash_on_one_of_eight_ranks(tokens, dtype, backend):
         Weight(shaped((64, *x), jnp.uint16)) for x in ((hidden, embed),) * 2 + ((embed, hidden),)
     ]
     routes = [shaped((tokens, config.num_experts_per_tok), t) for t in (jnp.int32, jnp.float32)]
-    yield partial(mix_experts, limit=4.0, dtype=dtype, backend=backend), (x, *routes, stacks)
+    yield (
+        partial(mix_experts, activation=SwiGlu(4.0), dtype=dtype, backend=backend),
+        (x, *routes, stacks),
+    )
 
     for outputs in (heads, heads * config.head_dim, width, config.vocab_size // 8):
         weight = Weight(shaped((outputs, embed), jnp.bfloat16))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
+from ling_jax.kernels.activation import SwiGlu
 from ling_jax.kernels.dense.api import project
 from ling_jax.kernels.dense.schedule import MatmulSchedule
 from ling_jax.kernels.experts import reference
@@ -116,7 +117,9 @@ def test_experts_of_any_formats_mix_as_a_plain_loop_mixes_them(kinds, backend):
     routed = partial(mix_experts, backend=backend, schedule=SMALL_BLOCKS)
     mix = jax.jit(reference.mix_experts, static_argnums=(4, 5))
     with shuffled(backend):
-        found = (mix if backend == "reference" else routed)(x, chosen, weights, stacks, 2.0, F32)
+        found = (mix if backend == "reference" else routed)(
+            x, chosen, weights, stacks, SwiGlu(2.0), F32
+        )
     assert relative_error(found, expected) < 2e-6
 
 
@@ -134,7 +137,10 @@ def at_flashs_shapes(format, tokens, backend):
     routes = [jax.ShapeDtypeStruct((tokens, 8), dtype) for dtype in ("i4", "f4")]
     up = described(format, 64, 768, 2560)
     stacks = up, up, described(format, 64, 2560, 768)
-    yield partial(mix_experts, limit=4.0, dtype=BF16, backend=backend), (x, *routes, stacks)
+    yield (
+        partial(mix_experts, activation=SwiGlu(4.0), dtype=BF16, backend=backend),
+        (x, *routes, stacks),
+    )
     yield partial(project, dtype=BF16, backend=backend), (x, described(format, 512, 2560))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ling_jax import LLM, LingError
+from ling_jax.kernels.activation import SwiGlu
 from ling_jax.kernels.experts import reference, xla
 from ling_jax.kernels.weight import Weight
 from ling_jax.models.abstract import abstract_model
@@ -20,14 +21,15 @@ def test_a_swiglu_limit_caps_the_activated_gate_and_holds_up_on_both_sides(form)
     diagonals = [20.0, 20.0], [20.0, -20.0], [1.0, 1.0]  # gate, up and down
     matrices = [Weight(jnp.diag(jnp.array(diagonal))[None]) for diagonal in diagonals]
     arguments = jnp.ones((1, 2)), jnp.zeros((1, 1), int), jnp.ones((1, 1)), matrices
-    np.testing.assert_allclose(form.mix_experts(*arguments, 4.0, jnp.float32), [[16, -16]])
-    np.testing.assert_allclose(form.mix_experts(*arguments, None, jnp.float32), [[400, -400]])
+    np.testing.assert_allclose(form.mix_experts(*arguments, SwiGlu(4.0), jnp.float32), [[16, -16]])
+    np.testing.assert_allclose(form.mix_experts(*arguments, SwiGlu(), jnp.float32), [[400, -400]])
 
 
 def test_limits_reach_their_own_layers_and_zero_means_none():
     limits = {"expert_swiglu_limit_list": [0, 0, 4], "share_expert_swiglu_limit_list": [0, 7, 0]}
     model = abstract_model(parse_config(small_config(num_hidden_layers=4, **limits)))
-    found = [(x.mlp.experts.limit, x.mlp.shared_experts.limit) for x in list(model.layers)[1:]]
+    moes = [layer.mlp for layer in list(model.layers)[1:]]
+    found = [(x.experts.activation.limit, x.shared_experts.activation.limit) for x in moes]
     assert found == [(None, 7), (4, None), (None, None)]
 
 
@@ -36,11 +38,11 @@ def test_an_expert_that_no_token_chose_is_never_computed():
     x, stacks = random.normal(size=(50, 8)), random.normal(size=(3, 6, 8, 8))
     chosen, weights = jnp.asarray(random.choice([1, 1, 1, 4], (50, 2))), jnp.ones((50, 2))
     expected = reference.mix_experts(
-        x, chosen, weights, [Weight(s) for s in stacks], None, "float32"
+        x, chosen, weights, [Weight(s) for s in stacks], SwiGlu(), "float32"
     )
     stacks[:, [0, 2, 3, 5]] = np.nan
     matrices = [Weight(jnp.asarray(stack)) for stack in stacks]
-    result = xla.mix_experts(jnp.asarray(x), chosen, weights, matrices, None, jnp.float32)
+    result = xla.mix_experts(jnp.asarray(x), chosen, weights, matrices, SwiGlu(), jnp.float32)
     np.testing.assert_allclose(result, expected, atol=1e-4, rtol=1e-5, equal_nan=False)
 
 

@@ -8,7 +8,7 @@ import pytest
 from sharding import parse_layout
 from sharding.collectives import Group
 from sharding.devices import make_mesh
-from sharding.exchange import LocalExperts, mix_across_ranks
+from sharding.exchange import LocalExperts, Tokens, mix_across_ranks
 from sharding.partitioning import Partitioning
 
 EXPERTS, K, TOKENS = 32, 3, 13  # for each replica, and so few that they do not go round
@@ -31,7 +31,8 @@ def test_no_token_is_dropped_however_skewed_the_routing(degrees, exchange, monke
             gain = gains.sum(1).at[chosen].get(mode="fill", fill_value=0)
             return x * (gain * weights).sum(1, keepdims=True)
 
-        term = mix_across_ranks(layout, x, real, route, LocalExperts(len(gains), mix), x.dtype)
+        tokens = Tokens(x, x, real)
+        term = mix_across_ranks(layout, tokens, route, LocalExperts(len(gains), mix), x.dtype)
         return Group(layout, layout.degree_axes("tp")).all_reduce(term)
 
     partition_spec = Partitioning(layout).spec

@@ -1,1 +1,1 @@
-"""The routed experts: a SwiGLU for each (token, chosen expert), and their weighted sum."""
+"""The routed experts: a gated MLP for each (token, chosen expert), and their weighted sum."""

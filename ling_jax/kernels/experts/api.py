@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ling_jax.kernels.activation import Activation
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense.schedule import MatmulSchedule, choose_schedule
 from ling_jax.kernels.dispatch import Implementations, differentiated_as
@@ -23,14 +24,14 @@ def mix_experts(
     chosen: Array,
     weights: Array,
     matrices: Matrices,
-    limit: float | None,
+    activation: Activation,
     dtype: jnp.dtype,
     backend: Backend,
     schedule: MatmulSchedule | None = None,
 ) -> Array:
     """Computes `xla.mix_experts` on a backend."""
     run = _MIX_EXPERTS.on(backend, schedule)
-    return run(x, chosen, weights, matrices, limit=limit, dtype=dtype)
+    return run(x, chosen, weights, matrices, activation=activation, dtype=dtype)
 
 
 def _mix_natively(
@@ -46,14 +47,14 @@ def _mix_with_pallas(
     weights: Array,
     matrices: Matrices,
     *,
-    limit: float | None,
+    activation: Activation,
     dtype: jnp.dtype,
     backend: Backend,
     schedule: MatmulSchedule | None,
 ) -> Array:
     schedule = schedule or choose_schedule(chosen.size, matrices[0], jnp.dtype(dtype), backend)
     kernel = partial(
-        pallas.mix_experts, limit=limit, dtype=dtype, schedule=schedule, backend=backend
+        pallas.mix_experts, activation=activation, dtype=dtype, schedule=schedule, backend=backend
     )
     return run_on(backend, kernel, x, chosen, weights, matrices)
 

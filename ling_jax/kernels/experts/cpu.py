@@ -1,9 +1,10 @@
-"""The routed experts as one native call: sorting, both matmuls, SwiGLU and the weighted sum."""
+"""The routed experts as one native call: sorting, the matmuls, the activation and the sum."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ling_jax.kernels.activation import Activation, Situ
 from ling_jax.kernels.library import call, matrix_operands
 from ling_jax.kernels.weight import Weight
 
@@ -19,11 +20,22 @@ def mix_experts(
     chosen: Array,
     weights: Array,
     matrices: tuple[Weight, Weight, Weight],
-    limit: float | None,
+    activation: Activation,
     dtype: jnp.dtype,
 ) -> Array:
     """Computes what `xla.mix_experts` does."""
     arrays, attributes = matrix_operands(matrices, dtype)
     inputs = x.astype(jnp.float32), chosen.astype(jnp.int32), weights.astype(jnp.float32)
-    most = np.float32(np.inf if limit is None else limit)
-    return call("MixExperts", [x.shape], *inputs, *arrays, limit=most, **attributes)[0]
+    attributes |= _activation_attributes(activation)
+    return call("MixExperts", [x.shape], *inputs, *arrays, **attributes)[0]
+
+
+def _activation_attributes(activation: Activation) -> dict[str, bool | np.float32]:
+    """Describes an activation to the native kernel, for which an infinite cap is no cap."""
+    caps: tuple[float | None, float | None]
+    if isinstance(activation, Situ):
+        caps = activation.gate_cap, activation.up_cap
+    else:
+        caps = activation.limit, activation.limit
+    gate_cap, up_cap = (np.float32(np.inf if cap is None else cap) for cap in caps)
+    return {"is_situ": isinstance(activation, Situ), "gate_cap": gate_cap, "up_cap": up_cap}

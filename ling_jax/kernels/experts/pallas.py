@@ -1,4 +1,4 @@
-"""The experts as two grouped matmuls: gate and up with SwiGLU fused, then down.
+"""The experts as two grouped matmuls: gate and up with the activation fused, then down.
 
 Each expert's tokens are padded to whole tiles, so a tile has one expert and one set of weights.
 The grid's length is the number of tiles in use, so an expert with no token costs nothing.
@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from ling_jax.kernels.activation import Activation
 from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.dense.operands import Operand, as_operand, shares_operand
 from ling_jax.kernels.dense.pallas import Blocking
 from ling_jax.kernels.dense.schedule import MatmulSchedule
-from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.experts.routing import Routing, route, route_all_tokens, route_by_counting
 from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.weight import Weight
@@ -34,7 +34,7 @@ def mix_experts(
     chosen: Array,
     weights: Array,
     matrices: Sequence[Weight],
-    limit: float | None,
+    activation: Activation,
     dtype: DTypeLike,
     schedule: MatmulSchedule,
     backend: Backend,
@@ -56,7 +56,7 @@ def mix_experts(
         return tiles
 
     inputs = [dispatched(gate)] if shares_operand(gate, up) else [dispatched(gate), dispatched(up)]
-    hidden = grouped(schedule, inputs, [gate, up], limit, dtype)
+    hidden = grouped(schedule, inputs, [gate, up], activation, dtype)
     if backend == "ascend" and down.is_plain:
         schedule = replace(schedule, columns=max(schedule.columns, MIN_DOWN_COLUMNS))
     result = dtype if backend == "ascend" else jnp.float32  # its cube rounds as it stores
@@ -98,7 +98,7 @@ def _gate_and_up(
     up_total: Ref,
     *,
     blocking: Blocking,
-    limit: float | None,
+    activation: Activation,
 ) -> None:
     column = pl.program_id(1)
     step = pl.program_id(2)
@@ -107,7 +107,7 @@ def _gate_and_up(
 
     @pl.when(step == blocking.steps - 1)
     def activate() -> None:
-        y_ref[...] = swiglu(gate_total[...], up_total[...], limit).astype(y_ref.dtype)
+        y_ref[...] = activation(gate_total[...], up_total[...]).astype(y_ref.dtype)
 
 
 def _grouped_matmul(
@@ -117,7 +117,7 @@ def _grouped_matmul(
     schedule: MatmulSchedule,
     inputs: Sequence[Operand],
     stacks: Sequence[Weight],
-    limit: float | None,
+    activation: Activation | None,
     dtype: DTypeLike,
 ) -> Array:
     """Multiplies tiles [tiles, rows, in] by a stack [experts, out, in], or by two as gate and up.
@@ -129,7 +129,6 @@ def _grouped_matmul(
     outputs = stacks[0].shape[1]
     blocking = Blocking.of(rows, stacks, replace(schedule, rows=rows), backend)
     columns = blocking.columns
-    is_gated = len(stacks) == 2
 
     def input_specs(x: Operand) -> Operand:
         is_shared = len(jax.tree.leaves(x)[0]) == 1
@@ -141,8 +140,8 @@ def _grouped_matmul(
         for stack in stacks
     ]
     return pl.pallas_call(
-        partial(_gate_and_up, blocking=blocking, limit=limit)
-        if is_gated
+        partial(_gate_and_up, blocking=blocking, activation=activation)
+        if activation
         else partial(_down, blocking=blocking),
         out_shape=jax.ShapeDtypeStruct((tiles, rows, outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -158,5 +157,5 @@ def _grouped_matmul(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
         interpret=interpret,
-        name="experts_gate_up" if is_gated else "experts_down",
+        name="experts_gate_up" if activation else "experts_down",
     )(routing.tile_expert, inputs, stacks)

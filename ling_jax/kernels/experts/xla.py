@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from ling_jax.kernels.activation import Activation
 from ling_jax.kernels.dense.xla import project, project_int8
-from ling_jax.kernels.experts.reference import swiglu
 from ling_jax.kernels.experts.routing import route
 from ling_jax.kernels.weight import Weight
 
@@ -20,7 +20,7 @@ def mix_experts(
     chosen: Array,
     weights: Array,
     matrices: tuple[Weight, Weight, Weight],
-    limit: float | None,
+    activation: Activation,
     dtype: DTypeLike,
 ) -> Array:
     """Returns the weighted sum of each token's chosen experts, in float32.
@@ -39,7 +39,7 @@ def mix_experts(
     def run_tile(tile: Array, outputs: Array) -> Array:
         expert, rows = routing.tile_expert[tile], x[routing.tile_tokens[tile]]
         gate, up, down = (matrix.pick(expert) for matrix in matrices)
-        hidden = swiglu(multiply(rows, gate), multiply(rows, up), limit)
+        hidden = activation(multiply(rows, gate), multiply(rows, up))
         return outputs.at[tile].set(multiply(hidden, down))
 
     # Any values will do. Given zeros, XLA would allocate every layer's at the start of the step.

@@ -8,12 +8,35 @@ namespace {
 
 LING_INLINE Floats Silu(Floats x) { return x / (1 + Exp(-x)); }
 
-// The limit caps the gate after SiLU, from above only, and `up` on both sides.
-void SwiGlu(const float* gate, const float* up, float limit, int64_t size, float* out) {
+// Near zero the quotient would lose its leading digits, so a series takes over.
+LING_INLINE Floats Tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = square * (62.0f / 2835) - 17.0f / 315;
+  constexpr float kTerms[] = {2.0f / 15, -1.0f / 3, 1.0f};
+  LING_UNROLL for (float term : kTerms) series = series * square + term;
+  return square < 0.09f ? x * series : 1 - 2 / (1 + Exp(2 * x));
+}
+
+LING_INLINE Floats CapSmoothly(Floats x, float cap) {
+  return __builtin_isinf(cap) ? x : cap * Tanh(x / cap);
+}
+
+LING_INLINE Floats Situ(Floats gate, Floats up, Activation activation) {
+  const Floats opened = CapSmoothly(gate, activation.gate_cap) / (1 + Exp(-gate));
+  return opened * CapSmoothly(up, activation.up_cap);
+}
+
+// The gate is capped after SiLU, from above only, and `up` on both sides.
+LING_INLINE Floats SwiGlu(Floats gate, Floats up, Activation activation) {
+  const Floats most = Splat(activation.up_cap);
+  return AtMost(Silu(gate), Splat(activation.gate_cap)) * AtLeast(AtMost(up, most), -most);
+}
+
+void Activate(const float* gates, const float* ups, Activation activation, int64_t size,
+              float* out) {
   for (int64_t i = 0; i < size; i += kLanes) {
-    const Floats x = Load<Floats>(gate + i), most = Splat(limit);
-    const Floats limited = AtLeast(AtMost(Load<Floats>(up + i), most), -most);
-    Store(out + i, AtMost(Silu(x), most) * limited);
+    const Floats gate = Load<Floats>(gates + i), up = Load<Floats>(ups + i);
+    Store(out + i, activation.is_situ ? Situ(gate, up, activation) : SwiGlu(gate, up, activation));
   }
 }
 

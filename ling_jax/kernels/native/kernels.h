@@ -124,11 +124,17 @@ struct Rotation {
   bool is_interleaved;  // whether a pair's channels are adjacent, and not half a head apart
 };
 
+// SwiGLU, or else situ. An infinite cap is no cap.
+struct Activation {
+  bool is_situ;
+  float gate_cap, up_cap;
+};
+
 struct Kernels {
   Operand (*operand_for)(Format, bool is_narrow);
   void (*prepare)(Operand, const float* x, int64_t inputs, char* row);
   void (*multiply)(const Product&);
-  void (*swiglu)(const float* gate, const float* up, float limit, int64_t size, float* out);
+  void (*activate)(const float* gates, const float* ups, Activation, int64_t size, float* out);
   void (*add_scaled)(const float* x, float factor, int64_t size, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t size, float* out);
   void (*rotate)(const Rotation&);

@@ -159,7 +159,8 @@ struct Routing {
 // token's sum does not depend on the threads, or on the rest of its batch.
 ffi::Error MixExperts(ffi::ThreadPool pool, Floats2 x, ffi::BufferR2<ffi::S32> chosen,
                       Floats2 weights, ffi::RemainingArgs arrays, ffi::Result<Floats2> result,
-                      Integers numbers, bool is_narrow, float limit) {
+                      Integers numbers, bool is_narrow, bool is_situ, float gate_cap,
+                      float up_cap) {
   const Kernels& kernels = ChosenKernels();
   const Stack gate(arrays, numbers, 0), up(arrays, numbers, 1), down(arrays, numbers, 2);
   const int64_t tokens = x.dimensions()[0], embed = gate->inputs, hidden = gate->outputs;
@@ -192,7 +193,7 @@ ffi::Error MixExperts(ffi::ThreadPool pool, Floats2 x, ffi::BufferR2<ffi::S32> c
     }
     for (int64_t i = 0; i < count; ++i) {
       float* out = activated + (pair + i) * hidden + first;
-      kernels.swiglu(gates + i * width, ups + i * width, limit, width, out);
+      kernels.activate(gates + i * width, ups + i * width, {is_situ, gate_cap, up_cap}, width, out);
     }
   };
 
@@ -246,6 +247,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(LingMixExperts, kGuarded<MixExperts>,
                                   .Ret<Floats2>()
                                   .Attr<Integers>("numbers")
                                   .Attr<bool>("is_narrow")
-                                  .Attr<float>("limit"));
+                                  .Attr<bool>("is_situ")
+                                  .Attr<float>("gate_cap")
+                                  .Attr<float>("up_cap"));
 
 #pragma GCC visibility pop

@@ -8,7 +8,7 @@
 
 namespace ling {
 
-extern const Kernels LING_TABLE = {OperandFor,   Prepare, Multiply,         SwiGlu,
+extern const Kernels LING_TABLE = {OperandFor,   Prepare, Multiply,         Activate,
                                    AddScaled,    RmsNorm, Rotate,           Convolve,
                                    RunDeltaRule, Attend,  RunVectorProduct, Quantise};
 

@@ -17,6 +17,7 @@ from ling_jax.modules import (
     Rope,
     Routing,
     StatefulModule,
+    SwiGlu,
 )
 
 
@@ -106,12 +107,12 @@ def _moe(config: LingConfig, layer: int, rngs: nnx.Rngs) -> MoE:
         config.num_experts_per_tok,
         routing=routing,
         shared_size=config.shared_expert_size,
-        limit=_limit(config.expert_swiglu_limit_list, layer),
-        shared_limit=_limit(config.share_expert_swiglu_limit_list, layer),
+        activation=_swiglu(config.expert_swiglu_limit_list, layer),
+        shared_activation=_swiglu(config.share_expert_swiglu_limit_list, layer),
         rngs=rngs,
     )
 
 
-def _limit(limits: tuple[float, ...], layer: int) -> float | None:
-    """Returns a layer's SwiGLU limit. Zero, or no entry, means that it has none."""
-    return (limits[layer] or None) if layer < len(limits) else None
+def _swiglu(limits: tuple[float, ...], layer: int) -> SwiGlu:
+    """Returns a layer's activation. A limit of zero, or no entry, means that it has none."""
+    return SwiGlu((limits[layer] or None) if layer < len(limits) else None)
