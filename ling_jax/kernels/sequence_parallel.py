@@ -1,8 +1,8 @@
 """Sequence parallelism: each sp rank has a piece of a prefill step's tokens.
 
-Most layers treat tokens apart, and need only the split. In KDA's two recurrences no rank waits for
-the one before. Each summarises what its piece does to the incoming state, all exchange those
-summaries at once, and each works out its own incoming state. All end with the same pools.
+Most layers treat tokens apart, and need only the split. In a convolution or a linear attention,
+no rank waits for the one before. Each summarises what its piece does to the incoming state, all
+exchange those summaries at once, and each works out its own. All end with the same pools.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ling_jax.kernels.convolution import extend_history, last_tokens
-from ling_jax.kernels.delta_rule.xla import Inputs
+from ling_jax.kernels.delta_rule.inputs import Inputs
 from ling_jax.kernels.dense.xla import contract
 from ling_jax.kernels.rows import Rows
 from sharding.collectives import Group
@@ -55,10 +55,10 @@ def convolve(
     return y, pool.at[rows.slots].set(histories[-1])
 
 
-def kda(
+def recur(
     layout: Layout, kernel: Kernel, inputs: Inputs, pool: Array, rows: Rows
 ) -> tuple[Array, Array]:
-    """Runs the delta rule across the pieces.
+    """Runs a linear attention across the pieces.
 
     A piece takes a state S to A S + B, and its outputs are O + P S. Value channels are
     independent, so the ordinary kernel finds A and P in `key` more of them, whose values
@@ -67,7 +67,7 @@ def kda(
     if not rows.whole:
         return kernel(inputs, pool, rows)
     ranks = _ranks(layout)
-    q, k, v, g, beta = inputs
+    v = inputs.v
     key, value = pool.shape[2:]
     states = [rows.whole.gather(pool)]
     begins_here = (rows.positions == rows.whole.positions) & (rows.lengths > 0)
@@ -77,7 +77,7 @@ def kda(
         jnp.eye(key, value + key, value),
     )
     padded_v = jnp.pad(v, [(0, 0), (0, 0), (0, key)])
-    output, summary = kernel((q, k, padded_v, g, beta), start, _over_scratch(rows))
+    output, summary = kernel(inputs._replace(v=padded_v), start, _over_scratch(rows))
     for each in ranks.all_gather(summary[None]):
         b, a = jnp.split(each, [value], axis=-1)
         states.append(contract("rhij,rhjv->rhiv", a, states[-1], jnp.float32) + b)

@@ -5,10 +5,13 @@ from ling_jax.modules.attention_residual import AttentionResidual, AttentionResi
 from ling_jax.modules.base import FeedForward, Module, StatefulModule, Stream
 from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm, ZeroCentredRMSNorm
 from ling_jax.modules.cache import per_page, per_sequence
+from ling_jax.modules.convolution import ShortConvolution
+from ling_jax.modules.gated_delta import GatedDeltaNet
 from ling_jax.modules.gqa import GQA
 from ling_jax.modules.indexer import Indexer
-from ling_jax.modules.kda import KDA, ShortConvolution
+from ling_jax.modules.kda import KDA
 from ling_jax.modules.layer import DecoderLayer
+from ling_jax.modules.lightning import LightningAttention
 from ling_jax.modules.mla import MLA
 from ling_jax.modules.mlp import MLP
 from ling_jax.modules.moe import LatentProjection, MoE, Routing
@@ -27,9 +30,11 @@ __all__ = [
     "DecoderLayer",
     "Embedding",
     "FeedForward",
+    "GatedDeltaNet",
     "Indexer",
     "LatentProjection",
     "LayerNorm",
+    "LightningAttention",
     "Linear",
     "MoE",
     "Module",

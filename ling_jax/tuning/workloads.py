@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Shaped
@@ -19,9 +17,6 @@ from ling_jax.kernels.activation import SWIGLU
 from ling_jax.kernels.attention import api as attention
 from ling_jax.kernels.attention import schedule as attention_schedule
 from ling_jax.kernels.backend import Backend
-from ling_jax.kernels.delta_rule import api as delta_rule
-from ling_jax.kernels.delta_rule import schedule as kda_schedule
-from ling_jax.kernels.delta_rule.reference import recurrence
 from ling_jax.kernels.dense import api as dense
 from ling_jax.kernels.dense import schedule as matmul_schedule
 from ling_jax.kernels.experts.api import mix_experts
@@ -30,51 +25,8 @@ from ling_jax.kernels.grouped_attention import schedule as gqa_schedule
 from ling_jax.kernels.grouped_attention.api import attend_grouped
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.weight import Weight, to_storage
-from ling_jax.tuning import sparse
+from ling_jax.tuning import linear_attention, sparse
 from ling_jax.tuning.workload import Workload, against_xla, equal_rows
-
-LOWER_BOUND = -5.0
-
-
-def _kda(
-    is_decode: bool,
-    tokens: int,
-    heads: int = 4,
-    key: int = 128,
-    value: int = 128,
-    dtype: str = "bfloat16",
-) -> Workload:
-    """Returns the workload of Kimi Delta Attention (KDA), checked against the recurrence."""
-    batch, time = (tokens, 1) if is_decode else (1, tokens)
-
-    def in_range(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, ...]:
-        q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
-        return q, k, v, LOWER_BOUND * jax.nn.sigmoid(3 * g - 3), jax.nn.sigmoid(beta)
-
-    def function(inputs: tuple[Array, ...], state: Array, **schedule: Any) -> tuple[Array, Array]:
-        chosen = kda_schedule.KdaSchedule(**schedule)
-        q, k, v, g, beta = in_range(*inputs)
-        return delta_rule.kda(
-            q, k, v, g, beta, state, None, LOWER_BOUND, backend="ascend", schedule=chosen
-        )
-
-    def reference(inputs: tuple[Array, ...], state: Array) -> tuple[Array, Array]:
-        q, k, v, g, beta = in_range(*inputs)
-        return recurrence(q, k, v, g, beta, state, jnp.full(batch, time))
-
-    types = ((key,), dtype), ((key,), dtype), ((value,), dtype), ((key,), "f4"), ((), "f4")
-    inputs = tuple(Shaped((batch, time, heads, *width), kind) for width, kind in types)
-    state: Any = Shaped((batch, heads, key, value), "f4")
-    q: Any = Shaped((tokens, heads, key), dtype)
-    forms = {"form": ("chunked", "staged"), "chunk": (32, 64, 128)}
-    space = {"form": ("recurrent",)} if is_decode else forms
-    return Workload(
-        *kda_schedule.tuning_key(q, state, equal_rows(batch, time, 1)),
-        function,
-        reference,
-        (inputs, state),
-        {**space, "value_split": (1, 2, 4), "buffers": (1, 2)},
-    )
 
 
 def _mla(
@@ -226,8 +178,7 @@ def experts(
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    "kda": partial(_kda, False, tokens=4096),
-    "kda_decode": partial(_kda, True, tokens=32),
+    **linear_attention.WORKLOADS,
     "mla_prefill": partial(_mla, False, tokens=4096),
     "mla_decode": partial(_mla, True, tokens=32),
     "gqa_prefill": partial(_gqa, False, tokens=4096),

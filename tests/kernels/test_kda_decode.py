@@ -10,11 +10,11 @@ import ascend_xla_backend as ascend
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules import KDA
 from ling_jax.modules.base import configure
-from ling_jax.modules.kda import KdaCache
+from ling_jax.modules.recurrent import RecurrentCache
 from ling_jax.modules.step import Step
 
 
-@pytest.mark.parametrize(("lower_bound", "conv_size"), [(-5.0, 4), (-2.0, 2)])
+@pytest.mark.parametrize(("lower_bound", "conv_size"), [(-5.0, 4), (None, 2)])
 def test_a_running_a_new_and_a_padding_row_each_get_what_xla_gives(lower_bound, conv_size):
     layer = KDA(32, 2, 16, conv_size=conv_size, lower_bound=lower_bound, rngs=nnx.Rngs(0))
     normal = np.random.default_rng(0).normal
@@ -31,7 +31,7 @@ def test_a_running_a_new_and_a_padding_row_each_get_what_xla_gives(lower_bound, 
     arguments = (
         x,
         Step(np.zeros(3, np.int32), rows, np.zeros((3, 1), np.int32)),
-        KdaCache(pools[0], tuple(pools[1:])),
+        RecurrentCache(pools[0], tuple(pools[1:])),
     )
 
     expected = jax.jit(layer.forward)(*arguments)

@@ -19,7 +19,8 @@ from ling_jax.kernels.attention.schedule import AttentionSchedule
 from ling_jax.kernels.attention.softmax import merge
 from ling_jax.kernels.context_parallel import Context
 from ling_jax.kernels.convolution import convolve
-from ling_jax.kernels.delta_rule.api import kda_rows
+from ling_jax.kernels.delta_rule.api import recur
+from ling_jax.kernels.delta_rule.inputs import Inputs
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sparse.attention import Index, choose_latents
 from sharding import Layout
@@ -91,15 +92,15 @@ def test_kda_and_its_convolution_in_pieces_give_what_they_give_whole(backend):
             layout, kernel, piece, normal(0, 4, 64), histories, own
         )
         q, k, v, g = jnp.unstack(y.reshape(-1, 4, 2, 8), axis=1)
-        inputs = (
+        inputs = Inputs(
             q,
             k / jnp.linalg.norm(k + 1e-3, axis=-1, keepdims=True),
             v,
             -jax.nn.sigmoid(g - 2),
             jax.nn.sigmoid(g[..., 0]),
         )
-        kernel = partial(kda_rows, lower_bound=-5.0, backend=backend, dtype=jnp.float32)
-        output, states = sequence_parallel.kda(layout, kernel, inputs, states, own)
+        kernel = partial(recur, lower_bound=-5.0, backend=backend, dtype=jnp.float32)
+        output, states = sequence_parallel.recur(layout, kernel, inputs, states, own)
         return sequence_parallel.join_tokens(layout, output, own, len(x)), histories, states
 
     layout = Layout(sp=8)

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ling_jax import LLM, LingError
+from ling_jax import LLM
 from ling_jax.kernels.activation import SwiGlu
+from ling_jax.kernels.delta_rule.gates import log_decay
 from ling_jax.kernels.experts import reference, xla
 from ling_jax.kernels.weight import Weight
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.registry import parse_config
-from ling_jax.modules.kda import log_decay
 from tests.support import small_checkpoint, small_config
 
 
@@ -47,9 +47,9 @@ def test_an_expert_that_no_token_chose_is_never_computed():
 
 
 def test_the_bounded_gate_is_a_sigmoid_and_the_unbounded_one_a_softplus():
-    a, a_log = jnp.full((1, 1, 1), 10.0), jnp.zeros(1)
-    assert log_decay(a, a_log, -5.0).item() == pytest.approx(-5 / (1 + math.exp(-10)), abs=1e-6)
-    assert log_decay(a, a_log, None).item() == pytest.approx(-10, abs=1e-3)
+    a, rate = jnp.full((1, 1, 1), 10.0), jnp.ones(1)
+    assert log_decay(a, rate, -5.0).item() == pytest.approx(-5 / (1 + math.exp(-10)), abs=1e-6)
+    assert log_decay(a, rate, None).item() == pytest.approx(-10, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,6 @@ def test_prefill_and_decode_follow_one_law_for_other_configs_too(tmp_path, chang
     np.testing.assert_allclose(
         llm.logits(ids, decode_from=0), llm.logits(ids), atol=1e-4, equal_nan=False
     )
-
-
-def test_an_unbounded_gate_is_refused_where_no_kernel_is_exact_for_it(tmp_path):
-    folder = small_checkpoint(tmp_path / "m", kda_lower_bound=None, kda_safe_gate=False)
-    with pytest.raises(LingError, match=r"`kda_lower_bound` is None.*Use the xla backend"):
-        LLM(folder, "ascend")
 
 
 def rotate(x, positions, config):

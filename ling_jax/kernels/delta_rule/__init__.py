@@ -1,1 +1,1 @@
-"""Kimi Delta Attention (KDA): the delta rule with a decay for each key channel."""
+"""Linear attention: Kimi Delta Attention (KDA), the gated delta rule and lightning attention."""

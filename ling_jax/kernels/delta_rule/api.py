@@ -1,4 +1,4 @@
-"""KDA on any backend: the public function, and the flat form that the model calls."""
+"""Linear attention on any backend: the public `kda`, and the flat form that modules call."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import PALLAS_BACKENDS, Backend, resolve_backend
 from ling_jax.kernels.delta_rule import cpu, pallas_chunked, pallas_recurrent, pallas_staged, xla
+from ling_jax.kernels.delta_rule.inputs import Inputs
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule, default_schedule, tuning_key
 from ling_jax.kernels.dispatch import Implementations
 from ling_jax.kernels.pallas import run_on
@@ -18,9 +19,9 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.tuned import tuned_schedule
 
 _FORMS = {
-    "chunked": pallas_chunked.kda_rows,
-    "staged": pallas_staged.kda_rows,
-    "recurrent": pallas_recurrent.kda_rows,
+    "chunked": pallas_chunked.recur,
+    "staged": pallas_staged.recur,
+    "recurrent": pallas_recurrent.recur,
 }
 
 
@@ -55,43 +56,44 @@ def kda(
     Returns:
         The output [batch, time, heads, value] in v's type, and the final float32 state.
     """
-    inputs = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), jnp.asarray(g), jnp.asarray(beta)
+    inputs = Inputs(*(jnp.asarray(x) for x in (q, k, v, g, beta)))
     state = None if initial_state is None else jnp.asarray(initial_state, jnp.float32)
     row_lengths = None if lengths is None else jnp.asarray(lengths, jnp.int32)
     _check_shapes(inputs, state, row_lengths)
-    _check_values(inputs[3], row_lengths, lower_bound)
-    result: tuple[Array, Array] = _kda_batch(
+    _check_values(inputs.g, row_lengths, lower_bound)
+    result: tuple[Array, Array] = recur_batch(
         inputs, state, row_lengths, lower_bound, resolve_backend(backend), schedule
     )
     return result
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
-def _kda_batch(
-    inputs: xla.Inputs,
+def recur_batch(
+    inputs: Inputs,
     state: Array | None,
     lengths: Array | None,
     lower_bound: float | None,
     backend: Backend,
     schedule: KdaSchedule | None,
 ) -> tuple[Array, Array]:
-    q, k, v, g, beta = (x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in inputs)
-    batch, time, heads, key_width = inputs[0].shape
+    """Computes what `kda` does, for any rule and without checking its arguments."""
+    flat = jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), inputs)
+    batch, time, heads, value_width = inputs.v.shape
     if state is None:
-        state = jnp.zeros((batch, heads, key_width, v.shape[2]), jnp.float32)
+        state = jnp.zeros((batch, heads, inputs.k.shape[3], value_width), jnp.float32)
     if batch * time == 0:
-        return inputs[2], state
+        return inputs.v, state
     index = jnp.arange(batch, dtype=jnp.int32)
     lengths = jnp.full_like(index, time) if lengths is None else jnp.clip(lengths, 0, time)
     # No row is at position 0, so each continues from the state that it is given.
     rows = Rows(index * time, lengths, positions=jnp.ones_like(index), slots=index, stride=time)
-    output, state = kda_rows((q, k, v, g, beta), state, rows, lower_bound, backend, schedule)
-    return output.reshape(inputs[2].shape), state
+    output, state = recur(flat, state, rows, lower_bound, backend, schedule)
+    return output.reshape(inputs.v.shape), state
 
 
 @partial(jax.jit, static_argnames=("lower_bound", "backend", "schedule", "dtype"))
-def kda_rows(
-    inputs: xla.Inputs,
+def recur(
+    inputs: Inputs,
     pool: Array,
     rows: Rows,
     lower_bound: float | None,
@@ -101,37 +103,29 @@ def kda_rows(
 ) -> tuple[Array, Array]:
     """Advances each row's slot of `pool` over flat inputs [tokens, heads, ...].
 
+    `lower_bound` is the least value of a gate for each key channel, or None for any other gate.
     `dtype` is the type of the matmuls' operands. By default it is that of q, k and v.
     """
     if schedule is not None and backend not in PALLAS_BACKENDS:
         raise LingError("A KDA schedule tiles the Pallas kernels. Use pallas or ascend with it.")
-    return _KDA.on(backend, schedule)(inputs, pool, rows, lower_bound, dtype)
+    return _RECUR.on(backend, schedule)(inputs, pool, rows, lower_bound, dtype)
 
 
-def check_gate(lower_bound: float | None, backend: Backend) -> None:
-    """Refuses a gate whose range this backend's prefill kernel cannot compute exactly."""
-    if backend in PALLAS_BACKENDS:
-        default_schedule(None, lower_bound)
-
-
-def _as_operands(inputs: xla.Inputs, dtype: jnp.dtype | None) -> xla.Inputs:
-    q, k, v, g, beta = inputs
-    return inputs if dtype is None else (q.astype(dtype), k.astype(dtype), v.astype(dtype), g, beta)
-
-
-def _kda_with_xla(
-    inputs: xla.Inputs, pool: Array, rows: Rows, lower_bound: float | None, dtype: jnp.dtype | None
+def _recur_with_xla(
+    inputs: Inputs, pool: Array, rows: Rows, lower_bound: float | None, dtype: jnp.dtype | None
 ) -> tuple[Array, Array]:
-    return xla.kda_rows(_as_operands(inputs, dtype), pool, rows, lower_bound)
+    return xla.recur(inputs.as_operands(dtype), pool, rows, lower_bound)
 
 
-def _kda_natively(inputs: xla.Inputs, pool: Array, rows: Rows, *_: object) -> tuple[Array, Array]:
+def _recur_natively(inputs: Inputs, pool: Array, rows: Rows, *_: object) -> tuple[Array, Array]:
     """The native kernel takes any gate, and has no matmul to narrow its inputs for."""
-    return cpu.kda_rows(inputs, pool, rows)
+    if inputs.beta is None:
+        return xla.recur(inputs, pool, rows, None)
+    return cpu.recur(inputs, pool, rows)
 
 
-def _kda_with_pallas(
-    inputs: xla.Inputs,
+def _recur_with_pallas(
+    inputs: Inputs,
     pool: Array,
     rows: Rows,
     lower_bound: float | None,
@@ -140,16 +134,16 @@ def _kda_with_pallas(
     backend: Backend,
     schedule: KdaSchedule | None,
 ) -> tuple[Array, Array]:
-    inputs = _as_operands(inputs, dtype)
+    inputs = inputs.as_operands(dtype)
     if schedule is None:
-        tuned = tuned_schedule(KdaSchedule, *tuning_key(inputs[0], pool, rows), backend)
+        tuned = tuned_schedule(KdaSchedule, *tuning_key(inputs, rows, lower_bound), backend)
         fallback = default_schedule(rows.stride, lower_bound)
         schedule = tuned if tuned and tuned.covers(lower_bound) else fallback
     if not schedule.covers(lower_bound):
         raise LingError(
             f"With chunk={schedule.chunk} and band={schedule.band}, KDA is exact only for log "
             f"decays down to {schedule.lowest_gate:.2f}, but lower_bound is {lower_bound}. "
-            "Use a smaller band and chunk, or the recurrent form."
+            "Use a smaller band and chunk, or band=1, which takes any gate."
         )
     if pool.shape[3] % schedule.value_split:
         raise LingError(
@@ -158,10 +152,10 @@ def _kda_with_pallas(
     return run_on(backend, partial(_FORMS[schedule.form], schedule=schedule), inputs, pool, rows)
 
 
-_KDA = Implementations(xla=_kda_with_xla, cpu=_kda_natively, pallas=_kda_with_pallas)
+_RECUR = Implementations(xla=_recur_with_xla, cpu=_recur_natively, pallas=_recur_with_pallas)
 
 
-def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None) -> None:
+def _check_shapes(inputs: Inputs, state: Array | None, lengths: Array | None) -> None:
     q, k, v, g, beta = inputs
     if q.ndim != 4 or v.ndim != 4:
         raise LingError(f"q is {q.shape} and v is {v.shape}; both must be [batch, time, heads, d].")
@@ -176,7 +170,7 @@ def _check_shapes(inputs: xla.Inputs, state: Array | None, lengths: Array | None
     ):
         if x is not None and x.shape != shape:
             raise LingError(f"{name} has shape {x.shape}, but q {q.shape} calls for {shape}.")
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs):
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs.arrays()):
         raise LingError("q, k, v, g and beta must be floating-point arrays.")
 
 

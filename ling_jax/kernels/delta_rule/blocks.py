@@ -1,7 +1,12 @@
-"""Helpers that the Pallas KDA kernels share."""
+"""Helpers that the Pallas kernels of linear attention share."""
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+
+def key_head(head: Array, group: int) -> Array:
+    """Returns the head of q and k that `group` consecutive heads share."""
+    return head if group == 1 else lax.div(head, jnp.int32(group))
 
 
 def head_column(per_head: Array, head: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The chunk indices by which the chunked KDA kernels scan a ragged batch in place.
+"""The chunk indices by which the chunked kernels scan a ragged batch in place.
 
 There is one grid step for each (sequence, block of `chunk` tokens) that overlap. A block that two
 sequences share is read once for each, with the other's tokens masked.
@@ -6,7 +6,7 @@ sequences share is read once for each, with the other's tokens masked.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ling_jax.kernels.delta_rule.blocks import head_column
+from ling_jax.kernels.delta_rule.blocks import head_column, key_head
 from ling_jax.kernels.delta_rule.chunk import Factors, advance, factorise
+from ling_jax.kernels.delta_rule.decay import finite
+from ling_jax.kernels.delta_rule.inputs import Inputs, Rule
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule
 from ling_jax.kernels.pallas import Ref
 from ling_jax.kernels.rows import Rows, enumerate_tiles
@@ -56,9 +58,10 @@ def index_chunks(rows: Rows, tokens: int, chunk: int) -> ChunkIndices:
     )
 
 
-def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.BlockSpec]:
-    """Returns specs for q, k, v, g and beta, on a grid of (head, part of the values, chunk)."""
-    _, heads, key_width, value_width = pool.shape
+def token_specs(inputs: Inputs, split: int, schedule: KdaSchedule) -> list[pl.BlockSpec]:
+    """Returns specs for the inputs' arrays, on a grid of (head, part of the values, chunk)."""
+    _, heads, value_width = inputs.v.shape
+    key_width = inputs.k.shape[2]
 
     def spec(width: int, column: Callable[[Array, Array], Array | int]) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -67,19 +70,27 @@ def token_specs(pool: Array, split: int, schedule: KdaSchedule) -> list[pl.Block
             pipeline_mode=pl.Buffered(schedule.buffers),
         )
 
-    keys = spec(key_width, lambda head, part: head)
+    keys = spec(key_width, lambda head, part: key_head(head, inputs.group))
     values = spec(value_width // split, lambda head, part: head * split + part)
-    return [keys, keys, values, keys, spec(heads, lambda head, part: 0)]
+    every_head = spec(heads, lambda head, part: 0)
+    gates = spec(key_width, lambda head, part: head) if inputs.rule == "kda" else every_head
+    return [keys, keys, values, gates, every_head][: len(inputs.arrays())]
 
 
 def read_factors(
-    schedule: KdaSchedule, indices: ChunkIndices, head: Array, step: Array, refs: Sequence[Ref]
+    schedule: KdaSchedule,
+    rule: Rule,
+    indices: ChunkIndices,
+    head: Array,
+    step: Array,
+    refs: Sequence[Ref],
 ) -> Factors:
     """Factorises the chunk in the blocks that `token_specs` gives."""
-    q, k, v, g, betas = (ref[...] for ref in refs)
+    q, k, v, g, *betas = (ref[...] for ref in refs)
     real = indices.real(step, schedule.chunk)
-    options: Any = {"band": schedule.band, "lowest_gate": schedule.lowest_gate}
-    return factorise(q, k, v, g, head_column(betas, head), real, **options)
+    g = g if rule == "kda" else head_column(finite(g), head)
+    beta = head_column(betas[0], head) if betas else None
+    return factorise(q, k, v, g, beta, real, band=schedule.band, lowest_gate=schedule.lowest_gate)
 
 
 Reader = Callable[[ChunkIndices, Array, Array, Sequence[Ref]], Factors]

@@ -1,4 +1,4 @@
-"""Chunked KDA in one kernel: each head factorises a chunk, advances its state, and goes on."""
+"""The chunked form in one kernel: each head factorises a chunk, advances its state, and goes on."""
 
 from functools import partial
 
@@ -11,22 +11,22 @@ from ling_jax.kernels.delta_rule.chunk_indices import (
     scan_chunks,
     token_specs,
 )
+from ling_jax.kernels.delta_rule.inputs import Inputs
 from ling_jax.kernels.delta_rule.schedule import KdaSchedule
-from ling_jax.kernels.delta_rule.xla import Inputs
 from ling_jax.kernels.rows import Rows
 
 
-def kda_rows(
+def recur(
     inputs: Inputs, pool: Array, rows: Rows, schedule: KdaSchedule, interpret: bool
 ) -> tuple[Array, Array]:
-    """Computes what `xla.kda_rows` does."""
-    v = inputs[2]
+    """Computes what `xla.recur` does."""
+    v = inputs.v
     return scan_chunks(
-        "kda_chunked",
-        partial(read_factors, schedule),
+        f"{inputs.rule}_chunked",
+        partial(read_factors, schedule, inputs.rule),
         index_chunks(rows, len(v), schedule.chunk),
-        [x.reshape(len(v), -1) for x in inputs],
-        token_specs(pool, schedule.value_split, schedule),
+        [x.reshape(len(v), -1) for x in inputs.arrays()],
+        token_specs(inputs, schedule.value_split, schedule),
         jax.ShapeDtypeStruct(v.shape, v.dtype),
         pool,
         schedule,

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ling_jax.kernels.delta_rule.ascend_decode import L2_EPSILON
+from ling_jax.kernels.delta_rule.gates import L2_EPSILON
 from ling_jax.kernels.pallas import Ref
 
 Leaf = TypeVar("Leaf")  # an array, its type, its BlockSpec or its ref
