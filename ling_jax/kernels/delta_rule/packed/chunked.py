@@ -145,7 +145,7 @@ def _advance(
     @pl.loop(0, lax.div(length + (chunk - 1), chunk))
     def solve_chunk(index: Array) -> None:
         values = factors.values[first + index, head, :, pl.ds(first_value, part)]
-        others = (ref[first + index, head] for ref in factors[1:])
+        others = jax.tree.map(lambda ref: ref[first + index, head], factors[1:])
         state_ref[...], output = advance(state_ref[...], Factors(values, *others))
         rows = pl.ds(start + index * chunk, chunk)
         window = o_ref.at[rows, pl.ds(head * width + first_value, part)]
