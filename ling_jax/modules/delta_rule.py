@@ -83,11 +83,11 @@ class DeltaRuleModule(RecurrentModule):
         """Returns the input of the output projection, [tokens, channels], and the new cache."""
         if has_fused_decode(self.backend, step.rows, cache.states) and not step.is_speculative:
             return self._decode_at_once(projections, gate, norm, step.rows, cache)
-        o, cache = self.advance_or_verify(projections, step, cache)
+        o, cache = self.scan_or_verify(projections, step, cache)
         y = norm(o) * ACTIVATIONS[self.output_gate](by_head(gate, self.shape.value))
         return rearrange(y, "t head d -> t (head d)"), cache
 
-    def advance(
+    def scan(
         self, projections: Sequence[Array], rows: Rows, cache: RecurrentCache[Array]
     ) -> tuple[Array, RecurrentCache[Array]]:
         q, k, v, forget, beta = projections

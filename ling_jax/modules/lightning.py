@@ -109,11 +109,11 @@ class LightningAttention(RecurrentModule):
         q, k, v, gate = project_together(x, self.q_proj, self.k_proj, self.v_proj, self.g_proj)
         q = self._positioned(q, self.query_layernorm, step)
         k = self._positioned(k, self.key_layernorm, step)
-        o, cache = self.advance_or_verify((q, k, v), step, cache)
+        o, cache = self.scan_or_verify((q, k, v), step, cache)
         y = self.g_norm(rearrange(o, "t head d -> t (head d)")) * jax.nn.sigmoid(gate)
         return self.dense(y), cache
 
-    def advance(
+    def scan(
         self, projections: Sequence[Array], rows: Rows, cache: RecurrentCache[Array]
     ) -> tuple[Array, RecurrentCache[Array]]:
         q, k, v = (by_head(x, self.head_dim) for x in projections)

@@ -49,31 +49,31 @@ def by_head(x: Array, width: int) -> Array:
 class RecurrentModule(StatefulModule[RecurrentCache[Array]]):
     """A token mixer whose memory is a state of fixed size.
 
-    A subclass implements `advance`, and its `forward` calls `advance_or_verify`.
+    A subclass implements `scan`, and its `forward` calls `scan_or_verify`.
     """
 
     splits_sequences = True
 
-    def advance(
+    def scan(
         self, projections: Sequence[Array], rows: Rows, cache: RecurrentCache[Array]
     ) -> tuple[Array, RecurrentCache[Array]]:
         """Runs all that is recurrent, from arrays [tokens, channels] to [tokens, heads, value]."""
-        raise NotImplementedError(f"{type(self).__name__} must implement advance.")
+        raise NotImplementedError(f"{type(self).__name__} must implement scan.")
 
-    def advance_or_verify(
+    def scan_or_verify(
         self, projections: Sequence[Array], step: Step, cache: RecurrentCache[Array]
     ) -> tuple[Array, RecurrentCache[Array]]:
-        """Calls `advance`, on a scratch copy of the rows' states if the step has drafts.
+        """Calls `scan`, on a scratch copy of the rows' states if the step has drafts.
 
         A state cannot be rolled back, and a token's projections are far smaller than a state is.
         So those are recorded, for `commit` to replay.
         """
         rows = step.rows
         if not step.is_speculative:
-            return self.advance(projections, rows, cache)
+            return self.scan(projections, rows, cache)
         scratch = jax.tree.map(lambda pool: pool[rows.slots], replace(cache, replay=()))
         scratch_rows = replace(rows, slots=jnp.arange(rows.count, dtype=jnp.int32))
-        o, _ = self.advance(projections, scratch_rows, scratch)
+        o, _ = self.scan(projections, scratch_rows, scratch)
         replay = tuple(
             pool.at[rows.slots].set(x.reshape(rows.count, -1, x.shape[1]), unique_indices=True)
             for pool, x in zip(cache.replay, projections, strict=True)
@@ -83,7 +83,7 @@ class RecurrentModule(StatefulModule[RecurrentCache[Array]]):
     def commit(self, rows: Rows, cache: RecurrentCache[Array]) -> RecurrentCache[Array]:
         """Replays the accepted tokens of the last speculative step onto the real states."""
         replayed = [rearrange(x[rows.slots], "row t c -> (row t) c") for x in cache.replay]
-        _, cache = self.advance(replayed, rows, cache)
+        _, cache = self.scan(replayed, rows, cache)
         return cache
 
     def recur(
