@@ -18,6 +18,7 @@ __all__ = [
     "ExecutableProfile",
     "Gap",
     "Jitted",
+    "Measurement",
     "Profile",
     "Program",
     "Tiled",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from ascend_xla_backend.target import current_chip
     from ascend_xla_backend.timing.api import profile
     from ascend_xla_backend.timing.executable_profile import ExecutableProfile
+    from ascend_xla_backend.timing.measurement import Measurement
     from ascend_xla_backend.timing.profile import Profile
     from ascend_xla_backend.tuning.search import Tuning, tune
     from ascend_xla_backend.tuning.store import tuned
@@ -82,6 +84,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "ExecutableProfile": "timing.executable_profile",
         "Gap": "graph.whole.coverage",
         "Jitted": "graph.whole.jitted",
+        "Measurement": "timing.measurement",
         "Profile": "timing.profile",
         "Program": "program.program",
         "Tiled": "graph.tiled",

@@ -43,5 +43,17 @@ class DeviceLost(DeviceError):
     """A fault or a time-out, after which the card was closed. Every array on it is gone."""
 
 
+class DeviceFault(DeviceLost):
+    """An exception that the card found in a kernel."""
+
+
+class DeviceTimeout(DeviceLost):
+    """Work on the card that did not finish within its time limit."""
+
+
+class BuildError(DeviceError):
+    """A library that CANN's compiler refused, or did not finish within its time limit."""
+
+
 class UserCodeError(AscendError):
     """An exception from a user's own function, in its words."""

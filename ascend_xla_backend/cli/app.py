@@ -13,7 +13,7 @@ import typer
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import trace_calls
-from ascend_xla_backend.cli import timing
+from ascend_xla_backend.cli import card, timing
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.cli.buffer_map import format_arena, format_buffer_map
 from ascend_xla_backend.cli.build import build
@@ -165,7 +165,8 @@ def export(
         print(f"Exported {program.name} for the {program.chip.name} to {out / name}")
 
 
-for command in (timing.profile, timing.tune, timing.validate, coverage, build):
+_TIMING = timing.profile, timing.tune, timing.validate
+for command in (*_TIMING, coverage, build, card.selftest, card.calibrate):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ascend_xla_backend.files import writing
 
-Outcome = float | str  # a modelled time, or why there is none
+Outcome = float | str  # a time, or why there is none
 
 
 class Journal:

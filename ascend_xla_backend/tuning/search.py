@@ -12,10 +12,12 @@ from jax.typing import ArrayLike
 from ascend_xla_backend.chip import ChipLike
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.jax_types import Function, PyTree
-from ascend_xla_backend.target import target_chip
+from ascend_xla_backend.runtime.selection import find_runtime, find_target
 from ascend_xla_backend.tuning.journal import Journal
 from ascend_xla_backend.tuning.space import Schedule, Space, describe, plain, schedules_in
 from ascend_xla_backend.tuning.store import (
+    MEASURED,
+    MODELLED,
     Entry,
     PathLike,
     Shape,
@@ -36,9 +38,10 @@ from ascend_xla_backend.tuning.winner import first_verified
 
 @dataclass(frozen=True)
 class Tuning:
-    """The result of `tune`: the winning `schedule`, its modelled time and its error.
+    """The result of `tune`: the winning `schedule`, its time and its error.
 
-    `trials` has every schedule that was tried, fastest first.
+    `trials` has every schedule that was tried, fastest first. `timing` says whether the times are
+    "modelled", or "measured" on a card.
     """
 
     name: str
@@ -47,6 +50,7 @@ class Tuning:
     time_us: float
     error: float
     trials: tuple[Trial, ...]
+    timing: str = MODELLED
 
 
 def tune(
@@ -61,6 +65,7 @@ def tune(
     tolerance: float | None = None,
     store: PathLike | None = None,
     progress: bool = True,
+    device: str = "emulator",
 ) -> Tuning:
     """Finds the fastest right schedule for `function(*arguments, **schedule)`, and stores it.
 
@@ -81,6 +86,8 @@ def tune(
             the share that may be off by 1, or by more if the reference ranks floats.
         store: A JSON file. By default the user's own.
         progress: Whether to print each trial to standard error.
+        device: With "npu", the schedules are timed on a card, and the winner is verified there.
+            The target is then by default the card's own chip.
     """
 
     def say(text: str) -> None:
@@ -88,20 +95,21 @@ def tune(
             print(text, file=sys.stderr, flush=True)
 
     schedules = schedules_in(space)
-    chip = target_chip(target)
+    chip = find_target(find_runtime(device), target or None)
+    timing = MEASURED if device == "npu" else MODELLED
     path = Path(store or user_store())
     name = name or getattr(getattr(function, "func", function), "__name__", "kernel")
     shape = plain(default_shape(arguments) if shape is None else shape)
     if tolerance is not None and not tolerance >= 0:
         raise AscendError(f"The tolerance is {tolerance}.", fix="Give a number from 0.")
     read_store(path)  # a fault in the store or in the reference should come before the long part
-    problem = Problem(function, with_values(arguments), chip, scalars or {})
+    problem = Problem(function, with_values(arguments), chip, scalars or {}, device)
     expected = reference(*problem.arguments)
 
-    digest = hashlib.sha256(repr((name, shape, chip_key(chip))).encode()).hexdigest()
+    digest = hashlib.sha256(repr((name, shape, chip_key(chip), timing)).encode()).hexdigest()
     journal = Journal(path.with_name(f".{path.name}.{digest[:16]}.unfinished"))
     resumed = f", going on after {len(journal)} that were timed" if journal else ""
-    say(f"Tuning {name} ({describe(shape)}) on the {chip.name}{resumed}. Times are modelled.")
+    say(f"Tuning {name} ({describe(shape)}) on the {chip.name}{resumed}. Times are {timing}.")
     trials = []
     for trial in sweep(problem, schedules, journal):
         trials.append(trial)
@@ -126,10 +134,10 @@ def tune(
         raise AscendError(f"No schedule of {name} works. Mend it, or widen the space.{reasons}")
     best, error = winner
     assert best.time_us is not None
-    save(Entry(name, shape, chip_key(chip), best.schedule, round(best.time_us, 2)), path)
+    save(Entry(name, shape, chip_key(chip), best.schedule, round(best.time_us, 2), timing), path)
     journal.discard()
     say(f"Best: {str(best).strip()}, with an error of {error:.1e}. Stored in {path}")
-    return Tuning(name, shape, best.schedule, best.time_us, error, tuple(ranked(trials)))
+    return Tuning(name, shape, best.schedule, best.time_us, error, tuple(ranked(trials)), timing)
 
 
 def default_shape(arguments: Sequence[PyTree]) -> dict[str, str]:

@@ -23,6 +23,8 @@ from ascend_xla_backend.tuning.space import Keywords, Plain, Schedule, describe,
 from ling_common.schema import Table, Violation, is_format, validate
 
 FORMAT = 1
+MODELLED = "modelled"
+MEASURED = "measured"
 # Blocks that were chosen for a larger size leave cores idle on a smaller one. The reverse is safe.
 UP_TO_TWICE = (0, 2)
 
@@ -41,7 +43,8 @@ class Entry:
     shape: Schedule
     chip: str
     schedule: Schedule
-    time_us: float  # modelled
+    time_us: float
+    timing: str = MODELLED  # or MEASURED, on a card
 
     @property
     def key(self) -> tuple[str, str, list[tuple[str, str]]]:
@@ -145,10 +148,13 @@ def _chip_distance(chip: Chip, key: str) -> float:
     return math.inf
 
 
-def is_stored(name: str, shape: Shape, chip: Chip, store: PathLike | None) -> bool:
+def is_stored(
+    name: str, shape: Shape, chip: Chip, store: PathLike | None, only_measured: bool = False
+) -> bool:
     """Whether a store has an entry for exactly this shape and chip."""
     key = Entry(name, plain(shape), chip_key(chip), {}, 0).key
-    return any(entry.key == key for entry in read_store(Path(store or user_store())))
+    entries = read_store(Path(store or user_store()))
+    return any(x.key == key and (x.timing == MEASURED or not only_measured) for x in entries)
 
 
 def _gap(stored: Plain, wanted: Plain, bounds: tuple[float, float]) -> float:
@@ -171,6 +177,15 @@ class _EntryTable(Table):
     kernel: str = Field(description="text")
     chip: str = Field(description="text")
     time_us: float = Field(description="a number")
+    # A release that does not know this key keeps it when it replaces the entry. So it repeats the
+    # time, and counts only while the two agree.
+    measured_us: JsonValue = None
+
+    @property
+    def entry(self) -> Entry:
+        timing = MEASURED if self.measured_us == self.time_us else MODELLED
+        shape = plain(self.shape)
+        return Entry(self.kernel, shape, self.chip, plain(self.schedule), self.time_us, timing)
 
 
 class _StoreFile(Table):
@@ -222,10 +237,7 @@ def _parse(text: str, path: Path) -> _Contents:
         raise AscendError(problem, fix="Upgrade ling-jax.")
     file = validate(_StoreFile, data, explain)
     try:
-        entries = tuple(
-            Entry(x.kernel, plain(x.shape), x.chip, plain(x.schedule), x.time_us)
-            for x in file.schedules
-        )
+        entries = tuple(x.entry for x in file.schedules)
     except AscendError as error:
         raise refusal(error.message.rstrip(".")) from None
     records = tuple(data.pop("schedules"))
@@ -258,7 +270,11 @@ def _with_entry(contents: _Contents, new: Entry) -> str:
     old = list(zip(contents.entries, contents.records, strict=True))
     replaced = next((record for entry, record in old if entry.key == new.key), {})
     kept = [(entry, record) for entry, record in old if entry.key != new.key]
-    ordered = sorted([*kept, (new, replaced | asdict(new))], key=lambda pair: pair[0].key)
+    own = {key: value for key, value in replaced.items() if key != "measured_us"}
+    own |= {key: value for key, value in asdict(new).items() if key != "timing"}
+    if new.timing == MEASURED:
+        own["measured_us"] = new.time_us
+    ordered = sorted([*kept, (new, own)], key=lambda pair: pair[0].key)
     lines = ",\n".join(json.dumps(record) for _, record in ordered)
     header = json.dumps(contents.header | {"format": FORMAT}).removesuffix("}")
     return f'{header}, "schedules": [\n{lines}\n]}}\n'

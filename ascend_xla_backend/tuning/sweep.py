@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 
 from ascend_xla_backend.calls import TracedCall, tally, trace_launches
 from ascend_xla_backend.chip import Chip
-from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.errors import AscendError, BuildError, DeviceError, DeviceLost
 from ascend_xla_backend.jax_types import Function, PyTree
 from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.api import profile
+from ascend_xla_backend.timing.measurement import measure
 from ascend_xla_backend.timing.profile import Profile
 from ascend_xla_backend.tuning.journal import Journal, Outcome
 from ascend_xla_backend.tuning.space import Keywords, Schedule, describe
@@ -24,7 +25,7 @@ from ascend_xla_backend.version import backend_version
 
 @dataclass(frozen=True)
 class Trial:
-    """One schedule, with the modelled time of all its launches or the reason that it has none."""
+    """One schedule, with the time of all its launches or the reason that it has none."""
 
     schedule: Schedule
     time_us: float | None
@@ -41,12 +42,14 @@ class Problem:
     """What is tuned: `function(*arguments, **schedule)` on a chip.
 
     `scalars` gives, by name, operands that control any launch's addresses or branches.
+    `device` times it and verifies it. The emulator's times are modelled.
     """
 
     function: Function
     arguments: Sequence[PyTree]
     chip: Chip
     scalars: Mapping[str, ArrayLike]
+    device: str = "emulator"
 
     def trace(self, schedule: Keywords) -> list[TracedCall]:
         """Returns a call for each launch.
@@ -78,6 +81,13 @@ class Problem:
             timed[id(call)] = profile(program, self.scalars_of(program))
         return [timed[id(call)] for call in calls]
 
+    def time_us(self, calls: Sequence[TracedCall]) -> float:
+        """Returns the sum of the launches' times, each taken alone."""
+        if self.device == "emulator":
+            return sum(x.time_us for x in self.profiles(calls))
+        programs = [(compile_call(*call), count) for call, count in tally(calls)]
+        return sum(count * measure(x, self.scalars_of(x)).time_us for x, count in programs)
+
 
 def sweep(problem: Problem, schedules: Iterable[Schedule], journal: Journal) -> Iterator[Trial]:
     """Yields a trial for each schedule. Those that trace to the same kernels are timed once."""
@@ -102,7 +112,15 @@ def _outcome(problem: Problem, schedule: Schedule, journal: Journal) -> Outcome:
     fingerprint = _fingerprint(calls, problem.scalars)
     if (outcome := journal.get(fingerprint)) is None:
         try:
-            outcome = sum(x.time_us for x in problem.profiles(calls))
+            outcome = problem.time_us(calls)
+        except BuildError as error:  # it is not recorded, since CANN may be mended
+            return str(error)
+        except DeviceLost as error:
+            journal.add(fingerprint, error.problem)
+            fix = f"{error.fix} Run the same search again to go on without this schedule."
+            raise type(error)(f"At {describe(schedule)}: {error.problem}", fix=fix) from None
+        except DeviceError:  # no schedule is to blame
+            raise
         except AscendError as error:
             outcome = str(error)
         journal.add(fingerprint, outcome)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from ascend_xla_backend.calls import tally
 from ascend_xla_backend.checker.check import check_program
 from ascend_xla_backend.errors import AscendError
-from ascend_xla_backend.hook import emulate
+from ascend_xla_backend.hook import emulate, on_device
 from ascend_xla_backend.jax_types import Function, JaxprLike, PyTree
 from ascend_xla_backend.jaxprs import equations
 from ascend_xla_backend.kernel.compiler import compile_call
@@ -70,7 +70,7 @@ def ranks_floats(traced: JaxprLike) -> bool:
 def verify(
     problem: Problem, schedule: Schedule, expected: PyTree, tolerance: float, has_ties: bool = False
 ) -> float:
-    """Returns a schedule's error, with the pipes in a random order.
+    """Returns a schedule's error on the problem's device. The emulator shuffles its pipes.
 
     It raises an AscendError if the checker refuses a Program, or the error is over the tolerance.
     """
@@ -79,7 +79,9 @@ def verify(
         for diagnostic in check_program(program, problem.scalars_of(program)):
             if diagnostic.severity == "error":
                 raise AscendError(f"the checker refuses it: {diagnostic}")
-    with emulate(problem.chip, shuffle=0), faults_as_errors():
+    is_emulated = problem.device == "emulator"
+    device = emulate(problem.chip, shuffle=0) if is_emulated else on_device("npu", problem.chip)
+    with device, faults_as_errors():
         run = jax.jit(partial(problem.function, **schedule))
         actual = jax.block_until_ready(run(*problem.arguments))
     results = jax.tree.leaves(actual)

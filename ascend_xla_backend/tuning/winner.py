@@ -7,7 +7,7 @@ are verified.
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ascend_xla_backend.errors import AscendError
+from ascend_xla_backend.errors import AscendError, DeviceError
 
 _Candidate = TypeVar("_Candidate")
 _Evidence = TypeVar("_Evidence")
@@ -20,11 +20,14 @@ def first_verified(
 ) -> tuple[_Candidate, _Evidence] | None:
     """Returns the first candidate that passes, with what `verify` returned, or None if none does.
 
-    A candidate fails if `verify` raises an AscendError, and `reject` is then told why.
+    A candidate fails if `verify` raises an AscendError, and `reject` is then told why. A card
+    that fails ends the search, since it would fail every other candidate too.
     """
     for candidate in candidates:
         try:
             return candidate, verify(candidate)
+        except DeviceError:
+            raise
         except AscendError as error:
             reject(candidate, error)
     return None

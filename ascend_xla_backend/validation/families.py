@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd, prod
+from typing import get_args
 
 from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.program.dtypes import ceil_div, round_up, size_of
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.validation.clauses import Clauses, Dtypes, chip_of, dtypes_of
-from ascend_xla_backend.validation.kernels import gated_delta
+from ascend_xla_backend.validation.kernels import gated_delta, probes
 from ascend_xla_backend.validation.kernels.attention import AttentionTiling, attention
 from ascend_xla_backend.validation.kernels.elementwise import add, elementwise, gelu
 from ascend_xla_backend.validation.kernels.gemm import gemm
@@ -61,8 +62,11 @@ def family_of(row: Row) -> str:
     return "" if not key else "V4" if "ISOLATED" in key[0] else key[0]
 
 
-def rebuild(row: Row) -> Rebuilt:
-    """Rebuilds a row's kernel, or raises an AscendError that says why it cannot."""
+def rebuild(row: Row, chip: Chip | None = None) -> Rebuilt:
+    """Rebuilds a row's kernel, or raises an AscendError that says why it cannot.
+
+    `chip` takes the place of the row's own, which it must extend.
+    """
     family = family_of(row)
     kernel = row.kernel.lower()
     read = next(
@@ -70,10 +74,13 @@ def rebuild(row: Row) -> Rebuilt:
     )
     if read is None:
         raise AscendError("this kernel has not been rebuilt.")
+    own = chip_of(row.device)
+    if chip and chip.base != own.base:
+        raise AscendError(f"it is for the {own.name}, and {chip.name} is a {chip.base}.")
     shape = Clauses(row.shape)
     schedule = Clauses(row.schedule)
     schedule.take(family.lower())
-    rebuilt = read(_Words(kernel, chip_of(row.device), shape, dtypes_of(row.dtype), schedule))
+    rebuilt = read(_Words(kernel, chip or own, shape, dtypes_of(row.dtype), schedule))
     shape.finish()
     schedule.finish()
     return rebuilt
@@ -321,6 +328,47 @@ def _gated_delta(row: _Words) -> Rebuilt:
     return Rebuilt(build(length.value), length=length)
 
 
+def _times(row: _Words, dtype: str) -> int:
+    """Returns how often a probe repeats its work. Each kind of probe has one type."""
+    if row.dtypes.operands != dtype:
+        raise AscendError(f"this kernel has been rebuilt only for {dtype}.")
+    return row.schedule.number("the count", "# times")
+
+
+def _empty(row: _Words) -> Rebuilt:
+    return Rebuilt(probes.empty(row.chip, row.schedule.number("the groups", "# groups?")))
+
+
+def _signals(row: _Words) -> Rebuilt:
+    return Rebuilt(probes.signals(row.chip, row.schedule.number("the count", "# times")))
+
+
+def _vector_loop(row: _Words) -> Rebuilt:
+    shape = row.shape.pair("the shape", "#x#")
+    burst = row.schedule.number("the burst", "bursts of #", 1)
+    divisions = row.schedule.number("the divisions", "then # divisions?", 0)
+    times = _times(row, "f32")
+    return Rebuilt(probes.vector_loop(row.chip, row.kernel.upper(), shape, times, burst, divisions))
+
+
+def _cube_loop(row: _Words) -> Rebuilt:
+    m, n, k = map(row.shape.size, "MNK")
+    return Rebuilt(probes.cube_loop(row.chip, row.kernel, (m, n, k), _times(row, "f16")))
+
+
+def _transfers(row: _Words) -> Rebuilt:
+    schedule = row.schedule
+    cores = next((x for x in get_args(probes.Cores) if schedule.take(x)), None)
+    if cores is None:
+        raise AscendError(f"the row must give one of: {', '.join(get_args(probes.Cores))}.")
+    shared = schedule.number("the tiles", "# shared tiles?", 0)
+    tiles = shared or schedule.number("the tiles", "# tiles? each")
+    in_flight = _unrolled("the count in flight", schedule.number("the flight", "# in flight", 1))
+    traffic = probes.Traffic(cores, tiles, bool(shared), _times(row, "f16"), in_flight)
+    shape = row.shape.pair("the tile", "#x#")
+    return Rebuilt(probes.transfers(row.chip, row.kernel == "store", shape, traffic))
+
+
 _READERS: list[tuple[str, str, Callable[[_Words], Rebuilt]]] = [
     ("G1", "gemm.*", _gemm),
     ("G3", "gemm.*", _gemm),
@@ -331,4 +379,9 @@ _READERS: list[tuple[str, str, Callable[[_Words], Rebuilt]]] = [
     ("F1", ".*attention.*", _attention),
     ("K4", "kda_recurrent_ascendc", _recurrent),
     ("K3", "gdn_pto_(kkt|solve_tril|chunk_h)", _gated_delta),
+    ("C1", "empty", _empty),
+    ("C1", "signals", _signals),
+    ("C1", r"t\w+", _vector_loop),
+    ("C1", "l1_to_l0[ab]|matmul|l0c_to_(l1|gm)", _cube_loop),
+    ("C1", "load|store", _transfers),
 ]

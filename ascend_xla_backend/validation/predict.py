@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.pool import ThreadPool
 
 from ascend_xla_backend.checker.legality import require_legal
+from ascend_xla_backend.chip import Chip
 from ascend_xla_backend.errors import AscendError
 from ascend_xla_backend.program.program import Program
 from ascend_xla_backend.timing.engine import MAX_EVENTS, Simulation
@@ -32,15 +34,20 @@ class Prediction:
         return self.time_us / self.row.time_us - 1 if self.time_us and self.row.time_us else None
 
 
-def predict(row: Row, speeds: Mapping[str, float] | None = None) -> Prediction:
-    """Rebuilds a row's kernel and times it. `speeds` replace those of its chip, by name."""
+def predict(
+    row: Row, speeds: Mapping[str, float] | None = None, chip: Chip | None = None
+) -> Prediction:
+    """Rebuilds a row's kernel and times it, on its own chip or on a `chip` that extends that.
+
+    `speeds` replace those of the chip, by name.
+    """
 
     def time_of(program: Program) -> float:
-        chip = replace(program.chip, speeds=replace(program.chip.speeds, **speeds or {}))
-        return _time(rebuilt, replace(program, chip=chip))
+        changed = replace(program.chip, speeds=replace(program.chip.speeds, **speeds or {}))
+        return _time(rebuilt, replace(program, chip=changed))
 
     try:
-        rebuilt = rebuild(row)
+        rebuilt = rebuild(row, chip)
         require_legal(rebuilt.program)
         if not (rebuilt.length and (short := _shorter_length(rebuilt))):
             return Prediction(row, time_of(rebuilt.program))
@@ -79,14 +86,14 @@ def _time(rebuilt: Rebuilt, program: Program) -> float:
     return profile.time_us * (profile.busy["vector.V"] if rebuilt.on_core else 1)
 
 
-def predict_all(rows: Iterable[Row]) -> Iterator[Prediction]:
+def predict_all(rows: Iterable[Row], chip: Chip | None = None) -> Iterator[Prediction]:
     """Yields each row's prediction in order, from several threads.
 
     The native model releases the interpreter's lock. Unlike an executor's, this pool's threads do
     not hold up the exit after Ctrl-C.
     """
     with ThreadPool() as pool:
-        yield from pool.imap(predict, rows)
+        yield from pool.imap(partial(predict, chip=chip), rows)
 
 
 def errors_by_group(predictions: Iterable[Prediction]) -> dict[str, list[float]]:

@@ -1,11 +1,11 @@
-"""Reads a table of measured times, in the format of measured.csv."""
+"""Reads and writes a table of measured times, in the format of measured.csv."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from ascend_xla_backend.errors import AscendError, Source
@@ -14,6 +14,7 @@ from ascend_xla_backend.files import read_text
 MEASURED = Path(__file__).with_name("measured.csv")
 MAX_ROWS = 10_000
 _REQUIRED = ("id", "kernel", "device", "shape", "dtype", "schedule")
+_TIMES = ("time_us", "uncertainty_us")
 _NO_TIME = r"#?n/?a|nan|none|null|[-?\N{EN DASH}\N{EM DASH}]*"
 
 
@@ -29,6 +30,7 @@ class Row:
     schedule: str
     grade: str = ""
     time_us: float | None = None
+    uncertainty_us: float | None = None  # the standard error of the time
 
 
 def read_rows(path: Path = MEASURED) -> list[Row]:
@@ -53,12 +55,22 @@ def read_rows(path: Path = MEASURED) -> list[Row]:
         if any(cells[len(header) :]) or not set(_REQUIRED) <= set(values):
             counts = f"this row has {len(cells)} cells, and the header {len(header)}"
             raise AscendError(f"{counts}.", source, fix=f"Quote any cell with {delimiter!r} in it.")
-        time = _time(values.get("time_us", ""), delimiter, source)
+        time, uncertainty = (_time(x, values.get(x, ""), delimiter, source) for x in _TIMES)
         texts = {name: values[name] for name in _REQUIRED}
-        rows.append(Row(**texts, grade=values.get("grade", "").upper(), time_us=time))
+        grade = values.get("grade", "").upper()
+        rows.append(Row(**texts, grade=grade, time_us=time, uncertainty_us=uncertainty))
         if len(rows) > MAX_ROWS:
             raise AscendError(f"{path} is over the limit of {MAX_ROWS:,} rows.", fix="Split it.")
     return rows
+
+
+def format_rows(rows: Iterable[Row]) -> str:
+    """Returns the text of a CSV file that `read_rows` reads back."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(x.name for x in fields(Row))
+    writer.writerows(map(astuple, rows))
+    return text.getvalue()
 
 
 def _column(title: str) -> str:
@@ -79,7 +91,7 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[Source, li
         raise AscendError(f"this is not CSV: {error}.", source, fix="Check its quotes.") from None
 
 
-def _time(cell: str, delimiter: str, source: Source) -> float | None:
+def _time(column: str, cell: str, delimiter: str, source: Source) -> float | None:
     """Parses a time. A decimal comma is taken only where it cannot separate thousands."""
     if re.fullmatch(_NO_TIME, cell.lower()):
         return None
@@ -89,10 +101,10 @@ def _time(cell: str, delimiter: str, source: Source) -> float | None:
     elif delimiter == ";" or not re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         text = cell.replace(",", ".")
     try:
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) < math.inf or (float(text) == 0 and column == "uncertainty_us"):
             return float(text)
     except ValueError:
         pass
     raise AscendError(
-        f"time_us is {cell!r}.", source, fix="Give a time such as 1506.5, or leave it empty."
+        f"{column} is {cell!r}.", source, fix="Give a time such as 1506.5, or leave it empty."
     )

@@ -8,6 +8,7 @@ import jax
 import typer
 
 import ascend_xla_backend as ascend
+from ascend_xla_backend.runtime.selection import find_runtime
 from ascend_xla_backend.tuning.space import describe
 from ascend_xla_backend.tuning.store import is_stored
 from ling_jax.cli.options import LAYOUT_HELP
@@ -29,7 +30,8 @@ def tune(
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = "flash",
     layout: Annotated[str, typer.Option(help=LAYOUT_HELP)] = "a2",
     chip: Annotated[
-        str | None, typer.Option(help="A name or a .toml file. By default, the layout's.")
+        str | None,
+        typer.Option(help="A name or a .toml file. By default, the layout's, or the card's."),
     ] = None,
     kernel: Annotated[
         list[str] | None, typer.Option(help=f"Any of {', '.join(WORKLOADS)}.")
@@ -53,10 +55,16 @@ def tune(
         Path | None, typer.Option(help="A JSON file. By default, your own store.")
     ] = None,
     again: Annotated[bool, typer.Option("--again", help="Redo what is in the store.")] = False,
+    device: Annotated[
+        str, typer.Option(help="emulator, whose times are modelled, or npu, to measure on a card.")
+    ] = "emulator",
 ) -> None:
     """Tune the bfloat16 kernels that a model launches on a chip. Run it again to resume."""
     if unknown := set(kernel or ()) - set(WORKLOADS):
         raise LingError(f"There is no kernel {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
+    is_measured = device != "emulator"
+    if is_measured:
+        chip = chip or find_runtime(device).chip_for(None).name
     deployment = find_deployment(model, parse_layout(layout), chip)
     check_layout(deployment)
     if not (sequences or tokens):
@@ -67,7 +75,8 @@ def tune(
     for number, workload in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] ", end="", file=sys.stderr, flush=True)
         label = f"{workload.kernel} ({describe(workload.shape)})"
-        if not again and is_stored(workload.kernel, workload.shape, deployment.chip, store):
+        key = workload.kernel, workload.shape, deployment.chip
+        if not again and is_stored(*key, store, only_measured=is_measured):
             print(f"{label} is in the store already.", file=sys.stderr)
             continue
         tuning = ascend.tune(
@@ -79,6 +88,7 @@ def tune(
             name=workload.kernel,
             shape=workload.shape,
             store=store,
+            device=device,
         )
         print(f"{label}: {str(tuning.trials[0]).strip()}", flush=True)
         jax.clear_caches()

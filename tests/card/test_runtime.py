@@ -153,6 +153,7 @@ def test_a_kernel_under_shard_map_runs_on_the_card(stand_in):
 
 def test_times_come_from_the_devices_clock(stand_in):
     [program] = ascend.compile(DOUBLE, X)
+    stand_in.configure(queueing_us=15)  # which must not count
     stand_in.use_clock("910B3", warm_l2=False)
     times = measure_us(program, [X], repeats=3)
     assert times == pytest.approx([ascend.profile(program).time_us] * 3, rel=0.01)

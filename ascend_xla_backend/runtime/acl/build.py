@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ascend_xla_backend.errors import DeviceError
+from ascend_xla_backend.errors import BuildError, DeviceError
 from ascend_xla_backend.exporter.library import write_library
 from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.program import Program
@@ -65,7 +65,7 @@ class _Clock:
         elapsed = time.monotonic() - self._started
         if elapsed > self._limit:
             problem = f"CANN's compiler did not finish {self.name} in {self._limit:g} s."
-            raise DeviceError(problem, fix=f"Raise {BUILD_TIMEOUT}, which is in seconds.")
+            raise BuildError(problem, fix=f"Raise {BUILD_TIMEOUT}, which is in seconds.")
         if elapsed > self._next_line:
             line = f"Building {self.name} with CANN's compiler: {elapsed:.0f} s so far"
             print(line, file=sys.stderr, flush=True)
@@ -156,7 +156,7 @@ def _compiler_error(name: str, log: Path) -> DeviceError:
     else:
         fix = "Run `python -m ascend_xla_backend selftest`, and attach its report to a bug."
     problem = f"CANN's compiler could not build {name}: {first.strip():.300}. Its log is {log}."
-    return DeviceError(problem, fix=fix)
+    return BuildError(problem, fix=fix)
 
 
 def _trim(cache: Path) -> None:

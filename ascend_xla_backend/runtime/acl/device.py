@@ -105,10 +105,14 @@ class Device:
     def replay(self, graph: Resource) -> None:
         self.acl.call("aclmdlRIExecuteAsync", graph.pointer, self.stream)
 
-    def time_us(self, queue_work: Callable[[], None]) -> float:
-        """Runs what a function puts on the stream, and returns its time by the device's clock."""
+    def time_us(self, queue_work: Callable[[], None], delay: Callable[["Device"], None]) -> float:
+        """Runs what a function puts on the stream, and returns its time by the device's clock.
+
+        `delay` queues work that keeps the stream busy until the rest has been queued behind it.
+        """
         start = self._new_event()
         end = self._new_event()
+        delay(self)
         self.acl.call("aclrtRecordEvent", start.pointer, self.stream)
         queue_work()
         self.acl.call("aclrtRecordEvent", end.pointer, self.stream)

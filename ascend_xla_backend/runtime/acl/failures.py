@@ -1,6 +1,6 @@
 """Turns a failed call or a missed time limit into a message with its cause and the next step."""
 
-from ascend_xla_backend.errors import DeviceError, DeviceLost
+from ascend_xla_backend.errors import DeviceError, DeviceFault, DeviceLost, DeviceTimeout
 from ascend_xla_backend.runtime.acl.binding import CallFailed, Code
 from ascend_xla_backend.runtime.acl.settings import TIMEOUT
 
@@ -42,11 +42,12 @@ def explain(failure: CallFailed, device: int, doing: str) -> DeviceError:
         kind = DeviceError if failure.function == "aclrtMalloc" else DeviceLost
         return kind(f"Device {device} ran out of memory while {doing}: {call}.", fix=_FREE_MEMORY)
     if failure.code in _TIMEOUTS:
-        return DeviceLost(f"Device {device} timed out while {doing}: {call}.", fix=_after_timeout())
+        problem = f"Device {device} timed out while {doing}: {call}."
+        return DeviceTimeout(problem, fix=_after_timeout())
     if failure.code in _FAULTS:
         problem = f"A kernel faulted on device {device} while {doing}: {call}."
         fix = f"Try the same call on the emulator, which finds bad addresses. {_SELFTEST} {_RESET}"
-        return DeviceLost(problem, fix=fix)
+        return DeviceFault(problem, fix=fix)
     fix = _CHECK_LINKS if failure.function.startswith("Hccl") else _RESET
     problem = f"Device {device} failed while {doing}: {call}."
     return DeviceLost(problem, fix=f"CANN's log, in ~/ascend/log, may say why. {fix}")
@@ -55,7 +56,7 @@ def explain(failure: CallFailed, device: int, doing: str) -> DeviceError:
 def no_answer(device: int, doing: str, seconds: float) -> DeviceLost:
     """Returns the error for a call into CANN that has not come back."""
     problem = f"Device {device} timed out while {doing}: it gave no answer in {seconds:g} s."
-    return DeviceLost(problem, fix=_after_timeout())
+    return DeviceTimeout(problem, fix=_after_timeout())
 
 
 def no_card(cause: str) -> DeviceError:

@@ -69,9 +69,9 @@ class CardFunction:
         results, _ = self._run(arguments, _until_finished)
         return results
 
-    def time_us(self, arguments: Sequence[Memory]) -> float:
+    def time_us(self, arguments: Sequence[Memory], delay: Callable[[Device], None]) -> float:
         """Runs it, and returns the slowest rank's time between two events on its stream."""
-        _, times = self._run(arguments, Device.time_us)
+        _, times = self._run(arguments, partial(Device.time_us, delay=delay))
         return max(times.values())
 
     def _run(

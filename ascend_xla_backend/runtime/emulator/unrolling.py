@@ -185,13 +185,14 @@ def _initial_contents(executable: Executable, arguments: PyTree) -> dict[Buffer,
         elif buffer.data is not None:
             value = given(partial(np.asarray, buffer.data))
             contents[buffer] = constants.setdefault(buffer.data.tobytes(), value)
-    for buffer, array in zip(executable.arguments, _leaves(executable, arguments), strict=True):
+    leaves = argument_leaves(executable, arguments)
+    for buffer, array in zip(executable.arguments, leaves, strict=True):
         is_missing = array is None or isinstance(array, jax.ShapeDtypeStruct)
         contents[buffer] = missing_argument(buffer) if is_missing else _argument(buffer, array)
     return contents
 
 
-def _leaves(executable: Executable, arguments: PyTree) -> list[PyTree]:
+def argument_leaves(executable: Executable, arguments: PyTree) -> list[PyTree]:
     """Returns an entry for each argument. A None that the function itself takes has none."""
     count = len(executable.arguments)
     if arguments is None:

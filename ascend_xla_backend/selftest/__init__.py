@@ -1,0 +1,1 @@
+"""Builds and runs a ladder of kernels on a card, and compares each with the emulator."""
