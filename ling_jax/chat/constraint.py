@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ling_jax.chat.format import ChatFormat, ReasoningState
-from ling_jax.chat.lark import Rules, literal, text_without
+from ling_jax.chat.lark import Rules, literal
 from ling_jax.chat.messages import Tool, function_of
 from ling_jax.chat.schema import Schema
 from ling_jax.chat.tool_calls.syntax import ToolSyntax
@@ -32,7 +32,7 @@ def write_grammar(
     constraint: OutputConstraint, chat_format: ChatFormat, state: ReasoningState
 ) -> str:
     """Returns the grammar of a whole reply, whose reasoning is in `state` when it starts."""
-    rules = Rules()
+    rules = Rules(chat_format.markers)
     syntax = chat_format.tool_syntax
     calls = _define_calls(constraint.tools, syntax, rules) if syntax and constraint.tools else None
     answer = _define_answer(constraint, chat_format, state, calls, rules)
@@ -45,14 +45,15 @@ def write_grammar(
     if state is ReasoningState.OPTIONAL:
         starts.append(answer)
         opening = f"{_GAP} {literal(reasoning.opening)}"
-    sequels = {reasoning.closing: answer}  # each tag that ends the reasoning, and what follows it
+    # This holds each tag that ends the reasoning, and what follows it.
+    sequels = {reasoning.closing + chat_format.frame.opening: answer}
     barred = [reasoning.closing]
     if syntax and reasoning.ended_by_call:
-        barred.append(syntax.opening)
-        if calls:
-            sequels[syntax.opening] = calls
+        barred += [syntax.section_opening, syntax.opening]
+        if calls and not chat_format.frame.opening:
+            sequels[syntax.section_opening + syntax.opening] = calls
     for tag, sequel in sequels.items():
-        thought = rules.define("REASONING", f"{opening} {text_without(*barred)} {literal(tag)}")
+        thought = rules.define_tagged("REASONING", f"{opening} {rules.text_before(*barred)}", tag)
         starts.append(f"{thought} {sequel}")
     return rules.source(" | ".join(starts))
 
@@ -61,8 +62,9 @@ def _define_calls(tools: Sequence[Tool], syntax: ToolSyntax, rules: Rules) -> st
     """Defines a run of calls, from just after the first call's opening tag."""
     names = [rules.define("call", syntax.write_rule(function_of(tool), rules)) for tool in tools]
     call = " | ".join(names)
-    opening = rules.define("NEXT_CALL", f"{_GAP} {literal(syntax.opening)}")
-    return rules.define("calls", f"({call}) ({opening} ({call}))*")
+    opening = rules.define_tagged("NEXT_CALL", _GAP, syntax.opening)
+    closing = rules.tag(syntax.section_closing)
+    return rules.define("calls", f"({call}) ({opening} ({call}))* {closing}")
 
 
 def _define_answer(
@@ -74,28 +76,31 @@ def _define_answer(
 ) -> str:
     """Defines what follows the reasoning: content, tool calls, or prose and then tool calls."""
     syntax = chat_format.tool_syntax
+    frame = chat_format.frame
+    closing = rules.tag(frame.closing)
     options = []
     before_calls = _GAP
     if constraint.must_call:
         assert calls, "a call can be required only where there are tools and a syntax for them"
     elif constraint.schema is None:
-        before_calls = rules.define("PROSE", _prose(chat_format, state))
-        options.append(f"{before_calls}?")
+        before_calls = rules.define("PROSE", _prose(chat_format, state, rules))
+        options.append(f"{before_calls}? {closing}")
     elif state is ReasoningState.CLOSED:
-        options.append(rules.define_json(constraint.schema))
+        options.append(f"{rules.define_json(constraint.schema)} {closing}")
     else:
         gap = rules.define("GAP", _GAP)
-        options.append(f"{gap}? {rules.define_json(constraint.schema)}")
+        options.append(f"{gap}? {rules.define_json(constraint.schema)} {closing}")
     if syntax and calls:
-        opening = rules.define("FIRST_CALL", f"{before_calls} {literal(syntax.opening)}")
+        tag = frame.closing + syntax.section_opening + syntax.opening
+        opening = rules.define_tagged("FIRST_CALL", before_calls, tag)
         options.append(f"{opening} {calls}")
-    return rules.define("answer", " | ".join(options))
+    return rules.define("answer", f"({' | '.join(options)}) {rules.tag(frame.ending)}")
 
 
-def _prose(chat_format: ChatFormat, state: ReasoningState) -> str:
+def _prose(chat_format: ChatFormat, state: ReasoningState, rules: Rules) -> str:
     """Returns an expression for free text in which the parser finds no call and no reasoning."""
     syntax = chat_format.tool_syntax
-    prose = text_without(syntax.opening) if syntax else "ANY"
+    prose = rules.text_before(syntax.section_opening, syntax.opening) if syntax else "ANY"
     if chat_format.reasoning and state is ReasoningState.OPTIONAL:
         return f"{prose} & ~({_ANY_SPACE} {literal(chat_format.reasoning.opening)} ANY)"
     return prose

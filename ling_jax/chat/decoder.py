@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ling_jax.chat.detokeniser import Detokeniser
+from ling_jax.chat.markers import MarkerTracker
 from ling_jax.chat.reply import Part, ReplyParser, Text
 from ling_jax.chat.tool_calls.syntax import ToolCall
 from ling_jax.sampling import TokenLogprobs
@@ -23,11 +24,16 @@ class ReplyDecoder:
     """
 
     def __init__(
-        self, detokeniser: Detokeniser | None, parser: ReplyParser | None, stops_after_call: bool
+        self,
+        detokeniser: Detokeniser | None,
+        parser: ReplyParser | None,
+        stops_after_call: bool,
+        markers: MarkerTracker | None = None,
     ) -> None:
         self.pieces: list[Piece] = []
         self._detokeniser = detokeniser
         self._parser = parser
+        self._markers = markers
         self._stops_after_call = stops_after_call
 
     @property
@@ -43,6 +49,8 @@ class ReplyDecoder:
     def push(self, token: int, logprobs: TokenLogprobs | None) -> bool:
         """Adds a token's piece. Returns whether a stop string or a tool call ends the reply."""
         text = self._detokeniser.push(token) if self._detokeniser else ""
+        if self._markers and self._detokeniser:
+            self._markers.note(token, self._detokeniser.decoded_length)
         parts = self._parse(text)
         self.pieces.append(Piece(text, parts, logprobs))
         if self._detokeniser and self._detokeniser.stopped:
@@ -60,4 +68,6 @@ class ReplyDecoder:
     def _parse(self, text: str) -> list[Part]:
         if not text:
             return []
-        return self._parser.push(text) if self._parser else [Text("content", text)]
+        if self._parser is None:
+            return [Text("content", text)]
+        return self._parser.push(self._markers.disguise(text) if self._markers else text)

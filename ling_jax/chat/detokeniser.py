@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ling_jax.chat.tokenizer import Tokenizer
+from ling_jax.chat.base_tokenizer import BaseTokenizer
 
 
 def unfinished_length(text: str, markers: Sequence[str]) -> int:
@@ -23,7 +23,7 @@ class Detokeniser:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), continues_text: bool = False
+        self, tokenizer: BaseTokenizer, stops: Sequence[str] = (), continues_text: bool = False
     ) -> None:
         """`continues_text` says that the tokens follow other text, so a leading space is kept."""
         self._tokenizer = tokenizer
@@ -34,6 +34,7 @@ class Detokeniser:
         self._context_length = len(self._window)
         self._taken = len(tokenizer.decode(self._window))  # characters of the window's text
         self._held = ""
+        self.decoded_length = 0  # in characters, with those that are held back
         self.stopped = False
 
     def push(self, token: int) -> str:
@@ -42,6 +43,7 @@ class Detokeniser:
         text = self._tokenizer.decode(self._window)
         complete = text.rstrip("\ufffd")
         new = complete[self._taken :]
+        self.decoded_length += len(new)
         self._taken = max(self._taken, len(complete))
         if new and complete == text:
             self._window = self._window[self._context_length :]

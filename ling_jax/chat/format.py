@@ -36,6 +36,21 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """The tags of a format that wraps a reply's content. `Frame()` has none.
+
+    Attributes:
+        opening, closing: The tags around the content, which come before any tool calls. A prompt
+            that does not open the reasoning writes the first.
+        ending: The last tag of the reply.
+    """
+
+    opening: str = ""
+    closing: str = ""
+    ending: str = ""
+
+
+@dataclass(frozen=True)
 class SamplingDefaults:
     """The sampling settings that apply where generation_config.json gives none.
 
@@ -72,6 +87,11 @@ class ChatFormat:
         prepare_history: Rewrites the normalised messages before the template sees them.
         image_placeholder: What stands for an image in a prompt, with one padding token. It may
             hold `{width}` and `{height}`. It is empty if the family takes no images.
+        frame: The tags around a reply's content.
+        markers: The reply tags that count only when written as their own token. Ordinary tokens
+            that spell one are text. Where there are any, every tag must start with one.
+        split_pattern: The regular expression that splits text for a tiktoken.model, which does
+            not hold it. It is empty if the family's checkpoints have no such file.
     """
 
     end_tokens: tuple[str, ...] = ()
@@ -85,6 +105,9 @@ class ChatFormat:
     renderer: Renderer | None = None
     prepare_history: Callable[[Sequence[Message]], list[Message]] | None = None
     image_placeholder: str = ""
+    frame: Frame = Frame()
+    markers: tuple[str, ...] = ()
+    split_pattern: str = ""
 
     def reasoning_after(self, prompt_ending: str) -> ReasoningState:
         """Returns the state in which a chat prompt leaves the reasoning, given its last text."""

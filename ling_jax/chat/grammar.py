@@ -1,6 +1,5 @@
 """Finds the tokens that a grammar allows next. llguidance does the matching."""
 
-import json
 from collections.abc import Collection
 from functools import cached_property
 from types import SimpleNamespace
@@ -8,19 +7,23 @@ from types import SimpleNamespace
 import llguidance
 import numpy as np
 
-from ling_jax.chat.tokenizer import Tokenizer
-from ling_jax.chat.tokenizer_config import SENTENCEPIECE_DECODERS
+from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.errors import LingError
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-# llguidance recognises a SentencePiece vocabulary only by this form of its decoder.
-_SENTENCEPIECE_DECODER = {"type": "Sequence", "decoders": SENTENCEPIECE_DECODERS}
 
 
 class Vocabulary:
     """A model's tokens as bytes. They take a second to work out, so that is done on demand."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: BaseTokenizer,
+        size: int,
+        end_ids: Collection[int],
+        marker_ids: Collection[int] = (),
+    ) -> None:
+        self._marker_ids = marker_ids
         self._tokenizer = tokenizer
         self.size = size
         self.end_ids = sorted(token for token in end_ids if token < size)
@@ -28,26 +31,24 @@ class Vocabulary:
     @cached_property
     def token_bytes(self) -> list[bytes]:
         """The bytes of each token, by id."""
-        size = max(self.size, max(self._tokenizer.known_ids) + 1)
-        definition = self._tokenizer.definition
-        if self._tokenizer.prepends_space:
-            definition = json.dumps(json.loads(definition) | {"decoder": _SENTENCEPIECE_DECODER})
-        try:
-            read = llguidance.LLTokenizer(definition, size, eos_token=0, slices=[])
-        except ValueError as error:
-            raise LingError(f"This tokenizer's tokens cannot be read as bytes ({error}).") from None
-        return [read.decode_bytes([token]) for token in range(self.size)]
+        return self._tokenizer.token_bytes(self.size)
 
     @cached_property
     def for_matching(self) -> llguidance.LLTokenizer:
-        """The vocabulary in llguidance's form, with reply tags as text, as the parser sees them."""
+        """The vocabulary in llguidance's form, where every reply tag but a marker is text."""
         if not self.end_ids:
             raise LingError("This model has no end token, so a reply of a set form cannot end.")
         tokenizer = self._tokenizer
         unknown = set(range(self.size)) - tokenizer.known_ids
-        special = {*tokenizer.control_tokens, *unknown, *self.end_ids}
+        special = {*tokenizer.control_tokens, *unknown, *self.end_ids, *self._marker_ids}
+
+        def encode(text: str) -> list[int]:
+            """Text that a grammar forces may spell a special token, and must still be text."""
+            ids = tokenizer.encode_continuation(text)
+            return ids if special.isdisjoint(ids) else tokenizer.encode_plain(text)
+
         wrapped = _Encoder(
-            encode=tokenizer.encode_continuation,
+            encode=encode,
             tokens=self.token_bytes,
             special_token_ids=sorted(token for token in special if token < self.size),
             eos_token_id=self.end_ids[0],

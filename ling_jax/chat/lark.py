@@ -1,10 +1,13 @@
 """Builds grammars in llguidance's dialect of Lark.
 
 Lower-case names are rules and upper-case names are terminals. The lexer cannot back up, so free
-text and the tag that ends it must be one terminal.
+text and the tag that ends it must be one terminal. A marker token is the exception: no terminal
+matches one, so it ends any text, and only a rule can name it.
 """
 
 import json
+import re
+from collections.abc import Sequence
 
 from ling_jax.chat.schema import Schema
 
@@ -20,7 +23,8 @@ _JSON_STYLE = {
 class Rules:
     """The rules and terminals of a grammar that is being written. `ANY` matches any text."""
 
-    def __init__(self) -> None:
+    def __init__(self, markers: Sequence[str] = ()) -> None:
+        self._markers = tuple(markers)
         self._lines = ["ANY: /(?s:.*)/"]
 
     def define(self, prefix: str, body: str) -> str:
@@ -33,6 +37,25 @@ class Rules:
         """Adds a rule that matches the JSON values that `schema` accepts, and returns its name."""
         styled = {**schema, "x-guidance": _JSON_STYLE}
         return self.define("json", f"%json {json.dumps(styled, default=str)}")
+
+    def tag(self, tag: str) -> str:
+        """Returns an expression for a rule that matches a tag. An empty tag gives an empty one."""
+        pieces = [tag]
+        if self._markers:
+            pieces = re.split(f"({'|'.join(map(re.escape, self._markers))})", tag)
+        return " ".join(x if x in self._markers else literal(x) for x in pieces if x)
+
+    def text_before(self, *tags: str) -> str:
+        """Returns a terminal expression for text that ends before any of `tags` would."""
+        return text_without(*(tag for tag in tags if tag and not tag.startswith(self._markers)))
+
+    def define_tagged(self, prefix: str, text: str, tag: str) -> str:
+        """Defines the terminal expression `text` and then a tag, and returns the name."""
+        if not tag.startswith(self._markers):
+            return self.define(prefix, f"{text} {literal(tag)}")
+        # Two terminals for the same text would leave the lexer to guess between them.
+        terminal = text if text.isidentifier() else self.define(prefix, text)
+        return self.define(prefix.lower(), f"{terminal}? {self.tag(tag)}")
 
     def source(self, start: str) -> str:
         """Returns the text of the grammar whose start rule has the body `start`."""

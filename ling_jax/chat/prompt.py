@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
+from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.chat.format import ChatFormat
 from ling_jax.chat.messages import ImagePart, check_tools, normalise_messages
 from ling_jax.chat.request import ChatRequest, Segment, refuse_image
 from ling_jax.chat.template import ChatTemplate
-from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.errors import LingError
 
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
@@ -17,7 +17,7 @@ def write_prompt(
     request: ChatRequest,
     chat_format: ChatFormat,
     template: ChatTemplate | None,
-    tokenizer: Tokenizer,
+    tokenizer: BaseTokenizer,
 ) -> list[Segment]:
     """Returns the prompt's segments. `template` may be None only if the format has a renderer.
 
@@ -36,7 +36,9 @@ def write_prompt(
     messages = normalise_messages(request.messages)
     if chat_format.renderer:
         checked = replace(request, messages=messages, thinking=thinking)
-        return chat_format.renderer(checked, write_image)
+        segments = chat_format.renderer(checked, write_image)
+        _check_special_tokens(segments, tokenizer)
+        return segments
 
     assert template
     if chat_format.prepare_history:
@@ -50,6 +52,16 @@ def write_prompt(
     options = {} if thinking is None else {"enable_thinking": thinking}
     pieces = template.render_apart(reserved, messages, tools, write_image, options)
     return [Segment(piece, is_markup=True) for piece in pieces]
+
+
+def _check_special_tokens(segments: list[Segment], tokenizer: BaseTokenizer) -> None:
+    """Refuses a tokenizer that would spell a renderer's markup out as ordinary text."""
+    markup = "".join({segment.text for segment in segments if segment.is_markup})
+    if missing := [x for x in _SPECIAL_TOKEN.findall(markup) if x not in tokenizer.vocabulary]:
+        raise LingError(
+            f"The tokenizer has no {min(missing)}, which this model's prompts need. "
+            "Fetch its tokenizer_config.json again."
+        )
 
 
 def _check_effort(effort: str | None, chat_format: ChatFormat) -> None:

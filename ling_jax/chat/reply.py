@@ -6,6 +6,7 @@ from typing import Literal
 
 from ling_jax.chat.detokeniser import unfinished_length
 from ling_jax.chat.format import ChatFormat, ReasoningState
+from ling_jax.chat.markers import undisguised
 from ling_jax.chat.messages import Tool
 from ling_jax.chat.tool_calls.syntax import ToolCall
 
@@ -40,22 +41,31 @@ class ReplyParser:
         self.section: Section = "reasoning" if state is ReasoningState.OPEN else "content"
         self._tools = tools
         self._syntax = chat_format.tool_syntax if may_call else None
+        self._markers = chat_format.markers
         self._held = ""  # text that has arrived, but cannot be returned yet
         self._started: set[Section] = set()  # the sections that have returned some text
         self._awaited_opening: str | None = None  # the tag with which the reply may yet start
         # For each section, the tags that end it and the section that each of them starts.
         self._exits: dict[Section, dict[str, Section]] = {"reasoning": {}, "content": {}}
 
+        frame = chat_format.frame
+        for tag in filter(None, (frame.opening, frame.closing, frame.ending)):
+            self._exits["reasoning"][tag] = "content"
+            self._exits["content"][tag] = "content"
         reasoning = chat_format.reasoning
         if reasoning:
             self._exits["reasoning"][reasoning.closing] = "content"
             if state is ReasoningState.OPTIONAL:
                 self._awaited_opening = reasoning.opening
-        if self._syntax:
-            self._exits["content"][self._syntax.opening] = "call"
-            self._exits["call"] = {self._syntax.closing: "content"}
+        if syntax := self._syntax:
+            self._exits["content"][syntax.opening] = "call"
+            self._exits["call"] = {syntax.closing: "content"}
+            for tag in filter(None, (syntax.section_opening, syntax.section_closing)):
+                self._exits["content"][tag] = "content"
             if reasoning and reasoning.ended_by_call:
-                self._exits["reasoning"][self._syntax.opening] = "call"
+                self._exits["reasoning"][syntax.opening + syntax.body_start] = "call"
+                if syntax.section_opening:
+                    self._exits["reasoning"][syntax.section_opening] = "content"
 
     def push(self, piece: str) -> list[Part]:
         """Takes more text, and returns the parts that can no longer change."""
@@ -66,8 +76,10 @@ class ReplyParser:
         while found := self._next_exit():
             position, tag = found
             parts += self._close_section(self._held[:position])
-            self._held = self._held[position + len(tag) :]
             self.section = self._exits[self.section][tag]
+            if self._syntax and self.section == "call":
+                tag = self._syntax.opening  # anything after this belongs to the call's body
+            self._held = self._held[position + len(tag) :]
         if self.section != "call":
             undecided = unfinished_length(self._held, list(self._exits[self.section]))
             ready = self._held[: len(self._held) - undecided].rstrip()
@@ -77,8 +89,10 @@ class ReplyParser:
 
     def finish(self) -> list[Part]:
         """Returns what was held back. An unfinished tool call becomes content."""
-        opening = self._syntax.opening if self._syntax and self.section == "call" else ""
-        return self._text((opening + self._held).rstrip())
+        if self._syntax and self.section == "call":
+            return self._text((self._syntax.opening + self._held).rstrip())
+        is_cut_tag = self._held.lstrip().startswith(self._markers)
+        return [] if is_cut_tag else self._text(self._held.rstrip())
 
     def _resolve_opening(self) -> bool:
         """Enters the reasoning if the reply opens it. Returns false while that is still unknown."""
@@ -122,4 +136,4 @@ class ReplyParser:
         if not text:
             return []
         self._started.add(section)
-        return [Text(section, text)]
+        return [Text(section, undisguised(text))]

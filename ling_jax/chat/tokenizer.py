@@ -6,18 +6,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import llguidance
 import tokenizers
 
-from ling_jax.chat.request import Segment
-from ling_jax.chat.tokenizer_config import SENTENCEPIECE_SPACE, TokenizerConfig
+from ling_jax.chat.base_tokenizer import BaseTokenizer, as_utf8
+from ling_jax.chat.tokenizer_config import (
+    SENTENCEPIECE_DECODERS,
+    SENTENCEPIECE_SPACE,
+    TokenizerConfig,
+)
 from ling_jax.errors import LingError
 from ling_jax.files import read_text
 
 _UNMERGEABLE = "\ufdd0"  # a noncharacter, which no SentencePiece vocabulary joins to other text
+# llguidance recognises a SentencePiece vocabulary only by this form of its decoder.
+_SENTENCEPIECE_DECODER = {"type": "Sequence", "decoders": SENTENCEPIECE_DECODERS}
 
 
-class Tokenizer:
-    """A Hugging Face tokenizer that hides control tokens when it decodes."""
+class Tokenizer(BaseTokenizer):
+    """A tokenizer that Hugging Face's `tokenizers` library runs."""
 
     def __init__(
         self,
@@ -41,12 +48,13 @@ class Tokenizer:
                 f"{origin} is not a usable tokenizer ({error}). Fetch it again."
             ) from None
         self._inner = loaded
-        self.vocabulary: dict[str, int] = loaded.get_vocab()
+        self.vocabulary = loaded.get_vocab()
         self.known_ids = frozenset(self.vocabulary.values())
         self.longest_token = max(map(len, self.vocabulary), default=1)
-        added = getattr(loaded, "added_tokens", None) or loaded.get_added_tokens_decoder()
-        # These tokens structure the conversation, and are never shown.
-        self.control_tokens: dict[int, str] = {
+        added = getattr(loaded, "added_tokens", None)  # from version 1.0
+        if added is None:
+            added = loaded.get_added_tokens_decoder()
+        self.control_tokens = {
             token_id: token.content
             for token_id, token in added.items()
             if token.special and token.content not in reply_tags
@@ -67,13 +75,7 @@ class Tokenizer:
         return any(spelling.startswith(SENTENCEPIECE_SPACE) for spelling in spellings)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Returns the text's ids. `add_special_tokens` adds the post-processor's, such as BOS."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise LingError(
-                f"The text is not valid Unicode at character {error.start}. Pass it as UTF-8."
-            ) from None
+        as_utf8(text)
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_continuation(self, text: str) -> list[int]:
@@ -83,14 +85,25 @@ class Tokenizer:
         skipped = len(self.encode(placeholder))
         return self.encode(placeholder + text)[skipped:]
 
-    def encode_segments(self, segments: Sequence[Segment]) -> list[int]:
-        """Returns the ids of a prompt's segments. No token spans two of them."""
-        ids = self.encode(segments[0].text)
-        for segment in segments[1:]:
-            ids += self.encode_continuation(segment.text)
-        return ids
+    def encode_plain(self, text: str) -> list[int]:
+        return self._without_added_tokens.encode_continuation(text)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Returns the text without control tokens. Bytes that are not valid UTF-8 become U+FFFD."""
         shown = [token for token in token_ids if token not in self.control_tokens]
         return str(self._inner.decode(shown, skip_special_tokens=False))
+
+    def token_bytes(self, count: int) -> list[bytes]:
+        size = max(count, max(self.known_ids) + 1)
+        definition = self.definition
+        if self.prepends_space:
+            definition = json.dumps(json.loads(definition) | {"decoder": _SENTENCEPIECE_DECODER})
+        try:
+            read = llguidance.LLTokenizer(definition, size, eos_token=0, slices=[])
+        except ValueError as error:
+            raise LingError(f"This tokenizer's tokens cannot be read as bytes ({error}).") from None
+        return [read.decode_bytes([token]) for token in range(count)]
+
+    @cached_property
+    def _without_added_tokens(self) -> "Tokenizer":
+        bare: dict[str, object] = {"added_tokens": [], "post_processor": None}
+        return Tokenizer(json.dumps(json.loads(self.definition) | bare))

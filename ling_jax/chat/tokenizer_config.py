@@ -54,6 +54,12 @@ class TokenizerConfig:
         named = {key: value for key, value in self.settings.items() if key.endswith("_token")}
         return {key: text for key, value in named.items() if (text := _token_text(value))}
 
+    @property
+    def listed_tokens(self) -> dict[int, Mapping[str, Any]]:
+        """The entries of `added_tokens_decoder` by id. Each has a `content`."""
+        table = self.settings.get("added_tokens_decoder") or {}
+        return {int(token_id): token for token_id, token in table.items()}
+
     def apply_to(self, definition: dict[str, Any]) -> dict[str, Any]:
         """Returns the contents of a tokenizer.json with these settings applied."""
         changes: dict[str, Any] = {"added_tokens": self._added_tokens(definition)}
@@ -68,8 +74,8 @@ class TokenizerConfig:
     def _added_tokens(self, definition: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns the tokenizer's added tokens, followed by those that only the settings list."""
         added = {token["content"]: token for token in definition.get("added_tokens") or ()}
-        for token_id, token in (self.settings.get("added_tokens_decoder") or {}).items():
-            added.setdefault(token["content"], _added_token(int(token_id), token))
+        for token_id, token in self.listed_tokens.items():
+            added.setdefault(token["content"], _added_token(token_id, token))
         vocabulary = definition["model"].get("vocab")
         listed = self.settings.get("additional_special_tokens") or ()
         for text in (*self.named_tokens.values(), *map(_token_text, listed)):

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.chat.format import ChatFormat, SamplingDefaults
 from ling_jax.chat.template import ChatTemplate
+from ling_jax.chat.tiktoken_tokenizer import TiktokenTokenizer
 from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.chat.tokenizer_config import TokenizerConfig
 from ling_jax.errors import LingError
@@ -20,7 +22,7 @@ from ling_jax.sampling import SamplingParams
 class Assets:
     """All that a checkpoint needs, besides its weights, to turn prompts into replies."""
 
-    tokenizer: Tokenizer | None
+    tokenizer: BaseTokenizer | None
     template: ChatTemplate | None
     stop_ids: frozenset[int]
     sampling: SamplingParams
@@ -30,10 +32,7 @@ class Assets:
 def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> Assets:
     """Reads the small files in `folder`. Any of them may be missing."""
     tokenizer_config = TokenizerConfig.read(folder)
-    tokenizer_path = folder / "tokenizer.json"
-    tokenizer = None
-    if tokenizer_path.exists():
-        tokenizer = Tokenizer.from_file(tokenizer_path, chat_format.reply_tags, tokenizer_config)
+    tokenizer = _tokenizer(folder, chat_format, tokenizer_config)
     generation_path = folder / "generation_config.json"
     generation = read_json_object(generation_path, optional=True)
 
@@ -50,6 +49,19 @@ def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> A
         _sampling(generation, generation_path, chat_format.sampling),
         chat_format,
     )
+
+
+def _tokenizer(
+    folder: Path, chat_format: ChatFormat, config: TokenizerConfig
+) -> BaseTokenizer | None:
+    """Returns the tokenizer in tokenizer.json, or else the one in tiktoken.model."""
+    path = folder / "tokenizer.json"
+    if path.exists():
+        return Tokenizer.from_file(path, chat_format.reply_tags, config)
+    path = folder / "tiktoken.model"
+    if chat_format.split_pattern and path.exists():
+        return TiktokenTokenizer(path, chat_format.split_pattern, chat_format.reply_tags, config)
+    return None
 
 
 def _template(folder: Path, tokenizer_config: TokenizerConfig) -> ChatTemplate | None:

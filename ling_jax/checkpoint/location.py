@@ -22,6 +22,7 @@ DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 ASSET_FILES = (
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

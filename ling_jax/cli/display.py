@@ -12,6 +12,7 @@ from typing import Any, Literal, TextIO
 from pydantic import JsonValue
 
 from ling_jax.chat.reply import Text
+from ling_jax.chat.tool_calls.syntax import ToolCall
 from ling_jax.errors import LingError
 from ling_jax.llm.outputs import Output, Stream, modelled_times
 from ling_jax.sampling import SamplingParams
@@ -59,7 +60,7 @@ def show_reply(
         _show_text(stream)
     output = stream.output
     if output_format == "json":
-        reply = ({} if reply_id is None else {"id": reply_id}) | asdict(output)
+        reply = ({} if reply_id is None else {"id": reply_id}) | _as_json(output)
         if modelled := modelled_times(stream):
             reply["modelled"] = asdict(modelled)
         write_json(reply)
@@ -69,6 +70,11 @@ def show_reply(
         write("\n", sys.stdout)
     _explain_ending(output, params)
     return output
+
+
+def _as_json(value: Output | ToolCall) -> dict[str, object]:
+    """Returns the fields of a reply or a call. A call has an `id` only if the model wrote one."""
+    return asdict(value, dict_factory=lambda pairs: dict(x for x in pairs if x != ("id", None)))
 
 
 def _explain_ending(output: Output, params: SamplingParams) -> None:
@@ -109,7 +115,7 @@ def _show_text(stream: Stream) -> None:
                 if isinstance(part, Text):
                     write(part.text, to, dim=is_reasoning)
                 else:
-                    write_json({"tool_call": asdict(part)})
+                    write_json({"tool_call": _as_json(part)})
         except LingError:
             write("\n", to)  # so that the message starts a line
             raise

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.chat.messages import Message, Tool
 from ling_jax.chat.prompt import write_prompt
 from ling_jax.chat.request import ChatRequest, ImageMeasurer, refuse_image
 from ling_jax.chat.schema import Schema
-from ling_jax.chat.tokenizer import Tokenizer
 from ling_jax.checkpoint.assets import Assets
 from ling_jax.errors import LingError, PromptTooLong
 
@@ -65,10 +65,11 @@ class PromptEncoder:
     cache_bytes: Callable[[int], int]  # on each device, for a sequence of so many tokens
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> BaseTokenizer:
         """The checkpoint's tokenizer. Reading this raises a `LingError` if there is none."""
         if not self.assets.tokenizer:
-            raise LingError(f"{self.name} has no tokenizer.json. Add it, or work with token ids.")
+            file = "tiktoken.model" if self.assets.chat_format.split_pattern else "tokenizer.json"
+            raise LingError(f"{self.name} has no {file}. Add it, or work with token ids.")
         return self.assets.tokenizer
 
     def encode(self, prompt: Any, reply_room: int, schema: Schema | None = None) -> list[int]:

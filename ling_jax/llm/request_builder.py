@@ -11,6 +11,7 @@ from ling_jax.chat.decoder import ReplyDecoder
 from ling_jax.chat.detokeniser import Detokeniser
 from ling_jax.chat.format import ReasoningState
 from ling_jax.chat.grammar import Grammar, Vocabulary
+from ling_jax.chat.markers import MarkerTracker
 from ling_jax.chat.messages import check_tools, function_of
 from ling_jax.chat.reply import ReplyParser
 from ling_jax.chat.schema import lookup
@@ -43,11 +44,15 @@ class RequestBuilder:
         tokenizer = encoder.assets.tokenizer
         unknown = set(range(encoder.vocab_size)) - tokenizer.known_ids if tokenizer else set()
         self._unknown_ids = np.array(sorted(unknown), np.int64)
+        spelt = tokenizer.vocabulary if tokenizer else {}
+        self._markers = {spelt[tag]: tag for tag in self._format.markers if tag in spelt}
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """The bytes of the model's tokens, which grammars and log-probabilities need."""
-        return Vocabulary(self.encoder.tokenizer, self.encoder.vocab_size, self._assets.stop_ids)
+        return Vocabulary(
+            self.encoder.tokenizer, self.encoder.vocab_size, self._assets.stop_ids, self._markers
+        )
 
     def build(self, prompt: Prompt, params: SamplingParams, count: int = 1) -> list[Request]:
         """Returns `count` requests for one prompt. With a seed, request n uses that seed plus n."""
@@ -71,7 +76,8 @@ class RequestBuilder:
         for number in range(count):
             parser = ReplyParser(self._format, state, constraint.tools, may_call) if chat else None
             detokeniser = self._detokeniser(ids, params, is_chat=chat is not None)
-            decoder = ReplyDecoder(detokeniser, parser, stops_after_call)
+            markers = MarkerTracker(self._markers) if chat and self._markers else None
+            decoder = ReplyDecoder(detokeniser, parser, stops_after_call, markers)
             sampler = self._sampler(ids, params, grammar, number)
             requests.append(Request(self._generation(ids, sampler, decoder), decoder))
         return requests

@@ -212,7 +212,8 @@ class CompletionWriter(Writer):
 
 def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    call_id = call.id or f"call_{uuid.uuid4().hex[:24]}"
+    return {"id": call_id, "type": "function", "function": function}
 
 
 def _event(value: Json) -> str:

@@ -1,4 +1,4 @@
-"""Tool calls written as JSON objects, as Qwen3 writes them.
+"""Tool calls written as JSON objects, as Qwen3, Qwen3-Next and Ling-2.6 write them.
 
 A call of `add` with one argument looks like this:
 
@@ -15,21 +15,22 @@ from dataclasses import dataclass
 from ling_jax.chat.lark import Rules, literal
 from ling_jax.chat.messages import Function, Tool
 from ling_jax.chat.schema import load_strict_json
-from ling_jax.chat.tool_calls.syntax import ToolCall
+from ling_jax.chat.tool_calls.syntax import ToolCall, ToolSyntax
 from ling_jax.errors import LingError
 
 _EVERY_STRING_CLOSED = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*+', re.DOTALL)
 
 
 @dataclass(frozen=True)
-class JsonSyntax:
-    """The `ToolSyntax` whose body is an object with the keys `name` and `arguments`."""
+class JsonSyntax(ToolSyntax):
+    """The syntax whose body is an object with the keys `name` and `arguments`."""
 
-    opening: str = "<tool_call>"
-    closing: str = "</tool_call>"
+    opening = "<tool_call>"
+    closing = "</tool_call>"
+    body_start = '\n{"name"'
 
     def is_inside_value(self, body: str) -> bool:
-        return not _EVERY_STRING_CLOSED.fullmatch(body)
+        return is_inside_string(body)
 
     def parse(self, body: str, tools: Sequence[Tool]) -> ToolCall | None:
         try:
@@ -48,14 +49,23 @@ class JsonSyntax:
         return ToolCall(name, arguments)
 
     def write_rule(self, function: Function, rules: Rules) -> str:
-        name = function["name"]
-        parameters = function.get("parameters") or {"additionalProperties": False}
-        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-            raise LingError(
-                f"Calls of {name!r:.60} cannot be enforced. Give it an object for its parameters."
-            )
-        quoted_name = json.dumps(name, ensure_ascii=False)
+        quoted_name = json.dumps(function["name"], ensure_ascii=False)
         head = literal(f'\n{{"name": {quoted_name}, "arguments": ')
-        arguments = rules.define_json({**parameters, "type": "object"})
         tail = literal(f"}}\n{self.closing}")
-        return f"{head} {arguments} {tail}"
+        return f"{head} {define_arguments(function, rules)} {tail}"
+
+
+def is_inside_string(text: str) -> bool:
+    """Returns whether unfinished JSON ends inside a string."""
+    return not _EVERY_STRING_CLOSED.fullmatch(text)
+
+
+def define_arguments(function: Function, rules: Rules) -> str:
+    """Defines a tool's arguments as one JSON object, and returns the rule's name."""
+    parameters = function.get("parameters") or {"additionalProperties": False}
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise LingError(
+            f"Calls of {function['name']!r:.60} cannot be enforced. Give it an object for its "
+            "parameters."
+        )
+    return rules.define_json({**parameters, "type": "object"})

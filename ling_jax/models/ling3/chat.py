@@ -1,7 +1,7 @@
 """Ling-3.0's chat format. The prompt opens the reasoning, and tool calls are key-value pairs."""
 
-from ling_jax.chat.format import ChatFormat, Reasoning, SamplingDefaults
-from ling_jax.chat.tool_calls.key_value import KeyValueSyntax
+from ling_jax.chat.format import ChatFormat, SamplingDefaults
+from ling_jax.chat.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 CHAT_FORMAT = ChatFormat(
     end_tokens=("<|role_end|>", "<|endoftext|>"),
@@ -13,8 +13,8 @@ CHAT_FORMAT = ChatFormat(
         *("<arg_key>", "</arg_key>"),
         *("<arg_value>", "</arg_value>"),
     ),
-    reasoning=Reasoning(ended_by_call=True),
-    tool_syntax=KeyValueSyntax(),
+    reasoning=REASONING_PARSERS["ling3"],
+    tool_syntax=TOOL_CALL_PARSERS["ling3"],
     # These are the values that the model's makers recommend.
     sampling=SamplingDefaults(
         do_sample=True,

@@ -1,7 +1,7 @@
 """Qwen3's chat format. The model opens its own reasoning, and tool calls are JSON objects."""
 
-from ling_jax.chat.format import ChatFormat, Reasoning
-from ling_jax.chat.tool_calls.json_object import JsonSyntax
+from ling_jax.chat.format import ChatFormat
+from ling_jax.chat.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 CHAT_FORMAT = ChatFormat(
     end_tokens=("<|im_end|>", "<|endoftext|>"),
@@ -11,6 +11,6 @@ CHAT_FORMAT = ChatFormat(
         *("<tool_call>", "</tool_call>"),
         *("<tool_response>", "</tool_response>"),
     ),
-    reasoning=Reasoning(opened_by_model=True),
-    tool_syntax=JsonSyntax(),
+    reasoning=REASONING_PARSERS["deepseek_r1"],
+    tool_syntax=TOOL_CALL_PARSERS["hermes"],
 )
