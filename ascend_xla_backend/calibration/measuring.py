@@ -1,5 +1,6 @@
 """Times the probes on a card."""
 
+import logging
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from ascend_xla_backend.validation.families import rebuild
 from ascend_xla_backend.validation.kernels.probes import empty
 from ascend_xla_backend.validation.rows import Row
 
+logger = logging.getLogger(__name__)
+
 CHAIN = 32  # launches of an empty kernel that are timed together, since one is so short
 _MAX_COMPILERS = 16
 _MEDIAN_ERROR = 1.2533  # the standard error of a median, over that of a mean
@@ -29,9 +32,9 @@ _DEVIATIONS = 1.4826  # a standard deviation, over the median absolute deviation
 
 
 def measure_rows(rows: Sequence[Row], chip: Chip, repeats: int) -> Iterator[Row]:
-    """Yields each row with the median of its times. It stops at the first that fails.
+    """Yields each row with the median of its times, or with no time if it does not build.
 
-    A time leaves out what a call costs however many launches it has, such as its two events.
+    A time leaves out what a call costs however many launches it has, such as a graph's start.
     """
     programs = [rebuild(row, chip).program for row in rows]
     chains = [_chain(x, 1 if x.cube or x.vector else CHAIN) for x in programs]
@@ -40,7 +43,12 @@ def measure_rows(rows: Sequence[Row], chip: Chip, repeats: int) -> Iterator[Row]
     alone, chained = (statistics.median(_times(x, repeats)) for x in idle)
     overhead = max(0, (CHAIN * alone - chained) / (CHAIN - 1))
     for row, chain in zip(rows, chains, strict=True):
-        times = [(time - overhead) / len(chain.steps) for time in _times(chain, repeats)]
+        try:
+            times = [(time - overhead) / len(chain.steps) for time in _times(chain, repeats)]
+        except BuildError as error:
+            logger.warning("%s is left out. %s", row.id, error.problem)
+            yield row
+            continue
         median = statistics.median(times)
         deviation = _DEVIATIONS * statistics.median(abs(time - median) for time in times)
         uncertainty = _MEDIAN_ERROR * deviation / sqrt(repeats)

@@ -135,7 +135,6 @@ def _permutation(_: Chip) -> Iterator[_Kernel]:
             yield _Kernel(name, shape, "fp32", "{} times")
 
 
-# Each set is built as one library, so a kernel that fails costs only its own set.
 SETS: dict[str, Callable[[Chip], Iterator[_Kernel]]] = {
     "launch": _launch,
     "cube": _cube,

@@ -133,7 +133,8 @@ def _measure(sets: Sequence[str], chip: Chip, repeats: int, path: Path, force: b
             for row in measure_rows(planned, chip, repeats):
                 measured.append(row)
                 label = f"{len(measured):4}/{len(planned)} {row.id:15}{row.kernel:16}"
-                print(f"{label}{row.time_us or 0:12,.2f} us measured", file=sys.stderr, flush=True)
+                time = f"{row.time_us:12,.2f} us measured" if row.time_us else f"{'no time':>15}"
+                print(label + time, file=sys.stderr, flush=True)
         except (DeviceError, KeyboardInterrupt) as error:
             if not measured:
                 raise

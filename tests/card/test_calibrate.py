@@ -169,3 +169,7 @@ def test_the_constants_of_the_stand_ins_clock_are_recovered(stand_in):
     error = run("ascend_xla_backend calibrate --only hbm --repeats 1 --out cut.toml").status
     assert "stopped after hbm_2. A kernel faulted" in error and not Path("cut.toml").exists()
     assert len(run_json("ascend_xla_backend validate cut.csv")) == 2
+
+    stand_in.break_compiler()  # what has been built is in the cache, and the rest is left out
+    found = run_json("ascend_xla_backend calibrate --only hbm,permutation --repeats 1")
+    assert (len(found["rows"]), len(found["unused"])) == (3, len(rows_of("permutation")))
