@@ -1,11 +1,14 @@
 """Accepts the other ways in which transformers stores the same weights."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ling_jax.checkpoint.stored import FLOATS, Index, StoredTensor, Tensors
+from ling_jax.checkpoint.names import FusedRows
+from ling_jax.checkpoint.packed import PackedTensor
+from ling_jax.checkpoint.stored import FLOATS, StoredTensor, Tensors
+from ling_jax.checkpoint.views import take_rows, take_values
 
 logger = logging.getLogger(__name__)
 _DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store it, though the config implies it
@@ -13,33 +16,19 @@ _FUSED = "gate_up_proj"
 _COMPARED_ROWS = 4096  # at a time
 
 
-@dataclass(frozen=True)
-class _Half(StoredTensor):
-    """The gate or the up half of a stack [experts, gate and up, in]."""
-
-    source: StoredTensor
-    first_row: int
-
-    def check_bytes(self) -> None:
-        self.source.check_bytes()
-
-    def read_into(self, target: np.ndarray, index: Index) -> None:
-        experts, rows, columns = index
-        start, stop, _ = rows.indices(self.shape[1])
-        shifted = slice(self.first_row + start, self.first_row + stop)
-        self.source.read_into(target, (experts, shifted, columns))
-
-
 def in_one_spelling(tensors: Tensors) -> dict[str, StoredTensor]:
     """Returns the tensors with fused experts split, and without those that a config implies."""
     found: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
         if name.endswith(_FUSED) and len(tensor.shape) == 3 and tensor.dtype in FLOATS:
-            experts, rows, columns = tensor.shape
-            shape = experts, rows // 2, columns
-            for projection, first_row in (("gate_proj", 0), ("up_proj", rows // 2)):
+            rows = tensor.shape[1]
+            # Halves that share a block of scales could not be converted in the config's blocks.
+            shares_a_block = isinstance(tensor, PackedTensor) and rows // 2 % tensor.block[0]
+            take = take_values if shares_a_block else take_rows
+            for projection, first in (("gate_proj", 0), ("up_proj", rows // 2)):
                 half = name.removesuffix(_FUSED) + projection
-                found[half] = _Half(half, tensor.path, tensor.dtype, shape, tensor, first_row)
+                own = FusedRows(name, first, count=rows // 2, stride=rows, groups=1)
+                found[half] = replace(take(tensor, own, axis=1), name=half)
         elif not name.endswith(_DERIVED):
             found[name] = tensor
     return found

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,27 +13,42 @@ from ling_jax.checkpoint.stored import FLOATS, DerivedTensor, Index, StoredTenso
 from ling_jax.checkpoint.w8a8 import W8A8Tensor
 from ling_jax.models.causal_lm import CausalLM
 
+Item = TypeVar("Item")
 
-def take_rows(fused: StoredTensor, rows: FusedRows) -> StoredTensor:
+
+def take_rows(fused: StoredTensor, rows: FusedRows, axis: int = 0) -> StoredTensor:
     """Returns some rows of a tensor, without reading any. A quantised one stays quantised.
 
     Where the rows cut through blocks, each piece gets a copy of its block's scale.
+
+    Args:
+        axis: That of the rows, which is 1 in a stack of experts.
     """
-    shape = rows.count * rows.groups, *fused.shape[1:]
     if isinstance(fused, W8A8Tensor):
-        return replace(fused, shape=shape, weights=_packed_rows(fused.weights, rows))
+        weights = _packed_rows(fused.weights, rows)
+        return replace(fused, shape=weights.shape, weights=weights)
     if isinstance(fused, PackedTensor):
         return _packed_rows(fused, rows)
-    return _FloatRows(fused.name, fused.path, fused.dtype, shape, fused, rows)
+    return take_values(fused, rows, axis)
+
+
+def take_values(fused: StoredTensor, rows: FusedRows, axis: int) -> StoredTensor:
+    """Returns some rows of a tensor as floats. A quantised one is dequantised as it is read."""
+    shape = _replaced(fused.shape, axis, rows.count * rows.groups)
+    return _FloatRows(fused.name, fused.path, fused.dtype, shape, fused, rows, axis)
 
 
 def _packed_rows(fused: PackedTensor, rows: FusedRows) -> PackedTensor:
     height, width = fused.block
     edges = (rows.first,) if rows.groups == 1 else (rows.first, rows.count, rows.stride)
     block = math.gcd(height, *edges), width
-    shape = rows.count * rows.groups, *fused.shape[1:]
+    shape = _replaced(fused.shape, len(fused.shape) - 2, rows.count * rows.groups)
     described = fused.name, fused.path, fused.dtype, shape
     return _PackedRows(*described, fused.storage, block, fused.scale_dtype, fused, rows)
+
+
+def _replaced(items: tuple[Item, ...], axis: int, item: Item) -> tuple[Item, ...]:
+    return *items[:axis], item, *items[axis + 1 :]
 
 
 def _runs(rows: FusedRows, wanted: slice) -> Iterator[tuple[slice, slice]]:
@@ -53,24 +69,30 @@ class _FloatRows(StoredTensor):
 
     fused: StoredTensor
     rows: FusedRows
+    axis: int
+
+    def check_bytes(self) -> None:
+        self.fused.check_bytes()
 
     def read_into(self, target: np.ndarray, index: Index) -> None:
-        for own, stored in _runs(self.rows, index[0]):
-            self.fused.read_into(target[own], (stored, *index[1:]))
+        whole = (slice(None),) * len(index)
+        for own, stored in _runs(self.rows, index[self.axis]):
+            part = target[_replaced(whole, self.axis, own)]
+            self.fused.read_into(part, _replaced(index, self.axis, stored))
 
 
 @dataclass(frozen=True)
 class _PackedRows(PackedTensor):
-    """Some rows of a quantised matrix."""
+    """Some rows of a quantised matrix, or of each in a stack."""
 
     fused: PackedTensor
     rows: FusedRows
 
     def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        rows, columns = index
-        runs = [self.fused.read_packed((x, columns), self.block) for _, x in _runs(self.rows, rows)]
-        data, scales = zip(*runs, strict=True)
-        return np.concatenate(data), np.concatenate(scales)
+        *stack, rows, columns = index
+        runs = [(*stack, stored, columns) for _, stored in _runs(self.rows, rows)]
+        data, scales = zip(*(self.fused.read_packed(run, self.block) for run in runs), strict=True)
+        return np.concatenate(data, axis=-2), np.concatenate(scales, axis=-2)
 
 
 def in_own_shapes(model: CausalLM, tensors: Tensors) -> dict[str, StoredTensor]:

@@ -18,6 +18,7 @@ MAX_CONTEXT = 2**24  # so that float32 holds every position
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
 MODELSLIM = "ascend"  # as vllm-ascend calls it
 FP8_BLOCK = (128, 128)
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")  # though `rope_scaling` may hold them
 _OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings")
 
 
@@ -120,6 +121,31 @@ def common_fields(
     }
 
 
+def listed_attention_layers(keys: ConfigKeys) -> tuple[bool, ...]:
+    """Says of each layer whether `layer_types` gives it full attention. It is empty without one."""
+    if not keys.has("layer_types"):
+        return ()
+    layers = keys.integer("num_hidden_layers", most=MAX_LAYERS)
+    kinds = keys.get("layer_types")
+    known = "full_attention", "linear_attention"
+    if not isinstance(kinds, list) or len(kinds) != layers or any(x not in known for x in kinds):
+        keys.refuse("layer_types", f"a list of {layers} entries, each {' or '.join(known)}")
+    return tuple(kind == "full_attention" for kind in kinds)
+
+
+def rotary_width(keys: ConfigKeys, head_dim: int, default_factor: float) -> int:
+    """Returns how many of a head's channels are rotated. transformers 5 says so beside theta."""
+    key = "partial_rotary_factor"
+    for name in ("rope_scaling", "rope_parameters"):
+        if isinstance(rope := keys.get(name), dict) and key in rope:
+            keys = ConfigKeys(rope, f"{keys.origin}, in {name}")
+            break
+    width = int(head_dim * min(keys.positive(key, default_factor), 2))
+    if width % 2 or not 2 <= width <= head_dim:
+        keys.refuse(key, f"a share that gives an even number of a head's {head_dim} channels")
+    return width
+
+
 def with_rope_scaling(raw: JsonObject, scaling: JsonObject | str | None) -> JsonObject:
     """Puts the user's `rope_scaling`, an object or its JSON, in place of a config's own."""
     if scaling is None:
@@ -131,8 +157,8 @@ def with_rope_scaling(raw: JsonObject, scaling: JsonObject | str | None) -> Json
             '{"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 131072}.'
         )
     own = text_settings(raw).get("rope_scaling")
-    theta = {"rope_theta": own["rope_theta"]} if _gives_theta(own) else {}
-    return with_settings(raw, rope_scaling={**theta, **given})
+    kept = {key: own[key] for key in _NOT_SCALING if key in own} if isinstance(own, dict) else {}
+    return with_settings(raw, rope_scaling={**kept, **given})
 
 
 def _gives_theta(rope: JsonValue) -> TypeGuard[dict[str, JsonValue]]:

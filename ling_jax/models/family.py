@@ -82,6 +82,22 @@ class TensorNames:
         """Lists those of them that the published checkpoint has, so that it can be counted."""
         return {}
 
+    def tensors_of(
+        self, build: Callable[[nnx.Rngs], nnx.Module], path: AttributePath, model: CausalLM
+    ) -> dict[str, Shape]:
+        """Lists the tensors that a module would have at `path`, without allocating them."""
+        shapes: dict[str, Shape] = {}
+        for parts, node in nnx.iter_graph(nnx.eval_shape(lambda: build(nnx.Rngs(0)))):
+            if not isinstance(node, nnx.Param):
+                continue
+            name = self.name((*path, *map(str, parts)), model)
+            shape = tuple(node.get_value().shape)
+            if "experts" in parts:
+                shapes |= {self.expert_name(name, n): shape[1:] for n in range(shape[0])}
+            else:
+                shapes[name] = shape
+        return shapes
+
     def fit_config(self, config: Any, stored: Collection[str], origin: str) -> ModelConfig:
         """Returns the config without any optional part whose tensors are not among `stored`."""
         return config

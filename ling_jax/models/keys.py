@@ -46,6 +46,13 @@ class ConfigKeys:
             self.refuse(key, f"a whole number from {least} to {most}")
         return int(value)
 
+    def divisor(self, key: str, *, of: str) -> int:
+        """Reads a whole number that must divide that of another key, which is its default."""
+        whole = self.integer(of)
+        if whole % self.integer(key, whole):
+            self.refuse(key, f"a divisor of `{of}` ({whole})")
+        return self.integer(key, whole)
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if not (is_number(value) and value > 0):

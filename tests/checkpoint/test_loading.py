@@ -154,7 +154,7 @@ def test_a_hub_id_fetches_the_weights_and_no_code(hub):
     ("config", "message"),
     [
         (read_json(DATA / "config.flash.json"), r"needs 237\.\d GiB .* 64\.0 GiB is available"),
-        ({"architectures": ["BailingMoeV2_5ForCausalLM"]}, "only Ling-3.0"),
+        ({"architectures": ["MistralForCausalLM"]}, "runs only .*Ling-3.0"),
     ],
 )
 def test_config_and_memory_are_checked_before_downloading(

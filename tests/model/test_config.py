@@ -13,7 +13,7 @@ FLASH = read_json(DATA / "config.flash.json")
 
 
 def test_ling_2_6_is_told_apart_by_its_architecture():
-    with pytest.raises(LingError, match=r"BailingMoeV2_5ForCausalLM.*only Ling-3\.0"):
+    with pytest.raises(LingError, match=r"`linear_silu` is true.* Ling-2\.6 defines"):
         parse_config(FLASH | {"architectures": ["BailingMoeV2_5ForCausalLM"]})
 
 

@@ -26,11 +26,20 @@ class Fixture(NamedTuple):
 
 FIXTURES = [
     Fixture("llama", layout="tp=2"),
+    Fixture("ling26", layout="tp=8,ep=4"),  # so that each group of its output norm spans two ranks
+    Fixture("qwen3_next"),
+    Fixture("qwen3_5_moe", layout="tp=4,ep=2"),
+    Fixture("qwen3_5", layout="tp=2"),
 ]
 
 # The parameters that each published checkpoint stores, by the name of its config.
 STORED_PARAMETERS = {
     "smollm2-135m-instruct": 134_515_008,
+    "ling-2.6-flash": 107_494_409_216,
+    "qwen3-next-80b-a3b": 81_324_862_720,
+    "qwen3.5-27b": 27_781_427_952,
+    "qwen3.5-35b-a3b": 35_951_822_704,
+    "qwen3.5-397b-a17b": 403_397_928_944,
 }
 
 each_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=lambda fixture: fixture.name)

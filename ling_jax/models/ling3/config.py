@@ -1,10 +1,17 @@
-"""Ling-3.0's config.json."""
+"""The config.json of Ling-3.0, and of its successors 3.1 and 3.2."""
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from ling_jax.files import JsonObject
-from ling_jax.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig, common_fields
+from ling_jax.models.config import (
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    ModelConfig,
+    common_fields,
+    listed_attention_layers,
+)
 from ling_jax.models.keys import ConfigKeys, is_number
 from ling_jax.modules.mla import Gate
 
@@ -13,6 +20,11 @@ RESAVED = "BailingHybridForCausalLM"  # the one that transformers writes
 _GATES: tuple[Gate | None, ...] = ("head_wise", "element_wise", None)
 _MAX_POOL = 128  # so that no block crosses a page
 _DSA_LAYER_KEYS = ("layers", "dsa_layers", "indexer_layers")
+_SIZES = (
+    *("num_attention_heads", "head_dim"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("intermediate_size", "moe_intermediate_size", "num_experts_per_tok", "n_group", "topk_group"),
+)
 
 # Names that transformers writes when it saves a config again. They win: it reuses `head_dim`
 # for the rotary width.
@@ -24,7 +36,7 @@ _RESAVED_NAMES = {
 }
 
 # Keys that describe fixed behaviour: any other value would be a different model.
-_FIXED: JsonObject = {
+FIXED: JsonObject = {
     "hidden_act": "silu",
     "score_function": "sigmoid",
     "scoring_func": "sigmoid",
@@ -56,25 +68,18 @@ class Dsa:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LingConfig(ModelConfig):
-    """The settings of a Ling-3.0 model."""
+class BailingConfig(ModelConfig):
+    """The settings that Ling-3.0 shares with Ling-2.6."""
 
     num_attention_heads: int
-    mla_layers: tuple[bool, ...]  # for each layer of the main stack: MLA, or else KDA
-    # KDA
-    head_dim: int
-    short_conv_kernel_size: int
-    no_kda_lora: bool
-    kda_lower_bound: float | None
+    mla_layers: tuple[bool, ...]  # for each layer of the main stack: MLA, or else linear attention
+    head_dim: int  # of linear attention
     # MLA
     q_lora_rank: int | None
     kv_lora_rank: int
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
-    gated_attention_proj_granularity_type: Gate | None
-    use_qkv_bias: bool
-    dsa: Dsa | None
     # Feed-forward
     first_k_dense_replace: int
     intermediate_size: int
@@ -93,43 +98,59 @@ class LingConfig(ModelConfig):
         return len(self.mla_layers)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LingConfig(BailingConfig):
+    """The settings of a Ling-3.0 model."""
+
+    # KDA
+    short_conv_kernel_size: int
+    no_kda_lora: bool
+    kda_lower_bound: float | None
+    # MLA
+    gated_attention_proj_granularity_type: Gate | None
+    use_qkv_bias: bool
+    dsa: Dsa | None
+
+
 def parse_config(keys: ConfigKeys) -> LingConfig:
     keys = _in_the_makers_spelling(keys)
-    keys.require(_FIXED, "the only value that Ling-3.0 defines")
+    keys.require(FIXED, "the only value that Ling-3.0 defines")
     config = LingConfig(
-        **common_fields(keys, rope_theta=None, rope_types=("yarn", "deepseek_yarn")),
-        num_attention_heads=keys.integer("num_attention_heads"),
-        mla_layers=_mla_layers(keys),
+        **bailing_fields(keys),
         num_nextn_predict_layers=keys.integer("num_nextn_predict_layers", 0, least=0, most=1),
-        head_dim=keys.integer("head_dim"),
         short_conv_kernel_size=keys.integer("short_conv_kernel_size", least=2, most=64),
         no_kda_lora=keys.flag("no_kda_lora"),
         kda_lower_bound=_kda_lower_bound(keys),
-        q_lora_rank=keys.integer("q_lora_rank") if keys.has("q_lora_rank") else None,
-        kv_lora_rank=keys.integer("kv_lora_rank"),
-        qk_nope_head_dim=keys.integer("qk_nope_head_dim"),
-        qk_rope_head_dim=keys.integer("qk_rope_head_dim"),
-        v_head_dim=keys.integer("v_head_dim"),
         gated_attention_proj_granularity_type=keys.choice(
             "gated_attention_proj_granularity_type", *_GATES
         ),
         use_qkv_bias=keys.flag("use_qkv_bias"),
         dsa=_dsa(keys),
-        first_k_dense_replace=keys.integer("first_k_dense_replace", least=0),
-        intermediate_size=keys.integer("intermediate_size"),
-        num_experts=keys.integer("num_experts", most=MAX_EXPERTS),
-        num_experts_per_tok=keys.integer("num_experts_per_tok"),
-        n_group=keys.integer("n_group"),
-        topk_group=keys.integer("topk_group"),
-        moe_intermediate_size=keys.integer("moe_intermediate_size"),
-        shared_expert_size=keys.integer("moe_shared_expert_intermediate_size")
-        * keys.integer("num_shared_experts", 1, least=0),
-        routed_scaling_factor=keys.positive("routed_scaling_factor"),
-        expert_swiglu_limit_list=_limits(keys, "expert_swiglu_limit_list"),
-        share_expert_swiglu_limit_list=_limits(keys, "share_expert_swiglu_limit_list"),
     )
-    _check_consistency(config, keys)
+    heads = config.num_attention_heads
+    if keys.integer("num_key_value_heads", heads) != heads:
+        keys.refuse("num_key_value_heads", f"equal to `num_attention_heads` ({heads})")
+    check_routing(config, keys)
     return config
+
+
+def bailing_fields(keys: ConfigKeys) -> dict[str, Any]:
+    """Reads the fields of BailingConfig, as keywords for a subclass."""
+    if keys.integer("qk_rope_head_dim") % 2:
+        keys.refuse("qk_rope_head_dim", "even")
+    shared_experts = keys.integer("num_shared_experts", 1, least=0)
+    return {
+        **common_fields(keys, rope_theta=None, rope_types=("yarn", "deepseek_yarn")),
+        **{key: keys.integer(key) for key in _SIZES},
+        "mla_layers": _mla_layers(keys),
+        "q_lora_rank": keys.integer("q_lora_rank") if keys.has("q_lora_rank") else None,
+        "first_k_dense_replace": keys.integer("first_k_dense_replace", least=0),
+        "num_experts": keys.integer("num_experts", most=MAX_EXPERTS),
+        "shared_expert_size": keys.integer("moe_shared_expert_intermediate_size") * shared_experts,
+        "routed_scaling_factor": keys.positive("routed_scaling_factor"),
+        "expert_swiglu_limit_list": _limits(keys, "expert_swiglu_limit_list"),
+        "share_expert_swiglu_limit_list": _limits(keys, "share_expert_swiglu_limit_list"),
+    }
 
 
 def shrink(raw: JsonObject, ranks: int) -> JsonObject:
@@ -170,16 +191,9 @@ def _limits(keys: ConfigKeys, key: str) -> tuple[float, ...]:
 
 
 def _mla_layers(keys: ConfigKeys) -> tuple[bool, ...]:
+    if listed := listed_attention_layers(keys):
+        return listed
     layers = keys.integer("num_hidden_layers", most=MAX_LAYERS)
-    if keys.has("layer_types"):
-        kinds, known = keys.get("layer_types"), ("full_attention", "linear_attention")
-        if (
-            not isinstance(kinds, list)
-            or len(kinds) != layers
-            or any(k not in known for k in kinds)
-        ):
-            keys.refuse("layer_types", f"a list of {layers} entries, each {' or '.join(known)}")
-        return tuple(kind == "full_attention" for kind in kinds)
     group = keys.integer("layer_group_size")
     grouped = layers // group * group  # a trailing incomplete group is all MLA
     return tuple((layer + 1) % group == 0 or layer >= grouped for layer in range(layers))
@@ -219,12 +233,9 @@ def _dsa(keys: ConfigKeys) -> Dsa | None:
     return Dsa(tuple(sorted({int(x) - 1 for x in layers})), heads, width, budget, pool)
 
 
-def _check_consistency(config: LingConfig, keys: ConfigKeys) -> None:
-    heads, experts = config.num_attention_heads, config.num_experts
-    if keys.integer("num_key_value_heads", heads) != heads:
-        keys.refuse("num_key_value_heads", f"equal to `num_attention_heads` ({heads})")
-    if config.qk_rope_head_dim % 2:
-        keys.refuse("qk_rope_head_dim", "even")
+def check_routing(config: BailingConfig, keys: ConfigKeys) -> None:
+    """Refuses groups of experts from which the router could not choose."""
+    experts = config.num_experts
     if experts % config.n_group or experts < 2 * config.n_group:
         keys.refuse("n_group", f"a divisor of the {experts} experts that leaves 2 or more a group")
     if config.topk_group > config.n_group:

@@ -1,22 +1,20 @@
 """The Ling-3.0 layer stack."""
 
-from typing import Any
-
 from flax import nnx
 
-from ling_jax.models.causal_lm import CausalLM
-from ling_jax.models.ling3.config import LingConfig
+from ling_jax.models.causal_lm import CausalLM, Layer
+from ling_jax.models.ling3.config import BailingConfig, LingConfig
 from ling_jax.modules import (
     KDA,
     MLA,
     MLP,
     MTP,
     DecoderLayer,
+    FeedForward,
     Indexer,
     MoE,
     Rope,
     Routing,
-    StatefulModule,
     SwiGlu,
 )
 
@@ -28,9 +26,8 @@ class Ling(CausalLM):
         hidden, epsilon = config.hidden_size, config.rms_norm_eps
         layers = []
         for index, is_mla in enumerate(config.mla_layers):
-            mixer: StatefulModule[Any] = _mla(config, index, rngs) if is_mla else _kda(config, rngs)
-            is_dense = index < config.first_k_dense_replace
-            mlp = _dense_mlp(config, rngs) if is_dense else _moe(config, index, rngs)
+            mixer: Layer = _mla(config, index, rngs) if is_mla else _kda(config, rngs)
+            mlp = feed_forward(config, index, rngs)
             layers.append(DecoderLayer(hidden, mixer, mlp, epsilon=epsilon, rngs=rngs))
         mtp = None
         if config.num_nextn_predict_layers:
@@ -85,13 +82,16 @@ def _indexer(config: LingConfig, layer: int, rngs: nnx.Rngs) -> Indexer | None:
     )
 
 
-def _dense_mlp(config: LingConfig, rngs: nnx.Rngs) -> MLP:
+def feed_forward(config: BailingConfig, layer: int, rngs: nnx.Rngs) -> FeedForward:
+    """Returns a dense MLP for each of the first few layers, and experts for the rest."""
+    if layer >= config.first_k_dense_replace:
+        return _moe(config, layer, rngs)
     mlp = MLP(config.hidden_size, config.intermediate_size, rngs=rngs)
     mlp.scope = MoE.scope  # a plan of Ling reports all its feed-forward time as one part
     return mlp
 
 
-def _moe(config: LingConfig, layer: int, rngs: nnx.Rngs) -> MoE:
+def _moe(config: BailingConfig, layer: int, rngs: nnx.Rngs) -> MoE:
     routing = Routing(
         score="sigmoid",
         use_bias=True,

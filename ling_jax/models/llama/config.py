@@ -35,9 +35,7 @@ def llama_fields(keys: ConfigKeys) -> dict[str, Any]:
     if isinstance(rope := keys.get("rope_parameters"), dict):  # where transformers 5 keeps some
         ConfigKeys(rope, f"{keys.origin}, in rope_parameters").require(_FIXED, _WHY_FIXED)
     heads = keys.integer("num_attention_heads")
-    kv_heads = keys.integer("num_key_value_heads", heads)
-    if heads % kv_heads:
-        keys.refuse("num_key_value_heads", f"a divisor of `num_attention_heads` ({heads})")
+    kv_heads = keys.divisor("num_key_value_heads", of="num_attention_heads")
     head_dim = keys.integer("head_dim", keys.integer("hidden_size") // heads, least=2)
     if head_dim % 2:
         keys.refuse("head_dim", "even, as `hidden_size` / `num_attention_heads` must be without it")

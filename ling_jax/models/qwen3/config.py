@@ -36,7 +36,7 @@ def parse_config(keys: ConfigKeys) -> Qwen3Config:
     keys = keys.with_defaults(num_key_value_heads=4) if is_moe else keys.with_defaults(head_dim=128)
     fields = llama.llama_fields(keys)
     fields["mlp_bias"] = False  # Qwen3 has no such key
-    mixture = _mixture(keys, fields["num_hidden_layers"]) if is_moe else None
+    mixture = read_mixture(keys, fields["num_hidden_layers"]) if is_moe else None
     return Qwen3Config(**fields, mixture=mixture)
 
 
@@ -50,7 +50,8 @@ def shrink(raw: JsonObject, ranks: int) -> JsonObject:
     return {**llama.shrink(raw, ranks), **experts}
 
 
-def _mixture(keys: ConfigKeys, layers: int) -> Mixture:
+def read_mixture(keys: ConfigKeys, layers: int) -> Mixture:
+    """Reads the experts' settings, for a model of so many layers."""
     # transformers 5 saves `num_experts` under another name.
     keys = keys.with_defaults(num_experts=keys.get("num_local_experts"))
     experts = keys.integer("num_experts", most=MAX_EXPERTS)
