@@ -3,8 +3,10 @@
 
 #include <pto/pto-inst.hpp>
 
-// Every core's function takes all of its kernel's arrays, whether or not it uses them.
+// Every core's function takes all of its kernel's arrays, and reads its prefetched scalars,
+// whether or not it uses them.
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 
 // CANN compiles a source three times: for the vector core, for the cube core and for the host. The
 // PTO headers declare no tiles for the host.
