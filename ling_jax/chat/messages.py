@@ -45,7 +45,7 @@ def _normalise_message(message: Message, number: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or message.get("role") not in ROLES:
         raise LingError(f"Message {number} needs a `role`: one of {', '.join(ROLES)}.")
     content = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and (message["role"] == "assistant" or message.get("tools")):
         content = ""
     if isinstance(content, str):
         parts: list[str | ImagePart] = [content]

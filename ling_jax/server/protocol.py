@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from ling_jax.llm.prompts import Conversation, Prompt, Thinking
 from ling_jax.sampling import MAX_LOGPROBS, SamplingParams
@@ -30,7 +30,6 @@ _NEUTRAL: dict[str, JsonValue] = {
     "suffix": "",
     "use_beam_search": False,
 }
-_THINKING_NAMES = AliasChoices("enable_thinking", "thinking")
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Length = Annotated[int, Field(ge=1)]
@@ -61,7 +60,8 @@ class ResponseFormat(_Strict):
 class TemplateOptions(_Strict):
     """The `chat_template_kwargs`. `thinking` and `thinking_effort` are Kimi's names."""
 
-    enable_thinking: bool | None = Field(default=None, validation_alias=_THINKING_NAMES)
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
     thinking_effort: str | None = None
 
 
@@ -160,14 +160,14 @@ class ChatBody(Body):
     def prompts(self) -> list[Prompt]:
         if any(tool.get("type", "function") != "function" for tool in self.tools or ()):
             raise ApiError(400, "Only tools of the type `function` are supported.", param="tools")
-        effort = self.chat_template_kwargs.thinking_effort or self.reasoning_effort
-        thinking: bool | Thinking | None = self.chat_template_kwargs.enable_thinking
-        if thinking is None:
-            thinking = False if effort == "none" else Thinking.MODEL_DEFAULT
+        options = self.chat_template_kwargs
+        effort = options.thinking_effort or self.reasoning_effort
+        asked = options.thinking if options.enable_thinking is None else options.enable_thinking
+        default = False if effort == "none" else Thinking.MODEL_DEFAULT
         conversation = Conversation(
             [_for_template(message) for message in self.messages],
             self.tools,
-            thinking,
+            default if asked is None else asked,
             self.tool_choice,
             self.parallel_tool_calls,
             None if effort == "none" else effort,

@@ -2,6 +2,7 @@
 
 from ling_jax.models.family import Family
 from ling_jax.models.ling3.config import shrink
+from ling_jax.models.ling26.chat import CHAT_FORMAT
 from ling_jax.models.ling26.config import parse_config
 from ling_jax.models.ling26.model import Ling26
 from ling_jax.models.ling26.tensors import Ling26Tensors
@@ -14,5 +15,6 @@ FAMILY = Family(
     tensors=Ling26Tensors(
         renames={"embed_tokens": "word_embeddings", "mixer": "attention"}, float32=("expert_bias",)
     ),
+    chat_format=CHAT_FORMAT,
     shrink=shrink,
 )
