@@ -7,13 +7,14 @@ from ling_jax.checkpoint.api import create_model, load_model, save_model
 from ling_jax.errors import LingError
 from ling_jax.llm import LLM
 from ling_jax.llm.outputs import Output, Stream
-from ling_jax.llm.prompts import Conversation
+from ling_jax.llm.prompts import Conversation, ImagePrompt
 from ling_jax.models.registry import register_model
 from ling_jax.sampling import SamplingParams, TokenLogprobs
 
 __all__ = [
     "LLM",
     "Conversation",
+    "ImagePrompt",
     "LingError",
     "Output",
     "SamplingParams",

@@ -119,6 +119,10 @@ def _fit_config(model: CausalLM, tensors: Tensors, origin: str) -> tuple[ModelCo
     if model.mtp and not any(name.startswith(mtp) for name in tensors):
         logger.warning("%s has no tensors for its MTP layer, so it loads without.", origin)
         config = replace(config, num_nextn_predict_layers=0)
+    tower = naming.name(("vision",), model) + "."
+    if model.vision and not any(name.startswith(tower) for name in tensors):
+        logger.warning("%s has no tensors for its vision tower, so it reads only text.", origin)
+        config = replace(config, image_token_id=None)
     if config.tie_word_embeddings:
         names = (naming.name((x, "weight"), model) for x in ("embed_tokens", "lm_head"))
         embedding, head = (stored_name(naming, tensors, name) for name in names)

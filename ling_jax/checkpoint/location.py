@@ -26,6 +26,7 @@ ASSET_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "preprocessor_config.json",
 )
 # Only these files and the weights are fetched. A repository's Python files never are.
 _SMALL_FILES = ["config.json", *ASSET_FILES, INDEX_FILE, MODELSLIM_DESCRIPTION, MODELSLIM_INDEX]

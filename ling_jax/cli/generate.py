@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -42,6 +42,7 @@ from ling_jax.cli.options import (
     panel,
 )
 from ling_jax.errors import LingError
+from ling_jax.images.reading import open_images
 from ling_jax.llm import LLM
 from ling_jax.llm.prompts import Thinking
 from ling_jax.sampling import SamplingParams
@@ -81,6 +82,7 @@ def generate(
     self_check: Annotated[bool, _model("Test these weights, and stop.", "--self-check")] = False,
     file: Annotated[Path | None, _input("Prompts, one to a line: text or JSON Lines.")] = None,
     token_ids: Annotated[str | None, _input("The prompt as ids, such as 5,17,42.")] = None,
+    image: Annotated[list[Path] | None, _input("A PNG, JPEG or WebP file. Repeatable.")] = None,
     interactive: Annotated[bool, _input("Chat, turn by turn.", "--interactive", "-i")] = False,
     raw: Annotated[bool, _input("Continue the text, with no chat template.", "--raw")] = False,
     thinking: Annotated[bool, _input("Reason before answering, as most models do.")] = True,
@@ -112,6 +114,7 @@ def generate(
         _at_most_one(raw=raw, **{name: value})
     for name, value in (("system", system), ("tools", tools)):
         _at_most_one(token_ids=token_ids, **{name: value})
+    _at_most_one(image=image, file=file, self_check=self_check)
     _at_most_one(interactive=interactive, coordinator=coordinator)
 
     params = SamplingParams(
@@ -131,7 +134,9 @@ def generate(
         Thinking.MODEL_DEFAULT if source and source.name == "DEFAULT" else thinking,
         reasoning_effort,
     )
+    options = replace(options, images=open_images(image or []))
     jobs = [] if interactive or self_check else _jobs(prompt, file, token_ids, options)
+    checked = [options.job(prompt or "?")] if interactive and image else jobs
     if coordinator:
         silence_native_output()
     llm = LLM(
@@ -152,7 +157,7 @@ def generate(
         num_processes=num_processes,
         process_id=process_id,
         peer_timeout=peer_timeout,
-        _before_loading=lambda encode: _each(jobs, lambda job: encode(job.prompt)),
+        _before_loading=lambda encode: _each(checked, lambda job: encode(job.prompt)),
         _log_steps=as_json,
     )
     if model is None:
@@ -184,7 +189,7 @@ def _jobs(
     if file:
         return read_jobs(file, options)
     if token_ids is not None:
-        return [Job(parse_token_ids(token_ids), options.params)]
+        return [Job(options.raw_prompt(parse_token_ids(token_ids)), options.params)]
     return [options.job(read_standard_input() if prompt in (None, "-") else prompt)]
 
 

@@ -29,7 +29,8 @@ def chat(
             history = []
         elif text:
             turn = {"role": "tool" if awaits_tool else "user", "content": text}
-            history = _reply(llm, options, output_format, [*history, turn]) or history
+            messages = [*history, turn] if history else [options.opening_message(text)]
+            history = _reply(llm, options, output_format, messages) or history
 
 
 def _ask(label: str) -> str | None:

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from pydantic import JsonValue
 from ling_jax.chat.messages import Message, Tool, check_tools
 from ling_jax.errors import LingError
 from ling_jax.files import MAX_TEXT_BYTES, decode_text, parse_json, read_text
-from ling_jax.llm.prompts import Conversation, Prompt, Thinking
+from ling_jax.images.reading import OpenedImage
+from ling_jax.llm.prompts import Conversation, ImagePrompt, Prompt, Thinking
 from ling_jax.sampling import SamplingParams
 
 _PROMPT_KEYS = ("prompt", "messages", "token_ids")
@@ -39,6 +40,16 @@ class PromptOptions:
     tools: list[Tool] | None = None
     thinking: bool | Thinking = Thinking.MODEL_DEFAULT
     effort: str | None = None
+    images: Sequence[OpenedImage] = ()
+
+    def opening_message(self, text: str) -> Message:
+        """Returns the user's first message, in which the images come before the text."""
+        parts = [{"type": "image", "image": image} for image in self.images]
+        content = [*parts, {"type": "text", "text": text}] if parts else text
+        return {"role": "user", "content": content}
+
+    def raw_prompt(self, prompt: str | list[int]) -> Prompt:
+        return ImagePrompt(prompt, self.images) if self.images else prompt
 
     def conversation(self, messages: list[Message]) -> Conversation:
         """Returns a conversation that starts with the system message, unless it has its own."""
@@ -51,8 +62,8 @@ class PromptOptions:
         """Returns the job for some text, as a raw prompt or as the user's message."""
         if not text.strip() and not (self.raw and text):
             raise LingError("The prompt is empty. Give some text.")
-        prompt = text if self.raw else self.conversation([{"role": "user", "content": text}])
-        return Job(prompt, self.params, origin)
+        prompt = self.conversation([self.opening_message(text)])
+        return Job(self.raw_prompt(text) if self.raw else prompt, self.params, origin)
 
 
 def _role(message: object) -> object:

@@ -14,11 +14,12 @@ import ascend_xla_backend as ascend
 from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.requests import Generation, Scoring
-from ling_jax.engine.runner import Batches, Runner
+from ling_jax.engine.runner import Runner
 from ling_jax.engine.sampler import joint_shortlist
-from ling_jax.engine.scheduler import Copy, Scheduler, Work
+from ling_jax.engine.scheduler import Batches, Copy, Scheduler, Work
 from ling_jax.engine.sequence import Sequence
 from ling_jax.errors import as_ling_errors
+from ling_jax.images.processor import ImageProcessor
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import CacheSize
 from ling_jax.modules.step import Step
@@ -26,16 +27,21 @@ from sharding import hosts
 
 
 class Engine:
-    """Runs many sequences through one model by continuous batching, on token ids alone.
+    """Runs many sequences through one model by continuous batching, on token ids and pixels.
 
     Any thread may submit a sequence, cancel one or take a step.
     """
 
     def __init__(
-        self, model: CausalLM, size: CacheSize, limits: Limits, device: JaxDevices
+        self,
+        model: CausalLM,
+        size: CacheSize,
+        limits: Limits,
+        device: JaxDevices,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         self.limits = limits
-        self.runner = Runner(model, size, limits, device)
+        self.runner = Runner(model, size, limits, device, image_processor)
         # Each data-parallel replica has its own caches, and all take their steps together.
         self.schedulers = [Scheduler(size, limits) for _ in range(limits.replicas)]
         self._arrivals: deque[Sequence] = deque()
@@ -129,7 +135,7 @@ class Engine:
         """Picks a replica that has room and most of the prompt cached, or else the least busy."""
 
         def cost(scheduler: Scheduler) -> tuple[bool, int]:
-            found = scheduler.prefixes.longest(sequence.token_ids)
+            found = scheduler.prefixes.longest(sequence.prefix_ids)
             load = scheduler.load
             has_most = found is not None and 2 * found.length > len(sequence.token_ids)
             return not (has_most and load < scheduler.most_running), load

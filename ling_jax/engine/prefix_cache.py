@@ -31,7 +31,10 @@ class Snapshot:
 
 
 class PrefixCache:
-    """A small least-recently-used cache. Its keys are the tokens, so prefixes cannot collide."""
+    """A small least-recently-used cache, whose keys are a sequence's `prefix_ids`.
+
+    Those are the tokens themselves, so texts cannot collide. An image is known by its digest.
+    """
 
     def __init__(self, slots: Pool, pages: Pool) -> None:
         self._slots = slots
@@ -91,7 +94,7 @@ class PrefixCache:
         longest = 0
         for key in self.entries:
             if key.startswith(opening):
-                known = np.frombuffer(key, np.intc)[: len(ids)]
+                known = np.frombuffer(key, np.int64)[: len(ids)]
                 differs = np.append(known != ids[: len(known)], True)
                 longest = max(longest, int(differs.argmax()))
         return longest
@@ -102,4 +105,4 @@ def _aligned(position: int) -> int:
 
 
 def _key(token_ids: list[int]) -> bytes:
-    return array("i", token_ids).tobytes()
+    return array("q", token_ids).tobytes()

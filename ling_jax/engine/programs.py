@@ -14,7 +14,7 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import Caches, CacheSpec
 from ling_jax.modules.parameters import weight_specs
-from ling_jax.modules.step import Step
+from ling_jax.modules.step import Patches, Step
 from sharding import spmd
 from sharding.partitioning import Partitioning
 
@@ -60,10 +60,16 @@ def propose(
             ends = rows.positions + rows.lengths
             following = Rows(index, is_wanted.astype(jnp.int32), ends, rows.slots, stride=1)
             hidden = _last(hidden, rows)
-            step = Step(drafts[-1], following, step.page_table)
+            axes = None if step.axis_positions is None else _last(step.axis_positions, rows) + 1
+            step = Step(drafts[-1], following, step.page_table, axis_positions=axes)
         (hidden, scores), caches = draft(model, caches, hidden, step)
         drafts.append(scores.argmax(-1).astype(jnp.int32))
     return jnp.stack(drafts, axis=1), caches
+
+
+def encode_image(model: CausalLM, caches: Caches, patches: Patches) -> tuple[Array, Caches]:
+    """Returns an image's features [tokens, hidden]."""
+    return model.encode_image(patches), caches
 
 
 def copy(model: CausalLM, caches: Caches, indices: Array, *, drafts: int) -> tuple[None, Caches]:

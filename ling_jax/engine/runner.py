@@ -12,20 +12,21 @@ from jax import Array
 import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.engine.devices import JaxDevices
+from ling_jax.engine.images import ImageRunner
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.sampler import Shortlist
-from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Copy, Work
+from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Batches, Copy
+from ling_jax.images.processor import ImageProcessor
 from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import Caches, CacheSize
-from ling_jax.modules.step import Step
+from ling_jax.modules.step import Patches, Step
 from sharding.spmd import Function
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
 MAX_MASKS = 4
-Batches = list[list[Work]]  # one for each data-parallel replica
 
 
 class Shape(NamedTuple):
@@ -53,7 +54,12 @@ class Runner:
     """
 
     def __init__(
-        self, model: CausalLM, size: CacheSize, limits: Limits, device: JaxDevices
+        self,
+        model: CausalLM,
+        size: CacheSize,
+        limits: Limits,
+        device: JaxDevices,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         self._model = model
         self._size = size
@@ -72,6 +78,9 @@ class Runner:
         self._compiled: set[object] = set()
         self.compile_seconds = 0.0
         self.log: StepLog | None = None  # if set, it is told of each Executable that is called
+        self._images = image_processor and ImageRunner(
+            image_processor, self._encode_image, model.config.hidden_size, limits
+        )
 
         rows = min(limits.sequences, size.slots)
         stride = 1 + limits.drafts
@@ -98,8 +107,12 @@ class Runner:
         Decoding comes last, so that it meets the runtime's memory as the larger steps leave it.
         """
         nothing: Batches = [[] for _ in range(self._replicas)]
-        for shape in self._prefill_shapes + self._decode_shapes:
-            step = self._pack(nothing, shape)
+        steps = [self._pack(nothing, shape) for shape in self._prefill_shapes + self._decode_shapes]
+        if self._images:
+            for patches in self._images.every_shape():
+                self._compile(programs.encode_image, (patches,))  # the largest are slow to run
+            steps = [self._with_images(step, nothing) for step in steps] + steps
+        for step in steps:
             hidden, _ = self.forward(step)
             for count in self._shortlists:
                 self.forward(step, Shortlist(count, np.empty(0, int)))
@@ -113,7 +126,9 @@ class Runner:
         tokens = max(sum(work.length for work in batch) for batch in batches)
         shapes = self._decode_shapes if is_decode else self._prefill_shapes
         fitting = (shape for shape in shapes if shape.rows >= rows and shape.tokens >= tokens)
-        return self._pack(batches, next(fitting))
+        step = self._pack(batches, next(fitting))
+        has_images = any(work.sequence.images for batch in batches for work in batch)
+        return self._with_images(step, batches) if has_images else step
 
     def forward(self, step: Step, shortlist: Shortlist | None = None) -> tuple[Array, np.ndarray]:
         """Returns every token's hidden state, and logits [replica, row, token, vocab].
@@ -138,13 +153,13 @@ class Runner:
         lengths = [[work.length for work in batch] for batch in accepted]
         step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
         wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
-        drafts = self._call(programs.propose, hidden, _shifted(step, accepted), wanted)
+        drafts = self._call(programs.propose, hidden, self._shifted(step, accepted), wanted)
         return self._device.fetch(drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
         """Returns a finished step's logits [replica, token, vocab], or the MTP layer's."""
         if of_mtp:
-            hidden, _ = self._call(programs.draft, hidden, _shifted(step, batches))
+            hidden, _ = self._call(programs.draft, hidden, self._shifted(step, batches))
         logits = self._device.fetch(self._call(programs.logits, hidden))
         return logits.reshape(self._replicas, -1, logits.shape[1])
 
@@ -197,8 +212,25 @@ class Runner:
         token_ids = _token_ids(batches, starts, tokens, shift=0)
         return Step(token_ids, rows, page_table, is_speculative=(stride or 1) > 1)
 
-    def _call(self, program: programs.StepFunction, *arguments: Any) -> Any:
-        """Runs a program. Compiling is timed separately, so that speeds can leave it out."""
+    def _with_images(self, step: Step, batches: Batches) -> Step:
+        """A step in which no sequence has an image does without this, as a text model's does."""
+        assert self._images, "Prompts with images are refused if the model has no tower."
+        return self._images.with_features(self._images.with_positions(step, batches), batches)
+
+    def _shifted(self, step: Step, batches: Batches) -> Step:
+        """Returns the step as the MTP layer takes it, with each token's successor in its place."""
+        starts = np.reshape(step.rows.starts, (len(batches), -1))
+        replica_tokens = len(step.token_ids) // len(batches)
+        step = replace(step, token_ids=_token_ids(batches, starts, replica_tokens, shift=1))
+        if self._images and (step.is_image is not None or step.axis_positions is not None):
+            return self._images.with_features(step, batches, shift=1)
+        return step
+
+    def _encode_image(self, patches: Patches) -> np.ndarray:
+        return self._device.fetch(self._call(programs.encode_image, patches))
+
+    def _compile(self, program: programs.StepFunction, arguments: tuple[object, ...]) -> Function:
+        """Compiles a program if it must. That is timed, so that speeds can leave it out."""
         if program not in self._programs:
             drafts = self._size.drafts
             self._programs[program] = programs.jit_on_each_rank(self._model, program, drafts)
@@ -210,6 +242,11 @@ class Runner:
             self._device.compile(function, self._weights, self.caches, arguments)
             self.compile_seconds += time.perf_counter() - started
             self._compiled.add(key)
+        return function
+
+    def _call(self, program: programs.StepFunction, *arguments: Any) -> Any:
+        """Runs a program."""
+        function = self._compile(program, arguments)
         if self.log:
             executable = cast(ascend.Jitted, function).compile(
                 self._weights, self.caches, arguments
@@ -229,13 +266,6 @@ def _padded(values: list[list[int]], size: int) -> Array:
     width = size // len(values)
     padded = [row + [0] * (width - len(row)) for row in values]
     return _flat(np.array(padded, np.int32))
-
-
-def _shifted(step: Step, batches: Batches) -> Step:
-    """Returns the step as the MTP layer takes it, with each token's successor in its place."""
-    starts = np.reshape(step.rows.starts, (len(batches), -1))
-    replica_tokens = len(step.token_ids) // len(batches)
-    return replace(step, token_ids=_token_ids(batches, starts, replica_tokens, shift=1))
 
 
 def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Array:

@@ -23,6 +23,9 @@ class Work:
     length: int
 
 
+Batches = list[list[Work]]  # one for each data-parallel replica
+
+
 class Copy(NamedTuple):
     """A copy of one state slot and one cache page, made before a step. By default it is a no-op."""
 
@@ -123,7 +126,7 @@ class Scheduler:
         if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return None  # a suspect runs alone, so that a second failure is its own
         is_cacheable = self._uses_prefix_cache(sequence)
-        found = self.prefixes.longest(sequence.token_ids) if is_cacheable else None
+        found = self.prefixes.longest(sequence.prefix_ids) if is_cacheable else None
         start = found.length if found else 0
         shared = list(found.pages[: start // self._page_size]) if found else []
         wanted = self._pages_wanted(sequence) - len(shared)
@@ -134,9 +137,9 @@ class Scheduler:
 
         self.running.append(self.waiting.popleft())
         if found:
-            self.prefixes.touch(sequence.token_ids[:start])
+            self.prefixes.touch(sequence.prefix_ids[:start])
         if is_cacheable and not sequence.preemptions:
-            points = self.prefixes.save_points(sequence.token_ids, self._limits.prefill_chunk)
+            points = self.prefixes.save_points(sequence.prefix_ids, self._limits.prefill_chunk)
             sequence.cached_tokens = start
             sequence.save_points = [point for point in points if point > start]
         self.pages.share(shared)
@@ -205,14 +208,14 @@ class Scheduler:
     def _save(self, sequence: Sequence, slot: int) -> None:
         length = sequence.computed
         pages = tuple(sequence.pages[: math.ceil(length / self._page_size)])
-        self.prefixes.add(sequence.token_ids[:length], Snapshot(length, slot, pages))
+        self.prefixes.add(sequence.prefix_ids[:length], Snapshot(length, slot, pages))
 
     def _is_worth_saving(self, sequence: Sequence) -> bool:
         return (
             self._uses_prefix_cache(sequence)
             and sequence.finish_reason != "error"  # its state may hold a NaN
             and sequence.computed >= SAVE_ALIGNMENT
-            and sequence.token_ids[: sequence.computed] not in self.prefixes
+            and sequence.prefix_ids[: sequence.computed] not in self.prefixes
         )
 
     def _uses_prefix_cache(self, sequence: Sequence) -> bool:
@@ -223,4 +226,4 @@ def _will_save_more(running: Sequence, waiting: Sequence, cached: int) -> bool:
     """Returns whether `running` is about to cache a longer prefix that `waiting` could reuse."""
     useful = (point for point in running.save_points if cached < point < len(waiting.token_ids))
     point = next(useful, None)
-    return point is not None and running.token_ids[:point] == waiting.token_ids[:point]
+    return point is not None and running.prefix_ids[:point] == waiting.prefix_ids[:point]

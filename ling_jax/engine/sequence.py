@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from ling_jax.images.placed import PlacedImage, with_digests
+
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
 
@@ -27,6 +29,12 @@ class Sequence:
     preemptions: int = 0
     is_suspect: bool = False  # it was in a step that failed
     finish_reason: FinishReason | None = None
+    images: tuple[PlacedImage, ...] = ()  # in the order of their placeholders
+
+    @property
+    def prefix_ids(self) -> list[int]:
+        """The token ids as the prefix cache knows them, with digests in place of images."""
+        return with_digests(self.token_ids, self.images)
 
     @property
     def is_decoding(self) -> bool:

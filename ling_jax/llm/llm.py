@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,14 +15,17 @@ from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.requests import Scoring
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.files import JsonObject
+from ling_jax.images.reading import ImageSource
 from ling_jax.kernels.backend import dtype_name
 from ling_jax.llm import loading, options
 from ling_jax.llm.outputs import Output, Stream
-from ling_jax.llm.prompts import Conversation, Prompt, Thinking, as_conversation
+from ling_jax.llm.prompts import Conversation, ImagePrompt, Prompt, Thinking, as_conversation
 from ling_jax.llm.request_builder import RequestBuilder
 from ling_jax.models.abstract import extents
 from ling_jax.sampling import SamplingParams, whole_number
 from sharding import Layout, hosts, parse_layout
+
+Images = Sequence[ImageSource] | None
 
 
 class LLM:
@@ -110,10 +113,11 @@ class LLM:
             if _before_loading:  # the command line checks its prompts
                 _before_loading(self.encode)
             seeds = np.random.SeedSequence(hosts.shared_entropy())
-            self._request_builder = RequestBuilder(self._encoder, seeds)
             self._model, self._engine = loading.start_engine(
                 checkpoint, described, limits, width, runs_on
             )
+            self._encoder = loading.prompt_encoder(checkpoint, self._model, limits)
+            self._request_builder = RequestBuilder(self._encoder, seeds)
         if _log_steps and self.backend == "ascend":  # the command line reports their modelled times
             self._engine.runner.log = StepLog(self.layout)
 
@@ -122,17 +126,26 @@ class LLM:
         """The time spent compiling so far, or fetching compiled steps from the cache on disk."""
         return self._engine.runner.compile_seconds
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, *, images: Images = None) -> list[int]:
         """The token ids that the model would be given."""
-        return self._encoder.encode(prompt, reply_room=1)
+        return self._encoder.encode(_with_images(prompt, images), reply_room=1)
 
     def generate(
         self,
         prompts: Sequence[Prompt] | Prompt,
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        images: Images = None,
     ) -> list[Output]:
-        """A reply to each prompt, batched. Text is taken raw, with no chat template."""
+        """A reply to each prompt, batched. Text is taken raw, with no chat template.
+
+        `images` go with a single prompt. In a batch, give an `ImagePrompt` for each that has some.
+        """
         batch: Sequence[Any] = [prompts] if _is_one_prompt(prompts) else list(prompts)  # type: ignore[arg-type]
+        if images is not None:
+            if len(batch) != 1:
+                raise LingError("images go with one prompt. For a batch, use ImagePrompt.")
+            batch = [_with_images(batch[0], images)]
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise LingError(f"There are {len(batch)} prompts, but {len(each)} SamplingParams.")
@@ -159,30 +172,36 @@ class LLM:
         """The assistant's next turn. To batch several, give `generate` a Conversation for each."""
         return self.generate([Conversation(messages, tools, enable_thinking)], params)[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, images: Images = None
+    ) -> Stream:
         """A reply that is computed as it is read."""
         if not isinstance(params, SamplingParams | None):
             raise LingError(f"params must be a SamplingParams, not {params!r:.60}.")
+        prompt = _with_images(prompt, images)
         [request] = self._request_builder.build(prompt, params or SamplingParams())
         return Stream(self._engine, request)
 
-    def logits(self, token_ids: Prompt, *, decode_from: int | None = None) -> np.ndarray:
+    def logits(
+        self, token_ids: Prompt, *, images: Images = None, decode_from: int | None = None
+    ) -> np.ndarray:
         """float32 [T, vocab]: row t predicts token t + 1.
 
         Tokens from position `decode_from` on are fed one at a time, as they are when generating.
+        `images` replace the runs of placeholders among the ids, as in an `ImagePrompt`.
         """
-        return self._score(token_ids, decode_from, of_mtp=False)
+        return self._score(_with_images(token_ids, images), decode_from, of_mtp=False)
 
-    def mtp_logits(self, token_ids: Prompt) -> np.ndarray:
+    def mtp_logits(self, token_ids: Prompt, *, images: Images = None) -> np.ndarray:
         """float32 [T - 1, vocab] from the MTP layer: row t sees token t + 1, and predicts t + 2."""
         if not self._model.config.num_nextn_predict_layers:
             raise LingError(f"{self._encoder.name} {self._model.config.why_no_mtp}. Use `logits`.")
-        return self._score(token_ids, None, of_mtp=True)[:-1]
+        return self._score(_with_images(token_ids, images), None, of_mtp=True)[:-1]
 
     def _score(self, prompt: Prompt, decode_from: int | None, of_mtp: bool) -> np.ndarray:
-        ids = self._encoder.encode(prompt, reply_room=0)
+        ids, images = self._encoder.prepare(prompt, reply_room=0)
         chunked = len(ids) if decode_from is None else whole_number("decode_from", decode_from, 0)
-        scoring = Scoring(ids, min(chunked, len(ids)), len(ids), of_mtp=of_mtp)
+        scoring = Scoring(ids, min(chunked, len(ids)), len(ids), images=images, of_mtp=of_mtp)
         self._engine.submit(scoring)
         try:
             while not scoring.finish_reason:
@@ -190,6 +209,11 @@ class LLM:
         finally:
             scoring.cancel()
         return np.stack(scoring.logits)
+
+
+def _with_images(prompt: Prompt, images: Images) -> Prompt:
+    """The encoder refuses a prompt that cannot take images so."""
+    return prompt if images is None else ImagePrompt(cast(str, prompt), images)
 
 
 def _is_one_prompt(prompts: Any) -> bool:

@@ -14,13 +14,15 @@ from ling_jax.engine.engine import Engine
 from ling_jax.engine.limits import Limits, fit_caches, sequence_bytes, size_caches, smallest_caches
 from ling_jax.engine.programs import weights_of
 from ling_jax.files import JsonObject
+from ling_jax.images.processor import ImageProcessor
 from ling_jax.kernels.backend import resolve_backend
+from ling_jax.llm.images import ImagePlacer
 from ling_jax.llm.options import check_drafts
 from ling_jax.llm.prompts import PromptEncoder
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
-from ling_jax.models.registry import family_of, read_config
+from ling_jax.models.registry import family_of, read_config, read_image_processor
 from ling_jax.modules.parameters import Width
 from sharding import Layout
 from sharding.devices import make_mesh
@@ -33,6 +35,7 @@ class Checkpoint:
     location: Location
     config: ModelConfig
     assets: Assets
+    image_processor: ImageProcessor | None
 
 
 def read_checkpoint(
@@ -41,7 +44,8 @@ def read_checkpoint(
     location = locate(model)
     config = read_config(location.folder / "config.json", rope_scaling)
     assets = read_assets(location.folder, config, family_of(config).chat_format)
-    return Checkpoint(location, config, assets)
+    processor = read_image_processor(config, location.folder) if config.takes_images else None
+    return Checkpoint(location, config, assets, processor)
 
 
 def describe_on_devices(config: ModelConfig, backend: str, dtype: str, layout: Layout) -> CausalLM:
@@ -50,14 +54,17 @@ def describe_on_devices(config: ModelConfig, backend: str, dtype: str, layout: L
     return abstract_model(config, resolve_backend(backend, layout.partitioner), dtype, layout, mesh)
 
 
-def prompt_encoder(checkpoint: Checkpoint, described: CausalLM, limits: Limits) -> PromptEncoder:
+def prompt_encoder(checkpoint: Checkpoint, model: CausalLM, limits: Limits) -> PromptEncoder:
+    """The model may be abstract. Once loaded, it may turn out to have no vision tower."""
+    processor, placeholder = checkpoint.image_processor, model.config.image_token_id
     return PromptEncoder(
         checkpoint.location.name,
         checkpoint.assets,
         checkpoint.config.vocab_size,
         limits.max_model_len,
         checkpoint.config.context_length,
-        partial(sequence_bytes, described, limits.drafts),
+        partial(sequence_bytes, model, limits.drafts),
+        ImagePlacer(processor, placeholder) if processor and placeholder is not None else None,
     )
 
 
@@ -79,4 +86,5 @@ def start_engine(
         model = load_checkpoint(checkpoint.location, described, least, width, card_bytes=free)
         size = fit_caches(described, limits, free, rank_bytes(weights_of(model)))
     check_drafts(checkpoint.location.name, model.config, limits)  # its tensors may be missing
-    return model, Engine(model, size, limits, device)
+    processor = checkpoint.image_processor if model.vision else None
+    return model, Engine(model, size, limits, device, processor)

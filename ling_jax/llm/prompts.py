@@ -1,7 +1,7 @@
 """Defines the forms that a prompt can take, and encodes them as token ids."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -9,12 +9,21 @@ from typing import Any
 import numpy as np
 
 from ling_jax.chat.base_tokenizer import BaseTokenizer
-from ling_jax.chat.messages import Message, Tool
+from ling_jax.chat.messages import ImagePart, Message, Tool
 from ling_jax.chat.prompt import write_prompt
-from ling_jax.chat.request import ChatRequest, ImageMeasurer, refuse_image
+from ling_jax.chat.request import ChatRequest, ImageMeasurer
 from ling_jax.chat.schema import Schema
 from ling_jax.checkpoint.assets import Assets
 from ling_jax.errors import LingError, PromptTooLong
+from ling_jax.images.reading import ImageSource, OpenedImage, open_images
+from ling_jax.llm.images import (
+    EncodedPrompt,
+    FittedImage,
+    ImagePlacer,
+    image_parts,
+    listed_sources,
+    source_of,
+)
 
 
 class Thinking(IntEnum):
@@ -42,8 +51,22 @@ class Conversation:
     reasoning_effort: str | None = None
 
 
+@dataclass(frozen=True)
+class ImagePrompt:
+    """Raw text or token ids, with images. A conversation has its images in its messages instead.
+
+    Attributes:
+        prompt: Text has one placeholder token for each image. Ids have one for each of its tokens.
+        images: Each is a uint8 array [height, width, 3], a Pillow image, or a PNG, JPEG or WebP
+            file's path, bytes or `data:` URL.
+    """
+
+    prompt: str | Sequence[int] | np.ndarray
+    images: Sequence[ImageSource]
+
+
 # A prompt is raw text, token ids or a conversation, which may be given as its messages alone.
-Prompt = str | Sequence[int] | np.ndarray | Conversation | Sequence[Message]
+Prompt = str | Sequence[int] | np.ndarray | ImagePrompt | Conversation | Sequence[Message]
 
 
 def as_conversation(prompt: Any) -> Conversation | None:
@@ -63,6 +86,7 @@ class PromptEncoder:
     max_model_len: int
     context_length: int
     cache_bytes: Callable[[int], int]  # on each device, for a sequence of so many tokens
+    image_placer: ImagePlacer | None = None  # if the model has a vision tower
 
     @property
     def tokenizer(self) -> BaseTokenizer:
@@ -72,29 +96,74 @@ class PromptEncoder:
             raise LingError(f"{self.name} has no {file}. Add it, or work with token ids.")
         return self.assets.tokenizer
 
-    def encode(self, prompt: Any, reply_room: int, schema: Schema | None = None) -> list[int]:
-        """Returns the prompt's ids, which must leave `reply_room` tokens of the context free.
+    def encode(self, prompt: object, reply_room: int, schema: Schema | None = None) -> list[int]:
+        """Returns the ids that `prepare` gives."""
+        return self.prepare(prompt, reply_room, schema).token_ids
+
+    def prepare(self, prompt: Any, reply_room: int, schema: Schema | None = None) -> EncodedPrompt:
+        """Returns the prompt's ids and images, which must leave `reply_room` of the context free.
 
         Raw text gets the special tokens that the tokenizer adds, such as BOS. A conversation gets
         only those that its template writes. Some formats also write the reply's `schema` there.
         """
+        images: list[FittedImage] = []
+        if isinstance(prompt, ImagePrompt):
+            if as_conversation(prompt.prompt):
+                raise LingError("A conversation takes images as parts of its messages. Move them.")
+            if sources := listed_sources(prompt.images):
+                images = [self._placer.fit(x) for x in self._open(sources, self._placer)]
+            prompt = prompt.prompt
+        is_text = True
         if conversation := as_conversation(prompt):
-            prompt = self._encode_conversation(conversation, schema)
+            prompt, images = self._encode_conversation(conversation, schema)
         elif isinstance(prompt, str):
             self._check_characters(len(prompt))
             prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+        else:
+            is_text = False
         ids = self._checked_ids(prompt)
+        if images and is_text:
+            ids = self._placer.repeat_placeholders(ids, images)
         if len(ids) + reply_room > self.max_model_len:
             raise self._too_long(f"{len(ids):,} tokens", len(ids) + reply_room)
-        return ids
+        return self._placer.place(ids, images) if images else EncodedPrompt(ids)
+
+    @property
+    def _placer(self) -> ImagePlacer:
+        if not self.image_placer:
+            raise LingError(
+                f"{self.name} reads only text, as no vision tower is loaded for it. Leave the "
+                "images out."
+            )
+        return self.image_placer
+
+    def _open(self, sources: Iterable[ImageSource], placer: ImagePlacer) -> list[OpenedImage]:
+        """Refuses images that are past a limit or the context, before any of them is decoded."""
+        opened = open_images(list(sources))
+        tokens = placer.count_tokens(opened)
+        if tokens > self.max_model_len:
+            raise self._too_long(f"images of {tokens:,} tokens", tokens)
+        return opened
 
     def _encode_conversation(
-        self,
-        conversation: Conversation,
-        schema: Schema | None,
-        measure_image: ImageMeasurer = refuse_image,
+        self, conversation: Conversation, schema: Schema | None
+    ) -> tuple[list[int], list[FittedImage]]:
+        """Returns a conversation's ids, with one placeholder for each image, and those images."""
+        parts = image_parts(conversation.messages)
+        opened = self._open(map(source_of, parts), self._placer) if parts else []
+        by_part = dict(zip(map(id, parts), opened, strict=True))
+        images = []
+
+        def measure_image(part: ImagePart) -> tuple[int, int]:
+            image = self._placer.fit(by_part[id(part)])
+            images.append(image)
+            return image.size
+
+        return self._write_conversation(conversation, schema, measure_image), images
+
+    def _write_conversation(
+        self, conversation: Conversation, schema: Schema | None, measure_image: ImageMeasurer
     ) -> list[int]:
-        """Returns a conversation's ids, in which each image has one padding token."""
         tokenizer = self.tokenizer
         template = self.assets.template
         chat_format = self.assets.chat_format

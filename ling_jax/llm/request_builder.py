@@ -18,6 +18,7 @@ from ling_jax.chat.schema import lookup
 from ling_jax.engine.requests import Generation
 from ling_jax.engine.sampler import Sampler
 from ling_jax.errors import LingError
+from ling_jax.llm.images import EncodedPrompt
 from ling_jax.llm.prompts import Conversation, Prompt, PromptEncoder, as_conversation
 from ling_jax.sampling import SamplingParams
 
@@ -61,7 +62,8 @@ class RequestBuilder:
         chat = as_conversation(prompt)
         constraint = _output_constraint(chat, params)
         self._check_tool_support(constraint)
-        ids = self.encoder.encode(prompt, reply_room=1, schema=constraint.schema)
+        encoded = self.encoder.prepare(prompt, reply_room=1, schema=constraint.schema)
+        ids = encoded.token_ids
 
         state = self._format.reasoning_after(self._ending(ids)) if chat else ReasoningState.CLOSED
         grammar = None
@@ -79,7 +81,7 @@ class RequestBuilder:
             markers = MarkerTracker(self._markers) if chat and self._markers else None
             decoder = ReplyDecoder(detokeniser, parser, stops_after_call, markers)
             sampler = self._sampler(ids, params, grammar, number)
-            requests.append(Request(self._generation(ids, sampler, decoder), decoder))
+            requests.append(Request(self._generation(encoded, sampler, decoder), decoder))
         return requests
 
     def _check_logit_bias(self, params: SamplingParams) -> None:
@@ -124,7 +126,10 @@ class RequestBuilder:
         token_filter = Grammar(self.vocabulary, grammar) if grammar else None
         return Sampler(params, np.random.default_rng(seed), ids, self._unknown_ids, token_filter)
 
-    def _generation(self, ids: list[int], sampler: Sampler, decoder: ReplyDecoder) -> Generation:
+    def _generation(
+        self, prompt: EncodedPrompt, sampler: Sampler, decoder: ReplyDecoder
+    ) -> Generation:
+        ids = prompt.token_ids
         params = sampler.params
         stop_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
@@ -134,6 +139,7 @@ class RequestBuilder:
             prefill_length=len(ids),
             prompt_length=len(ids),
             max_length=min(len(ids) + params.max_tokens, self.encoder.max_model_len),
+            images=prompt.images,
             sampler=sampler,
             stop_ids=stop_ids,
             listener=decoder,

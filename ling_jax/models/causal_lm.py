@@ -18,7 +18,7 @@ from ling_jax.errors import LingError
 from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.sequence_parallel import join_tokens, split_rows, split_tokens
 from ling_jax.models.config import ModelConfig
-from ling_jax.modules.base import Module, StatefulModule, Stream, traced_once
+from ling_jax.modules.base import ImageEncoder, Module, StatefulModule, Stream, traced_once
 from ling_jax.modules.basic import Embedding, Linear, RMSNorm
 from ling_jax.modules.cache import (
     Caches,
@@ -28,7 +28,7 @@ from ling_jax.modules.cache import (
     empty_local_caches,
 )
 from ling_jax.modules.parameters import State, weight_specs
-from ling_jax.modules.step import Step, dense_step
+from ling_jax.modules.step import Patches, Step, dense_step
 from sharding.spmd import partition
 
 Layer = StatefulModule[Any]
@@ -48,6 +48,7 @@ class CausalLM(Module):
 
     Attributes:
         assets_folder: Where the model's tokenizer and its like are, for `save_model` to copy.
+        vision: The vision tower. A subclass sets it if `config.takes_images`.
     """
 
     assets_folder: Path | None = None
@@ -66,6 +67,7 @@ class CausalLM(Module):
         self.embed_tokens = Embedding(vocab, hidden, is_tied=is_tied, rngs=rngs)
         self.layers = nnx.List(layers)
         self.mtp = mtp
+        self.vision: ImageEncoder | None = nnx.data(None)
         self.norm = norm(hidden, epsilon=config.rms_norm_eps, rngs=rngs)
         self.lm_head = (
             None if is_tied else Linear(hidden, vocab, axes=("embed", "vocab"), rngs=rngs)
@@ -124,6 +126,13 @@ class CausalLM(Module):
         drafted, cache = self.mtp.forward(inputs, piece, caches[-1])
         return self._join(drafted, piece, step), (*caches[:-1], cache)
 
+    def encode_image(self, patches: Patches) -> Array:
+        """Returns the features [tokens, hidden] that a step takes in place of embeddings."""
+        if not self.vision:
+            raise LingError("This model has no vision tower. Give it only text.")
+        with jax.named_scope(self.vision.scope):
+            return self.vision(patches)
+
     def commit(self, rows: Rows, caches: Caches) -> Caches:
         """Keeps the first `rows.lengths` tokens of the last speculative step."""
         committed = []
@@ -155,7 +164,7 @@ class CausalLM(Module):
         """Returns the part of a step that this sequence-parallel rank computes."""
         layout = self.partitioning.ranks
         rows = split_rows(layout, step.rows, len(step.token_ids))
-        return replace(step, token_ids=split_tokens(layout, step.token_ids, rows), rows=rows)
+        return replace(step.map_tokens(lambda x: split_tokens(layout, x, rows)), rows=rows)
 
     def _join(self, x: Array, piece: Step, step: Step) -> Array:
         return join_tokens(self.partitioning.ranks, x, piece.rows, len(step.token_ids))
@@ -163,7 +172,10 @@ class CausalLM(Module):
     def _embed(self, step: Step) -> Array:
         """Padding is zeros, and stays so through the layers. The cpu backend's products skip it."""
         is_real = step.rows.locate(len(step.token_ids)).is_real
-        return jnp.where(is_real[:, None], self.embed_tokens(step.token_ids), 0)
+        embedded = jnp.where(is_real[:, None], self.embed_tokens(step.token_ids), 0)
+        if step.is_image is None or step.image_features is None:
+            return embedded
+        return jnp.where(step.is_image[:, None], step.image_features, embedded)
 
     def _checked_ids(self, token_ids: ArrayLike) -> Array:
         """Checks what can be read: under a JAX transformation, the ids have no values yet."""

@@ -29,6 +29,7 @@ class ModelConfig:
     Attributes:
         num_nextn_predict_layers: 1 if there is a multi-token prediction (MTP) layer, or else 0.
         skips_mtp: The family is published with an MTP layer, which is not loaded.
+        image_token_id: The placeholder for an image's features, if there is a vision tower.
         quantisation: The method that the checkpoint declares.
         family: The name of the family that read it.
         source: The JSON object that it was read from.
@@ -46,6 +47,7 @@ class ModelConfig:
     fp8_block: tuple[int, int]
     num_nextn_predict_layers: int = 0
     skips_mtp: bool = False
+    image_token_id: int | None = None
     family: str = ""
     source: JsonObject = field(default_factory=dict, compare=False, repr=False)
 
@@ -55,6 +57,10 @@ class ModelConfig:
         if self.skips_mtp:
             return f"has no MTP layer here ({self.family}'s is skipped, for want of a reference)"
         return "has no MTP layer"
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_token_id is not None
 
     @property
     def yarn(self) -> Yarn | None:

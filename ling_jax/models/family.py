@@ -9,6 +9,7 @@ from flax import nnx
 
 from ling_jax.chat.format import ChatFormat
 from ling_jax.files import JsonObject
+from ling_jax.images.processor import ImageProcessor
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.config import ModelConfig
 from ling_jax.models.keys import ConfigKeys
@@ -136,6 +137,8 @@ class Family:
         architectures: The values of `architectures` in config.json that it reads.
         parse_config: Reads a config.json into the family's subclass of ModelConfig.
         build: `build(config, rngs=rngs)` creates the model with fresh parameters.
+        image_processor: `image_processor(config, keys)` reads preprocessor_config.json. A family
+            whose models have a vision tower must give it.
         presets: Configs that `plan`, `tune` and `create_model` accept by a short name.
         shrink: `shrink(config_json, ranks)` gives a small model that so many ranks can split as
             they would the real one. Layouts are verified on it.
@@ -147,5 +150,6 @@ class Family:
     build: Callable[..., CausalLM]
     tensors: TensorNames = field(default_factory=TensorNames)
     chat_format: ChatFormat = field(default_factory=ChatFormat)
+    image_processor: Callable[..., ImageProcessor] | None = None
     presets: Mapping[str, Preset] = field(default_factory=dict)
     shrink: Callable[[JsonObject, int], JsonObject] = _two_layers

@@ -72,6 +72,23 @@ class ConfigKeys:
             self.refuse(key, " or ".join(json.dumps(option) for option in options))
         return options[options.index(self.values[key])]
 
+    def section(self, key: str) -> "ConfigKeys":
+        """Returns the keys of an inner object. One that is missing has none."""
+        if not isinstance(self.get(key, {}), dict):
+            self.refuse(key, "an object")
+        return ConfigKeys(self.get(key, {}), f"{self.origin}, in {key}")
+
+    def numbers(
+        self, key: str, count: int, default: tuple[float, ...], above: float = -math.inf
+    ) -> tuple[float, ...]:
+        """Reads a list of `count` numbers, or one number that stands for them all."""
+        value = self.get(key, default)
+        values = value if isinstance(value, list | tuple) else [value] * count
+        if len(values) != count or not all(is_number(x) and x > above for x in values):
+            bound = f" above {above:g}" if math.isfinite(above) else ""
+            self.refuse(key, f"a list of {count} numbers{bound}")
+        return tuple(map(float, values))
+
     def token_ids(self, key: str) -> tuple[int, ...]:
         """Reads null, one id or a list of ids."""
         value = self.get(key, [])

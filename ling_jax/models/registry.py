@@ -16,6 +16,7 @@ from pydantic import JsonValue
 
 from ling_jax.errors import LingError
 from ling_jax.files import JsonObject, read_json_object
+from ling_jax.images.processor import ImageProcessor
 from ling_jax.models.config import ModelConfig, text_settings, with_rope_scaling
 from ling_jax.models.family import Family, Preset
 from ling_jax.models.keys import ConfigKeys
@@ -82,6 +83,19 @@ def parse_config(raw: JsonObject, origin: str = "config.json") -> ModelConfig:
             "dataclass, with tuples in place of lists."
         ) from None
     return replace(config, family=family.name, source=raw)
+
+
+def read_image_processor(config: ModelConfig, folder: Path | None) -> ImageProcessor:
+    """Reads a checkpoint's preprocessor_config.json. The family has defaults for what it lacks."""
+    read = family_of(config).image_processor
+    if read is None:
+        raise LingError(
+            f"The {config.family} family's config has an `image_token_id`, but the family has no "
+            "`image_processor`. Give it one."
+        )
+    path = (folder or Path()) / "preprocessor_config.json"
+    values = read_json_object(path, optional=True) if folder else {}
+    return read(config, ConfigKeys(values, str(path)))
 
 
 def _owner(architecture: object) -> Family | None:

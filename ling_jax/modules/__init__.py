@@ -2,7 +2,7 @@
 
 from ling_jax.kernels.activation import Situ, SwiGlu
 from ling_jax.modules.attention_residual import AttentionResidual, AttentionResidualLayer
-from ling_jax.modules.base import FeedForward, Module, StatefulModule, Stream
+from ling_jax.modules.base import FeedForward, ImageEncoder, Module, StatefulModule, Stream
 from ling_jax.modules.basic import Embedding, LayerNorm, Linear, RMSNorm, ZeroCentredRMSNorm
 from ling_jax.modules.cache import per_page, per_sequence
 from ling_jax.modules.convolution import ShortConvolution
@@ -31,6 +31,7 @@ __all__ = [
     "Embedding",
     "FeedForward",
     "GatedDeltaNet",
+    "ImageEncoder",
     "Indexer",
     "LatentProjection",
     "LayerNorm",

@@ -17,7 +17,7 @@ from ling_jax.kernels.backend import Backend
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.cache import CacheSpecs, empty_local_caches
 from ling_jax.modules.parameters import State
-from ling_jax.modules.step import Step, dense_step
+from ling_jax.modules.step import Patches, Step, dense_step
 from sharding.layout import Extent
 from sharding.partitioning import Partitioning
 
@@ -85,6 +85,16 @@ class FeedForward(Module):
     def forward(self, x: Array, rows: Rows) -> Array:
         """Maps a ragged batch x [tokens, hidden] to its output. `rows` tells which are padding."""
         raise NotImplementedError(f"{type(self).__name__} must implement forward.")
+
+
+class ImageEncoder(Module):
+    """A module that makes the features which replace the embeddings of an image's placeholders."""
+
+    scope = "vision"
+
+    def __call__(self, patches: Patches) -> Array:
+        """Returns float32 [tokens, hidden], the same on each rank. Padding comes last."""
+        raise NotImplementedError(f"{type(self).__name__} must implement __call__.")
 
 
 class StatefulModule(Module, Generic[Cache]):

@@ -89,8 +89,8 @@ class GQA(StatefulModule[Array]):
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        q = self.rope(q, step.positions, self.backend)
-        k = self.rope(k, step.positions, self.backend)
+        q = self.rope(q, step.rotary_positions, self.backend)
+        k = self.rope(k, step.rotary_positions, self.backend)
         entries = self._heads_read_here(jnp.concatenate([k, v], axis=-1))
 
         ranks = self.partitioning.ranks

@@ -133,8 +133,8 @@ class MLA(StatefulModule[MlaCache[Array]]):
         q_nope, q_rope = jnp.split(self._by_head(q), [self.qk_nope_head_dim], axis=-1)
         latent, k_rope = jnp.split(kv, [self.kv_lora_rank], axis=-1)
         if self.rope:
-            k_rope = self.rope(k_rope[:, None], step.positions, self.backend)[:, 0]
-            q_rope = self.rope(q_rope, step.positions, self.backend)
+            k_rope = self.rope(k_rope[:, None], step.rotary_positions, self.backend)[:, 0]
+            q_rope = self.rope(q_rope, step.rotary_positions, self.backend)
         entries = jnp.concatenate([self.kv_a_layernorm(latent), k_rope], axis=-1)
 
         # A head's rows of the up-projection give its key, and then its value.

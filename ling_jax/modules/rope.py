@@ -91,19 +91,22 @@ class Rope:
         scaling: Divides some or all of the frequencies by its factor.
         interleaved: Pairs are adjacent channels. Otherwise channel j pairs with j + width / 2.
         width: Only so many of a head's first channels are rotated. By default all are.
+        axes: For each pair, the axis that turns it where positions have several (M-RoPE; Wang et
+            al., arXiv:2409.12191).
     """
 
     theta: float = 10000.0
     scaling: Scaling | None = None
     interleaved: bool = False
     width: int | None = None
+    axes: tuple[int, ...] | None = None
 
     def __call__(self, x: Array, positions: Array, backend: Backend = "xla") -> Array:
-        """Rotates x [tokens, heads, channels] by `positions` [tokens]."""
+        """Rotates x [tokens, heads, channels] by `positions` [tokens], or [tokens, axes]."""
         if self.width and self.width < x.shape[-1]:
             rotated = self(x[..., : self.width], positions, backend)
             return jnp.concatenate([rotated, x[..., self.width :]], axis=-1)
-        angle = positions.astype(jnp.float32)[:, None] * self.frequencies(x.shape[-1])
+        angle = self._angles(positions.astype(jnp.float32), self.frequencies(x.shape[-1]))
         amplitude = self.scaling.amplitude if isinstance(self.scaling, Yarn) else 1.0
         cos = jnp.cos(angle) * amplitude
         sin = jnp.sin(angle) * amplitude
@@ -116,3 +119,12 @@ class Rope:
             share = self.scaling.slowed_share(frequencies, self.theta)
             frequencies = frequencies * (1 - share + share / self.scaling.factor)
         return np.asarray(frequencies, np.float32)
+
+    def _angles(self, positions: Array, frequencies: np.ndarray) -> Array:
+        if positions.ndim == 1:
+            return positions[:, None] * frequencies
+        terms = [
+            position[:, None] * np.where(np.equal(self.axes or 0, axis), frequencies, 0)
+            for axis, position in enumerate(positions.T)
+        ]
+        return sum(terms[1:], terms[0])

@@ -60,7 +60,9 @@ def _mla(config: LingConfig, layer: int, rngs: nnx.Rngs) -> MLA:
         q_lora_rank=config.q_lora_rank,
         gate=config.gated_attention_proj_granularity_type,
         use_bias=config.use_qkv_bias,
-        rope=Rope(config.rope_theta, config.rope_scaling, interleaved=True),
+        rope=Rope(
+            config.rope_theta, config.rope_scaling, interleaved=True, axes=config.rotary_axes
+        ),
         indexer=_indexer(config, layer, rngs),
         rngs=rngs,
     )
