@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 from ling_jax import LLM, ImagePrompt, LingError, SamplingParams
 from ling_jax.cli import app, generate
+from ling_jax.engine.pool import Pool
 from ling_jax.errors import PromptTooLong
 from ling_jax.llm.internals import internals_of
 from tests.images.support import image_part, noise, saved
@@ -61,7 +62,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(folder):
     """It takes one prompt at a time, whole. It compiles nothing until it is run."""
-    return LLM(folder, "xla", "float32", max_model_len=256, max_num_seqs=1, prefill_chunk=256)
+    return LLM(folder, "cpu", "float32", max_model_len=256, max_num_seqs=1, prefill_chunk=256)
 
 
 def test_each_image_in_a_chat_becomes_a_run_of_placeholders(llm):
@@ -119,15 +120,15 @@ def test_batching_chunks_drafts_preemption_and_cached_prefixes_change_no_reply(f
     chats = user("What is 12 + 30? " * 5), asking(WIDE, SMALL), asking(SMALL, WIDE)
     params = replace(GREEDY, max_tokens=48)
     options = {"max_num_seqs": 3, "prefill_chunk": 32, "drafts": 2, "prefix_caching": True}
-    busy = LLM(folder, "xla", "float32", max_model_len=256, **options)
+    busy = LLM(folder, "cpu", "float32", max_model_len=256, **options)
     [scheduler] = internals_of(busy).engine.schedulers
+    scheduler.pages = Pool(3)  # each of these starts in one, and ends in two
+    scheduler.restart()
 
-    held = [scheduler.pages.take() for _ in range(scheduler.pages.size - 3)]
     streams = [busy.stream(chat, params) for chat in chats]
     assert_same([stream.output for stream in streams], llm.generate(chats, params))
     assert streams[2]._generation.preemptions
     assert streams[2].output.drafted_tokens
-    scheduler.pages.release(held)
 
     # These have the same token ids. The state is saved after 64 of them, inside the first image.
     chats = asking(WIDE, SMALL), asking(WIDE, SMALL), asking(OTHER_WIDE, SMALL)
@@ -146,7 +147,7 @@ def test_replicas_encode_their_own_images_over_their_ranks(folder, llm):
     large = noise(288, 320)  # in a larger shape than the others
     prompts = [ImagePrompt(llm.encode(asking(x)), [x]) for x in (large, SMALL)]
     options = {"max_model_len": 256, "max_num_seqs": 2, "prefill_chunk": 32}
-    spread = LLM(folder, "xla", "float32", "dp=2,sp=2,tp=2", **options)
+    spread = LLM(folder, "cpu", "float32", "dp=2,sp=2,tp=2", **options)
     assert_same(spread.generate(prompts, GREEDY), llm.generate(prompts, GREEDY))
 
 
