@@ -151,8 +151,8 @@ class PatchEmbedding(Module):
         weight = self.weight[...]
         # Every frame of a still image is the same, so their weights are summed first.
         by_frame = weight.reshape(len(weight), 3, -1, values.shape[1] // 3)
-        matrix = by_frame.sum(2).reshape(len(weight), -1).astype(self.dtype)
-        x = project(values, Weight(matrix, format=self.dtype.name), self.dtype, self.backend)
+        matrix = Weight(by_frame.sum(2).reshape(len(weight), -1), format="float32")
+        x = project(values, matrix, self.dtype, self.backend)
         return x if self.bias is None else x + self.bias[...]
 
 

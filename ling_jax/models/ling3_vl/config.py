@@ -1,9 +1,7 @@
 """The config.json of Ling's vision models. Its `text_config` is Ling-3.0's."""
 
 import math
-from dataclasses import dataclass
-
-from pydantic import JsonValue
+from dataclasses import dataclass, replace
 
 from ling_jax.files import JsonObject
 from ling_jax.models.config import MAX_LAYERS
@@ -26,28 +24,23 @@ class LingVLConfig(ling3.LingConfig):
     tower: TowerShape
 
 
-def parse_config(keys: ConfigKeys) -> LingVLConfig:
-    keys.require({"norm_query_embeds": False}, "the only value that is implemented")
+def parse_config(keys: ConfigKeys) -> ling3.LingConfig:
+    """A config with no `vision_config` gives the text model alone."""
     text = ling3.parse_config(keys)
+    if not keys.has("vision_config"):
+        return text
+    keys.require({"norm_query_embeds": False}, "the only value that is implemented")
     keys = keys.with_defaults(image_token_id=keys.get("image_patch_token"))
-    added = {
-        "image_token_id": keys.integer("image_token_id", least=0, most=text.vocab_size - 1),
-        "rotary_axes": _rotary_axes(keys, text.qk_rope_head_dim // 2),
-    }
-    return LingVLConfig(**vars(text) | added, tower=_tower(keys.section("vision_config")))
+    return replace(
+        LingVLConfig(**vars(text), tower=_tower(keys.section("vision_config"))),
+        image_token_id=keys.integer("image_token_id", least=0, most=text.vocab_size - 1),
+        rotary_axes=_rotary_axes(keys, text.qk_rope_head_dim // 2),
+    )
 
 
 def shrink(raw: JsonObject, ranks: int) -> JsonObject:
-    """Shrinks the text model as Ling-3.0's, and the tower, which no layout splits, to one block."""
-    tower: JsonValue = {
-        "depth": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_heads": 1,
-        "num_position_embeddings": 4,
-    }
-    images: JsonObject = {"vision_config": tower, "image_token_id": 0, "mrope_section": [2, 3, 3]}
-    return {**ling3.shrink(raw, ranks), **images}
+    """Leaves out the tower, whose weights no layout splits."""
+    return {**ling3.shrink(raw, ranks), "vision_config": None}
 
 
 def _rotary_axes(keys: ConfigKeys, pairs: int) -> tuple[int, ...]:
