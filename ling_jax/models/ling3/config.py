@@ -175,7 +175,7 @@ def _in_the_makers_spelling(keys: ConfigKeys) -> ConfigKeys:
     values.update({old: keys.get(new) for new, old in _RESAVED_NAMES.items() if keys.has(new)})
     if not keys.has("max_position_embeddings"):
         values["max_position_embeddings"] = keys.get("model_max_length")
-    if RESAVED in values["architectures"]:  # transformers fixes these, and may not write them
+    if ORIGINAL not in values["architectures"]:  # transformers fixes these, and may not write them
         values.setdefault("no_kda_lora", True)
         values.setdefault("gated_attention_proj_granularity_type", "head_wise")
         values.setdefault("moe_shared_expert_intermediate_size", keys.get("moe_intermediate_size"))
