@@ -1,12 +1,12 @@
 """Arrays that stay in the runtime's memory between calls, and how the ranks divide an array."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from ascend_xla_backend.errors import AscendError
@@ -45,6 +45,11 @@ class Placement:
         """The same in JAX's terms, for a placement on a mesh."""
         assert self.mesh
         return NamedSharding(self.mesh, PartitionSpec(*(x or None for x in self.axes)))
+
+    @cached_property
+    def explicit_sharding(self) -> NamedSharding | None:
+        """The sharding that is part of an array's type, as it is only on a mesh's explicit axes."""
+        return self.sharding if self.mesh and AxisType.Explicit in self.mesh.axis_types else None
 
     @property
     def local_ranks(self) -> list[int]:

@@ -7,13 +7,14 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import AxisType
+from jax.sharding import NamedSharding
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
@@ -111,6 +112,18 @@ def _from_the_start(names: set[int | str], positional: int) -> set[int | str]:
     return {x + positional if isinstance(x, int) and x < 0 else x for x in names}
 
 
+class _Type(NamedTuple):
+    """An argument's type. Each call hashes one for every weight, and a tuple is quick to hash."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    sharding: NamedSharding | None = None
+    weak_type: bool = False
+
+    def for_jax(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(**self._asdict())
+
+
 @dataclass(frozen=True)
 class Signature:
     """All that a call's trace depends on. An argument is named by its position or its keyword."""
@@ -119,7 +132,7 @@ class Signature:
     static: tuple[tuple[int | str, Hashable, type], ...]  # with its type, since 1 == 1.0 == True
     traced: tuple[int | str, ...]
     tree: PyTreeDef  # of a list of the traced arguments
-    types: tuple[jax.ShapeDtypeStruct, ...]
+    types: tuple[_Type, ...]
     settings: Hashable = field(default_factory=current_settings)
 
     @property
@@ -142,7 +155,7 @@ class Signature:
             # The metadata keeps JAX from reusing, outside, a trace in which a call was inlined.
             with emulate(self.chip), set_xla_metadata(ascend_whole="yes"), jax.disable_jit(False):
                 trace = jax.make_jaxpr(partial(self.call, function), return_shape=True)
-                closed, results = trace(*self.types)
+                closed, results = trace(*(x.for_jax() for x in self.types))
                 return expand_high_level_primitives(closed), results
         finally:
             _IS_COMPILING.reset(token)
@@ -222,7 +235,7 @@ class Jitted:
             def call_back(*arrays: Array) -> PyTree:
                 return jax.tree.unflatten(tree, map(np.asarray, compiled.run(loaded, arrays)))
 
-            types = jax.tree.map(_type_of, compiled.result_types)
+            types = jax.tree.map(lambda x: _type_of(x).for_jax(), compiled.result_types)
             return jax.pure_callback(call_back, types, *leaves, vmap_method="sequential")
         results = compiled.run(loaded, leaves)
         for leaf, buffer in zip(leaves, compiled.executable.arguments, strict=True):
@@ -286,20 +299,17 @@ class Jitted:
         return self._compiled[signature]
 
 
-def _type_of(x: Shaped | complex) -> jax.ShapeDtypeStruct:
+def _type_of(x: Shaped | complex) -> _Type:
     """Returns an argument's type as JAX would trace it, which shows only explicit sharding."""
-    if isinstance(x, DeviceArray | Array | jax.ShapeDtypeStruct) and not isinstance(
-        x, jax.core.Tracer
-    ):
-        placement = placement_of(x)
-        is_explicit = placement.mesh and AxisType.Explicit in placement.mesh.axis_types
-        sharding = placement.sharding if is_explicit else None
-        is_weak = getattr(x, "weak_type", False)
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=is_weak)
+    if isinstance(x, DeviceArray):
+        return _Type(x.shape, x.dtype, x.placement.explicit_sharding)
+    if isinstance(x, Array | jax.ShapeDtypeStruct) and not isinstance(x, jax.core.Tracer):
+        is_weak = getattr(x, "weak_type", False)  # a random key has no such attribute
+        return _Type(x.shape, x.dtype, placement_of(x).explicit_sharding, is_weak)
     if not isinstance(x, Array | np.ndarray | np.generic | int | float | complex):
         raise AscendError(
             f"An argument of type {type(x).__name__} is not an array.",
             fix="Name it in static_argnums or static_argnames.",
         )
     aval = jax.typeof(x)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return _Type(aval.shape, aval.dtype, weak_type=aval.weak_type)
