@@ -11,7 +11,7 @@ import typer
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import recording
-from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
+from ascend_xla_backend.chip import find_chip
 from ascend_xla_backend.cli.arguments import ArraySpec, parse_keywords
 from ascend_xla_backend.errors import AscendError, EmulatorFault
 from ascend_xla_backend.files import read_text
@@ -71,7 +71,7 @@ def executable_of(
     """Returns the Executable that a target is or compiles to, if any, and its known arguments."""
     specs = [ArraySpec.parse(text) for text in arrays or ()]
     if isinstance(function, ascend.Jitted):
-        with blaming_the_function(target), ascend.emulate(chip or DEFAULT_CHIP):
+        with blaming_the_function(target), ascend.emulate(chip or None):
             executable = function.compile(
                 *(x.type for x in specs), **parse_keywords(keywords or [])
             )

@@ -15,7 +15,7 @@ import typer
 
 import ascend_xla_backend as ascend
 from ascend_xla_backend.calls import UnknownLaunchesError, tally
-from ascend_xla_backend.chip import DEFAULT_CHIP, find_chip
+from ascend_xla_backend.chip import find_chip
 from ascend_xla_backend.cli.arguments import (
     ArraySpec,
     parse_keywords,
@@ -30,7 +30,6 @@ from ascend_xla_backend.cli.targets import (
     Target,
     executable_of,
     function_of,
-    is_text,
     run_launches,
 )
 from ascend_xla_backend.errors import AscendError
@@ -40,6 +39,7 @@ from ascend_xla_backend.kernel.compiler import compile_call
 from ascend_xla_backend.plotting import check_picture
 from ascend_xla_backend.program.scalar_operands import missing_scalars
 from ascend_xla_backend.runtime.selection import check_device, find_runtime
+from ascend_xla_backend.target import target_chip, targeting
 from ascend_xla_backend.timing.executable_report import executable_data
 from ascend_xla_backend.timing.measurement import Measurement, measurement_data
 from ascend_xla_backend.timing.picture import write_picture
@@ -83,7 +83,8 @@ def profile(
         if trace or picture:
             fix = "Leave them out, or leave out --device."
             raise AscendError("--trace and --picture show the model's timeline.", fix=fix)
-        _measure(target, arrays, chip, keywords, as_json)
+        with targeting(find_runtime(device).chip_for(find_chip(chip) if chip else None)):
+            _measure(target, arrays, chip, keywords, as_json)
         return
     require_distinct(trace=trace, picture=picture)
     if trace:
@@ -119,10 +120,7 @@ def _measure(
     keywords: list[str] | None,
     as_json: bool,
 ) -> None:
-    """Prints times that are measured on the card, whose chip is the default."""
-    own = find_runtime("npu").chip_for(find_chip(chip) if chip else None)
-    if not is_text(target):
-        chip = chip or own.name
+    """Prints times that are measured on the card."""
     function = function_of(target)
     if whole := executable_of(target, function, arrays, chip, keywords):
         found = ascend.profile(*whole, device="npu")
@@ -160,7 +158,7 @@ def _launches(
         specs = map(ArraySpec.parse, arrays or ())
         arguments = [x.array(random) if x.dtype in _CONTROLLING else x.type for x in specs]
         with blaming_the_function(target), suppress(UnknownLaunchesError):
-            problem = Problem(function, arguments, find_chip(chip or DEFAULT_CHIP), {})
+            problem = Problem(function, arguments, target_chip(chip), {})
             calls = tally(problem.trace(parse_keywords(keywords or [])))
             programs = [(compile_call(*call), count) for call, count in calls]
             if not any(missing_scalars(program) for program, _ in programs):

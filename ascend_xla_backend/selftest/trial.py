@@ -125,7 +125,7 @@ class Trial:
         summary = f"{len(wrong)} of {self._runs} runs were wrong. In run {wrong[0]}, {lines[0]}"
         self._conclude(Outcome.WRONG, summary)
         self._finding.run = wrong[0]
-        self._finding.details = lines
+        self._finding.details = lines[1:]
         if len(wrong) < self._runs:
             self._finding.advice = "As other runs were right, a race is likely."
 

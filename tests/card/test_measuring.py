@@ -59,7 +59,8 @@ def test_a_profile_has_the_cards_time_and_calls_it_measured(card):
     assert (found["chip"], found["timing"]) == ("910B4", "measured")
     assert found["time_us"] == pytest.approx(ascend.profile(program).time_us, rel=1e-3)
     whole = "ascend_xla_backend profile k.py:whole f32[4,8] i32[]=3 --device npu"
-    for printed in (run(command).printed, run(whole).printed):
+    valued = command.replace("64]", "64]=1..2")
+    for printed in (run(x).printed for x in (command, valued, whole)):
         assert "us measured" in printed and "model" not in printed
     assert "card's chip is the 910B4" in run(f"{command} --chip 910B1").status
 
