@@ -1,5 +1,6 @@
 """Copies a checkpoint from one format to the other. Only quantising changes a value."""
 
+import logging
 import math
 import os
 import shutil
@@ -27,10 +28,11 @@ from ling_jax.errors import LingError
 from ling_jax.files import new_folder, read_json_object, write_json
 from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.causal_lm import CausalLM
-from ling_jax.models.registry import read_config
+from ling_jax.models.registry import family_of, read_config
 from sharding import Layout
 from sharding.devices import make_mesh
 
+logger = logging.getLogger(__name__)
 CheckpointFormat = Literal["orbax", "hf"]
 SHARD_BYTES = 2**30
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -62,6 +64,8 @@ def convert_checkpoint(
 
     with new_folder(out) as folder:
         model, tensors = open_checkpoint(location, described, width)
+        if skipped := family_of(config).tensors.skipped_prefixes(model):
+            logger.warning("Any tensors named %s* are not used, or copied.", "* or ".join(skipped))
         size = sum(_size(parameter, tensors) for parameter in stored_parameters(model))
         _check_disk_space(out, size, shutil.disk_usage(folder).free)
         with progress("Converting", model) as advance:
