@@ -142,9 +142,7 @@ class ScalarDecay(_SummedDecay):
         return [dot(x, k, dtype, contracted=(1, 1)) * self.between for x in lefts]
 
     def since_start(self) -> tuple[Array, Array]:
-        running = jnp.where(self.column <= self.row, self.g.T, 0.0).sum(axis=1, keepdims=True)
-        return jnp.exp(running), running[len(running) - 1 :]
+        return jnp.exp(self.g[:1]) * self.between[:, :1], self.g.sum(axis=0, keepdims=True)
 
     def until_end(self, total: Array) -> Array:
-        remaining = jnp.where(self.column > self.row, self.g.T, 0.0).sum(axis=1, keepdims=True)
-        return jnp.exp(remaining)
+        return self.between[len(self.between) - 1 :].T
