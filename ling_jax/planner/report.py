@@ -9,7 +9,15 @@ from ling_jax.planner.plan import Plan
 from ling_jax.planner.timing import Timing
 
 JSON_FORMAT = 1
-_LOWER_CASE_PARTS = ("glue", "communication", "embedding", "head", "attention", "other")
+_LOWER_CASE_PARTS = (
+    "glue",
+    "communication",
+    "embedding",
+    "head",
+    "attention",
+    "lightning",
+    "other",
+)
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax import ShapeDtypeStruct as Shaped
 
-from ling_jax.kernels.delta_rule.api import recur_batch
+from ling_jax.errors import LingError
+from ling_jax.kernels.delta_rule.batch import recur_batch
 from ling_jax.kernels.delta_rule.gates import log_decay
 from ling_jax.kernels.delta_rule.inputs import Inputs, Rule
 from ling_jax.kernels.delta_rule.reference import recurrence
@@ -30,6 +31,8 @@ def _workload(
     dtype: str = "bfloat16",
 ) -> Workload:
     """`group` consecutive heads share a query and a key."""
+    if heads % group:
+        raise LingError(f"group is {group}, which does not divide heads={heads}.")
     batch, time = (tokens, 1) if is_decode else (1, tokens)
 
     def shapes(*leading: int) -> Inputs:

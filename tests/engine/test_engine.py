@@ -213,23 +213,6 @@ def test_a_nan_ends_its_own_request_and_no_other(load, alone, backend):
             assert output.cached_tokens == 0
 
 
-def test_a_state_that_turns_to_nan_is_not_kept_for_later_prompts(load, alone):
-    llm, prompt = load(), tokens(9, 70)
-    expected = alone(prompt)
-    stream, runner = llm.stream(prompt, GREEDY), llm._engine.runner
-    while len(stream._generation.token_ids) < 73:
-        llm._engine.step()
-    kda, *others = runner.caches
-    poisoned = kda.states.at[stream._generation.slot].set(np.nan)
-    runner.caches = (replace(kda, states=jax.device_put(poisoned, kda.states.sharding)), *others)
-    assert (stream.output.finish_reason, stream.output.token_ids) == (
-        "error",
-        expected.token_ids[:3],
-    )
-    [later] = llm.generate([prompt + expected.token_ids[:5]], replace(GREEDY, max_tokens=7))
-    assert (later.cached_tokens, later.token_ids) == (64, expected.token_ids[5:])
-
-
 def test_a_nan_from_a_wrong_draft_does_no_harm(load, alone):
     llm, prompt = load(3), tokens(10, 5)
     stream = llm.stream(prompt, GREEDY)

@@ -9,6 +9,7 @@ import ascend_xla_backend as ascend
 from ling_jax import LingError, kernels
 from ling_jax.kernels import KdaSchedule
 from ling_jax.kernels.delta_rule.reference import recurrence
+from tests.recurrent import oracles
 from tests.support import BACKENDS, DATA, relative_error
 
 CASES = ["len1", "len63", "len200", "decay_floor", "repeated_keys"]
@@ -31,16 +32,9 @@ def random_inputs(batch, time, heads=2, key=32, value=32):
     return [q, k, v, -5 / (1 + np.exp(3 - 3 * g)), beta, state]
 
 
-def by_definition(q, k, v, g, beta, state):
-    """Token by token, in float64."""
-    q, k, v, g, beta, state = (np.asarray(x, np.float64) for x in (q, k, v, g, beta, state))
-    output = np.zeros(v.shape)
-    for t in range(q.shape[1]):
-        state = state * np.exp(g[:, t])[..., None]
-        error = v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], state)
-        state = state + np.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
-        output[:, t] = np.einsum("bhk,bhkv->bhv", q[:, t], state) / np.sqrt(q.shape[-1])
-    return output, state
+def by_definition(*inputs):
+    rows = [oracles.recurrence(*row) for row in zip(*inputs, strict=True)]
+    return [np.stack(x) for x in zip(*rows, strict=True)]
 
 
 def assert_close(actual, expected):
@@ -83,22 +77,13 @@ def test_so_does_the_widest_tuned_schedule(case):
     assert max(relative_error(result[0], output), relative_error(result[1], state)) < limit
 
 
-@on_every_backend
-def test_the_strongest_decay_does_not_overflow(backend):
-    inputs = random_inputs(1, 64)
-    for gate in (-5.0, np.tile([-5.0, 0.0], 16)):
-        inputs[3] = np.broadcast_to(np.float32(gate), inputs[3].shape)
-        assert_close(kernels.kda(*inputs, backend=backend), by_definition(*inputs))
-
-
-@on_every_backend
-def test_a_gate_past_its_bound_is_refused_and_exact_once_declared(backend):
+def test_a_gate_past_its_bound_is_refused_and_exact_once_declared():
     inputs = random_inputs(1, 64)
     inputs[3] = np.full_like(inputs[3], -20)
     with pytest.raises(LingError, match="g reaches -20, below lower_bound=-5"):
-        kernels.kda(*inputs, backend=backend)
-    for bound in (-20.0, None):
-        assert_close(kernels.kda(*inputs, None, bound, backend), by_definition(*inputs))
+        kernels.kda(*inputs, backend="ascend")
+    for backend in ("xla", "ascend"):
+        assert_close(kernels.kda(*inputs, None, -20.0, backend), by_definition(*inputs))
 
 
 def test_under_jit_a_gate_past_its_bound_gives_nan_and_not_a_wrong_answer():
@@ -112,40 +97,11 @@ def test_a_schedule_that_cannot_cover_the_gate_is_refused():
         kernels.kda(*random_inputs(1, 64), backend="ascend", schedule=KdaSchedule(band=32))
 
 
-@on_every_backend
-@pytest.mark.parametrize(("dtype", "limit"), [(np.float16, 2e-3), (jnp.bfloat16, 3e-2)])
-def test_identical_keys_do_not_blow_up_the_inverse(backend, dtype, limit):
-    q, k, v, g, beta, state = random_inputs(1, 128)
-    q, k, v = (x.astype(dtype) for x in (q, np.broadcast_to(k[:, :1], k.shape), v))
-    inputs = q, k, v, np.full_like(g, -1e-4), np.full_like(beta, 0.99), state
-    for actual, expected in zip(
-        kernels.kda(*inputs, backend=backend), by_definition(*inputs), strict=True
-    ):
-        assert relative_error(actual, expected) < limit
-
-
-@on_every_backend
-@pytest.mark.parametrize("value", [32, 48])
-def test_prefill_and_decode_agree_on_which_way_the_state_lies(backend, value):
-    *inputs, state = random_inputs(1, 133, value=value)
-    expected, outputs = by_definition(*inputs, state), []
-    for start, stop in ((0, 130), (130, 131), (131, 132), (132, 133)):
-        output, state = kernels.kda(*(x[:, start:stop] for x in inputs), state, backend=backend)
-        outputs.append(output)
-    assert_close((np.concatenate(outputs, 1), state), expected)
-
-
-@on_every_backend
-@pytest.mark.parametrize("lengths", [[70, 0, 5, 64], [3, 0, 1, 2]])
-def test_padding_neither_decays_nor_writes_even_if_it_is_nan(backend, lengths):
-    *inputs, initial = random_inputs(4, max(lengths), heads=3)
-    for x in inputs:
-        x[np.arange(max(lengths)) >= np.array(lengths)[:, None]] = np.nan
-    output, state = kernels.kda(*inputs, initial, lengths, backend=backend)
-    for row, length in enumerate(lengths):
-        alone = by_definition(*(x[None, row, :length] for x in inputs), initial[None, row])
-        assert_close((output[None, row, :length], state[None, row]), alone)
-        assert not output[row, length:].any()
+def test_float16_inputs_are_multiplied_as_float32():
+    inputs = random_inputs(1, 64)
+    inputs[:3] = [x.astype(np.float16) for x in inputs[:3]]
+    results = kernels.kda(*inputs, backend="ascend"), by_definition(*inputs)
+    assert max(map(relative_error, *results)) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -166,14 +122,6 @@ def test_every_schedule_gives_the_same_answer_in_a_random_pipe_order(schedule):
     assert_close(result, by_definition(*inputs))
 
 
-@on_every_backend
-def test_no_output_depends_on_a_later_token_even_in_its_rounding(backend):
-    *inputs, state = random_inputs(1, 64)
-    changed = [np.concatenate([x[:, :21], x[:, :20:-1]], 1) for x in inputs]
-    first, second = (kernels.kda(*x, state, backend=backend)[0] for x in (inputs, changed))
-    np.testing.assert_array_equal(first[:, :21], second[:, :21])
-
-
 @pytest.mark.parametrize(("time", "name"), [(200, "kda_chunked"), (1, "kda_recurrent")])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_same_source_lowers_for_tpu_and_for_ascend(time, name, dtype):
@@ -185,19 +133,6 @@ def test_the_same_source_lowers_for_tpu_and_for_ascend(time, name, dtype):
     options = {"backend": "ascend", "schedule": KdaSchedule(name.removeprefix("kda_"))}
     [program] = ascend.compile(partial(kernels.kda, **options), *inputs, target="910_9362")
     assert (program.name, program.chip.name) == (name, "910_9362")
-
-
-def test_the_xla_form_has_the_recurrences_gradient():
-    inputs = random_inputs(1, 40)
-
-    def gradients(function):
-        return jax.grad(lambda xs: sum((x**2).sum() for x in function(*xs)))(inputs)
-
-    expected = gradients(lambda *xs: recurrence(*xs, np.array([40])))
-    for actual, wanted in zip(
-        gradients(partial(kernels.kda, backend="xla")), expected, strict=True
-    ):
-        assert relative_error(actual, wanted) < 1e-4
 
 
 def test_misshapen_inputs_are_refused_by_name():

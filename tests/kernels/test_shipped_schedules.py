@@ -71,8 +71,10 @@ def test_every_kernel_that_the_model_launches_was_tuned(model, layout, chip):
     found = list(workloads_of(find_deployment(model, parse_layout(layout)), [32], [512]))
     found += WORKLOADS["gqa_decode"](tokens=32), WORKLOADS["gqa_prefill"](tokens=512)  # Qwen3's
     sparse = {"index_scores", "top_k", "mla_gathered"}
-    fused = {"kda_decode"}  # a step decodes with ascend_decode.py, which has no schedule
-    assert {x.kernel for x in found} == set(WORKLOADS) - sparse - fused
+    fused = {"kda_decode", "gdn_decode"}  # a step uses ascend_decode.py, which has no schedule
+    borrowed = {"kda_unbounded", "gdn", "lightning", "lightning_decode"}  # from the 910B3
+    assert {x.kernel for x in found} == set(WORKLOADS) - sparse - fused - borrowed
+    assert borrowed <= {x.kernel for x in ENTRIES}
     assert [x.shape for x in found if (x.kernel, x.shape) not in shipped] == []
 
 

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
+from ling_jax import LingError, kernels
 from ling_jax.kernels import KdaSchedule
-from ling_jax.kernels.delta_rule.api import recur
+from ling_jax.kernels.delta_rule import reference
+from ling_jax.kernels.delta_rule.batch import recur_batch
 from ling_jax.kernels.delta_rule.inputs import Inputs
-from ling_jax.kernels.rows import Rows
+from ling_jax.tuning.workloads import WORKLOADS
+from tests.recurrent.conftest import KINDS
 from tests.recurrent.oracles import recurrence
 from tests.support import BACKENDS, relative_error
 
@@ -30,10 +33,10 @@ def draw(kind, time=TIME, value=VALUE):
 
 
 def run(kind, backend, inputs, state, length=None, schedule=None):
-    time = len(inputs.v)
-    rows = Rows(*np.int32([[0], [length or time], [1], [0]]), stride=time)
-    output, states = recur(inputs, state[None], rows, kind.lower_bound, backend, schedule)
-    return np.asarray(output), np.asarray(states[0])
+    batch, states = jax.tree.map(lambda x: x[None], (inputs, state))
+    lengths = np.int32([len(inputs.v) if length is None else length])
+    results = recur_batch(batch, states, lengths, kind.lower_bound, backend, schedule)
+    return [np.asarray(x)[0] for x in results]
 
 
 def assert_close(actual, expected):
@@ -76,16 +79,23 @@ def test_prefill_and_decode_agree_on_which_way_the_state_lies(kind, backend):
 
 
 @on_every_backend
-def test_later_tokens_change_no_output_and_padding_no_state_even_if_it_is_nan(kind, backend):
+def test_no_output_depends_on_a_later_token_even_in_its_rounding(kind, backend):
     inputs, state = draw(kind)
-    whole, _ = run(kind, backend, inputs, state)
-    expected = recurrence(*jax.tree.map(lambda x: x[:21], inputs), state)
+    changed = jax.tree.map(lambda x: np.concatenate([x[:21], x[:20:-1]]), inputs)
+    first, second = (run(kind, backend, x, state)[0] for x in (inputs, changed))
+    np.testing.assert_array_equal(first[:21], second[:21])
+
+
+@on_every_backend
+@pytest.mark.parametrize(("time", "length"), [(TIME, 70), (TIME, 0), (1, 0)])
+def test_padding_neither_decays_nor_writes_even_if_it_is_nan(kind, backend, time, length):
+    inputs, state = draw(kind, time)
+    expected = recurrence(*jax.tree.map(lambda x: x[:length], inputs), state)
     for x in inputs.arrays():
-        x[21:] = np.nan
-    output, state = run(kind, backend, inputs, state, length=21)
-    assert_close((output[:21], state), expected)
-    np.testing.assert_array_equal(output[:21], whole[:21])  # even in their rounding
-    assert not output[21:].any()
+        x[length:] = np.nan
+    output, state = run(kind, backend, inputs, state, length)
+    assert_close((output[:length], state), expected)
+    assert not output[length:].any()
 
 
 @pytest.mark.slow
@@ -95,3 +105,40 @@ def test_the_staged_form_is_the_same_in_a_random_pipe_order(kind):
     with ascend.emulate(shuffle=7):
         result = run(kind, "ascend", inputs, state, schedule=schedule)
     assert_close(result, recurrence(*inputs, state))
+
+
+@pytest.mark.slow
+def test_the_xla_form_has_the_recurrences_gradient(kind):
+    arguments = jax.tree.map(lambda x: x[None], draw(kind, time=40))
+
+    def gradients(function):
+        loss = jax.grad(lambda xs: sum((x**2).sum() for x in function(*xs)))
+        return jax.tree.leaves(jax.jit(loss)(arguments))
+
+    found = gradients(lambda x, state: recur_batch(x, state, None, kind.lower_bound, "xla", None))
+    expected = gradients(lambda x, state: reference.recurrence(*x, state, np.array([40])))
+    assert max(map(relative_error, found, expected)) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("time", [200, 1])
+@pytest.mark.parametrize("kernel", ["kda_unbounded", "gdn", "lightning"])
+def test_the_same_source_lowers_for_tpu(kernel, time):
+    inputs, state = WORKLOADS[kernel](tokens=time).arguments
+    traced = recur_batch.trace(inputs, state, None, None, "pallas", None)
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_the_public_functions_take_scalar_gates_and_grouped_heads():
+    inputs, state = draw(KINDS["gdn"], time=5)
+    q, k, v, g, beta = (x[None] for x in inputs)
+    gated = kernels.gated_delta_rule(q, k, v, g[..., 0], beta, state[None])
+    assert_close([x[0] for x in gated], recurrence(*inputs, state))
+    fixed = inputs._replace(g=np.broadcast_to(inputs.g[0], inputs.g.shape), beta=None)
+    lightning = kernels.lightning_attention(q, k, v, g[0, 0, :, 0], state[None])
+    assert_close([x[0] for x in lightning], recurrence(*fixed, state))
+
+    with pytest.raises(LingError, match="q has 2 heads, which must divide the 3 of v"):
+        kernels.gated_delta_rule(q, k, v[:, :, :3], g[..., 0], beta)
+    with pytest.raises(LingError, match="a log decay cannot be above 0"):
+        kernels.lightning_attention(q, k, v, np.ones(HEADS))
