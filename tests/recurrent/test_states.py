@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import ascend_xla_backend as ascend
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.base import configure
 from ling_jax.modules.cache import CacheSize, empty_local_caches
@@ -76,7 +77,8 @@ class Runner:
     params=["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("xla", "ascend"))],
 )
 def runner(kind, request):
-    return Runner(kind, request.param)
+    with ascend.emulate(shuffle=0):
+        yield Runner(kind, request.param)
 
 
 def test_a_short_prompt_does_not_see_its_neighbour_through_the_convolution(runner):
@@ -88,7 +90,9 @@ def test_prompts_prefilled_together_in_pieces_then_decoded(runner):
     runner.feed((short, 3), (long, 20))
     runner.feed((long, 30), (short, 2))
     runner.feed((long, 20))
-    for _ in range(4):
+    runner.feed((short, 1), stride=1)  # the other's slot is in a padding row
+    runner.feed((long, 1), stride=1)
+    for _ in range(3):
         runner.feed((short, 1), (long, 1), stride=1)
 
 
