@@ -52,7 +52,7 @@ def _recur_with_xla(
 
 def _recur_natively(inputs: Inputs, pool: Array, rows: Rows, *_: object) -> tuple[Array, Array]:
     """The native kernel takes any gate, and has no matmul to narrow its inputs for."""
-    if inputs.beta is None:
+    if inputs.beta is None:  # it knows only the delta rules
         return xla.recur(inputs, pool, rows, None)
     return cpu.recur(inputs, pool, rows)
 
