@@ -1,8 +1,9 @@
 """Times an Executable's launches in order, on one L2 cache and at their buffers' addresses.
 
-Unless it is told to be exact, it takes three short cuts, so that a whole model takes seconds:
+Unless it is told to be exact, it takes four short cuts, so that a whole model takes seconds:
 
 - A layer repeats the times of an earlier one that has the same Programs and controlling values.
+- Where few layers are equal, a launch repeats the time of an equal one in a large layer.
 - Of a long loop's iterations, a few that are evenly spread stand for the rest.
 - A very long launch is extrapolated from its start (native/sampler.h).
 """
@@ -36,6 +37,8 @@ SAMPLE_EVENTS = 12_000_000  # of one launch, before its pace is measured over as
 LARGE_LAYER_EVENTS = 4_000_000
 MAX_WHOLE_LOOP = 16  # iterations
 SAMPLED_ITERATIONS = 8
+MAX_KINDS_OF_LAYER = 20
+MAX_SAMPLED_RANKS = 32  # by a model with more kinds of layer than that
 
 CollectiveTime = Callable[[Collective], float]
 
@@ -106,14 +109,16 @@ class Stream:
         then take the ranks in turn, on the same draw, so that their total is that of the mean rank.
         A large layer evens out by itself, and has no memory of what L2 held before it.
         """
+        layers = [list(group) for _, group in groupby(items, _layer_of)]
+        kinds = [_kind(layer) for layer in layers]
+        if len(set(kinds)) > MAX_KINDS_OF_LAYER and not self._exact:
+            return self._time_unequal_layers(layers)
         timed: list[TimedStep] = []
         seen = Counter[Hashable]()
         large: set[Hashable] = set()
         known: dict[tuple[Hashable, int, bool], list[TimedStep]] = {}
-        for _, group in groupby(items, _layer_of):
-            layer = list(group)
+        for layer, kind in zip(layers, kinds, strict=True):
             runs = list(runs_in(layer))
-            kind = tuple(map(_identity, runs))
             number = 0 if kind in large else seen[kind]
             seen[kind] += 1
             turn = number % self._ranks if any(run.is_drawn for run in runs) else 0
@@ -126,6 +131,31 @@ class Stream:
             timed += known[key]
             if number == 0 and self._events - before > LARGE_LAYER_EVENTS:
                 large.add(kind)
+        return timed
+
+    def _time_unequal_layers(self, layers: list[Unrolled]) -> list[TimedStep]:
+        """Times layers that share most of their launches, but seldom all of them.
+
+        What a large layer has simulated is repeated wherever it recurs. Small layers take the
+        ranks in turn, whatever their kinds.
+        """
+        timed: list[TimedStep] = []
+        known: dict[Hashable, list[TimedStep]] = {}
+        turn = 0
+        for layer in layers:
+            rank = (self._rank + turn % MAX_SAMPLED_RANKS) % self._ranks
+            before = self._events
+            simulated = {}
+            for item in layer:
+                if (kind := _kind([item])) in known:
+                    timed += self._repeat(known[kind], list(runs_in([item])))
+                else:
+                    simulated[kind] = self._time_items([item], rank)
+                    timed += simulated[kind]
+            if known or self._events - before > LARGE_LAYER_EVENTS:
+                known |= simulated
+            elif any(run.is_drawn for run in runs_in(layer)):
+                turn += 1
         return timed
 
     def _time_items(self, items: Sequence[Run | Iterations], drawn_rank: int) -> list[TimedStep]:
@@ -216,6 +246,10 @@ def layer_of(step: Launch | Collective) -> str:
 def _layer_of(item: Run | Iterations) -> str:
     first = next(runs_in([item]), None)
     return layer_of(first.step) if first else ""
+
+
+def _kind(items: Unrolled) -> Hashable:
+    return tuple(map(_identity, runs_in(items)))
 
 
 def _identity(run: Run) -> Hashable:

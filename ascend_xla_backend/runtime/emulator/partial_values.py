@@ -20,7 +20,9 @@ from ascend_xla_backend.program.steps import Buffer, Collective, Launch
 from ascend_xla_backend.runtime.emulator.collectives import exchange
 from ascend_xla_backend.runtime.emulator.direct import LoadedProgram
 
-MAX_BYTES = 2**29  # that are drawn for one launch, or exchanged in one collective
+MAX_BYTES = 2**29  # that are drawn for one launch
+MAX_SENT_BYTES = 2**30  # by all the ranks of one collective
+_MAX_SENDERS_AT_ONCE = 8
 _MAX_KEPT_BYTES = 2**20  # of a step on the way to a value. Larger outputs are computed again
 _LONGEST_DRAW = 2**22 - 3  # elements, after which it repeats. It is prime, so no two rows are alike
 
@@ -129,7 +131,7 @@ class PartialEvaluator:
         """Returns the content of a collective's result."""
         if not isinstance(sent, Value):
             return sent
-        if step.operand.size * len(step.groups[0]) > MAX_BYTES:
+        if step.operand.size * len(step.groups[0]) > MAX_SENT_BYTES:
             return "data" if step.dtype in FLOATS else "unknown"
         key = step.kind, step.dtype, step.groups, step.reduction, sent
         if key not in self._nodes:
@@ -175,15 +177,23 @@ def _collective_node(step: Collective, sent: Value) -> Node:
             return [rank, *(sender for sender, receiver in step.groups if receiver == rank)]
         return next(group for group in step.groups if rank in group)
 
-    def compute(view: View, parts: list[np.ndarray]) -> list[np.ndarray]:
-        return [exchange(step, dict(zip(members(view.rank), parts, strict=True)))[view.rank]]
+    def needs(view: View) -> list[tuple[Value, View]]:
+        return [(sent, View(rank, seed=rank)) for rank in members(view.rank)]
 
-    return Node(
-        compute,
-        needs=lambda view: [(sent, View(rank, seed=rank)) for rank in members(view.rank)],
-        by_rank=True,
-        is_drawn=sent.node.is_drawn,
-    )
+    def compute(view: View, parts: list[np.ndarray]) -> list[np.ndarray]:
+        senders = members(view.rank)
+        if step.kind == "all_to_all":  # and so the other receivers' pieces need no copying
+            own = senders.index(view.rank)
+            return [np.concatenate([part.reshape(len(parts), -1)[own] for part in parts])]
+        return [exchange(step, dict(zip(senders, parts, strict=True)))[view.rank]]
+
+    def compute_in_turn(view: View, _: list[np.ndarray]) -> list[np.ndarray]:
+        """Frees what led to one sender's part before it begins the next, and keeps the parts."""
+        return compute(view, [value.bytes_in(seen) for value, seen in needs(view)])
+
+    if sent.node.is_drawn and len(step.groups[0]) > _MAX_SENDERS_AT_ONCE:
+        return Node(compute_in_turn, by_rank=True, is_drawn=True)
+    return Node(compute, needs, by_rank=True, is_drawn=sent.node.is_drawn)
 
 
 def _draw(buffer: Buffer, seed: Sequence[int]) -> np.ndarray:
@@ -194,7 +204,8 @@ def _draw(buffer: Buffer, seed: Sequence[int]) -> np.ndarray:
     """
     random = np.random.default_rng(seed)
     if buffer.dtype not in FLOATS:
-        return np.resize(random.integers(256, size=_LONGEST_DRAW, dtype=np.uint8), buffer.size)
+        drawn = random.integers(256, size=min(buffer.size, _LONGEST_DRAW), dtype=np.uint8)
+        return np.resize(drawn, buffer.size)
     count = prod(buffer.shape)
     values: np.ndarray = random.standard_normal(min(count, _LONGEST_DRAW), np.float32)
     if buffer.role == "argument":
