@@ -47,6 +47,8 @@ INT4 = Quantisation("int4", (1, GROUP), "_packed", ("I32",), "_scale", _FLOATS)
 QUANTISATIONS = {x.format: x for x in (FP8, MXFP4, INT8, INT4)}
 # compressed-tensors' name for FP8's scales, of which there may be one for each row, or one in all.
 SCALED_FP8 = replace(FP8, scale_suffix="_scale", scale_dtypes=_FLOATS)
+# compressed-tensors gives MXFP4 the names of INT4, so only the types tell them apart.
+PACKED_MXFP4 = replace(MXFP4, data_suffix="_packed", scale_suffix="_scale")
 # Its tensors look like INT8's, so it is not among those that are recognised by them.
 W8A8 = Quantisation("w8a8", (1, sys.maxsize), "", ("I8",), "_scale", ("F32", "BF16", "F16"))
 

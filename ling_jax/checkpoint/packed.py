@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from ling_jax.checkpoint.formats import QUANTISATIONS, SCALED_FP8, Block, Quantisation
+from ling_jax.checkpoint.formats import PACKED_MXFP4, QUANTISATIONS, SCALED_FP8, Block, Quantisation
 from ling_jax.checkpoint.stored import DTYPES, FLOATS, DerivedTensor, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
@@ -194,7 +194,7 @@ def _find_companions(
         data = tensors.get(f"{name}_packed") or tensors.get(name)
         if data is None:
             continue
-        known = *QUANTISATIONS.values(), SCALED_FP8
+        known = *QUANTISATIONS.values(), SCALED_FP8, PACKED_MXFP4
         formats = [x for x in known if _holds(x, name, data, scales)]
         if not formats or len(data.shape) < 2:
             raise LingError(

@@ -178,7 +178,7 @@ class LatentProjection(Module):
     def narrow(self, x: Array) -> Array:
         """Maps x [tokens, hidden] to the experts' input [tokens, latent]."""
         own = self.down_proj(x).astype(self.dtype)
-        return self.partitioning.group("mlp").all_gather(own, axis=1).astype(jnp.float32)
+        return self.partitioning.group("mlp").all_gather(own, axis=1)
 
     def widen(self, routed: PartialSum) -> PartialSum:
         """Maps the experts' sum to [tokens, hidden]. The norm needs that sum complete."""
