@@ -53,6 +53,9 @@ class Topology:
     """How a cluster's devices are linked.
 
     Levels run from the innermost outwards, and neighbours there have adjacent ranks.
+
+    Attributes:
+        servers_in_chassis: How many of its `servers` make one server as it is sold.
     """
 
     name: str
@@ -61,6 +64,7 @@ class Topology:
     startup_us: float  # of a collective
     all_to_all_us: float  # of an all-to-all, in its place
     levels: tuple[Level, ...]
+    servers_in_chassis: int = 1
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -74,6 +78,17 @@ class Topology:
     @property
     def servers(self) -> int:
         return self.levels[-1].size if self.levels[-1].name == _NETWORK else 1
+
+    @property
+    def server_devices(self) -> int:
+        """The devices in one server as it is sold."""
+        return self.devices // self.servers * self.servers_in_chassis
+
+    @property
+    def most_devices(self) -> int:
+        """The most devices that adding servers can give."""
+        each = self.devices // self.servers
+        return MAX_DEVICES // each * each if self.levels[-1].name == _NETWORK else each
 
     def with_servers(self, servers: int) -> "Topology":
         if servers == self.servers:
@@ -152,6 +167,7 @@ class _LevelTable(_LinksTable):
 
 class _NetworkTable(_LinksTable):
     servers: _Count = 1
+    servers_in_chassis: _Count = 1
 
 
 class _TopologyFile(Table):
@@ -188,7 +204,9 @@ def _topology(file: _TopologyFile, name: str) -> Topology:
         raise ShardingError(f"it has {devices:,} devices, and the limit is {MAX_DEVICES:,}.")
     is_given = "all_to_all_us" in file.model_fields_set
     all_to_all_us = file.all_to_all_us if is_given else file.startup_us
-    return Topology(name, file.chip, file.exchange, file.startup_us, all_to_all_us, tuple(levels))
+    joined = file.network.servers_in_chassis if file.network else 1
+    timings = file.startup_us, all_to_all_us
+    return Topology(name, file.chip, file.exchange, *timings, tuple(levels), joined)
 
 
 def _explain(fault: Violation) -> ShardingError:

@@ -14,6 +14,7 @@ from ling_jax.planner.inputs import Workload, find_deployment, workload_for
 from ling_jax.planner.measured import compare_collectives, format_comparisons
 from ling_jax.planner.plan import make_plan
 from ling_jax.planner.report import format_plan, plan_data
+from ling_jax.planner.servers import default_layout
 from sharding import Layout, find_topology, parse_layout
 
 _deployment, _workload, _output = map(panel, ("Deployment", "Workload", "Output"))
@@ -40,7 +41,7 @@ def plan(
     ] = None,
     model: Annotated[str | None, _deployment(f"{MODEL_HELP} By default, flash.")] = None,
     layout: Annotated[
-        str | None, _deployment(f"{LAYOUT_HELP} By default, tp and ep span all devices.")
+        str | None, _deployment(f"{LAYOUT_HELP} By default, the widest tp and ep.")
     ] = None,
     topology: Annotated[
         str | None, _deployment(f"{TOPOLOGY_HELP} By default, the layout's.")
@@ -78,8 +79,8 @@ def plan(
     deployment = find_deployment(
         preset or model or "flash", _layout(layout, topology), chip, weights, rope_scaling
     )
-    if layout is None and not deployment.has_experts:
-        deployment = replace(deployment, layout=replace(deployment.layout, ep=1))
+    if layout is None:
+        deployment = replace(deployment, layout=default_layout(deployment))
     workload = workload_for(
         deployment.config,
         context=context,

@@ -10,6 +10,7 @@ from ascend_xla_backend.chip import find_chip
 from ling_jax.chat.schema import lookup
 from ling_jax.checkpoint.location import find_config
 from ling_jax.errors import LingError
+from ling_jax.kernels.library import GROUP
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
 from ling_jax.models.abstract import extents
 from ling_jax.models.config import ModelConfig, text_settings, with_rope_scaling
@@ -168,4 +169,6 @@ def _declared_format(quantisation: JsonValue) -> str:
     kinds = {f"{lookup(x, 'type') or 'int'}{lookup(x, 'num_bits')}" for x in schemes}
     if kinds == {"int8"} and all(lookup(x, "input_activations") for x in listed):
         return "w8a8"
+    if kinds == {"float4"} and all(lookup(x, "group_size") == GROUP for x in schemes):
+        return "fp4"
     return "int4" if kinds <= {"int4"} else f"compressed-tensors {' and '.join(sorted(kinds))}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs
 from ling_jax.planner.memory import Fit, fit_memory
+from ling_jax.planner.servers import Servers, count_servers
 from ling_jax.planner.steps import Pass, decode_passes, deployed_model, prefill_passes
 from ling_jax.planner.timing import Timing, profile_pass, time_passes
 from sharding.collectives import Group
@@ -38,6 +39,7 @@ class Plan:
     deployment: Deployment
     workload: Workload
     memory: Fit
+    servers: Servers
     speed: Speed
     launches: Launches
     ling_jax: Command
@@ -53,6 +55,7 @@ def make_plan(deployment: Deployment, workload: Workload) -> Plan:
         deployment,
         workload,
         memory,
+        count_servers(deployment, workload, memory),
         model_speed(deployment, workload),
         _count_launches(deployment, workload),
         ling_jax_command(deployment, workload),

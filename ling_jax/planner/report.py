@@ -1,11 +1,13 @@
 """Formats a plan as text, and as plain data for JSON."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ling_jax.planner.plan import Plan
+from ling_jax.planner.servers import Servers
 from ling_jax.planner.timing import Timing
 
 JSON_FORMAT = 1
@@ -37,6 +39,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         },
         "workload": asdict(plan.workload) | {"prompt": plan.workload.prompt_tokens},
         "memory": asdict(plan.memory),
+        "servers": _servers_data(plan.servers),
         "modelled": asdict(plan.speed),
         "launches": asdict(plan.launches),
         "commands": {"ling_jax": asdict(plan.ling_jax), "vllm_ascend": asdict(plan.vllm_ascend)},
@@ -46,7 +49,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
 
 def format_plan(plan: Plan) -> str:
     """Returns the text that `plan` prints."""
-    sections = _heading, _memory, _times, _collectives, _commands, _notes
+    sections = _heading, _memory, _servers, _times, _collectives, _commands, _notes
     return "\n\n".join("\n".join(section(plan)) for section in sections)
 
 
@@ -64,6 +67,17 @@ def table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
     for row in rows:
         cells = (f"{x:{side}{n}}" for x, side, n in zip(row, alignments, widths, strict=True))
         yield "  ".join(cells).rstrip()
+
+
+def _servers_data(servers: Servers) -> dict[str, object]:
+    fewest = servers.fewest
+    return {
+        "devices_in_each": servers.devices_in_each,
+        "used": servers.used,
+        "needed": fewest and fewest.servers,
+        "layout": fewest and str(fewest.layout),
+        "batched_tokens": fewest and fewest.batched_tokens,
+    }
 
 
 def _part_name(part: str) -> str:
@@ -131,7 +145,33 @@ def _memory(plan: Plan) -> Iterator[str]:
     if fit.max_concurrency:
         yield f"{verdict}. The largest concurrency that does is {fit.max_concurrency:,}."
     else:
-        yield f"{verdict}, even with one sequence. Use more ranks, or less of the rest."
+        yield f"{verdict}, even with one sequence."
+
+
+def _servers(plan: Plan) -> Iterator[str]:
+    servers = plan.servers
+    fewest = servers.fewest
+    own = plan.deployment.layout
+
+    def counted(count: int) -> str:
+        return f"{count} server{'s' * (count > 1)} of {servers.devices_in_each} devices"
+
+    if not fewest:
+        yield (
+            f"No layout was found that fits on up to {own.topology.most_devices:,} devices. Lower "
+            "the context or the concurrency, or quantise the weights."
+        )
+    elif plan.memory.fits and fewest.servers == servers.used:
+        yield f"It needs {counted(fewest.servers)}."
+    else:
+        topology = fewest.layout.topology.name
+        degrees = str(fewest.layout).replace(f",topology={topology}", "")
+        words = "--topology", topology, "--layout", degrees
+        yield (
+            f"It needs {counted(fewest.servers)}, at an estimated "
+            f"{format_bytes(fewest.rank_bytes)} on each rank. To plan that, give:"
+        )
+        yield f"  {shlex.join(words)} --batched-tokens {fewest.batched_tokens}"
 
 
 def _times(plan: Plan) -> Iterator[str]:
