@@ -13,11 +13,14 @@ from ling_jax.images.placed import rotary_positions
 from ling_jax.images.reading import open_images
 from ling_jax.kernels.full_attention.api import attend_fully
 from ling_jax.llm.images import ImagePlacer
+from ling_jax.models.abstract import abstract_model
 from ling_jax.models.registry import read_config, read_image_processor
 from tests.images.support import noise
+from tests.model.test_families import real_config
 from tests.support import DATA
 
 LING = "ling3_vl_composed"
+K3 = "kimi_k3_vision"
 
 
 def processor_of(name, is_published=False):
@@ -45,6 +48,15 @@ def test_lings_patches_and_positions_are_the_oracles():
         np.testing.assert_array_equal(np.concatenate(pieces).T, expected["position_ids"])
 
 
+def test_k3s_patches_are_the_oracles():
+    expected, image = golden(K3)
+    values, places = processor_of(K3).patches(image.pixels)
+    _, rows, columns = expected["grid_thw"]
+    by_place = expected["pixel_values"].reshape(rows, columns, -1)
+    assert len(values) == rows * columns
+    assert np.abs(values - by_place[*places.T]).max() < 1e-6
+
+
 def test_each_of_lings_images_takes_one_position():
     placer = ImagePlacer(processor_of(LING), placeholder_id=0)
     fitted = [placer.fit(image) for image in open_images([noise(64, 64), noise(32, 128)])]
@@ -61,6 +73,10 @@ def test_each_of_lings_images_takes_one_position():
         (LING, (1, 1), (64, 64)),
         (LING, (2000, 10), (928, 32)),
         (LING, (8000, 6000), (4704, 3520)),
+        (K3, (1, 1), (28, 28)),
+        (K3, (215, 150), (224, 168)),
+        (K3, (20000, 1), (7168, 28)),
+        (K3, (8000, 6000), (4144, 3108)),
     ],
 )
 def test_images_are_fitted_to_the_published_limits(name, size, fitted):
@@ -72,9 +88,25 @@ def test_ling_lays_transparency_over_white():
     assert (np.asarray(processor_of(LING).fit(clear)) == 255).all()
 
 
+def test_k3_lays_transparency_over_a_chessboard_after_resizing():
+    pixels = np.asarray(processor_of(K3).fit(Image.new("RGBA", (215, 150), (9, 9, 9, 0))))
+    corner = np.kron([[255, 180], [180, 255]], np.ones((8, 8)))
+    assert (pixels[:16, :16] == corner[..., None]).all()
+    assert not pixels[-1].any() and not pixels[:, -1].any()  # the padding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "count"), [("ling-3.0-flash-vl", 434_248_944), ("kimi-k3", 447_358_976)]
+)
+def test_a_real_tower_has_the_published_parameters(name, count):
+    tower = abstract_model(real_config(name)).vision
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(tower))) == count
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "cpu", "ascend"])
-@pytest.mark.parametrize("name", [LING])
+@pytest.mark.parametrize("name", [LING, K3])
 def test_the_tower_gives_the_oracles_features(name, backend):
     expected, image = golden(name)
     graph, state = nnx.split(load_model(DATA / name, backend=backend).vision)

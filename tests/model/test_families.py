@@ -26,6 +26,7 @@ class Fixture(NamedTuple):
 
 FIXTURES = [
     Fixture("ling3_vl_composed"),
+    Fixture("kimi_k3_vision", 5e-4),
     Fixture("llama", layout="tp=2"),
     Fixture("ling26", layout="tp=8,ep=4"),  # so that each group of its output norm spans two ranks
     Fixture("qwen3_next"),
@@ -36,6 +37,8 @@ FIXTURES = [
 # The parameters that each published checkpoint stores, by the name of its config.
 STORED_PARAMETERS = {
     "ling-3.0-flash-vl": 124_848_460_496,
+    "kimi-k3": 2_779_931_837_184,
+    "kimi-k3.1-pro": 2_780_110_363_392,
     "smollm2-135m-instruct": 134_515_008,
     "ling-2.6-flash": 107_494_409_216,
     "qwen3-next-80b-a3b": 81_324_862_720,

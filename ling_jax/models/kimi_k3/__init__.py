@@ -5,18 +5,19 @@ gated MLA. K3.1 Pro adds an indexer to each MLA layer.
 """
 
 from ling_jax.models.family import Family
-from ling_jax.models.kimi_k3.config import K3, K31, parse_config
+from ling_jax.models.kimi_k3.config import K3, K31, parse_config, shrink
+from ling_jax.models.kimi_k3.images import read_processor
+from ling_jax.models.kimi_k3.model import KimiK3
 from ling_jax.models.kimi_k3.tensors import K3Tensors
-from ling_jax.models.kimi_linear.config import shrink
-from ling_jax.models.kimi_linear.model import Kimi
 
 FAMILY = Family(
     name="Kimi K3",
     architectures=(K3, K31),
     parse_config=parse_config,
-    build=Kimi,
+    build=KimiK3,
     tensors=K3Tensors(
         float32=("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "e_score_correction_bias")
     ),
+    image_processor=read_processor,
     shrink=shrink,
 )
