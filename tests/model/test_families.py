@@ -25,18 +25,22 @@ class Fixture(NamedTuple):
 
 
 FIXTURES = [
-    Fixture("ling3_vl_composed"),
-    Fixture("kimi_k3_vision", 5e-4),
     Fixture("llama", layout="tp=2"),
     Fixture("ling26", layout="tp=8,ep=4"),  # so that each group of its output norm spans two ranks
     Fixture("qwen3_next"),
     Fixture("qwen3_5_moe", layout="tp=4,ep=2"),
     Fixture("qwen3_5", layout="tp=2"),
+    Fixture("kimi_linear"),
+    Fixture("kimi_k3", 5e-4, "tp=4,ep=2"),  # which also splits each expert's MXFP4 blocks
+    Fixture("kimi_k31_composed", 5e-4, "tp=2,ep=2,exchange=all_to_all"),
+    Fixture("kimi_k3_vision", 5e-4),
+    Fixture("ling3_vl_composed"),
 ]
 
 # The parameters that each published checkpoint stores, by the name of its config.
 STORED_PARAMETERS = {
     "ling-3.0-flash-vl": 124_848_460_496,
+    "kimi-linear-48b-a3b": 49_122_681_728,
     "kimi-k3": 2_779_931_837_184,
     "kimi-k3.1-pro": 2_780_110_363_392,
     "smollm2-135m-instruct": 134_515_008,
