@@ -1,9 +1,10 @@
-"""A layout: how many ways requests, tokens, heads and experts are split, and how the ranks talk."""
+"""A layout: how many ways layers, requests, tokens, heads and experts are split."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, Literal, get_args
 
@@ -22,13 +23,16 @@ _CHOICES = ("exchange", "all_reduce", "partitioner")
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """How a model is spread over dp x sp x tp devices.
+    """How a model is spread over pp x dp x sp x tp devices.
 
     Attributes:
+        pp: Pipeline parallelism, which splits the layers into stages. Each stage has dp x sp x tp
+            consecutive devices, to which all the other settings apply.
+        stages: The number of layers in each stage. By default they are as even as can be.
         dp: Data parallelism, which splits requests, with their caches.
         sp: Sequence parallelism, which splits the tokens of a prefill step.
         tp: Tensor parallelism, which splits heads, dense MLPs and the vocabulary.
-        ep: Expert parallelism. It reuses the same devices, so it divides their number.
+        ep: Expert parallelism. It reuses a stage's devices, so it divides their number.
         cp: Context parallelism, which spreads the paged caches over a replica's devices. It
             divides sp x tp.
         exchange: How tokens are dispatched to their experts. By default it is the method that
@@ -51,6 +55,8 @@ class Layout:
     topology: Topology
     rules: Rules
     partitioner: Partitioner
+    pp: int
+    stages: tuple[int, ...]
 
     def __init__(
         self,
@@ -65,12 +71,16 @@ class Layout:
         topology: TopologyLike | None = None,
         rules: Mapping[str, str | None] | None = None,
         partitioner: Partitioner = "manual",
+        pp: int = 1,
+        stages: Sequence[int] = (),
     ) -> None:
+        object.__setattr__(self, "pp", _checked_degree("pp", pp))
+        object.__setattr__(self, "stages", _checked_stages(stages, pp))
         for name, degree in zip(DEGREES, (dp, sp, tp, ep, cp), strict=True):
             object.__setattr__(self, name, _checked_degree(name, degree))
         if self.devices > MAX_DEVICES:
             raise ShardingError(
-                f"dp x sp x tp comes to {self.devices:,} devices; the limit is {MAX_DEVICES:,}."
+                f"The layout comes to {self.devices:,} devices; the limit is {MAX_DEVICES:,}."
             )
         wired = find_topology(topology) if topology else find_topology("a2").holding(self.devices)
         for name, choice, kind in (
@@ -89,14 +99,36 @@ class Layout:
                 f"it takes {self.devices} devices, and the topology {wired.name} has "
                 f"{wired.devices}. Add servers, as in topology=a2x2"
             )
-        if self.devices % self.ep:
-            raise self._refusal(f"ep={ep} does not divide its {self.devices} devices, dp x sp x tp")
+        if self.stage_devices % self.ep:
+            raise self._refusal(
+                f"ep={ep} does not divide its {self.stage_devices} devices, dp x sp x tp"
+            )
         if sp * tp % self.cp:
             raise self._refusal(f"cp={cp} does not divide a replica's {sp * tp} devices, sp x tp")
 
     @property
     def devices(self) -> int:
+        return self.pp * self.stage_devices
+
+    @property
+    def stage_devices(self) -> int:
         return self.dp * self.sp * self.tp
+
+    @property
+    def of_one_stage(self) -> "Layout":
+        """The layout that each pipeline stage has on its own devices."""
+        return replace(self, pp=1, stages=())
+
+    def stage_layers(self, layers: int) -> list[range]:
+        """Returns the layers of each stage. The last also has the head, so it takes no extra."""
+        if self.pp > layers or (self.stages and sum(self.stages) != layers):
+            raise ShardingError(
+                f"The layout {self} cannot be used: the model has {layers} layers. Give each stage "
+                "at least one, and all of them to some stage."
+            )
+        each, extra = divmod(layers, self.pp)
+        counts = self.stages or [each + (stage < extra) for stage in range(self.pp)]
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
     @property
     def mesh_shape(self) -> dict[str, int]:
@@ -142,7 +174,10 @@ class Layout:
 
     def __str__(self) -> str:
         """The layout as `parse_layout` reads it, with defaults left out."""
-        parts = [f"{name}={getattr(self, name)}" for name in DEGREES if getattr(self, name) > 1]
+        degrees = {name: getattr(self, name) for name in ("pp", *DEGREES)}
+        parts = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1]
+        if self.stages:
+            parts.append(f"stages={'+'.join(map(str, self.stages))}")
         parts = parts or ["tp=1"]
         if parts == ["tp=8", "ep=8"] and self.topology.name in _OFFICIAL:
             parts = [self.topology.name]
@@ -176,9 +211,9 @@ class Extent:
 
 
 def parse_layout(layout: str | Layout | None, topology: TopologyLike | None = None) -> Layout:
-    """Reads `a2`, `a3`, `dp=2,tp=4,ep=8` or `a3,rules.mlp=none`. None is one device.
+    """Reads `a2`, `a3`, `dp=2,tp=4,ep=8`, `pp=2,stages=3+5` or `a3,rules.mlp=none`.
 
-    `topology` replaces the layout's own.
+    None is one device. `topology` replaces the layout's own.
     """
     if isinstance(layout, Layout):
         return replace(layout, topology=find_topology(topology)) if topology else layout
@@ -204,6 +239,9 @@ def parse_layout(layout: str | Layout | None, topology: TopologyLike | None = No
 
 def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) -> Iterator[Layout]:
     """Yields every dp, tp and ep on that many devices, with all else as near `like` as fits."""
+    if devices % like.pp:
+        like = like.of_one_stage
+    devices //= like.pp
     sp = math.gcd(like.sp, devices)
     for tp in _divisors(devices // sp):
         for ep in _divisors(devices):
@@ -213,11 +251,13 @@ def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) ->
                 yield layout
 
 
-def _setting(part: str) -> tuple[str, int | str | None]:
+def _setting(part: str) -> tuple[str, object]:
     key, _, value = (text.strip() for text in part.partition("="))
     key = key.lower().replace("-", "_")
-    if key in DEGREES and value:
-        return key, int(value) if re.fullmatch(r"[0-9]{1,9}", value) else value
+    if key in ("pp", *DEGREES) and value:
+        return key, _number(value)
+    if key == "stages" and value:
+        return key, [_number(count.strip()) for count in value.split("+")]
     if key in _CHOICES and value:
         return key, value.lower().replace("-", "_")
     if key.startswith("rules.") and value:
@@ -226,8 +266,22 @@ def _setting(part: str) -> tuple[str, int | str | None]:
         return key, value
     raise ShardingError(
         f"A layout cannot hold {part!r:.60}. Give a2, a3, or settings such as dp=2,tp=4,ep=8. "
-        f"The keys are {', '.join((*DEGREES, *_CHOICES))}, topology and rules.AXIS."
+        f"The keys are {', '.join(('pp', *DEGREES, *_CHOICES))}, stages, topology and rules.AXIS."
     )
+
+
+def _number(text: str) -> int | str:
+    """Leaves anything but a whole number as text, for `Layout` to refuse by its name."""
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else text
+
+
+def _checked_stages(stages: Sequence[int], pp: int) -> tuple[int, ...]:
+    if not isinstance(stages, list | tuple) or len(stages) not in (0, pp):
+        raise ShardingError(
+            f"A layout's stages are {stages!r:.60}, and its pp is {pp}. Give a count of layers "
+            "for each stage, as in pp=2,stages=3+5."
+        )
+    return tuple(_checked_degree("count of layers in a stage", count) for count in stages)
 
 
 def _checked_degree(name: str, degree: object) -> int:
