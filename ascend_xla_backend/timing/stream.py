@@ -1,9 +1,10 @@
 """Times an Executable's launches in order, on one L2 cache and at their buffers' addresses.
 
-Unless it is told to be exact, it takes four short cuts, so that a whole model takes seconds:
+Unless it is told to be exact, it takes these short cuts, so that a whole model takes seconds:
 
 - A layer repeats the times of an earlier one that has the same Programs and controlling values.
 - Where few layers are equal, a launch repeats the time of an equal one in a large layer.
+- A large launch repeats the time of an equal one, wherever that was.
 - Of a long loop's iterations, a few that are evenly spread stand for the rest.
 - A very long launch is extrapolated from its start (native/sampler.h).
 """
@@ -34,6 +35,8 @@ from ascend_xla_backend.timing.engine import (
 from ascend_xla_backend.timing.roofline import Roofline, roofline_of
 
 SAMPLE_EVENTS = 12_000_000  # of one launch, before its pace is measured over as many again
+REGULAR_SAMPLE_EVENTS = 250_000  # the same, where no operand controls its addresses or branches
+LARGE_LAUNCH_EVENTS = 100_000
 LARGE_LAYER_EVENTS = 4_000_000
 MAX_WHOLE_LOOP = 16  # iterations
 SAMPLED_ITERATIONS = 8
@@ -68,12 +71,14 @@ class TimedStep:
     Attributes:
         simulated: What the timing model found for a launch.
         is_repeated: Whether that was found for an equal launch, in another layer or iteration.
+        is_drawn: Whether data that was drawn at random controls it, as routing does.
     """
 
     step: Launch | Collective
     time_us: float
     simulated: Simulated | None = None
     is_repeated: bool = False
+    is_drawn: bool = False
 
     @property
     def program(self) -> Program:
@@ -101,6 +106,7 @@ class Stream:
         self._l2 = L2Cache(executable.chip)
         self._spaces: dict[Hashable, int] = {}
         self._events = 0
+        self._large: dict[Hashable, Simulated] = {}
 
     def time(self, items: Unrolled) -> list[TimedStep]:
         """Times a call, a layer at a time.
@@ -168,10 +174,20 @@ class Stream:
                 self._l2.invalidate(self._address(result), result.size)
                 timed.append(TimedStep(item.step, self._collective_us(item.step)))
             else:
-                scalars = item.scalars(drawn_rank if item.is_drawn else self._rank)
-                simulated = self._simulate(item.step, scalars)
-                timed.append(TimedStep(item.step, simulated.time_us, simulated))
+                timed.append(self._time_launch(item, drawn_rank))
         return timed
+
+    def _time_launch(self, run: Run, drawn_rank: int) -> TimedStep:
+        """A large launch depends little on what L2 held before it, so it is simulated only once."""
+        assert isinstance(run.step, Launch)
+        rank = drawn_rank if run.is_drawn else self._rank
+        key = _identity(run), rank
+        known = self._large.get(key)
+        simulated = known or self._simulate(run.step, run.scalars(rank))
+        self._events += simulated.outcome.events
+        if simulated.outcome.events > LARGE_LAUNCH_EVENTS and not self._exact:
+            self._large[key] = simulated
+        return TimedStep(run.step, simulated.time_us, simulated, bool(known), run.is_drawn)
 
     def _time_loop(self, iterations: list[Unrolled], drawn_rank: int) -> list[TimedStep]:
         """Times the first iteration, and the middle one of each stretch of the others."""
@@ -212,11 +228,11 @@ class Stream:
         transient = frozenset(
             [program.workspace, *(x for x, buffer in bindings.items() if self._may_stay(buffer))]
         )
+        sample_events = SAMPLE_EVENTS if scalars else REGULAR_SAMPLE_EVENTS
         outcome = simulation.run(
             placement=Placement(self._l2, addresses, transient),
-            sample_events=0 if self._exact else SAMPLE_EVENTS,
+            sample_events=0 if self._exact else sample_events,
         )
-        self._events += outcome.events
         return Simulated(simulation, outcome, transient)
 
     def _may_stay(self, buffer: Buffer) -> bool:
