@@ -97,7 +97,7 @@ class Layout:
         if self.devices > wired.devices:
             raise self._refusal(
                 f"it takes {self.devices} devices, and the topology {wired.name} has "
-                f"{wired.devices}. Add servers, as in topology=a2x2"
+                f"{wired.devices}. {_how_to_grow(wired, self.devices)}"
             )
         if self.stage_devices % self.ep:
             raise self._refusal(
@@ -171,6 +171,10 @@ class Layout:
             raise ShardingError(f"The layout {self} cannot be used: {reason}.")
         if reasons := _misfits(self, extents):
             raise self._refusal("; ".join(reasons), extents)
+
+    def misfit(self, extents: Sequence["Extent"]) -> str | None:
+        """Says why `check` would refuse it, if it would."""
+        return _unsupported_rule(self) or "; ".join(_misfits(self, extents)) or None
 
     def __str__(self) -> str:
         """The layout as `parse_layout` reads it, with defaults left out."""
@@ -247,7 +251,7 @@ def valid_layouts(like: Layout, devices: int, extents: Sequence[Extent] = ()) ->
         for ep in _divisors(devices):
             cp = math.gcd(like.cp, sp * tp)
             layout = replace(like, dp=devices // sp // tp, sp=sp, tp=tp, ep=ep, cp=cp)
-            if not (_unsupported_rule(layout) or _misfits(layout, extents)):
+            if not layout.misfit(extents):
                 yield layout
 
 
@@ -282,6 +286,15 @@ def _checked_stages(stages: Sequence[int], pp: int) -> tuple[int, ...]:
             "for each stage, as in pp=2,stages=3+5."
         )
     return tuple(_checked_degree("count of layers in a stage", count) for count in stages)
+
+
+def _how_to_grow(topology: Topology, devices: int) -> str:
+    if devices > topology.most_devices:
+        return "Give a larger topology. A file's [network] table joins several servers"
+    larger = topology.holding(devices)
+    if topology.name.lower().endswith(".toml"):
+        return f"Set servers = {larger.servers} in its [network] table"
+    return f"Give topology={larger.name}, which is {larger.describe(larger.devices)}"
 
 
 def _checked_degree(name: str, degree: object) -> int:

@@ -33,6 +33,8 @@ MAX_DEVICES = 1024
 _MAX_FILE_MIB = 1
 _FOLDER = Path(__file__).with_name("topologies")
 _NETWORK = "network"
+_CARD = "card"
+DEFAULT_MODE = "default"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,27 @@ class Level:
 
 
 @dataclass(frozen=True)
+class Mode:
+    """What collectives cost when they are issued in one way, such as from a captured graph.
+
+    Attributes:
+        bandwidth: A factor on every link's rate, in an all-reduce, all-gather or reduce-scatter.
+            It may exceed 1, since those can relay a piece within a card.
+        all_to_all_bandwidth: The same factor for an all-to-all or a transfer between two ranks.
+        small_bytes: Up to this size, `small_us` takes the place of `startup_us`.
+    """
+
+    name: str
+    startup_us: float
+    all_to_all_us: float
+    bandwidth: float = 1.0
+    all_to_all_bandwidth: float = 1.0
+    small_bytes: int = 0
+    small_us: float = 0.0
+    basis: str = "as its file gives it"
+
+
+@dataclass(frozen=True)
 class Topology:
     """How a cluster's devices are linked.
 
@@ -56,6 +79,7 @@ class Topology:
 
     Attributes:
         servers_in_chassis: How many of its `servers` make one server as it is sold.
+        modes: The ways to issue collectives whose costs are known. The first is the default.
     """
 
     name: str
@@ -65,6 +89,29 @@ class Topology:
     all_to_all_us: float  # of an all-to-all, in its place
     levels: tuple[Level, ...]
     servers_in_chassis: int = 1
+    modes: tuple[Mode, ...] = ()
+
+    def mode(self, name: str = DEFAULT_MODE) -> Mode:
+        """Returns the mode of that name, or the default if this topology has none such."""
+        default, *others = self.modes or [Mode(DEFAULT_MODE, 0, 0)]
+        default = replace(default, startup_us=self.startup_us, all_to_all_us=self.all_to_all_us)
+        return next((mode for mode in others if mode.name == name), default)
+
+    def cards(self, devices: int) -> int:
+        """Returns the cards that hold so many devices. An A3 card has two dies, each a device."""
+        innermost = self.levels[0]
+        return -(-devices // (innermost.size if innermost.name == _CARD else 1))
+
+    def describe(self, devices: int) -> str:
+        """Counts devices as their maker does, as in `8 dies on 4 cards, half of a server`."""
+        cards = self.cards(devices)
+        held = _counted(cards, "card")
+        if self.cards(2) == 1:
+            held = f"{_counted(devices, 'die')} on {held}"
+        if 2 * devices == self.server_devices:
+            return f"{held}, half of a server"
+        servers = _counted(-(-devices // self.server_devices), "server")
+        return f"{held}, {'in ' if devices % self.server_devices else ''}{servers}"
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -110,6 +157,10 @@ class Topology:
         return self.with_servers(-(-devices * self.servers // self.devices))
 
 
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
 TopologyLike = str | os.PathLike[str] | Topology
 
 
@@ -127,6 +178,13 @@ def find_topology(topology: TopologyLike) -> Topology:
             f"as in {names[0]}x4, or a .toml file."
         )
     return _shipped(match[1]).with_servers(int(match[2] or 1))
+
+
+def published_startups_us() -> tuple[float, float]:
+    """Returns the least and the most that a small collective takes to start, in shipped modes."""
+    modes = [mode for path in _FOLDER.glob("*.toml") for mode in _shipped(path.stem).modes]
+    each = [mode.small_us if mode.small_bytes else mode.startup_us for mode in modes]
+    return min(each), max(each)
 
 
 @cache
@@ -170,11 +228,28 @@ class _NetworkTable(_LinksTable):
     servers_in_chassis: _Count = 1
 
 
-class _TopologyFile(Table):
-    chip: _Line = "910B3"
-    exchange: Exchange = Field("all_gather", description='"all_gather" or "all_to_all"')
+class _ModeTable(Table):
+    """The keys of a [mode.NAME], which the top of the file has too, for the default mode."""
+
     startup_us: _Microseconds = 10.0
     all_to_all_us: _Microseconds = 0.0  # by default `startup_us`
+    bandwidth: Annotated[Number, number_from(0.001, 1000)] = 1.0
+    all_to_all_bandwidth: Annotated[Number, number_from(0.001, 1000)] = 1.0
+    small_bytes: Annotated[Whole, whole_from(0, 2**40)] = 0
+    small_us: _Microseconds = 0.0
+    basis: _Line = "as its file gives it"
+
+    def as_mode(self, name: str) -> Mode:
+        values = {key: getattr(self, key) for key in _ModeTable.model_fields}
+        if "all_to_all_us" not in self.model_fields_set:
+            values["all_to_all_us"] = self.startup_us
+        return Mode(name, **values)
+
+
+class _TopologyFile(_ModeTable):
+    chip: _Line = "910B3"
+    exchange: Exchange = Field("all_gather", description='"all_gather" or "all_to_all"')
+    mode: dict[str, _ModeTable] = Field({}, description="a [mode.NAME] table for each mode")
     level: list[_LevelTable] = Field(min_length=1)
     network: _NetworkTable | None = Field(None, description="a table of keys")
 
@@ -202,11 +277,17 @@ def _topology(file: _TopologyFile, name: str) -> Topology:
     devices = math.prod(level.size for level in levels)
     if devices > MAX_DEVICES:
         raise ShardingError(f"it has {devices:,} devices, and the limit is {MAX_DEVICES:,}.")
-    is_given = "all_to_all_us" in file.model_fields_set
-    all_to_all_us = file.all_to_all_us if is_given else file.startup_us
-    joined = file.network.servers_in_chassis if file.network else 1
-    timings = file.startup_us, all_to_all_us
-    return Topology(name, file.chip, file.exchange, *timings, tuple(levels), joined)
+    default = file.as_mode(DEFAULT_MODE)
+    return Topology(
+        name,
+        file.chip,
+        file.exchange,
+        default.startup_us,
+        default.all_to_all_us,
+        tuple(levels),
+        servers_in_chassis=file.network.servers_in_chassis if file.network else 1,
+        modes=(default, *(table.as_mode(key) for key, table in file.mode.items())),
+    )
 
 
 def _explain(fault: Violation) -> ShardingError:
@@ -217,6 +298,8 @@ def _explain(fault: Violation) -> ShardingError:
             return ShardingError("it needs a [[level]] table for each level of a server's links.")
         case ("network", _):
             where = "[network]"
+        case ("mode", name, _):
+            where = f"[mode.{name!s:.40}]"
         case _:
             where = "the file"
     if fault.kind == "unknown":

@@ -16,7 +16,7 @@ from ling_jax.engine.limits import Limits
 from ling_jax.engine.requests import Generation, Scoring
 from ling_jax.engine.runner import Runner
 from ling_jax.engine.sampler import joint_shortlist
-from ling_jax.engine.scheduler import Batches, Copy, Scheduler, Work
+from ling_jax.engine.scheduler import Batches, Copy, Scheduler, Work, choose_replica
 from ling_jax.engine.sequence import Sequence
 from ling_jax.errors import as_ling_errors
 from ling_jax.images.processor import ImageProcessor
@@ -95,7 +95,8 @@ class Engine:
         batches: Batches = []
         try:
             while self._arrivals:
-                self._place(self._arrivals.popleft())
+                sequence = self._arrivals.popleft()
+                choose_replica(self.schedulers, sequence).add(sequence)
             plans = [scheduler.schedule() for scheduler in self.schedulers]
             for copies in zip_longest(*(plan.copies for plan in plans), fillvalue=Copy()):
                 with hosts.together(copies):
@@ -130,18 +131,6 @@ class Engine:
         for sequence in sequences:
             if isinstance(sequence, Generation) and not sequence.finish_reason:
                 sequence.fail(reason)
-
-    def _place(self, sequence: Sequence) -> None:
-        """Picks a replica that has room and most of the prompt cached, or else the least busy."""
-
-        def cost(scheduler: Scheduler) -> tuple[bool, int]:
-            found = scheduler.prefixes.longest(sequence.prefix_ids)
-            load = scheduler.load
-            has_most = found is not None and 2 * found.length > len(sequence.token_ids)
-            return not (has_most and load < scheduler.most_running), load
-
-        chosen = min(self.schedulers, key=cost) if self.limits.replicas > 1 else self.schedulers[0]
-        chosen.add(sequence)
 
     def _blame(self, present: list[Sequence], error: Exception) -> None:
         """Marks the sequences of a failed pass as suspects, and ends those that already were."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ import ascend_xla_backend as ascend
 from sharding import Layout, cost
 from sharding.collectives import Group
 from sharding.exchange import balanced_share
+from sharding.topology import Mode
 
 if TYPE_CHECKING:  # importing ling_jax does not load the backend
     from ascend_xla_backend.jax_types import PyTree
@@ -43,15 +44,18 @@ def balanced(collective: Collective) -> cost.Collective:
 
 
 def profile_step(
-    executable: ascend.Executable, arguments: PyTree, layout: Layout, exact: bool = False
+    executable: ascend.Executable,
+    arguments: PyTree,
+    layout: Layout,
+    exact: bool = False,
+    mode: Mode | None = None,
 ) -> ascend.ExecutableProfile:
     """Profiles a step, with its collectives, on the rank that has the last piece of a prompt."""
-    link_us = lru_cache(lambda collective: cost.collective_us(collective, layout.topology))
     return ascend.profile(
         executable,
         arguments,
         rank=int(Group(layout, layout.degree_axes("sp")).members[0, -1]),
-        collective_us=lambda collective: link_us(balanced(collective)),
+        collective_us=lambda step: cost.collective_us(balanced(step), layout.topology, mode),
         exact=exact,
     )
 

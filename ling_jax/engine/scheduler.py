@@ -222,6 +222,18 @@ class Scheduler:
         return self._limits.prefix_caching and sequence.uses_prefix_cache
 
 
+def choose_replica(schedulers: list[Scheduler], sequence: Sequence) -> Scheduler:
+    """Picks a replica that has room and most of the prompt cached, or else the least busy."""
+
+    def cost(scheduler: Scheduler) -> tuple[bool, int]:
+        found = scheduler.prefixes.longest(sequence.prefix_ids)
+        load = scheduler.load
+        has_most = found is not None and 2 * found.length > len(sequence.token_ids)
+        return not (has_most and load < scheduler.most_running), load
+
+    return min(schedulers, key=cost) if len(schedulers) > 1 else schedulers[0]
+
+
 def _will_save_more(running: Sequence, waiting: Sequence, cached: int) -> bool:
     """Returns whether `running` is about to cache a longer prefix that `waiting` could reuse."""
     useful = (point for point in running.save_points if cached < point < len(waiting.token_ids))

@@ -45,7 +45,12 @@ def with_config(model: CausalLM, config: ModelConfig) -> CausalLM:
 
 def extents(config: ModelConfig) -> tuple[Extent, ...]:
     """Returns what a layout must not cut through, in a model of this config."""
-    return abstract_model(config).partitioning.extents
+    return _extents(family_of(config).build, config)
+
+
+@lru_cache(maxsize=8)
+def _extents(build: Callable[..., CausalLM], config: ModelConfig) -> tuple[Extent, ...]:
+    return extents_of(nnx.merge(*_traced(build, config)))
 
 
 @lru_cache(maxsize=8)

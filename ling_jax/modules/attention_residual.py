@@ -70,6 +70,7 @@ class AttentionResidualLayer(DecoderLayer[Cache]):
     ) -> None:
         super().__init__(hidden_size, mixer, mlp, epsilon=epsilon, rngs=rngs)
         self.starts_block = starts_block
+        self.saved_arrays = int(starts_block)
         self.self_attention_res = AttentionResidual(hidden_size, epsilon=epsilon, rngs=rngs)
         self.mlp_res = AttentionResidual(hidden_size, epsilon=epsilon, rngs=rngs)
 

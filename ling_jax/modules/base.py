@@ -51,12 +51,16 @@ class Module(nnx.Module):
         dtype: The type of matmul operands, paged caches and partial sums. Results are float32.
         partitioning: Says how the logical axes are split, and runs the collectives.
         scope: The name under which profiles and plans report the module's time.
+        experts_per_token: How many of its routed experts a token uses, if it has any.
+        saved_arrays: How many arrays it adds to a `Stream`'s `saved`, as a layer of a stack.
     """
 
     backend: Backend = "xla"
     dtype: jnp.dtype = jnp.dtype("float32")
     partitioning: Partitioning = Partitioning()
     scope: str = "other"
+    experts_per_token: int = 0
+    saved_arrays: int = 0
 
     def extents(self) -> list[Extent]:
         """Lists the things that a layout must not cut through, such as this module's heads."""

@@ -227,6 +227,7 @@ class MoE(FeedForward):
             )
         self.intermediate_size = intermediate_size
         self.num_experts = num_experts
+        self.experts_per_token = top_k
         self.gate = Router(hidden_size, num_experts, top_k, routing, rngs=rngs)
         self.latent = latent
         width = latent.latent_size if latent else hidden_size
