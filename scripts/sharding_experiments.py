@@ -17,16 +17,17 @@ import typer
 
 from ling_jax import LingError
 from ling_jax.checkpoint.location import find_config
-from ling_jax.cli import plan as options
+from ling_jax.cli import planning as options
 from ling_jax.cli.app import run_command
 from ling_jax.cli.display import note
 from ling_jax.files import new_folder, write_json
 from ling_jax.planner import partitioners, pictures, sweep, trial
 from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.report import JSON_FORMAT, format_bytes, table
+from ling_jax.planner.stacks import DEFAULT_STACK, find_stack
+from ling_jax.planner.traffic import LatencyLimits
 from sharding import Layout, parse_layout
 
-Limits = tuple[float, float]  # on the time per token, and to the first
 Trials = dict[Layout, trial.Trial]
 
 
@@ -53,6 +54,7 @@ def main(
     acceptance: options.AcceptanceOption = Workload.acceptance,
     memory_share: options.ShareOption = Workload.memory_share,
     overlap: options.OverlapOption = False,
+    stack: options.StackOption = DEFAULT_STACK,
     as_json: options.JsonOption = False,
     rules: Annotated[
         list[str] | None, _option("Repeatable: a rule for every layout, such as mlp=none.")
@@ -62,12 +64,10 @@ def main(
     ] = False,
 ) -> None:
     """Rank layouts by modelled throughput under a latency limit."""
-    limits = max_token_ms, max_first_token_ms
-    if not all(limit > 0 for limit in limits):
-        raise LingError("A latency limit must be above 0.")
+    limits = LatencyLimits(max_token_ms, max_first_token_ms)
     settings = _rule_settings(rules or ())
     one_device = parse_layout(",".join(["tp=1", *settings]), topology)
-    base = find_deployment(model, one_device, chip, weights)
+    base = replace(find_deployment(model, one_device, chip, weights), stack=find_stack(stack))
     most = base.layout.topology.devices
     if devices is not None and not 1 <= devices <= most:
         raise LingError(f"--devices is {devices}, but {topology} has {most}. Give 1 to {most}.")
@@ -96,23 +96,23 @@ def main(
         points: list[sweep.Point] = []
         for number, deployment in enumerate(deployments, 1):
             note(f"Planning {number} of {len(layouts)}: {deployment.layout}")
-            points += sweep.plan_points(deployment, workloads)
-        ranked = sweep.rank(points, *limits)
+            points += sweep.plan_points(deployment, workloads, limits)
+        ranked = sweep.rank(points)
         trials: Trials = {}
         for result in trial.try_layouts(find_config(model).raw, layouts) if verify else ():
             note(f"Ran {len(trials) + 1} of {len(layouts)}: {result.layout}")
             trials[result.layout] = result
         data = {
             "format": JSON_FORMAT,
-            "ranked": [_data(point, limits, trials) for point in ranked],
-            "points": [_data(point, limits, trials) for point in points],
+            "ranked": [_data(point, trials) for point in ranked],
+            "points": [_data(point, trials) for point in points],
         }
         title = f"{base.model} on {topology}: {prompt:,} tokens in, {context - prompt:,} out"
         if folder:
             write_json(folder / "sweep.json", data)
             pictures.plot_throughput(points, ranked, max_token_ms, title, folder / "throughput.png")
             pictures.plot_memory(ranked, title, folder / "memory.png")
-    lines = [f"{title}. Every time is modelled.", *_table(ranked, limits, trials)]
+    lines = [f"{title}. Every time is modelled, under load.", *_table(ranked, trials)]
     print(json.dumps(data, indent=1) if as_json else "\n".join(lines))
     if failed := [str(x.layout) for x in trials.values() if not x.passed]:
         raise LingError(f"These layouts disagree with one device: {'; '.join(failed)}.")
@@ -138,24 +138,24 @@ def _print_collectives(model: str, layouts: Sequence[Layout], as_json: bool) -> 
         print(json.dumps({"format": JSON_FORMAT, "layouts": data}, indent=1))
 
 
-def _data(point: sweep.Point, limits: Limits, trials: Trials) -> dict[str, Any]:
+def _data(point: sweep.Point, trials: Trials) -> dict[str, Any]:
     result = trials.get(point.layout)
     return asdict(point) | {
         "layout": str(point.layout),
         "reply_tokens_per_s": point.tokens_per_s,
-        "within_limits": point.meets(*limits),
+        "within_limits": point.is_within_limits,
         "verified": result and {"logit_error": result.logit_error, "passed": result.passed},
     }
 
 
-def _table(ranked: Sequence[sweep.Point], limits: Limits, trials: Trials) -> Iterator[str]:
+def _table(ranked: Sequence[sweep.Point], trials: Trials) -> Iterator[str]:
     rows = [["rank", "layout", "concurrency", "memory", "first ms", "ms/token", "tokens/s"]]
     rows[0] += ["against one device"] * bool(trials)
     for place, point in enumerate(ranked, 1):
         verdict, figures = "does not fit", ["-"] * 3
-        if speed := point.speed:
-            verdict = str(place) if point.meets(*limits) else "too slow"
-            times = speed.first_token_ms, speed.time_per_token_ms, point.tokens_per_s
+        if load := point.load:
+            verdict = str(place) if point.is_within_limits else "too slow"
+            times = load.ttft_ms.mean, load.tpot_ms.mean, point.tokens_per_s
             figures = [f"{figure:,.1f}" for figure in times]
         memory = format_bytes(point.memory.total_bytes)
         rows.append([verdict, point.name, str(point.workload.concurrency), memory, *figures])

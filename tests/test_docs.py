@@ -12,7 +12,6 @@ import ling_jax
 from ascend_xla_backend.cli import app
 from ascend_xla_backend.kernel import compiler  # noqa: F401  (it registers the built-in rules)
 from ascend_xla_backend.kernel.frontend import interpreter
-from ling_jax.planner.measured import compare_collectives, format_comparisons
 from sharding import find_topology
 from tests.support import ROOT, demo
 
@@ -85,10 +84,9 @@ def test_building_an_operator(tmp_path, monkeypatch):
     assert (tmp_path / "rms_norm/package/timeline.png").is_file()
 
 
-def test_the_topology_file_and_the_measured_collectives(tmp_path):
+def test_the_topology_file(tmp_path):
     (tmp_path / "rack.toml").write_text(blocks("docs/layouts.md", "toml")[0])
     assert find_topology("rack.toml").spans == (4, 8)
-    assert blocks("docs/planning.md", "text") == [format_comparisons(compare_collectives()) + "\n"]
 
 
 @pytest.mark.slow

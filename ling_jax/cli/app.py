@@ -17,6 +17,7 @@ from ling_jax.cli.coverage import coverage
 from ling_jax.cli.export import export
 from ling_jax.cli.generate import generate
 from ling_jax.cli.plan import plan
+from ling_jax.cli.search import search
 from ling_jax.cli.serve import serve
 from ling_jax.cli.tune import tune
 from ling_jax.cli.vllm_plugin import vllm_plugin
@@ -31,7 +32,7 @@ def main() -> None:
     """Runs `ling-jax` with all its subcommands."""
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
-    for command in (generate, serve, convert, export, plan, coverage, tune, vllm_plugin):
+    for command in (generate, serve, convert, export, plan, search, coverage, tune, vllm_plugin):
         app.command()(command)
     _run(app)
 

@@ -1,86 +1,93 @@
 """Defines the plan command."""
 
-import json
-import sys
-from dataclasses import asdict, replace
+import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ling_jax.cli.display import write
-from ling_jax.cli.options import LAYOUT_HELP, ROPE_HELP, panel
+from ling_jax.cli import planning as shared
+from ling_jax.cli.options import LAYOUT_HELP
+from ling_jax.cli.planning import deployment_option, output_option, show, traffic_option
 from ling_jax.errors import LingError
-from ling_jax.planner.inputs import Workload, find_deployment, workload_for
-from ling_jax.planner.measured import compare_collectives, format_comparisons
-from ling_jax.planner.plan import make_plan
-from ling_jax.planner.report import format_plan, plan_data
-from ling_jax.planner.servers import default_layout
+from ling_jax.planner.inputs import Deployment, Workload, find_deployment, workload_for
+from ling_jax.planner.stacks import DEFAULT_STACK
+from ling_jax.planner.traffic import LatencyLimits, Traffic
 from sharding import Layout, find_topology, parse_layout
-
-_deployment, _workload, _output = map(panel, ("Deployment", "Workload", "Output"))
-MODEL_HELP = "flash, tiny, a config.json, a checkpoint's folder or a hub id."
-
-# Shared with scripts/sharding_experiments.py.
-ChipOption = Annotated[
-    str | None, _deployment("A name or a .toml file. By default, the topology's.")
-]
-WeightsOption = Annotated[
-    str | None, _deployment("bfloat16, fp8, int4, fp4 or w8a8. By default, the config's.")
-]
-BatchedOption = Annotated[int, _workload("The most tokens in one step of a replica.")]
-AcceptanceOption = Annotated[float, _workload("The assumed chance that a draft is accepted.")]
-ShareOption = Annotated[float, _workload("The share of a device's memory to use.")]
-OverlapOption = Annotated[bool, _workload("Run collectives beside independent work.")]
-JsonOption = Annotated[bool, _output("Print JSON.", "--json")]
-TOPOLOGY_HELP = "a2, a3, several servers as in a2x4, or a .toml file."
 
 
 def plan(
     preset: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")
     ] = None,
-    model: Annotated[str | None, _deployment(f"{MODEL_HELP} By default, flash.")] = None,
+    model: Annotated[
+        str | None, deployment_option(f"{shared.MODEL_HELP} By default, flash.")
+    ] = None,
     layout: Annotated[
-        str | None, _deployment(f"{LAYOUT_HELP} By default, the widest tp and ep.")
+        str | None, deployment_option(f"{LAYOUT_HELP} By default, the widest tp and ep.")
     ] = None,
     topology: Annotated[
-        str | None, _deployment(f"{TOPOLOGY_HELP} By default, the layout's.")
+        str | None, deployment_option(f"{shared.TOPOLOGY_HELP} By default, the layout's.")
     ] = None,
-    chip: ChipOption = None,
-    weights: WeightsOption = None,
-    rope_scaling: Annotated[str | None, _deployment(ROPE_HELP)] = None,
+    chip: shared.ChipOption = None,
+    weights: shared.WeightsOption = None,
+    rope_scaling: shared.RopeOption = None,
+    stack: shared.StackOption = DEFAULT_STACK,
+    hccl_test: shared.HcclOption = None,
     context: Annotated[
-        int | None, _workload("Tokens in each sequence. By default, up to 131,072.")
+        int | None,
+        shared.workload_option(
+            "Tokens in each sequence. By default, the longest request, or else up to 131,072."
+        ),
     ] = None,
     prompt: Annotated[
-        int | None, _workload("Tokens in the prompt. By default, the context.")
+        int | None, traffic_option("Tokens in the prompt. By default, it fills the context.")
     ] = None,
-    concurrency: Annotated[int, _workload("Sequences that run together.")] = Workload.concurrency,
-    batched_tokens: BatchedOption = Workload.batched_tokens,
+    output: Annotated[
+        int | None, traffic_option("Tokens in the reply. By default, up to 1,024.")
+    ] = None,
+    concurrency: shared.ConcurrencyOption = Workload.concurrency,
+    request_rate: shared.RateOption = None,
+    trace: shared.TraceOption = None,
+    requests: shared.RequestsOption = None,
+    shared_prefix: shared.PrefixOption = 0,
+    max_token_ms: shared.TokenLimitOption = math.inf,
+    max_first_token_ms: shared.FirstTokenLimitOption = math.inf,
+    batched_tokens: shared.BatchedOption = Workload.batched_tokens,
     drafts: Annotated[
-        int | None, _workload("Speculative tokens in each step. By default, 1 with an MTP layer.")
+        int | None,
+        shared.workload_option("Speculative tokens in each step. By default, 1 with an MTP layer."),
     ] = None,
-    acceptance: AcceptanceOption = Workload.acceptance,
-    memory_share: ShareOption = Workload.memory_share,
-    overlap: OverlapOption = Workload.overlap,
-    as_json: JsonOption = False,
+    acceptance: shared.AcceptanceOption = Workload.acceptance,
+    routing_skew: shared.SkewOption = Workload.routing_skew,
+    memory_share: shared.ShareOption = Workload.memory_share,
+    overlap: shared.OverlapOption = Workload.overlap,
+    as_json: shared.JsonOption = False,
     measured: Annotated[
-        bool, _output("Compare modelled collectives with measured ones, and stop.", "--measured")
+        bool, output_option("Compare the planner with published runs, and stop.", "--measured")
     ] = False,
+    picture: Annotated[
+        Path | None, output_option("With --measured, a new .png, .svg or .pdf file to draw in.")
+    ] = None,
 ) -> None:
-    """Plan a deployment on Ascend cards from a config alone: its memory and modelled speed."""
+    """Plan a deployment on Ascend cards from a config alone: its memory, and speed under load."""
+    # These load the Ascend compiler.
+    from ling_jax.planner.plan import make_plan
+    from ling_jax.planner.report import format_plan, plan_data
+    from ling_jax.planner.servers import default_layout
+
     if measured:
-        rows = compare_collectives()
-        data = [asdict(row) | {"error": row.error} for row in rows]
-        _show(data if as_json else format_comparisons(rows))
-        return
-    if preset and model:
-        raise LingError(f"The model is given twice, as {preset} and {model}. Leave one out.")
-    deployment = find_deployment(
-        preset or model or "flash", _layout(layout, topology), chip, weights, rope_scaling
-    )
+        return _show_measured(picture, as_json)
+    if picture:
+        raise LingError("Only --measured has a picture. For a frontier, run ling-jax search.")
+    limits = LatencyLimits(max_token_ms, max_first_token_ms)
+    name = shared.one_model(preset, model)
+    deployment = find_deployment(name, _layout(layout, topology), chip, weights, rope_scaling)
     if layout is None:
         deployment = replace(deployment, layout=default_layout(deployment))
+    serving = shared.read_stack(stack, hccl_test, deployment.layout.topology)
+    deployment = replace(deployment, stack=serving)
     workload = workload_for(
         deployment.config,
         context=context,
@@ -91,9 +98,14 @@ def plan(
         acceptance=acceptance,
         memory_share=memory_share,
         overlap=overlap,
+        routing_skew=routing_skew,
     )
-    planned = make_plan(deployment, workload)
-    _show(plan_data(planned) if as_json else format_plan(planned))
+    given = prompt, output, concurrency, request_rate, trace, requests, shared_prefix
+    traffic = shared.TrafficOptions(*given).traffic(workload.context)
+    if output or trace:
+        workload = _holding(traffic, deployment, workload, context)
+    planned = make_plan(deployment, workload, traffic, limits)
+    show(plan_data(planned) if as_json else format_plan(planned))
 
 
 def _layout(layout: str | None, topology: str | None) -> Layout:
@@ -104,6 +116,19 @@ def _layout(layout: str | None, topology: str | None) -> Layout:
     return Layout(tp=machines.devices, ep=machines.devices, topology=machines)
 
 
-def _show(result: object) -> None:
-    text = result if isinstance(result, str) else json.dumps(result, indent=1)
-    write(f"{text}\n", sys.stdout)
+def _holding(
+    traffic: Traffic, deployment: Deployment, workload: Workload, context: int | None
+) -> Workload:
+    """Returns the workload with the traffic's lengths, in a context that holds them."""
+    traffic.check_fits(deployment.config.context_length, context)
+    return replace(workload, context=context or traffic.context, prompt=traffic.typical_prompt)
+
+
+def _show_measured(picture: Path | None, as_json: bool) -> None:
+    from ling_jax.planner.measured import compare_all, comparisons_data, format_comparisons
+    from ling_jax.planner.pictures import plot_comparisons
+
+    rows = compare_all()
+    if picture:
+        plot_comparisons(rows, picture)
+    show(comparisons_data(rows) if as_json else format_comparisons(rows))

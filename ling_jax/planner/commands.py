@@ -7,8 +7,11 @@ from dataclasses import asdict, dataclass
 
 import jax
 
+from ling_jax.chat.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 from ling_jax.engine.limits import MAX_DRAFTS
+from ling_jax.models.registry import family_of
 from ling_jax.modules.cache import PAGE_SIZE
+from ling_jax.planner.footprint import footprint
 from ling_jax.planner.inputs import Deployment, Workload
 from ling_jax.planner.steps import deployed_model
 from sharding import parse_layout
@@ -23,21 +26,39 @@ class Command:
     status: str
 
 
+@dataclass(frozen=True)
+class Commands:
+    """The names are the keys of a plan's JSON. `for_agents` are flags that either server takes."""
+
+    ling_jax: Command
+    ling_jax_serve: Command
+    vllm_ascend: Command
+    for_agents: str | None
+
+
+def launch_commands(deployment: Deployment, workload: Workload, shares_prefixes: bool) -> Commands:
+    return Commands(
+        ling_jax_command(deployment, workload),
+        serve_command(deployment, workload),
+        vllm_command(deployment, workload, shares_prefixes),
+        _agent_flags(deployment),
+    )
+
+
+def serve_command(deployment: Deployment, workload: Workload) -> Command:
+    """Returns the command that would serve the deployment with ling-jax, on the cards."""
+    words = ["python", "-m", "ling_jax.serve", *_engine_options(deployment, workload)]
+    return Command(shlex.join([*words, "--device", "npu"]), False, "It has never met a card.")
+
+
 def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     """Returns the command that runs the deployment on the emulator."""
-    words = ["python", "-m", "ling_jax.generate", "--model", _checkpoint(deployment)]
-    words += ["--layout", str(deployment.layout), "--backend", "ascend"]
-    words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
-    words += _flags(prefill_chunk=workload.batched_tokens)
-    words += _rope_scaling(deployment, "--rope-scaling", lambda x: x)
-    drafts = min(workload.drafts, MAX_DRAFTS)
-    if drafts:
-        words += _flags(drafts=drafts)
+    words = ["python", "-m", "ling_jax.generate", *_engine_options(deployment, workload)]
     status = "It emulates the cards on a CPU"
     status += ", and has not been run on real weights." if deployment.preset else "."
     if deployment.preset and deployment.weights == "w8a8":
         status += " First write that folder with ling-jax convert."
-    if drafts < workload.drafts:
+    if workload.drafts > MAX_DRAFTS:
         status += f" It drafts at most {MAX_DRAFTS} tokens."
     if deployment.chip.name == deployment.chip.base:
         words += _flags(chip=deployment.chip.name)
@@ -46,11 +67,15 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     return Command(shlex.join(words), False, status)
 
 
-def vllm_command(deployment: Deployment, workload: Workload) -> Command:
+def vllm_command(
+    deployment: Deployment, workload: Workload, shares_prefixes: bool = False
+) -> Command:
     """Returns the command that would serve the deployment with vllm-ascend."""
     layout = deployment.layout
     words = ["vllm", "serve", _checkpoint(deployment), "--trust-remote-code"]
     words += _flags(tensor_parallel_size=layout.tp, data_parallel_size=layout.dp)
+    if layout.pp > 1:
+        words += _flags(pipeline_parallel_size=layout.pp)
     if layout.ep > 1 and deployment.has_experts:
         words.append("--enable-expert-parallel")
     if layout.sp > 1:
@@ -67,8 +92,15 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
     )
     caches = jax.tree.leaves(deployed_model(deployment).cache_spec())
     if any(spec.content == "state" for spec in caches):
-        words += _flags(mamba_ssm_cache_dtype="float32")
-    words += _flags(compilation_config=json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"}))
+        words += ["--mamba_cache_dtype", "float32"]  # as the recipe spells it
+    if deployment.stack.constants.decode_launch_us:
+        words.append("--enforce-eager")
+    else:
+        words += _flags(compilation_config=json.dumps({"cudagraph_mode": "FULL_DECODE_ONLY"}))
+    if shares_prefixes:
+        words.append("--enable-prefix-caching")
+    if _follows_recipe(deployment):
+        words += _flags(chat_template="chat_template.jinja")
     if workload.drafts:
         speculation = {"method": "mtp", "num_speculative_tokens": workload.drafts}
         words += _flags(speculative_config=json.dumps(speculation))
@@ -79,10 +111,49 @@ def vllm_command(deployment: Deployment, workload: Workload) -> Command:
         else "The official recipe's settings. It needs cann-recipes-infer's patches to 0.20.2."
     )
     return Command(
-        f"HCCL_BUFFSIZE=400 {shlex.join(words)}",
+        " ".join([*_vllm_variables(deployment), shlex.join(words)]),
         not changes,
         " ".join([status, *_caveats(deployment)]),
     )
+
+
+def _engine_options(deployment: Deployment, workload: Workload) -> list[str]:
+    words = _flags(model=_checkpoint(deployment), layout=deployment.layout, backend="ascend")
+    words += _flags(max_model_len=workload.context, max_num_seqs=workload.concurrency)
+    words += _flags(prefill_chunk=workload.batched_tokens)
+    words += _rope_scaling(deployment, "--rope-scaling", lambda x: x)
+    if workload.drafts:
+        words += _flags(drafts=min(workload.drafts, MAX_DRAFTS))
+    return words
+
+
+def _follows_recipe(deployment: Deployment) -> bool:
+    """Whether the model is served by the vendor's patches to vllm-ascend 0.20.2."""
+    return deployment.preset is not None and deployment.preset.has_vendor_recipe
+
+
+def _vllm_variables(deployment: Deployment) -> list[str]:
+    variables = ["VLLM_VERSION=0.20.2", "VLLM_USE_V1=1"] if _follows_recipe(deployment) else []
+    variables.append("HCCL_BUFFSIZE=400")
+    if deployment.mode.name == "aiv":
+        variables.append("HCCL_OP_EXPANSION_MODE=AIV")
+    if deployment.layout.pp > 1:
+        stages = deployment.layout.stage_layers(len(footprint(deployment).layers))
+        variables.append(f"VLLM_PP_LAYER_PARTITION={','.join(str(len(x)) for x in stages)}")
+    return variables
+
+
+def _agent_flags(deployment: Deployment) -> str | None:
+    """Returns the flags that make a server parse the family's tool calls and its reasoning."""
+    chat = family_of(deployment.config).chat_format
+    words = []
+    for name, syntax in TOOL_CALL_PARSERS.items():
+        if syntax is chat.tool_syntax:
+            words += ["--enable-auto-tool-choice", *_flags(tool_call_parser=name)]
+    for name, reasoning in REASONING_PARSERS.items():
+        if reasoning is chat.reasoning:
+            words += _flags(reasoning_parser=name)
+    return shlex.join(words) or None
 
 
 def _flags(**options: object) -> list[str]:
@@ -116,11 +187,13 @@ def _checkpoint(deployment: Deployment) -> str:
 def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list[str]:
     """Returns the names of the settings that differ from the vendor's recipe."""
     same = {
-        "model": deployment.preset is not None and deployment.preset.has_vendor_recipe,
+        "model": _follows_recipe(deployment),
         "layout": deployment.layout in map(parse_layout, ("a2", "a3")),
         "chip": deployment.chip.hbm_gib == 64,
         "RoPE scaling": deployment.config.yarn is None,
         "weight format": deployment.weights == "bfloat16",
+        "graph capture": not deployment.stack.constants.decode_launch_us,
+        "mode of collectives": deployment.mode.name != "aiv",
     }
     for name in ("context", "concurrency", "batched_tokens", "drafts", "memory_share"):
         same[name.replace("_", " ")] = getattr(workload, name) == getattr(Workload, name)
@@ -131,11 +204,13 @@ def _caveats(deployment: Deployment) -> list[str]:
     """Returns a sentence for each part of the layout that vLLM cannot reproduce."""
     layout = deployment.layout
     caveats = []
+    if _follows_recipe(deployment):
+        caveats.append("Run it beside the checkpoint's chat_template.jinja.")
     spreads_experts = deployment.has_experts and (layout.ep > 1 or layout.dp > 1)
-    if spreads_experts and layout.ep != layout.devices:
+    if spreads_experts and layout.ep != layout.stage_devices:
         caveats.append(
-            f"vLLM spreads the experts over all {layout.devices} ranks, so it has no exact match "
-            f"for ep={layout.ep}."
+            f"vLLM spreads the experts over all {layout.stage_devices} ranks, so it has no exact "
+            f"match for ep={layout.ep}."
         )
     if layout.sp > 1 or layout.cp > 1:
         caveats.append("Its context parallelism is not known to work for this architecture.")
@@ -143,6 +218,6 @@ def _caveats(deployment: Deployment) -> list[str]:
         caveats.append("It chooses its own exchange and all-reduce.")
     if layout.rules.overridden:
         caveats.append("It has no option for sharding rules.")
-    if layout.devices > layout.topology.devices // layout.topology.servers:
+    if layout.devices > layout.topology.server_devices:
         caveats.append("Add vLLM's own options for several servers.")
     return caveats

@@ -1,6 +1,6 @@
 """Defines and checks a plan's inputs: a model on some hardware, and the work that it is given."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import JsonValue
@@ -12,29 +12,43 @@ from ling_jax.checkpoint.location import find_config
 from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
 from ling_jax.kernels.rows import MAX_DECODE_TOKENS
-from ling_jax.models.abstract import extents
+from ling_jax.models.abstract import abstract_model, extents
 from ling_jax.models.config import ModelConfig, text_settings, with_rope_scaling
 from ling_jax.models.family import Preset
 from ling_jax.models.registry import parse_config, presets
 from ling_jax.planner.formats import FORMATS, block_extents
+from ling_jax.planner.stacks import Stack, find_stack
 from ling_jax.sampling import whole_number_up_to
 from sharding import Layout
 from sharding.layout import Extent
+from sharding.topology import Mode
 
 MAX_BATCHED_TOKENS = 65536
 MAX_CONCURRENCY = 4096
+MAX_ROUTING_SKEW = 2
 MAX_DRAFTS = MAX_DECODE_TOKENS - 1
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """A model, the format of its weights, and the hardware that it is laid out on."""
+    """A model, the format of its weights, the hardware that it lies on, and what serves it."""
 
     model: str  # as a launch command would name it
     config: ModelConfig
     weights: str
     layout: Layout
     chip: ascend.Chip
+    stack: Stack = field(default_factory=find_stack)
+
+    @property
+    def mode(self) -> Mode:
+        """What its collectives cost."""
+        return self.stack.mode_on(self.layout.topology)
+
+    @property
+    def as_compiled(self) -> "Deployment":
+        """The deployment whose steps are compiled for this one: all its layers, on one stage."""
+        return replace(self, layout=self.layout.of_one_stage, stack=find_stack())
 
     @property
     def extents(self) -> list[Extent]:
@@ -66,6 +80,7 @@ class Workload:
         acceptance: The assumed chance that a draft is accepted, if those before it were.
         memory_share: The share of a device's memory that may be used.
         overlap: Whether collectives run beside whatever work does not depend on them.
+        routing_skew: The nth most popular expert is chosen in proportion to n to the minus this.
     """
 
     context: int = 131072
@@ -76,11 +91,17 @@ class Workload:
     acceptance: float = 0.8
     memory_share: float = 0.85
     overlap: bool = False
+    routing_skew: float = 0.0
 
     @property
     def prompt_tokens(self) -> int:
         """The length of the prompt, which by default is the context."""
         return self.context if self.prompt is None else self.prompt
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The tokens that a sequence can expect from a decode step, with its drafts."""
+        return sum(self.acceptance**accepted for accepted in range(self.drafts + 1))
 
     def sequences(self, layout: Layout) -> int:
         """Returns the number of sequences on the fullest replica."""
@@ -125,6 +146,8 @@ def check_layout(deployment: Deployment) -> None:
             "out, or compare the partitioners with scripts/sharding_experiments.py --collectives."
         )
     deployment.layout.check(deployment.extents)
+    if deployment.layout.pp > 1:
+        deployment.layout.stage_layers(len(abstract_model(deployment.config).layers))
 
 
 def check_inputs(deployment: Deployment, workload: Workload) -> None:
@@ -145,6 +168,8 @@ def check_inputs(deployment: Deployment, workload: Workload) -> None:
         raise LingError(f"acceptance is {workload.acceptance}, but it must be from 0 to 1.")
     if not 0 < workload.memory_share <= 1:
         raise LingError(f"memory share is {workload.memory_share}. Give more than 0, up to 1.")
+    if not 0 <= workload.routing_skew <= MAX_ROUTING_SKEW:
+        raise LingError(f"routing skew is {workload.routing_skew}. Give 0 to {MAX_ROUTING_SKEW}.")
     decoded = workload.sequences(deployment.layout) * (1 + workload.drafts)
     if decoded > workload.batched_tokens:
         raise LingError(

@@ -1,5 +1,6 @@
-"""Plots the throughput and the memory of the layouts in a sweep."""
+"""Plots a sweep's throughput and memory, and the planner against published measurements."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ascend_xla_backend.plotting import new_figure, plain_label
+from ling_jax.planner.measured import Comparison
 from ling_jax.planner.sweep import Point
 
 MOST_NAMED = 8
@@ -26,10 +28,10 @@ def plot_throughput(
     """Draws a line for each layout through its concurrencies, and names the best few."""
     with new_figure(path, (10, 5), overwrite=True) as figure:
         axes = figure.subplots()
-        timed = [best for best in ranked if best.speed]
+        timed = [best for best in ranked if best.load]
         for place, (best, marker) in enumerate(zip(timed, cycle("os^vD<>P"), strict=False)):
             own = [point for point in points if point.layout == best.layout]
-            line = sorted((x.speed.time_per_token_ms, x.tokens_per_s) for x in own if x.speed)
+            line = sorted((x.load.tpot_ms.mean, x.tokens_per_s) for x in own if x.load)
             plot = partial(axes.plot, *zip(*line, strict=True), linewidth=1, markersize=5)
             if place < MOST_NAMED:
                 plot(marker=marker, label=plain_label(best.name), zorder=99 - place)
@@ -38,7 +40,9 @@ def plot_throughput(
         if not timed:
             axes.text(0.5, 0.5, "No layout fits.", ha="center", transform=axes.transAxes)
         axes.axvline(limit_ms, color="black", linestyle="--", linewidth=0.8, label="latency limit")
-        axes.set(xlabel="modelled time per token (ms)", ylabel="modelled reply tokens/s")
+        axes.set(
+            xlabel="modelled time per token, under load (ms)", ylabel="modelled reply tokens/s"
+        )
         axes.set(title=plain_label(title), xlim=(0, None), ylim=(0, None))
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -65,3 +69,23 @@ def plot_memory(ranked: Sequence[Point], title: str, path: Path) -> None:
             ylim=(len(ranked) - 0.4, -0.6),
         )
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def plot_comparisons(rows: Sequence[Comparison], path: Path) -> None:
+    """Draws modelled times against measured ones, for whole runs and for collectives."""
+    runs = [row for row in rows if row.is_whole_run]
+    collectives = [row for row in rows if not row.is_whole_run and row.unit == "us"]
+    panels = (("Whole runs", "ms", runs), ("Collectives", "us", collectives))
+    with new_figure(path, (10, 4.8)) as figure:
+        for axes, (title, unit, own) in zip(figure.subplots(1, 2), panels, strict=True):
+            groups = defaultdict(list)
+            for row in own:
+                name = f"{row.kernel}, {row.schedule}" if row.is_whole_run else row.fitted
+                groups[name or "not fitted"].append((row.measured, row.modelled))
+            for (name, points), marker in zip(groups.items(), cycle("os^vD<>P"), strict=False):
+                axes.scatter(*zip(*points, strict=True), s=16, marker=marker, label=name)
+            ends = np.array([0.7, 1.4]) * np.percentile([row.measured for row in own], [0, 100])
+            axes.fill_between(ends, 0.85 * ends, 1.15 * ends, color="0.88", zorder=0, label="15%")
+            axes.set(xscale="log", yscale="log", title=title)
+            axes.set(xlabel=f"measured ({unit})", ylabel=f"modelled ({unit})")
+            axes.legend()

@@ -1,19 +1,26 @@
-"""Puts together a deployment's memory, modelled times and launch commands."""
+"""Puts together a deployment's memory, modelled times, behaviour under load and launch commands."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from ling_jax.planner.commands import Command, ling_jax_command, vllm_command
+from ling_jax.planner.commands import Commands, launch_commands
+from ling_jax.planner.costs import pass_costs
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs
-from ling_jax.planner.memory import Fit, fit_memory
+from ling_jax.planner.load import Load, serve
+from ling_jax.planner.memory import Fit, cache_size, fit_memory
+from ling_jax.planner.notes import plan_notes
+from ling_jax.planner.samples import chosen_steps, passes_in, take_samples
 from ling_jax.planner.servers import Servers, count_servers
-from ling_jax.planner.steps import Pass, decode_passes, deployed_model, prefill_passes
-from ling_jax.planner.timing import Timing, profile_pass, time_passes
-from sharding.collectives import Group
+from ling_jax.planner.steps import Pass, decode_passes, middle_chunk, prefill_passes
+from ling_jax.planner.timing import Timing, time_passes
+from ling_jax.planner.traffic import NO_LIMITS, LatencyLimits, Traffic, default_traffic
+from sharding.cost import startup_us
+from sharding.topology import published_startups_us
 
 
 @dataclass(frozen=True)
 class Speed:
-    """The modelled latencies, and the modelled throughputs of the whole deployment."""
+    """The modelled times of kernels and collectives alone, on an idle deployment."""
 
     first_token_ms: float
     time_per_token_ms: float
@@ -33,44 +40,74 @@ class Launches:
 
 
 @dataclass(frozen=True)
+class Startup:
+    """How far the idle time per token rests on the time that a collective takes to start.
+
+    Attributes:
+        published_us: The least and the most that any source gives.
+        time_per_token_ms: What either would make it.
+    """
+
+    collectives: int
+    assumed_us: float  # their mean
+    published_us: tuple[float, float]
+    time_per_token_ms: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Plan:
     """All that the planner reports of one workload on one deployment."""
 
     deployment: Deployment
     workload: Workload
+    traffic: Traffic
+    limits: LatencyLimits
     memory: Fit
     servers: Servers
     speed: Speed
+    startup: Startup
     launches: Launches
-    ling_jax: Command
-    vllm_ascend: Command
+    load: Load
+    commands: Commands
     notes: list[str]
 
 
-def make_plan(deployment: Deployment, workload: Workload) -> Plan:
-    """Checks the inputs, and plans them."""
+def make_plan(
+    deployment: Deployment,
+    workload: Workload,
+    traffic: Traffic | None = None,
+    limits: LatencyLimits = NO_LIMITS,
+) -> Plan:
+    """Checks the inputs, and plans them. By default the traffic is a closed loop."""
     check_inputs(deployment, workload)
+    traffic = traffic or default_traffic(workload)
+    idle = [*_prompt_passes(deployment, workload), *decode_passes(deployment.layout, workload)]
+    loaded = passes_in(chosen_steps(deployment, workload, traffic))
+    pass_costs(deployment, idle + loaded, workload.overlap)  # all at once, which is quicker
     memory = fit_memory(deployment, workload)
+    speed = model_speed(deployment, workload)
     return Plan(
         deployment,
         workload,
+        traffic,
+        limits,
         memory,
         count_servers(deployment, workload, memory),
-        model_speed(deployment, workload),
+        speed,
+        _startup(deployment, speed),
         _count_launches(deployment, workload),
-        ling_jax_command(deployment, workload),
-        vllm_command(deployment, workload),
-        _notes(deployment, workload, memory),
+        model_load(deployment, workload, traffic, memory, limits),
+        launch_commands(deployment, workload, traffic.shares_prefixes),
+        plan_notes(deployment, workload, memory),
     )
 
 
 def model_speed(deployment: Deployment, workload: Workload) -> Speed:
     """Times one prompt's prefill and one decode step, and derives the throughputs."""
-    prompt = {run: count for passes, count in _chunks(deployment, workload) for run in passes}
-    decode = dict.fromkeys(decode_passes(deployment.layout, workload), 1)
-    prefill = time_passes(deployment, prompt, workload.overlap)
+    decode = Counter(decode_passes(deployment.layout, workload))
+    prefill = time_passes(deployment, _prompt_passes(deployment, workload), workload.overlap)
     step = time_passes(deployment, decode, workload.overlap)
-    tokens = sum(workload.acceptance**accepted for accepted in range(workload.drafts + 1))
+    tokens = workload.tokens_per_step
     prompts = min(deployment.layout.dp, workload.concurrency)
     return Speed(
         first_token_ms=prefill.total_ms,
@@ -83,78 +120,47 @@ def model_speed(deployment: Deployment, workload: Workload) -> Speed:
     )
 
 
-def _chunks(deployment: Deployment, workload: Workload) -> list[tuple[list[Pass], int]]:
-    """Returns the passes of each kind of chunk in a prompt, and how many chunks are of that kind.
+def model_load(
+    deployment: Deployment, workload: Workload, traffic: Traffic, memory: Fit, limits: LatencyLimits
+) -> Load:
+    """Simulates the traffic, with steps timed from Executables and the caches that fit."""
+    samples = take_samples(deployment, workload, traffic)
+    size = cache_size(deployment, workload, memory, traffic.shares_prefixes)
+    return serve(deployment, workload, traffic, samples, size, limits)
 
-    A chunk's time is linear in its position, so the middle one represents all that are full.
-    """
+
+def _prompt_passes(deployment: Deployment, workload: Workload) -> dict[Pass, int]:
+    """Returns the passes of each kind of chunk in a prompt, with the count of such chunks."""
     size = workload.batched_tokens
     full, rest = divmod(workload.prompt_tokens, size)
-    middle = (full - 1) * size // 2
-    return [
-        (prefill_passes(deployment.layout, workload, length, position), count)
+    middle = middle_chunk(workload.prompt_tokens, size)
+    return {
+        run: count
         for length, position, count in ((size, middle, full), (rest, full * size, 1))
         if length and count
-    ]
+        for run in prefill_passes(deployment.layout, workload, length, position)
+    }
 
 
 def _count_launches(deployment: Deployment, workload: Workload) -> Launches:
     def count(passes: list[Pass]) -> int:
-        return sum(profile_pass(deployment, run).launches for run in passes)
+        return sum(x.launches for x in pass_costs(deployment, passes, workload.overlap).values())
 
-    first_chunk, _ = _chunks(deployment, workload)[0]
+    prompt = list(_prompt_passes(deployment, workload))
+    first_chunk = [run for run in prompt if run.batch == prompt[0].batch]
     return Launches(count(first_chunk), count(decode_passes(deployment.layout, workload)))
 
 
-def _notes(deployment: Deployment, workload: Workload, memory: Fit) -> list[str]:
-    """Returns sentences that say which figures are exact, and what the others assume."""
-    layout = deployment.layout
-    notes = [
-        "Exact: the bytes of weights, caches, activations and kernel workspace, the launches, and "
-        "each collective's count and padded bytes. They are read from the compiled steps.",
-        "Estimated: balanced bytes, which take routing to be even.",
-        "Modelled, and run on no card: every time. Each launch is ling-jax's own, on the timing "
-        "model, with routing drawn at random. The host and sampling are left out.",
-    ]
-    for level, span in zip(layout.topology.levels, layout.topology.spans, strict=True):
-        if level.size > 1 and layout.devices > span // level.size:
-            notes.append(
-                f"Communication times rest on the {level.name}'s links: {level.gb_per_s:g} GB/s "
-                f"at {level.efficiency:.0%} ({level.basis})."
-            )
-    notes.append("These chips have no native FP8 or FP4.")
-    if deployment.weights == "w8a8":
-        notes[-1] += " W8A8 is multiplied as int8, with a scale for each token's activations."
-    elif deployment.weights != "bfloat16":
-        notes[-1] += (
-            f" So {deployment.weights} weights are counted as packed, by the published format, and "
-            "each matmul's kernel dequantises them."
-        )
-    if memory.rank_bytes.index_cache:
-        notes.append("Assumed: the latents that a token chooses lie at random, over all cp ranks.")
-    if deployment.config.yarn and (preset := deployment.preset) and preset.yarn_note:
-        notes.append(preset.yarn_note)
-    notes += _replicated_axes(deployment)
-    if workload.drafts:
-        notes.append(f"Assumed: a draft is accepted {workload.acceptance:.0%} of the time.")
-    if (
-        layout.all_reduce == "hierarchical"
-        and Group(layout, layout.degree_axes("tp")).neighbours == 1
-    ):
-        notes.append("The tp ranks span no cards or servers evenly, so their all-reduce is flat.")
-    return notes
+def _startup(deployment: Deployment, speed: Speed) -> Startup:
+    uses = speed.decode_step.collectives
+    count = sum(use.count for use in uses)
+    assumed_us = sum(x.count * startup_us(x.kind, x.balanced_bytes, deployment.mode) for x in uses)
 
+    def token_ms(each_us: float) -> float:
+        change_ms = (count * each_us - assumed_us) / 1000
+        return speed.time_per_token_ms + change_ms / speed.tokens_per_step
 
-def _replicated_axes(deployment: Deployment) -> list[str]:
-    """Returns a note for each axis that the model splits less far than the rules ask."""
-    partitioning = deployed_model(deployment).partitioning
-    notes = []
-    for extent in partitioning.extents:
-        asked = deployment.layout.ways(extent.axis)
-        pieces = partitioning.group(extent.axis).size
-        if pieces < asked:
-            notes.append(
-                f"The {extent.count} {extent.things} are not split {asked} ways: each is held by "
-                f"{asked // pieces} ranks."
-            )
-    return notes
+    least, most = published_startups_us()
+    return Startup(
+        count, assumed_us / max(1, count), (least, most), (token_ms(least), token_ms(most))
+    )

@@ -3,14 +3,20 @@
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
+from ling_jax.planner.commands import Commands
 from ling_jax.planner.plan import Plan
 from ling_jax.planner.servers import Servers
 from ling_jax.planner.timing import Timing
+from ling_jax.planner.traffic import Traffic
 
 JSON_FORMAT = 1
+_ROLLBACKS = {
+    "states": "estimated; this stack keeps a state and a history for each draft",
+    "replay": "exact; the engine's replay buffer",
+}
 _LOWER_CASE_PARTS = (
     "glue",
     "communication",
@@ -18,6 +24,7 @@ _LOWER_CASE_PARTS = (
     "head",
     "attention",
     "lightning",
+    "pipeline",
     "other",
 )
 
@@ -34,6 +41,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "layout": {
             "name": str(layout),
             "devices": layout.devices,
+            "cards": layout.topology.cards(layout.devices),
             **asdict(layout),
             "rules": dict(layout.rules),
         },
@@ -42,15 +50,48 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "servers": _servers_data(plan.servers),
         "modelled": asdict(plan.speed),
         "launches": asdict(plan.launches),
-        "commands": {"ling_jax": asdict(plan.ling_jax), "vllm_ascend": asdict(plan.vllm_ascend)},
+        "stack": {"name": deployment.stack.name, **deployment.stack.constants.model_dump()},
+        "collectives": {"mode": asdict(deployment.mode), "startup": asdict(plan.startup)},
+        "traffic": traffic_data(plan.traffic),
+        "load": asdict(plan.load),
+        "commands": asdict(plan.commands),
         "notes": plan.notes,
     }
 
 
 def format_plan(plan: Plan) -> str:
     """Returns the text that `plan` prints."""
-    sections = _heading, _memory, _servers, _times, _collectives, _commands, _notes
+    sections = _heading, _memory, _servers, _load, _times, _collectives, _commands, _notes
     return "\n\n".join("\n".join(section(plan)) for section in sections)
+
+
+def traffic_data(traffic: Traffic) -> dict[str, object]:
+    return {
+        "requests": len(traffic.requests),
+        "clients": traffic.clients,
+        "request_rate": None if traffic.clients else traffic.offered_rate,
+        "prompt": traffic.mean_prompt,
+        "output": traffic.mean_output,
+    }
+
+
+def command_lines(commands: Commands) -> Iterator[str]:
+    named = (
+        ("With ling-jax", commands.ling_jax),
+        ("To serve with ling-jax", commands.ling_jax_serve),
+        ("With vllm-ascend", commands.vllm_ascend),
+    )
+    for name, command in named:
+        yield from textwrap.wrap(f"{name}. {command.status}", 100)
+        yield f"  {command.line}"
+    if commands.for_agents:
+        yield "For agents, add to either server:"
+        yield f"  {commands.for_agents}"
+
+
+def bulleted(notes: Sequence[str]) -> Iterator[str]:
+    for note in notes:
+        yield from textwrap.wrap(note, 100, initial_indent="- ", subsequent_indent="  ")
 
 
 def format_bytes(count: float) -> str:
@@ -92,19 +133,21 @@ def _heading(plan: Plan) -> Iterator[str]:
     layout = deployment.layout
     workload = plan.workload
     exchange = f", {layout.exchange.replace('_', '-')} exchange" if layout.ep > 1 else ""
+    stages = f"pp {layout.pp}, " if layout.pp > 1 else ""
     long = "".join(f", {x} {getattr(layout, x)}" for x in ("sp", "cp") if getattr(layout, x) > 1)
     yield (
         f"{deployment.model} in {deployment.weights} on {layout.devices} x {deployment.chip.name}, "
-        f"topology {layout.topology.name}"
+        f"topology {layout.topology.name}: {layout.topology.describe(layout.devices)}"
     )
     yield (
-        f"Layout: dp {layout.dp}{long}, tp {layout.tp}, ep {layout.ep}{exchange}, "
+        f"Layout: {stages}dp {layout.dp}{long}, tp {layout.tp}, ep {layout.ep}{exchange}, "
         f"{layout.all_reduce} all-reduce"
     )
     yield (
         f"Workload: concurrency {workload.concurrency:,}, context {workload.context:,}, "
         f"batched tokens {workload.batched_tokens:,}, drafts {workload.drafts}"
     )
+    yield f"Stack: {deployment.stack.name}"
 
 
 def _memory(plan: Plan) -> Iterator[str]:
@@ -130,7 +173,7 @@ def _memory(plan: Plan) -> Iterator[str]:
         rows += [
             ("MTP weights", held.mtp_weights, f"exact; {weights} of weights in all"),
             ("MTP attention cache", held.mtp_latent_cache, f"exact; {with_mtp:,} B a token in all"),
-            ("MTP rollback", held.rollback, "a state and a history for each draft"),
+            ("MTP rollback", held.rollback, _ROLLBACKS[plan.deployment.stack.constants.rollback]),
         ]
     share = f"{workload.memory_share:g} of {plan.deployment.chip.hbm_gib} GiB"
     rows += [
@@ -139,7 +182,9 @@ def _memory(plan: Plan) -> Iterator[str]:
         ("Total", fit.total_bytes, ""),
         ("Budget", fit.budget_bytes, share),
     ]
-    yield "Memory of each rank"
+    yield "Memory of each rank" + (
+        ", in the fullest stage" if plan.deployment.layout.pp > 1 else ""
+    )
     yield from table([(f"  {name}", format_bytes(x), basis) for name, x, basis in rows], "<><")
     verdict = "It fits" if fit.fits else "It does not fit"
     if fit.max_concurrency:
@@ -174,6 +219,40 @@ def _servers(plan: Plan) -> Iterator[str]:
         yield f"  {shlex.join(words)} --batched-tokens {fewest.batched_tokens}"
 
 
+def _load(plan: Plan) -> Iterator[str]:
+    load = plan.load
+    proviso = "" if plan.memory.max_concurrency else ", if it fitted"
+    yield f"Under load{proviso}: {plan.traffic}"
+    times = {
+        "First token": load.ttft_ms,
+        "Time per token": load.tpot_ms,
+        "Whole reply": load.latency_ms,
+    }
+    rows = [["  Modelled, in ms", "mean", "p50", "p90", "p99"]]
+    for name, summary in times.items():
+        if summary.mean:
+            rows.append([f"  {name}", *(f"{time:,.1f}" for time in astuple(summary))])
+    yield from table(rows, "<>>>>")
+    sentences = [
+        f"It serves {load.output_tokens_per_s:,.0f} output tokens/s, or {load.requests_per_s:,.3g} "
+        f"requests/s, with {load.concurrency:,.1f} in hand on average."
+    ]
+    if plan.limits.are_set:
+        sentences.append(f"{load.within_limits:.0%} of the requests are within the limits.")
+    if load.is_overloaded:
+        sentences.append(
+            "It is overloaded: the queue grows for as long as requests come, and so does the wait. "
+            "Lower the rate, or raise --concurrency."
+        )
+    if load.preemptions:
+        sentences.append(f"Pages ran out, and {load.preemptions:,} times a sequence was preempted.")
+    if plan.traffic.shares_prefixes:
+        sentences.append(f"The prefix cache supplies {load.cached_share:.0%} of the prompts.")
+    if plan.deployment.layout.pp > 1:
+        sentences.append(f"Bubbles take {load.bubble_share:.0%} of the pipeline's time.")
+    yield from textwrap.wrap(" ".join(sentences), 100)
+
+
 def _times(plan: Plan) -> Iterator[str]:
     speed = plan.speed
     workload = plan.workload
@@ -186,7 +265,7 @@ def _times(plan: Plan) -> Iterator[str]:
         return [f"  {name}", *(f"{x / divisor:,.2f}" for x in times)]
 
     rows = [
-        ["Modelled times, in ms", "total", *map(_part_name, parts), "overlapped"],
+        ["Idle and with no host, modelled, in ms", "total", *map(_part_name, parts), "overlapped"],
         row(f"First token, after {workload.prompt_tokens:,}", speed.prefill),
         row("Time per token", speed.decode_step, speed.tokens_per_step),
     ]
@@ -197,7 +276,7 @@ def _times(plan: Plan) -> Iterator[str]:
     yield from table(rows, "<" + ">" * (len(rows[0]) - 1))
     proviso = "" if plan.memory.fits else ", if it fitted"
     yield (
-        f"Modelled throughput: {speed.decode_tokens_per_s:,.0f} tokens/s decoding, and "
+        f"Either alone gives {speed.decode_tokens_per_s:,.0f} tokens/s decoding, and "
         f"{speed.prefill_tokens_per_s:,.0f} prefilling{proviso}."
     )
     yield (
@@ -221,15 +300,24 @@ def _collectives(plan: Plan) -> Iterator[str]:
             ]
             for use in timing.collectives
         )
-    yield from table(rows, "<<>>>>>") if len(rows) > 1 else ["Collectives: none."]
+    if len(rows) == 1:
+        yield "Collectives: none."
+        return
+    yield from table(rows, "<<>>>>>")
+    startup = plan.startup
+    yield from textwrap.wrap(
+        f"Each of a decode step's {startup.collectives:,} is taken to start in "
+        f"{startup.assumed_us:,.0f} us. Sources give {startup.published_us[0]:.0f} to "
+        f"{startup.published_us[1]:.0f} us, for which the idle time per token would be "
+        f"{startup.time_per_token_ms[0]:,.1f} to {startup.time_per_token_ms[1]:,.1f} ms. To settle "
+        "it, measure your own machines and give --hccl-test.",
+        100,
+    )
 
 
 def _commands(plan: Plan) -> Iterator[str]:
-    for name, command in (("ling-jax", plan.ling_jax), ("vllm-ascend", plan.vllm_ascend)):
-        yield from textwrap.wrap(f"With {name}. {command.status}", 100)
-        yield f"  {command.line}"
+    return command_lines(plan.commands)
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    for note in plan.notes:
-        yield from textwrap.wrap(note, 100, initial_indent="- ", subsequent_indent="  ")
+    return bulleted(plan.notes)

@@ -71,7 +71,7 @@ def _usual_layout(deployment: Deployment, devices: int) -> Layout:
     """
     own = deployment.layout
     topology = own.topology.holding(devices)
-    like = replace(own, dp=1, sp=1, tp=1, ep=1, cp=1, topology=topology)
+    like = replace(own.of_one_stage, dp=1, sp=1, tp=1, ep=1, cp=1, topology=topology)
     widest = max(topology.server_devices, own.tp)
     layouts = [
         layout
@@ -117,6 +117,6 @@ def _step_bytes(own: Layout, workload: Workload, fit: Fit, other: Layout, tokens
 
     They grow with the step's tokens, and with the replicas that send tokens to one rank's experts.
     """
-    senders, own_senders = (expert_ranks(x, "dp", "sp").size for x in (other, own))
+    senders, own_senders = (expert_ranks(x.of_one_stage, "dp", "sp").size for x in (other, own))
     factor = max(ACTIVATION_MARGIN, senders / own_senders) * tokens / workload.batched_tokens
     return int(factor * fit.rank_bytes.activations) + fit.rank_bytes.kernel_workspace

@@ -19,6 +19,7 @@ from ling_jax.kernels.rows import Rows
 from ling_jax.kernels.tuned import SHIPPED
 from ling_jax.models.abstract import abstract_model
 from ling_jax.models.causal_lm import CausalLM
+from ling_jax.models.config import ModelConfig
 from ling_jax.modules.cache import CacheSize
 from ling_jax.modules.step import Step
 from ling_jax.planner.formats import FORMATS, pack_weights
@@ -70,18 +71,31 @@ class Pass:
     drafts: int = 0
 
 
-def prefill_passes(layout: Layout, workload: Workload, length: int, position: int) -> list[Pass]:
-    """Returns the passes that read one chunk of one prompt."""
-    batch = Batch(1, length, position, _table_width(layout, workload), is_decode=False)
+def prefill_passes(
+    layout: Layout, workload: Workload, length: int, position: int, rows: int = 1
+) -> list[Pass]:
+    """Returns the passes that read one chunk of each of some prompts."""
+    batch = Batch(rows, length, position, _table_width(layout, workload), is_decode=False)
     return _passes(batch, workload.drafts)
 
 
-def decode_passes(layout: Layout, workload: Workload) -> list[Pass]:
-    """Returns the passes of one decode step, at the end of the context."""
-    rows = workload.sequences(layout)
+def decode_passes(
+    layout: Layout, workload: Workload, rows: int | None = None, tokens: int | None = None
+) -> list[Pass]:
+    """Returns the passes of a decode step after which each sequence holds so many `tokens`.
+
+    By default that is the fullest step, at the end of the context.
+    """
     length = 1 + workload.drafts
-    batch = Batch(rows, length, workload.context - length, _table_width(layout, workload), True)
+    position = max(0, (tokens or workload.context) - length)
+    pages = _table_width(layout, workload)
+    batch = Batch(rows or workload.sequences(layout), length, position, pages, is_decode=True)
     return _passes(batch, workload.drafts)
+
+
+def middle_chunk(prompt: int, size: int) -> int:
+    """Returns the mean position of a prompt's full chunks, whose time is linear in it."""
+    return max(0, prompt // size - 1) * size // 2
 
 
 def _table_width(layout: Layout, workload: Workload) -> int:
@@ -94,13 +108,16 @@ def _passes(batch: Batch, drafts: int) -> list[Pass]:
     return [first, Pass(programs.propose, batch, drafts)] if drafts else [first]
 
 
-@lru_cache(maxsize=2)
 def deployed_model(deployment: Deployment) -> CausalLM:
-    """Returns the model as it would run on the cards, with shapes in place of its weights."""
-    layout = deployment.layout
-    model = abstract_model(deployment.config, "ascend", "bfloat16", layout, abstract_mesh(layout))
+    """Returns the model as it would run on one stage's cards, with shapes in place of weights."""
+    return _model(deployment.config, deployment.layout.of_one_stage, deployment.weights)
+
+
+@lru_cache(maxsize=2)
+def _model(config: ModelConfig, layout: Layout, weights: str) -> CausalLM:
+    model = abstract_model(config, "ascend", "bfloat16", layout, abstract_mesh(layout))
     describe_weights(model)
-    pack_weights(model, FORMATS[deployment.weights])
+    pack_weights(model, FORMATS[weights])
     return model
 
 
@@ -133,7 +150,7 @@ def compile_pass(deployment: Deployment, run: Pass) -> ascend.Executable:
     """Returns one rank's Executable for a pass. Recent ones are kept."""
     # The position is data and not a shape, so one Executable serves for every position.
     anywhere = replace(run, batch=replace(run.batch, position=0))
-    return _compile(deployment, anywhere, revision([SHIPPED]))
+    return _compile(deployment.as_compiled, anywhere, revision([SHIPPED]))
 
 
 @lru_cache(maxsize=8)

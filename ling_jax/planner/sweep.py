@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ling_jax.planner.inputs import Deployment, Workload, check_inputs
+from ling_jax.planner.load import Load
 from ling_jax.planner.memory import Fit, fit_memory
-from ling_jax.planner.plan import Speed, model_speed
+from ling_jax.planner.plan import Speed, model_load, model_speed
+from ling_jax.planner.traffic import LatencyLimits, Request, uniform
 from sharding import Layout
 from sharding.collectives import Group
 from sharding.layout import valid_layouts
@@ -19,6 +21,7 @@ class Point:
     workload: Workload
     memory: Fit
     speed: Speed | None  # None if it does not fit
+    load: Load | None
 
     @property
     def name(self) -> str:
@@ -28,19 +31,12 @@ class Point:
     @property
     def tokens_per_s(self) -> float:
         """The throughput of replies that fill the context, counting their prompts' time."""
-        if not self.speed:
-            return 0.0
-        workload = self.workload
-        reply = workload.context - workload.prompt_tokens + 1
-        prefill_ms = workload.sequences(self.layout) * self.speed.first_token_ms
-        decode_ms = (reply - 1) * self.speed.time_per_token_ms
-        return 1000 * workload.concurrency * reply / (prefill_ms + decode_ms)
+        return self.load.output_tokens_per_s if self.load else 0.0
 
-    def meets(self, token_ms: float, first_token_ms: float) -> bool:
-        """Returns whether it fits in memory and is within both latency limits."""
-        if not (speed := self.speed):
-            return False
-        return speed.time_per_token_ms <= token_ms and speed.first_token_ms <= first_token_ms
+    @property
+    def is_within_limits(self) -> bool:
+        """Whether it fits in memory, and its users see both latency limits kept."""
+        return self.load is not None and self.load.passes()
 
 
 def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
@@ -62,26 +58,34 @@ def all_layouts(deployment: Deployment, devices: int) -> list[Layout]:
     return layouts
 
 
-def plan_points(deployment: Deployment, workloads: Sequence[Workload]) -> Iterator[Point]:
-    """Plans each workload. One that does not fit in memory is not timed."""
+def plan_points(
+    deployment: Deployment, workloads: Sequence[Workload], limits: LatencyLimits
+) -> Iterator[Point]:
+    """Plans each workload as a closed loop. One that does not fit in memory is not timed."""
     for workload in workloads:
         check_inputs(deployment, workload)
         memory = fit_memory(deployment, workload)
-        speed = model_speed(deployment, workload) if memory.fits else None
-        yield Point(deployment.layout, workload, memory, speed)
+        if not memory.fits:
+            yield Point(deployment.layout, workload, memory, None, None)
+            continue
+        prompt = workload.prompt_tokens
+        request = Request(prompt, max(1, workload.context - prompt))
+        traffic = uniform(request, workload.concurrency, request_rate=None)
+        load = model_load(deployment, workload, traffic, memory, limits)
+        yield Point(deployment.layout, workload, memory, model_speed(deployment, workload), load)
 
 
-def rank(points: Sequence[Point], token_ms: float, first_token_ms: float) -> list[Point]:
+def rank(points: Sequence[Point]) -> list[Point]:
     """Returns each layout's point of highest throughput within the limits, best first.
 
     Layouts with no such point follow, each with its quickest.
     """
 
     def merit(point: Point) -> tuple[int, float]:
-        if point.meets(token_ms, first_token_ms):
+        if point.is_within_limits:
             return 0, -point.tokens_per_s
-        if point.speed:
-            return 1, point.speed.time_per_token_ms
+        if point.load:
+            return 1, point.load.tpot_ms.mean
         return 2, point.memory.total_bytes
 
     best: dict[Layout, Point] = {}

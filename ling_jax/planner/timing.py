@@ -1,21 +1,17 @@
-"""Adds up the modelled time of steps, and attributes it to the model's parts."""
+"""Adds up the modelled time of kernels and collectives, and attributes it to the model's parts."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
-import ascend_xla_backend as ascend
-from ascend_xla_backend.program.steps import Collective, Launch
-from ling_jax.engine.modelled import balanced, padded_bytes, profile_step
-from ling_jax.modules.base import Module, modules_in
+from ling_jax.planner.costs import PassCost, Sent, layer_scopes, pass_costs
 from ling_jax.planner.inputs import Deployment
-from ling_jax.planner.steps import Pass, arguments_of, compile_pass, deployed_model
-from sharding.cost import Kind
+from ling_jax.planner.stages import stage_transfer
+from ling_jax.planner.steps import Pass
+from sharding.cost import Kind, collective_us
 
 # Format 1 of a plan's JSON always has these parts. A model's other scopes come after them.
 _FORMAT_1_SCOPES = ("kda", "mla", "moe")
-_OUTSIDE_LAYERS = ("embedding", "head")  # named scopes whose launches count as glue
 
 
 @dataclass(frozen=True)
@@ -44,39 +40,20 @@ class Timing:
     collectives: list[CollectiveUse]
 
 
-def profile_pass(deployment: Deployment, run: Pass) -> ascend.ExecutableProfile:
-    """Compiles and profiles a pass. Recent profiles are kept."""
-    return _profile(deployment, run, compile_pass(deployment, run))
-
-
-@lru_cache(maxsize=8)
-def _profile(
-    deployment: Deployment, run: Pass, executable: ascend.Executable
-) -> ascend.ExecutableProfile:
-    return profile_step(executable, arguments_of(deployment, run), deployment.layout)
-
-
 def time_passes(deployment: Deployment, counts: Mapping[Pass, int], overlap: bool) -> Timing:
-    """Times passes that run one after another, each so many times."""
-    scopes = _layer_scopes(deployment)
+    """Times passes that run one after another, each so many times and through every stage."""
+    scopes = layer_scopes(deployment)
     parts = dict.fromkeys((*_FORMAT_1_SCOPES, *scopes, "glue", "communication"), 0.0)
-    unused = set(scopes).difference(_FORMAT_1_SCOPES)
-    hidden = 0.0
     uses = Counter[CollectiveUse]()
-    for run, count in counts.items():
-        profile = profile_pass(deployment, run)
-        for timed in profile.steps:
-            place = _place(timed.step, (*scopes, *_OUTSIDE_LAYERS))
-            unused.discard(place)
-            if isinstance(timed.step, Collective):
-                parts["communication"] += count * timed.time_us
-                uses[_use(place, timed.step, timed.time_us)] += count
-            else:
-                parts[place if place in scopes else "glue"] += count * timed.time_us
-        if overlap:
-            in_turn = profile.time_us + profile.communication_us
-            hidden += count * max(0, in_turn - profile.overlapped_us)
-    parts["communication"] -= hidden
+    hidden = 0.0
+    for run, cost in pass_costs(deployment, counts, overlap).items():
+        for place, time_us in cost.places_us.items():
+            parts[place if place in scopes else "glue"] += counts[run] * time_us
+        for sent in (*cost.collectives, *_between_stages(deployment, run, cost)):
+            uses[_use(deployment, sent)] += counts[run] * len(sent.layers)
+        hidden += counts[run] * cost.hidden_us
+    parts["communication"] = sum(count * use.time_us for use, count in uses.items()) - hidden
+    unused = {scope for scope in scopes if not parts[scope]} - {*_FORMAT_1_SCOPES}
     return Timing(
         sum(parts.values()) / 1000,
         {part: time / 1000 for part, time in parts.items() if part not in unused},
@@ -85,18 +62,15 @@ def time_passes(deployment: Deployment, counts: Mapping[Pass, int], overlap: boo
     )
 
 
-def _use(place: str, collective: Collective, time_us: float) -> CollectiveUse:
-    sent = balanced(collective)
-    sizes = padded_bytes(collective), sent.size
-    return CollectiveUse(place, sent.kind, sent.ranks, *sizes, time_us, count=0)
+def _between_stages(deployment: Deployment, run: Pass, cost: PassCost) -> Iterator[Sent]:
+    ranges = deployment.layout.stage_layers(len(cost.layers))
+    for stage, layers in enumerate(ranges):
+        if transfer := stage_transfer(deployment, run, stage, ranges):
+            yield Sent("pipeline", transfer, transfer.size, (layers[-1],))
 
 
-def _layer_scopes(deployment: Deployment) -> list[str]:
-    """Returns the names under which the model's modules ask for their time to be reported."""
-    scopes = {module.scope for module in modules_in(deployed_model(deployment))}
-    return sorted(scopes - {Module.scope})
-
-
-def _place(step: Launch | Collective, scopes: Sequence[str]) -> str:
-    """Returns the outermost of `scopes` that a step was traced in."""
-    return next((name for name in step.scope.split("/") if name in scopes), "other")
+def _use(deployment: Deployment, sent: Sent) -> CollectiveUse:
+    balanced = sent.balanced
+    time_us = collective_us(balanced, deployment.layout.topology, deployment.mode)
+    sizes = sent.padded_bytes, balanced.size
+    return CollectiveUse(sent.place, balanced.kind, balanced.ranks, *sizes, time_us, count=0)

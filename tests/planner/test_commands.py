@@ -5,15 +5,16 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from ling_jax.cli.app import run_command
 from ling_jax.cli.plan import plan
-from ling_jax.planner.commands import ling_jax_command, vllm_command
+from ling_jax.planner.commands import launch_commands, ling_jax_command, vllm_command
 from ling_jax.planner.inputs import Workload, find_deployment
 from ling_jax.planner.sweep import all_layouts
 from sharding import Layout, parse_layout
+from tests.planner.support import command
 from tests.support import ROOT, small_config
 
 
@@ -24,22 +25,14 @@ def config(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["plan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            run_command(plan)
-        return ending.value.code or capsys.readouterr().out
-
-    return command
+run = partial(command, plan)
 
 
 @pytest.mark.slow
-def test_a_plan_reads_as_text_and_as_json(run, config):
-    options = config, "--layout", "a3", "--context", 100, "--batched-tokens", 96, "--drafts", 2
-    options += "--weights", "fp8"
-    text, data = run(*options, "--overlap"), json.loads(run(*options, "--json"))
+def test_a_plan_reads_as_text_and_as_json(config):
+    options = config, "--layout", "a3", "--context", 100, "--batched-tokens", 6, "--drafts", 2
+    options += "--weights", "fp8", "--concurrency", 1, "--overlap"
+    text, data = run(*options), json.loads(run(*options, "--json"))
     for words in (
         "It fits",
         "MTP rollback",
@@ -47,6 +40,9 @@ def test_a_plan_reads_as_text_and_as_json(run, config):
         "no native FP8",
         "unconfirmed",
         "Untried",
+        "8 dies on 4 cards, half of a server",
+        "Under load: 1 client in a closed loop, 50 tokens in and 50 out",
+        "expect an error of",
     ):
         assert words in text
     speed = data["modelled"]
@@ -55,12 +51,40 @@ def test_a_plan_reads_as_text_and_as_json(run, config):
     assert f"{data['launches']['decode']} in a decode step" in text
     assert speed["tokens_per_step"] == pytest.approx(1 + 0.8 + 0.64)
     assert speed["first_token_ms"] == pytest.approx(sum(speed["prefill"]["parts_ms"].values()))
-    assert speed["decode_tokens_per_s"] == pytest.approx(32_000 / speed["time_per_token_ms"])
+    assert speed["decode_tokens_per_s"] == pytest.approx(1000 / speed["time_per_token_ms"])
+    load = data["load"]
+    assert load["ttft_ms"].keys() == load["tpot_ms"].keys() == {"mean", "p50", "p90", "p99"}
+    reply_ms = load["ttft_ms"]["mean"] + 49 * load["tpot_ms"]["mean"]
+    assert load["output_tokens_per_s"] == pytest.approx(50_000 / reply_ms)
+    quickest, slowest = data["collectives"]["startup"]["time_per_token_ms"]
+    assert quickest < speed["time_per_token_ms"] < slowest
 
 
-def test_the_measured_rows_name_what_was_fitted_to_them(run):
-    rows = {line.split()[0]: line for line in run("--measured").splitlines()}
-    assert "437.3 us" in rows["m058"] and "a2 server efficiency" in rows["m100"]
+@pytest.mark.slow
+def test_a_pipeline_shares_out_the_memory_and_waits_in_bubbles(config, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("prompt,output\n" + "32,9\n" * 4)
+    options = config, "--trace", trace, "--concurrency", 1, "--batched-tokens", 32, "--drafts", 0
+    options += "--stack", "ling-jax", "--json"
+    whole, staged = (json.loads(run(*options, "--layout", x)) for x in ("tp=1", "pp=2"))
+    assert whole["workload"]["context"] == 41 and whole["load"]["requests"] == 4
+    weights = [x["memory"]["rank_bytes"]["weights"] for x in (whole, staged)]
+    assert weights[0] / 2 <= weights[1] < weights[0]
+    assert (whole["load"]["bubble_share"], staged["load"]["bubble_share"]) == pytest.approx(
+        (0, 0.5)
+    )
+    [transfer] = staged["modelled"]["decode_step"]["collectives"]
+    assert transfer["padded_bytes"] == 4 * json.loads(config.read_text())["hidden_size"]
+    slower_ms = staged["load"]["tpot_ms"]["mean"] - whole["load"]["tpot_ms"]["mean"]
+    assert slower_ms == pytest.approx(transfer["time_us"] / 1000, rel=0.01)
+    assert "--pipeline-parallel-size 2" in staged["commands"]["vllm_ascend"]["line"]
+
+
+def test_the_measured_rows_stand_beside_their_plans_and_are_drawn(tmp_path):
+    lines = run("--measured", "--picture", tmp_path / "errors.svg").splitlines()
+    rows = {line.split()[0]: line for line in lines if line}
+    assert "437.3 us" in rows["m058"] and "a3 deepep" in rows["m094"] and "47.8 ms" in rows["s052"]
+    assert "Whole runs" in (tmp_path / "errors.svg").read_text()
 
 
 @pytest.mark.parametrize(
@@ -78,9 +102,18 @@ def test_the_measured_rows_name_what_was_fitted_to_them(run):
         ("--batched-tokens 40", "would hold 64 tokens"),
         ("--memory-share nan", "memory share is nan"),
         ("tiny --drafts 1", "has no MTP layer"),
+        ("--stack sglang", "Choose ling-jax, vendor-eager, vendor-graph"),
+        ("--output 0", "output is 0"),
+        ("--request-rate 0", "request rate is 0"),
+        ("--prompt 90 --output 20 --context 100", "has 110 tokens with its reply"),
+        ("--prompt 10 --shared-prefix 11", "at most 10, the prompt"),
+        ("--trace t.csv --prompt 10", "Leave out --prompt"),
+        ("--routing-skew -1", "routing skew is -1"),
+        ("--max-token-ms 0", "must be above 0"),
+        ("tiny --layout pp=2,stages=1+2", "the model has"),
     ],
 )
-def test_bad_input_is_refused_with_the_reason(run, arguments, message):
+def test_bad_input_is_refused_with_the_reason(arguments, message):
     assert message in run(*arguments.split())
 
 
@@ -90,6 +123,11 @@ def test_only_the_official_recipe_is_not_marked_untried(machine):
     command = vllm_command(official, Workload())
     assert command.is_official and "Untried" not in command.status
     assert "parallel-size 8 --data-parallel-size 1 --enable-expert-parallel" in command.line
+    assert command.line.startswith("VLLM_VERSION=0.20.2 VLLM_USE_V1=1 HCCL_BUFFSIZE=400 vllm serve")
+    assert "--mamba_cache_dtype float32" in command.line and "--chat-template" in command.line
+    assert launch_commands(official, Workload(), shares_prefixes=False).for_agents == (
+        "--enable-auto-tool-choice --tool-call-parser ling3 --reasoning-parser ling3"
+    )
     for deployment, workload, difference in [
         (replace(official, layout=Layout(dp=2, tp=4, ep=4)), Workload(), "layout. vLLM spreads"),
         (replace(official, weights="int4"), Workload(), "weight format"),
@@ -101,8 +139,8 @@ def test_only_the_official_recipe_is_not_marked_untried(machine):
 
 def test_a_models_name_stays_one_word_of_a_command():
     deployment = replace(find_deployment("tiny", Layout()), model="my model; $(true)")
-    for command in (ling_jax_command, vllm_command):
-        assert deployment.model in shlex.split(command(deployment, Workload()).line)
+    for write in (ling_jax_command, vllm_command):
+        assert deployment.model in shlex.split(write(deployment, Workload()).line)
 
 
 def test_a_sweep_holds_every_degree_and_exchange():
@@ -113,7 +151,7 @@ def test_a_sweep_holds_every_degree_and_exchange():
 
 @pytest.mark.slow
 def test_the_experiment_ranks_plots_and_verifies(config, tmp_path):
-    options = "--layout a2 --layout dp=2,ep=2 --concurrency 2 --concurrency 4000 --context 4000"
+    options = "--layout a2 --layout dp=2,ep=2 --concurrency 1 --concurrency 4000 --context 4000"
     options += " --prompt 64 --memory-share 0.01 --verify --json"
     command = [sys.executable, "scripts/sharding_experiments.py", "--model", config]
     command += ["--out", tmp_path / "out", *options.split()]

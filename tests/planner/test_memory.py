@@ -11,6 +11,7 @@ from ling_jax.models.registry import read_config
 from ling_jax.planner.formats import FORMATS, packed_bytes
 from ling_jax.planner.inputs import Workload, check_inputs, find_deployment
 from ling_jax.planner.memory import fit_memory, persistent_memory
+from ling_jax.planner.stacks import find_stack
 from ling_jax.planner.steps import compile_pass, deployed_model, prefill_passes
 from sharding import Layout, ShardingError, parse_layout
 from tests.support import DATA, edit_json, read_json, small_checkpoint, small_config
@@ -39,6 +40,17 @@ def test_planned_bytes_are_those_really_on_each_device(layout, tmp_path):
     assert (
         bytes_on_each_device(weights_of(llm._model)) == [plan.weights + plan.mtp_weights] * devices
     )
+
+
+def test_drafts_take_the_memory_of_the_stack_that_is_named(tmp_path):
+    folder = small_checkpoint(tmp_path / "model", num_nextn_predict_layers=1)
+    llm = LLM(folder, max_model_len=300, max_num_seqs=5, drafts=3)
+    vendor = find_deployment(str(folder), Layout())
+    own = replace(vendor, stack=find_stack("ling-jax"))
+    ours, theirs = (persistent_memory(x, Workload(300, 5, drafts=3), 5) for x in (own, vendor))
+    caches = ours.total - ours.weights - ours.mtp_weights
+    assert bytes_on_each_device(llm._engine.runner.caches) == [caches]
+    assert theirs.rollback == 3 * (theirs.kda_state + theirs.convolution_history) != ours.rollback
 
 
 def test_flash_under_tp_8():

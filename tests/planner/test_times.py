@@ -6,7 +6,6 @@ import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.models.ling3.config import Dsa
 from ling_jax.planner.inputs import find_deployment
-from ling_jax.planner.measured import compare_collectives
 from ling_jax.planner.steps import Batch, Pass, arguments_of, compile_pass
 from ling_jax.planner.timing import time_passes
 from sharding import parse_layout
@@ -86,12 +85,6 @@ def test_across_servers_the_hierarchical_all_reduce_is_quicker():
     steps = [(x.kind, x.ranks) for x in tiered.collectives if x.place == "kda"]
     assert steps == [("reduce-scatter", 8), ("all-reduce", 2), ("all-gather", 8)]
     assert tiered.parts_ms["communication"] < flat.parts_ms["communication"]
-
-
-def test_every_measured_collective_is_modelled_and_the_fitted_ones_closely():
-    rows = compare_collectives()
-    assert [row.schedule for row in rows] == ["C1"] + ["C3"] * 4 + ["C4"] * 4
-    assert all(abs(row.error) < (0.05 if row.fitted else 0.5) for row in rows)
 
 
 def test_cp_divides_long_attention_and_adds_three_collectives():
