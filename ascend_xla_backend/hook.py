@@ -66,7 +66,7 @@ def on_device(device: str | None = None, chip: ChipLike | None = None) -> Iterat
 
     Args:
         device: "npu" for an Ascend card, or "emulator". By default the enclosing context's, else
-            the emulator.
+            the emulator. With "npu:4", the ranks take the cards from number 4 on.
         chip: As for `emulate`. On a card it is by default the card's own, and can be no other.
     """
     runtime = find_runtime(device)

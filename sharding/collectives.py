@@ -39,7 +39,7 @@ class Group:
     def members(self) -> np.ndarray:
         """The devices of this group, and of each that runs beside it, as [groups, size]."""
         shape = self.layout.mesh_shape
-        devices = np.arange(self.layout.devices).reshape(*shape.values())
+        devices = np.arange(self.layout.stage_devices).reshape(*shape.values())
         own = [list(shape).index(axis) for axis in self.axes]
         return np.moveaxis(devices, own, range(-len(own), 0)).reshape(-1, self.size)
 

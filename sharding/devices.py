@@ -24,7 +24,10 @@ _COLLECTIVE_TIMEOUTS = {
 
 
 def make_mesh(layout: Layout) -> Mesh:
-    """Returns the layout's mesh, with the same number of devices from each process, in order."""
+    """Returns the layout's mesh, with the same number of devices from each process, in order.
+
+    If there are several pipeline stages, they lie along an axis that comes before the others.
+    """
     each = -(-layout.devices // hosts.count())
     if 1 < each <= MAX_HOST_DEVICES:
         _ask_for_host_devices(each)
@@ -44,12 +47,17 @@ def make_mesh(layout: Layout) -> Mesh:
     return _mesh(owned, layout)
 
 
+def stage_mesh(mesh: Mesh, stage: int) -> Mesh:
+    """Returns one pipeline stage's part of a mesh that has several."""
+    return Mesh(mesh.devices[stage], mesh.axis_names[1:], mesh.axis_types[1:])
+
+
 def single_device_mesh() -> Mesh:
     return _mesh(jax.local_devices()[:1], Layout())
 
 
 def abstract_mesh(layout: Layout) -> AbstractMesh:
-    """Returns a mesh with no devices, which is enough to trace a program."""
+    """Returns a stage's mesh with no devices, which is enough to trace a program."""
     shape = layout.mesh_shape
     return AbstractMesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape))
 
@@ -68,8 +76,9 @@ def to_host(x: jax.Array) -> np.ndarray:
 
 
 def _mesh(devices: Sequence[jax.Device] | Sequence[Sequence[jax.Device]], layout: Layout) -> Mesh:
-    abstract = abstract_mesh(layout)
-    return Mesh(np.reshape(devices, abstract.axis_sizes), abstract.axis_names, abstract.axis_types)
+    shape = {"pp": layout.pp, **layout.mesh_shape} if layout.pp > 1 else layout.mesh_shape
+    grid = np.reshape(devices, tuple(shape.values()))
+    return Mesh(grid, tuple(shape), (AxisType.Auto,) * len(shape))
 
 
 def _ask_for_host_devices(count: int) -> None:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from sharding.collectives import Group
-from sharding.devices import single_device_mesh
+from sharding.devices import single_device_mesh, stage_mesh
 from sharding.errors import ShardingError
 from sharding.layout import Extent, Layout
 from sharding.mesh_axes import MeshAxes, dividing_axes
@@ -53,6 +53,17 @@ class Partitioning:
     def ranks(self) -> Layout:
         """The layout that the traced code sees, and whose collectives it must write."""
         return _ONE_RANK if self.is_auto else self.layout
+
+    @cached_property
+    def stages(self) -> tuple["Partitioning", ...]:
+        """That of each pipeline stage, on the stage's own devices."""
+        if self.layout.pp == 1:
+            return (self,)
+        meshes = (
+            stage_mesh(self.mesh, stage) if isinstance(self.mesh, Mesh) else self.mesh
+            for stage in range(self.layout.pp)
+        )
+        return tuple(Partitioning(self.layout.of_one_stage, mesh, self.extents) for mesh in meshes)
 
     def mesh_axes(self, axis: str | None) -> MeshAxes:
         """Returns the mesh axes that split a logical axis."""
@@ -130,10 +141,6 @@ class Partitioning:
         tokens = {None: PartitionSpec.UNCONSTRAINED, True: sp or None, False: None}[split_tokens]
         spec = PartitionSpec(tokens, columns or None)
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
-
-    def place(self, x: Array, axes: Axes) -> Array:
-        """Moves a whole array to the devices that should hold its slices."""
-        return jax.device_put(x, self.sharding(axes, x.shape))
 
     def _cause(self, axis: str | None) -> str:
         """Returns the setting of the layout that splits a logical axis."""

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from sharding.devices import compiler_options
+from sharding.errors import ShardingError
 from sharding.partitioning import Partitioning
 
 Specs = Any  # a pytree of PartitionSpec
@@ -22,6 +23,11 @@ def partition(
     function: Function, partitioning: Partitioning, weight_specs: Specs, cache_specs: Specs
 ) -> Function:
     """Returns `function` over whole arrays, by the layout's partitioner. It is not yet jitted."""
+    if partitioning.layout.pp > 1:
+        raise ShardingError(
+            f"This takes a step as one program, and under the layout {partitioning.layout} each "
+            "stage has its own. Leave out pp and stages."
+        )
     if partitioning.layout.devices == 1:
         return function
     if partitioning.is_auto:

@@ -1,5 +1,6 @@
 """Chooses the runtime and the chip that a device's name and the enclosing contexts stand for."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ _RUNTIME: ContextVar[Runtime | None] = ContextVar("ascend_runtime", default=None
 
 
 def check_device(device: str | None) -> None:
-    if device not in (None, "emulator", "npu"):
+    if device not in (None, "emulator") and _first_card(device) is None:
         fix = "Choose `emulator`, or `npu` for an Ascend card."
         raise AscendError(f"There is no device {device!r:.40}.", fix=fix)
 
@@ -27,7 +28,8 @@ def find_runtime(device: str | None, shuffle: int | None = None) -> Runtime:
     """
     check_device(device)
     enclosing = current_runtime()
-    runtime = acl_runtime() if device == "npu" else enclosing
+    first = _first_card(device)
+    runtime = enclosing if first is None else acl_runtime(first)
     if isinstance(runtime, Emulator):
         return runtime if shuffle is None else Emulator(shuffle)
     if runtime is None or device == "emulator":
@@ -35,6 +37,12 @@ def find_runtime(device: str | None, shuffle: int | None = None) -> Runtime:
     if shuffle is not None:
         raise AscendError("Only the emulator can shuffle its pipes.", fix="Leave `shuffle` out.")
     return runtime
+
+
+def _first_card(device: object) -> int | None:
+    """Returns the card of the first rank, if `device` is `npu` or, say, `npu:4`."""
+    match = re.fullmatch(r"npu(?::([0-9]{1,4}))?", device) if isinstance(device, str) else None
+    return int(match[1] or 0) if match else None
 
 
 def find_target(runtime: Runtime, asked: ChipLike | None) -> Chip:

@@ -19,6 +19,7 @@ from ling_jax.checkpoint.location import ASSET_FILES, find_config, locate
 from ling_jax.checkpoint.memory import check_memory
 from ling_jax.checkpoint.names import Parameter, parameters
 from ling_jax.checkpoint.stored import DTYPES
+from ling_jax.checkpoint.weights import sharding_of
 from ling_jax.checkpoint.write import Parts, as_published, joining, write_weights
 from ling_jax.errors import LingError, as_ling_errors
 from ling_jax.files import JsonObject, new_folder, write_json
@@ -51,7 +52,8 @@ def load_model(
         dtype: `float32` or `bfloat16`, for the matrices and the operands of their products.
             Quantised matrices stay packed.
         backend: `xla`, `cpu`, `pallas`, `ascend` or `auto`. Only `xla` is differentiable.
-        layout: As for `LLM`. The parameters are then sharded arrays.
+        layout: As for `LLM`. The parameters are then sharded arrays. With `pp`, each stage is
+            compiled by itself, so the model cannot be called under `jit`.
     """
     location = locate(model)
     config = read_config(location.folder / "config.json")
@@ -101,7 +103,7 @@ def create_model(
     model.assets_folder = folder and folder.resolve()
     if partitioning.layout.devices > 1:
         for parameter in parameters(model):
-            parameter.fill(partitioning.place(parameter.array, parameter.axes))
+            parameter.fill(jax.device_put(parameter.array, sharding_of(model, parameter)))
     return model
 
 

@@ -21,7 +21,13 @@ from ling_jax.checkpoint.quantise import quantise_tensors
 from ling_jax.checkpoint.spellings import in_one_spelling, tie_head
 from ling_jax.checkpoint.stored import Tensors
 from ling_jax.checkpoint.views import in_own_shapes
-from ling_jax.checkpoint.weights import check_tensors, describe_weights, load_weights, stored_name
+from ling_jax.checkpoint.weights import (
+    check_tensors,
+    describe_weights,
+    load_weights,
+    stored_name,
+    weight_bytes,
+)
 from ling_jax.errors import LingError
 from ling_jax.models.abstract import with_config
 from ling_jax.models.causal_lm import CausalLM
@@ -72,12 +78,14 @@ def check_fit(
     compression: int = 1,
 ) -> None:
     """Refuses an abstract model that would not fit in memory at 1 / `compression` of its size."""
-    weights = [parameter.value for parameter in parameters(model)]
-    caches = model.cache_shapes(cache)
+    weights = [size // compression for size in weight_bytes(model)]
+    caches = list(map(rank_bytes, model.cache_shapes_by_stage(cache)))
     if card_bytes is not None:
-        check_card_memory(name, rank_bytes(weights) // compression, rank_bytes(caches), card_bytes)
-        caches = ()  # only the weights pass through the host
-    check_memory(name, local_bytes(weights) // compression, local_bytes(caches))
+        fullest = max(zip(weights, caches, strict=True), key=sum)
+        check_card_memory(name, *fullest, card_bytes)
+        caches = [0] * len(caches)  # only the weights pass through the host
+    partitioning = model.partitioning
+    check_memory(name, local_bytes(weights, partitioning), local_bytes(caches, partitioning))
 
 
 def open_checkpoint(

@@ -1,6 +1,7 @@
 """Decides whether a model will fit in memory, before its weights are read or downloaded."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import psutil
 
 from ling_jax.errors import LingError
+from sharding.partitioning import Partitioning
 
 # For each cgroup version: the limit, the statistics, and the line for what cannot be evicted.
 _CGROUP = Path("/sys/fs/cgroup")
@@ -37,10 +39,16 @@ def rank_bytes(arrays: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def local_bytes(arrays: Any) -> int:
-    """Returns what arrays take of `available_bytes`. A process's CPU devices share its memory."""
-    devices = max((len(x.sharding.addressable_devices) for x in jax.tree.leaves(arrays)), default=1)
-    return rank_bytes(arrays) * (devices if jax.default_backend() == "cpu" else 1)
+def local_bytes(stage_bytes: Sequence[int], partitioning: Partitioning) -> int:
+    """Returns how much of `available_bytes` is taken, given the bytes on a device of each stage.
+
+    A process's CPU devices share its memory.
+    """
+    devices = [len(stage.sharding([], []).addressable_devices) for stage in partitioning.stages]
+    held = list(zip(stage_bytes, devices, strict=True))
+    if jax.default_backend() == "cpu":
+        return sum(size * count for size, count in held)
+    return max(size for size, count in held if count)
 
 
 def check_memory(name: str, weights: int, caches: int) -> None:

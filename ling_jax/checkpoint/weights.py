@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from ling_jax.checkpoint.arena import Arena, aligned_empty
 from ling_jax.checkpoint.formats import Block
+from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.checkpoint.names import FusedParameter, Parameter, parameters
 from ling_jax.checkpoint.packed import PackedTensor
 from ling_jax.checkpoint.stored import DTYPES, Index, StoredTensor, Tensors
@@ -63,7 +65,7 @@ def describe_weights(
     for parameter in parameters(model):
         shape = parameter.shape
         usage = parameter.usage
-        placement = model.partitioning.sharding(parameter.axes, shape)
+        placement = sharding_of(model, parameter)
         shaped = partial(jax.ShapeDtypeStruct, sharding=placement)
         if usage is None:
             parameter.fill(shaped(shape, np.float32))
@@ -85,6 +87,21 @@ def describe_weights(
             data = shaped(weight.data.shape, storage_dtype(weight.data.dtype))
             weight = replace(weight, data=data, in_panels=True)
         parameter.fill(weight)
+
+
+def sharding_of(model: CausalLM, parameter: Parameter) -> NamedSharding:
+    """Returns how a parameter should lie on the devices of its pipeline stage."""
+    stage, *_ = model.stages_of(parameter.path)
+    return model.partitioning.stages[stage].sharding(parameter.axes, parameter.shape)
+
+
+def weight_bytes(model: CausalLM) -> list[int]:
+    """Returns the bytes of described or loaded weights on each device of each pipeline stage."""
+    totals = [0] * model.partitioning.layout.pp
+    for parameter in parameters(model):
+        for stage in model.stages_of(parameter.path):
+            totals[stage] += rank_bytes(parameter.value)
+    return totals
 
 
 def common_packing(parameter: Parameter, tensors: Tensors) -> PackedTensor | None:
@@ -160,8 +177,10 @@ def _on_devices(
             slices[key] = read(index)
         shards.append(jax.device_put(slices[key], device, may_alias=True))
     arrays = (
-        jax.make_array_from_single_device_arrays(leaf.shape, placement, list(own))
-        for leaf, own in zip(leaves, zip(*shards, strict=True), strict=True)
+        jax.make_array_from_single_device_arrays(
+            leaf.shape, placement, [shard[number] for shard in shards], dtype=leaf.dtype
+        )
+        for number, leaf in enumerate(leaves)
     )
     return jax.tree.unflatten(structure, arrays)
 

@@ -1,7 +1,7 @@
 """Where a model's steps run and its arrays live: on JAX's devices, or on the Ascend runtime."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import jax
@@ -29,6 +29,10 @@ class JaxDevices:
         """Returns the context in which steps are compiled and called."""
         return nullcontext()
 
+    def from_device(self, first: int) -> "JaxDevices":
+        """Returns the same for a pipeline stage that begins at this process's device `first`."""
+        return self  # its arrays name their devices
+
     def card_bytes(self, layout: Layout) -> int | None:
         """Returns the memory that is free on each Ascend card, if the steps run on cards."""
         return None
@@ -52,6 +56,10 @@ class JaxDevices:
         """Returns a step's result on the host."""
         return to_host(x)
 
+    def as_jax(self, x: Array, sharding: NamedSharding) -> Array:
+        """Returns a step's result as a JAX array, which can be sent to other stages."""
+        return x
+
 
 @dataclass(frozen=True)
 class AscendRuntime(JaxDevices):
@@ -62,13 +70,17 @@ class AscendRuntime(JaxDevices):
 
     device: str  # "emulator" or "npu"
     chip: ascend.Chip
+    first: int = 0  # the card of the first rank
 
     shortlist_sizes = (1, 64)
 
     def context(self) -> AbstractContextManager[None]:
         """On the emulator, an enclosing `ascend.emulate` may name another chip."""
         enclosing = None if self.device == "npu" else ascend.current_chip()
-        return ascend.on_device(self.device, enclosing or self.chip)
+        return ascend.on_device(self._name, enclosing or self.chip)
+
+    def from_device(self, first: int) -> JaxDevices:
+        return replace(self, first=first)
 
     def card_bytes(self, layout: Layout) -> int | None:
         if self.device != "npu":
@@ -81,22 +93,30 @@ class AscendRuntime(JaxDevices):
 
     def hold(self, model: CausalLM) -> list[Array]:
         """Once the weights are on a card, the model keeps only their shapes, to free the host."""
-        weights: list[Array] = ascend.device_put(weights_of(model), self.device)
+        weights: list[Array] = ascend.device_put(weights_of(model), self._name)
         if self.device == "npu":
             nnx.update(model, jax.tree.map(_shape_of, nnx.state(model)))
         return weights
 
     def put(self, x: np.ndarray, sharding: NamedSharding) -> Array:
-        return cast(Array, ascend.device_put(super().put(x, sharding), self.device))
+        return cast(Array, ascend.device_put(super().put(x, sharding), self._name))
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> Array:
-        return cast(Array, ascend.DeviceArray.zeros(like, self.device))
+        return cast(Array, ascend.DeviceArray.zeros(like, self._name))
 
     def compile(self, step: Function, *arguments: object) -> None:
         cast(ascend.Jitted, step).load(*arguments)
 
     def fetch(self, x: Array) -> np.ndarray:
         return np.asarray(x)
+
+    def as_jax(self, x: Array, sharding: NamedSharding) -> Array:
+        """It passes through the host."""
+        return super().put(np.asarray(x), sharding)
+
+    @property
+    def _name(self) -> str:
+        return f"npu:{self.first}" if self.device == "npu" else self.device
 
 
 def _shape_of(x: Array) -> jax.ShapeDtypeStruct:

@@ -5,6 +5,7 @@ import traceback
 from collections import deque
 from dataclasses import replace
 from itertools import zip_longest
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +14,11 @@ from jax import Array
 import ascend_xla_backend as ascend
 from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.limits import Limits
+from ling_jax.engine.micro_batches import micro_batches
 from ling_jax.engine.requests import Generation, Scoring
-from ling_jax.engine.runner import Runner
-from ling_jax.engine.sampler import joint_shortlist
-from ling_jax.engine.scheduler import Batches, Copy, Scheduler, Work, choose_replica
+from ling_jax.engine.runner import InFlight, Runner
+from ling_jax.engine.sampler import Shortlist, joint_shortlist
+from ling_jax.engine.scheduler import Batches, Copy, Plan, Scheduler, Work, choose_replica
 from ling_jax.engine.sequence import Sequence
 from ling_jax.errors import as_ling_errors
 from ling_jax.images.processor import ImageProcessor
@@ -24,6 +26,38 @@ from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.cache import CacheSize
 from ling_jax.modules.step import Step
 from sharding import hosts
+
+
+class _Pass(NamedTuple):
+    """One pass through the model, with a micro-batch for each replica."""
+
+    batches: Batches
+    is_decode: bool
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [work.sequence for batch in self.batches for work in batch]
+
+    @property
+    def scored(self) -> list[bool]:
+        """The values of `of_mtp` among its scoring sequences."""
+        return sorted({x.of_mtp for x in self.sequences if isinstance(x, Scoring)})
+
+    @property
+    def shortlist(self) -> Shortlist | None:
+        return joint_shortlist(x.sampler for x in self.sequences if isinstance(x, Generation))
+
+
+def _passes(plans: list[Plan], stages: int) -> list[_Pass]:
+    """Pairs up the replicas' micro-batches, those that decode and then those that prefill."""
+    split = [micro_batches(plan, stages) for plan in plans]
+    decodes = [[each.decode for each in own if each.decode] for own in split]
+    prefills = [[each.prefill for each in own if each.prefill] for own in split]
+    return [
+        _Pass([batch or [] for batch in batches], is_decode)
+        for kind, is_decode in ((decodes, True), (prefills, False))
+        for batches in zip_longest(*kind)
+    ]
 
 
 class Engine:
@@ -92,7 +126,7 @@ class Engine:
                 raise
 
     def _step(self) -> None:
-        batches: Batches = []
+        in_flight: list[_Pass] = []
         try:
             while self._arrivals:
                 sequence = self._arrivals.popleft()
@@ -101,17 +135,16 @@ class Engine:
             for copies in zip_longest(*(plan.copies for plan in plans), fillvalue=Copy()):
                 with hosts.together(copies):
                     self.runner.copy(list(copies))
-            batches = [plan.decode for plan in plans]
-            if any(batches):
-                self._run(batches, is_decode=True)
-            batches = [plan.prefill for plan in plans]
-            if any(batches):
-                self._run(batches, is_decode=False)
+            stages = len(self.runner.stages)
+            passes = _passes(plans, stages)
+            # One stage has nothing to overlap, so its decoded tokens do not wait for the prefill.
+            for in_flight in [passes] if stages > 1 and passes else [[each] for each in passes]:
+                self._run(in_flight)
         except ascend.DeviceLost:
             raise
         except BaseException as error:
             if isinstance(error, Exception):
-                self._blame([work.sequence for batch in batches for work in batch], error)
+                self._blame([sequence for each in in_flight for sequence in each.sequences], error)
             # The caches were donated to the pass that failed, so their contents are gone.
             for scheduler in self.schedulers:
                 scheduler.restart()
@@ -133,33 +166,41 @@ class Engine:
                 sequence.fail(reason)
 
     def _blame(self, present: list[Sequence], error: Exception) -> None:
-        """Marks the sequences of a failed pass as suspects, and ends those that already were."""
+        """Marks the sequences of failed passes as suspects, and ends those that already were."""
         reason = f"The model's step failed with {type(error).__name__}."
         if isinstance(error, ascend.DeviceError):
             reason = str(error)
         running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
-        for sequence in present or running:
+        for sequence in dict.fromkeys(present or running):  # a prompt may be in several passes
             if sequence.is_suspect and isinstance(sequence, Generation):
                 sequence.fail(reason)
             sequence.is_suspect = True
 
-    def _run(self, batches: Batches, is_decode: bool) -> None:
-        """Runs one pass over a batch for each replica, and gives the sequences their logits."""
-        step = self.runner.pack(batches, is_decode)
-        sequences = [work.sequence for batch in batches for work in batch]
-        scorings = [sequence for sequence in sequences if isinstance(sequence, Scoring)]
-        scored = sorted({scoring.of_mtp for scoring in scorings})
-        shortlist = joint_shortlist(x.sampler for x in sequences if isinstance(x, Generation))
-        with hosts.together(scored, shortlist.count if shortlist else 0, *jax.tree.leaves(step)):
-            hidden, logits = self.runner.forward(step, shortlist)
-            for of_mtp in scored:
-                self._score(hidden, step, batches, of_mtp)
-            accepted = [
-                [self._advance(work, rows[row]) for row, work in enumerate(batch)]
-                for batch, rows in zip(batches, logits, strict=True)
-            ]
-            if self.limits.drafts:
-                self._draft(hidden, step, accepted)
+    def _run(self, passes: list[_Pass]) -> None:
+        """Starts all the passes, so that the stages overlap, and then finishes each in turn."""
+        steps = [
+            self.runner.pack(each.batches, each.is_decode, [x.batches for x in passes[:number]])
+            for number, each in enumerate(passes)
+        ]
+        scored = [each.scored for each in passes]
+        shortlists = [each.shortlist for each in passes]
+        counts = [shortlist.count if shortlist else 0 for shortlist in shortlists]
+        with hosts.together(scored, counts, *jax.tree.leaves(steps)):
+            in_flight = list(map(self.runner.forward, steps, shortlists))
+            for each, started in zip(passes, in_flight, strict=True):
+                self._finish(each, started)
+
+    def _finish(self, done: _Pass, started: InFlight) -> None:
+        """Gives the sequences of a pass their logits, and then their next drafts."""
+        logits = self.runner.collect(started)
+        for of_mtp in done.scored:
+            self._score(started.hidden, started.step, done.batches, of_mtp)
+        accepted = [
+            [self._advance(work, rows[row]) for row, work in enumerate(batch)]
+            for batch, rows in zip(done.batches, logits, strict=True)
+        ]
+        if self.limits.drafts:
+            self._draft(started.hidden, started.step, accepted)
 
     def _score(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> None:
         """Computes every token's logits for the scoring sequences of a pass."""

@@ -1,5 +1,6 @@
 """Defines how much an engine may run at once, and sizes its caches to match."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ling_jax.checkpoint.memory import rank_bytes
@@ -46,42 +47,33 @@ def pages_for(tokens: int, layout: Layout) -> int:
 
 
 def sequence_bytes(model: CausalLM, drafts: int, tokens: int) -> int:
-    """Returns the bytes of cache that one sequence takes on each device."""
+    """Returns the bytes of cache that one sequence takes on a device of the fullest stage."""
     layout = model.partitioning.layout
     size = CacheSize(1, pages_for(tokens, layout), page_size(layout), drafts)
-    return rank_bytes(model.cache_shapes(size))
+    return max(_stage_bytes(model, size))
 
 
 def size_caches(model: CausalLM, limits: Limits) -> CacheSize:
     """Returns a replica's slots and pages, always enough for one sequence of full length.
 
-    Of what a budget leaves after that, slots take up to half, and pages the rest.
+    Every pipeline stage has the same numbers of them, for its own layers.
     """
     layout = model.partitioning.layout
+    if limits.cache_bytes is not None:
+        least = sequence_bytes(model, limits.drafts, limits.max_model_len)
+        if limits.cache_bytes < least:
+            raise LingError(
+                f"cache_bytes is {limits.cache_bytes:,}, but one sequence of "
+                f"{limits.max_model_len:,} tokens needs {least:,}. Raise it, or lower "
+                "max_model_len."
+            )
+        return _within(model, limits, [limits.cache_bytes] * layout.pp)
 
-    def size(slots: int, pages: int) -> CacheSize:
-        return CacheSize(slots, pages, page_size(layout), limits.drafts)
-
-    slot_bytes = max(1, rank_bytes(model.cache_shapes(size(slots=1, pages=0))))
-    page_bytes = max(1, rank_bytes(model.cache_shapes(size(slots=0, pages=1))))
-    context_pages = pages_for(limits.max_model_len, layout)
-    saved_states = MAX_SAVED_STATES if limits.prefix_caching else 0
-    budget = limits.cache_bytes
-    if budget is None:
-        slots = limits.sequences + min(saved_states, DEFAULT_SAVED_BYTES // slot_bytes)
-        pool_pages = min(context_pages * slots, DEFAULT_POOL_TOKENS // PAGE_SIZE)
-        return size(slots, max(context_pages, pool_pages))
-
-    least = slot_bytes + context_pages * page_bytes
-    if budget < least:
-        raise LingError(
-            f"cache_bytes is {budget:,}, but one sequence of {limits.max_model_len:,} tokens needs "
-            f"{least:,}. Raise it, or lower max_model_len."
-        )
-    affordable_slots = 1 + (budget - least) // 2 // slot_bytes
-    slots = min(limits.sequences + saved_states, affordable_slots)
-    affordable_pages = (budget - slots * slot_bytes) // page_bytes
-    return size(slots, min(context_pages * slots, affordable_pages))
+    smallest = smallest_caches(model, limits)
+    slot_bytes = max(1, *_stage_bytes(model, replace(smallest, pages=0)))
+    slots = limits.sequences + min(_saved_states(limits), DEFAULT_SAVED_BYTES // slot_bytes)
+    pool_pages = min(smallest.pages * slots, DEFAULT_POOL_TOKENS // PAGE_SIZE)
+    return replace(smallest, slots=slots, pages=max(smallest.pages, pool_pages))
 
 
 def smallest_caches(model: CausalLM, limits: Limits) -> CacheSize:
@@ -90,12 +82,48 @@ def smallest_caches(model: CausalLM, limits: Limits) -> CacheSize:
     return CacheSize(1, pages_for(limits.max_model_len, layout), page_size(layout), limits.drafts)
 
 
-def fit_caches(model: CausalLM, limits: Limits, card_bytes: int, weight_bytes: int) -> CacheSize:
-    """Returns the default caches, or smaller ones if the weights leave too little of a card."""
-    size = size_caches(model, limits)
-    room = int(CARD_SHARE * card_bytes) - weight_bytes
-    if rank_bytes(model.cache_shapes(size)) <= room:
-        return size
-    if room <= sequence_bytes(model, limits.drafts, limits.max_model_len):
-        return smallest_caches(model, limits)
-    return size_caches(model, replace(limits, cache_bytes=room))
+def fit_caches(
+    model: CausalLM, limits: Limits, card_bytes: int, weight_bytes: Sequence[int]
+) -> CacheSize:
+    """Returns the default caches, or smaller ones if a stage's weights leave too little room."""
+    rooms = [int(CARD_SHARE * card_bytes) - weights for weights in weight_bytes]
+
+    def fits(size: CacheSize) -> bool:
+        needs = _stage_bytes(model, size)
+        return all(need <= room for need, room in zip(needs, rooms, strict=True))
+
+    default = size_caches(model, limits)
+    if fits(default):
+        return default
+    smallest = smallest_caches(model, limits)
+    return _within(model, limits, rooms) if fits(smallest) else smallest
+
+
+def _within(model: CausalLM, limits: Limits, budgets: Sequence[int]) -> CacheSize:
+    """Returns the caches that fill a budget for each stage, which has room for one sequence.
+
+    Of what is left after that sequence, slots take up to half, and pages the rest.
+    """
+    smallest = smallest_caches(model, limits)
+    slot_bytes = _stage_bytes(model, replace(smallest, pages=0))
+    page_bytes = _stage_bytes(model, replace(smallest, slots=0, pages=1))
+    stages = list(zip(budgets, slot_bytes, page_bytes, strict=True))
+
+    slots = limits.sequences + _saved_states(limits)
+    for budget, slot, page in stages:
+        if slot:
+            slots = min(slots, 1 + (budget - slot - smallest.pages * page) // 2 // slot)
+    pages = smallest.pages * slots
+    for budget, slot, page in stages:
+        if page:
+            pages = min(pages, (budget - slots * slot) // page)
+    return replace(smallest, slots=slots, pages=pages)
+
+
+def _saved_states(limits: Limits) -> int:
+    return MAX_SAVED_STATES if limits.prefix_caching else 0
+
+
+def _stage_bytes(model: CausalLM, size: CacheSize) -> list[int]:
+    """Returns the bytes of cache on a device of each pipeline stage."""
+    return list(map(rank_bytes, model.cache_shapes_by_stage(size)))

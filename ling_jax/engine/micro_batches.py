@@ -12,11 +12,12 @@ SMALLEST_PIECE = 256
 def micro_batches(plan: Plan, stages: int) -> list[Plan]:
     """Returns the passes of a step, in the order in which every stage runs them.
 
-    The decode rows are dealt evenly into up to `stages` passes. Then the prefill chunk is cut into
-    up to `stages` consecutive pieces. No pass has both kinds, and the first has all the copies.
+    The decode rows are dealt evenly into up to `stages` passes, the smaller ones first. Then the
+    prefill chunk is cut into up to `stages` consecutive pieces. No pass has both kinds, and the
+    first has all the copies.
     """
     count = min(stages, len(plan.decode))
-    passes = [Plan(decode=plan.decode[first::count]) for first in range(count)]
+    passes = [Plan(decode=plan.decode[first::count]) for first in reversed(range(count))]
     tokens = sum(work.length for work in plan.prefill)
     passes += [Plan(prefill=piece) for piece in _cut(plan.prefill, piece_tokens(tokens, stages))]
     if plan.copies:

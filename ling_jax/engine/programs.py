@@ -12,6 +12,7 @@ import ascend_xla_backend as ascend
 from ling_jax.engine.progress import CompileProgress
 from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.base import Stream
 from ling_jax.modules.cache import Caches, CacheSpec
 from ling_jax.modules.parameters import weight_specs
 from ling_jax.modules.step import Patches, Step
@@ -22,16 +23,35 @@ from sharding.partitioning import Partitioning
 StepFunction = Callable[..., tuple[Any, Caches]]
 
 
-def forward(model: CausalLM, caches: Caches, step: Step) -> tuple[tuple[Array, Array], Caches]:
-    """Returns every token's hidden state, and the logits after each row's last."""
-    hidden, caches = model.forward(step, caches)
+def forward(
+    model: CausalLM, caches: Caches, step: Step, *incoming: Stream
+) -> tuple[tuple[Array, Array], Caches]:
+    """Returns every token's hidden state, and the logits after each row's last.
+
+    The last of several pipeline stages is given the stream from the one before.
+    """
+    hidden, caches = model.forward(step, caches, *incoming)
     return (hidden, model.head(_last(hidden, step.rows))), caches
 
 
-def verify(model: CausalLM, caches: Caches, step: Step) -> tuple[tuple[Array, Array], Caches]:
+def verify(
+    model: CausalLM, caches: Caches, step: Step, *incoming: Stream
+) -> tuple[tuple[Array, Array], Caches]:
     """Returns what `forward` does, but with the logits after every token, to verify drafts by."""
-    hidden, caches = model.forward(step, caches)
+    hidden, caches = model.forward(step, caches, *incoming)
     return (hidden, model.head(hidden)), caches
+
+
+def advance(
+    model: CausalLM, caches: Caches, step: Step, *incoming: Stream
+) -> tuple[Stream, Caches]:
+    """Returns the stream that a pipeline stage hands to the next."""
+    return model.advance(step, caches, *incoming)
+
+
+def commit(model: CausalLM, caches: Caches, rows: Rows) -> tuple[None, Caches]:
+    """Commits the accepted tokens in a stage before the last, where `propose` does that."""
+    return None, model.commit(rows, caches)
 
 
 def draft(
@@ -117,9 +137,9 @@ def weights_of(model: CausalLM) -> list[Array]:
     return jax.tree.leaves(nnx.state(model))
 
 
-def on_each_rank(model: CausalLM, function: StepFunction) -> spmd.Function:
+def on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -> spmd.Function:
     """Returns `function` over the whole mesh, as `f(weights, caches, arguments)`, for tracing."""
-    return spmd.partition(*_for_partitioner(model, function, drafts=0))
+    return spmd.partition(*_for_partitioner(model, function, drafts))
 
 
 def jit_on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -> spmd.Function:
@@ -131,7 +151,7 @@ def jit_on_each_rank(model: CausalLM, function: StepFunction, drafts: int = 0) -
 
 def ascend_step(model: CausalLM, function: StepFunction, drafts: int = 0) -> "ascend.Jitted":
     """Returns `on_each_rank` as Executables, whose results stay on the runtime."""
-    whole = spmd.partition(*_for_partitioner(model, function, drafts))
+    whole = on_each_rank(model, function, drafts)
     return ascend.jit(whole, donate_argnums=1, keep_on_device=True, progress=CompileProgress())
 
 

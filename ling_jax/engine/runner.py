@@ -1,28 +1,32 @@
 """Runs steps on the model. Each is padded to one of a few shapes, so that few are compiled."""
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax import Array
 
-import ascend_xla_backend as ascend
 from ling_jax.engine import programs
 from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.images import ImageRunner
 from ling_jax.engine.limits import Limits
+from ling_jax.engine.micro_batches import piece_tokens
 from ling_jax.engine.modelled import StepLog
 from ling_jax.engine.sampler import Shortlist
 from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Batches, Copy
+from ling_jax.engine.stage import Stage, start_stages
 from ling_jax.images.processor import ImageProcessor
 from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
+from ling_jax.modules.base import Stream
 from ling_jax.modules.cache import Caches, CacheSize
 from ling_jax.modules.step import Patches, Step
-from sharding.spmd import Function
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
@@ -37,6 +41,20 @@ class Shape(NamedTuple):
     stride: int | None
 
 
+class InFlight(NamedTuple):
+    """The results of a step that has been started. They are on the last stage's devices.
+
+    Attributes:
+        hidden: Every token's hidden state.
+        logits: [token, vocab]. Only the best of them, if there are `tokens` to say which they are.
+    """
+
+    step: Step
+    hidden: Array
+    logits: Array
+    tokens: Array | None = None
+
+
 def _buckets(smallest: int, largest: int) -> list[int]:
     """Returns sizes that grow geometrically from `smallest`, and end with `largest`."""
     sizes = []
@@ -47,7 +65,7 @@ def _buckets(smallest: int, largest: int) -> list[int]:
 
 
 class Runner:
-    """Packs the scheduler's work into arrays, runs the model on them, and owns the caches.
+    """Packs the scheduler's work into arrays, and runs the model's pipeline stages on them.
 
     Every data-parallel replica pads its batch to the same shape, and the step's arrays hold the
     replicas' parts end to end.
@@ -61,22 +79,20 @@ class Runner:
         device: JaxDevices,
         image_processor: ImageProcessor | None = None,
     ) -> None:
-        self._model = model
+        self._vocabulary = model.config.vocab_size
         self._size = size
         self._replicas = limits.replicas
         self._table_width = -(-limits.max_model_len // size.page_size)
         self._device = device
-        self._weights = self._device.hold(model)
-        self._programs: dict[programs.StepFunction, Function] = {}
+        self.stages = start_stages(model, size, device)
+        self._last = self.stages[-1]
         self._shortlists = {
             count: partial(programs.shortlist, count=count)
             for count in self._device.shortlist_sizes
-            if count < model.config.vocab_size
+            if count < self._vocabulary
         }
         self._masks: dict[bytes, Array] = {}  # of forbidden tokens, by their ids
         self._copy = partial(programs.copy, drafts=size.drafts)
-        self._compiled: set[object] = set()
-        self.compile_seconds = 0.0
         self.log: StepLog | None = None  # if set, it is told of each Executable that is called
         self._images = image_processor and ImageRunner(
             image_processor, self._encode_image, model.config.hidden_size, limits
@@ -84,13 +100,25 @@ class Runner:
 
         rows = min(limits.sequences, size.slots)
         stride = 1 + limits.drafts
-        self._decode_shapes = [Shape(n, n * stride, stride) for n in _buckets(1, rows)]
+        decode_rows = math.ceil(rows / len(self.stages))
+        prefill_tokens = piece_tokens(limits.prefill_chunk, len(self.stages))
+        self._decode_shapes = [Shape(n, n * stride, stride) for n in _buckets(1, decode_rows)]
         self._prefill_shapes = [
             Shape(n, tokens, None)
             for n in sorted({1, min(rows, MAX_PREFILL_ROWS)})
-            for tokens in _buckets(SMALLEST_PREFILL, limits.prefill_chunk)
+            for tokens in _buckets(SMALLEST_PREFILL, prefill_tokens)
         ]
         self.reset()
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time spent compiling so far."""
+        return sum(stage.compile_seconds for stage in self.stages)
+
+    @property
+    def caches(self) -> Caches:
+        """Every layer's cache, whichever stage has it."""
+        return tuple(cache for stage in self.stages for cache in stage.caches)
 
     def now(self) -> float:
         """Returns the seconds on a clock that stands still during compilation."""
@@ -98,8 +126,8 @@ class Runner:
 
     def reset(self) -> None:
         """Replaces the caches with empty ones."""
-        self.caches: Caches = ()  # freed first
-        self.caches = jax.tree.map(self._device.zeros, self._model.cache_shapes(self._size))
+        for stage in self.stages:
+            stage.reset()
 
     def warm_up(self) -> None:
         """Compiles every shape that generating can take, by running it on padding.
@@ -110,37 +138,64 @@ class Runner:
         steps = [self._pack(nothing, shape) for shape in self._prefill_shapes + self._decode_shapes]
         if self._images:
             for patches in self._images.every_shape():
-                self._compile(programs.encode_image, (patches,))  # the largest are slow to run
+                # The largest are slow to run.
+                self.stages[0].compile(programs.encode_image, (patches,))
             steps = [self._with_images(step, nothing) for step in steps] + steps
         for step in steps:
-            hidden, _ = self.forward(step)
+            started = self.forward(step)
+            self.collect(started)
             for count in self._shortlists:
-                self.forward(step, Shortlist(count, np.empty(0, int)))
+                self.collect(self.forward(step, Shortlist(count, np.empty(0, int))))
             if self._size.drafts:
-                self.propose(hidden, step, nothing, [[] for _ in nothing])
+                self.propose(started.hidden, step, nothing, [[] for _ in nothing])
         self.copy([Copy()] * self._replicas)
 
-    def pack(self, batches: Batches, is_decode: bool = False) -> Step:
-        """Returns the smallest step that holds `batches`."""
+    def pack(
+        self, batches: Batches, is_decode: bool = False, ahead: Sequence[Batches] = ()
+    ) -> Step:
+        """Returns the smallest step that holds `batches`.
+
+        `ahead` are the decode passes that will still be in flight when this one runs. A padding
+        row overwrites the replay buffer of its slot, so it must have none of theirs. There are
+        always enough others, since `micro_batches` puts the smaller passes first.
+        """
         rows = max(map(len, batches))
         tokens = max(sum(work.length for work in batch) for batch in batches)
         shapes = self._decode_shapes if is_decode else self._prefill_shapes
         fitting = (shape for shape in shapes if shape.rows >= rows and shape.tokens >= tokens)
-        step = self._pack(batches, next(fitting))
+        step = self._pack(batches, next(fitting), ahead if is_decode else ())
         has_images = any(work.sequence.images for batch in batches for work in batch)
         return self._with_images(step, batches) if has_images else step
 
-    def forward(self, step: Step, shortlist: Shortlist | None = None) -> tuple[Array, np.ndarray]:
-        """Returns every token's hidden state, and logits [replica, row, token, vocab].
+    def forward(self, step: Step, shortlist: Shortlist | None = None) -> InFlight:
+        """Starts a step through every stage. Others may be started before it is collected."""
+        incoming: tuple[Stream, ...] = ()
+        for stage, following in pairwise(self.stages):
+            stream = self._call(stage, programs.advance, step, *incoming)
+            incoming = (stage.hand_over(stream, following),)
+        program = programs.verify if step.is_speculative else programs.forward
+        hidden, logits = self._call(self._last, program, step, *incoming)
+
+        enough = [n for n in self._shortlists if shortlist and n >= shortlist.count]
+        if not (shortlist and enough):
+            return InFlight(step, hidden, logits)
+        forbidden = self._mask(shortlist.forbidden_ids)
+        best = self._call(self._last, self._shortlists[min(enough)], logits, forbidden)
+        return InFlight(step, hidden, *best)
+
+    def collect(self, started: InFlight) -> np.ndarray:
+        """Waits for a step, and returns its logits [replica, row, token, vocab].
 
         The logits follow each row's last token or, in a speculative step, each of its tokens.
-        Given a shortlist, those outside it may come back as the lowest finite value.
+        If it had a shortlist, those outside that may come back as the lowest finite value.
         """
-        program = programs.verify if step.is_speculative else programs.forward
-        hidden, logits = self._call(program, step)
-        rows = step.rows.count // self._replicas
-        fetched = self._fetch_logits(logits, shortlist)
-        return hidden, fetched.reshape(self._replicas, rows, -1, logits.shape[1])
+        logits = self._fetch(self._last, started.logits)
+        if started.tokens is not None:
+            best = logits
+            logits = np.full((len(best), self._vocabulary), np.finfo(np.float32).min)
+            np.put_along_axis(logits, self._fetch(self._last, started.tokens), best, axis=1)
+        rows = started.step.rows.count // self._replicas
+        return logits.reshape(self._replicas, rows, -1, self._vocabulary)
 
     def propose(
         self, hidden: Array, step: Step, accepted: Batches, counts: list[list[int]]
@@ -153,45 +208,37 @@ class Runner:
         lengths = [[work.length for work in batch] for batch in accepted]
         step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
         wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
-        drafts = self._call(programs.propose, hidden, self._shifted(step, accepted), wanted)
-        return self._device.fetch(drafts).reshape(self._replicas, -1, self._size.drafts)
+        if step.is_speculative:
+            for stage in self.stages[:-1]:
+                self._call(stage, programs.commit, step.rows)
+        shifted = self._shifted(step, accepted)
+        drafts = self._call(self._last, programs.propose, hidden, shifted, wanted)
+        return self._fetch(self._last, drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
         """Returns a finished step's logits [replica, token, vocab], or the MTP layer's."""
         if of_mtp:
-            hidden, _ = self._call(programs.draft, hidden, self._shifted(step, batches))
-        logits = self._device.fetch(self._call(programs.logits, hidden))
-        return logits.reshape(self._replicas, -1, logits.shape[1])
+            hidden, _ = self._call(self._last, programs.draft, hidden, self._shifted(step, batches))
+        logits = self._fetch(self._last, self._call(self._last, programs.logits, hidden))
+        return logits.reshape(self._replicas, -1, self._vocabulary)
 
     def copy(self, copies: list[Copy]) -> None:
         """Makes one copy in each replica."""
-        self._call(self._copy, np.array(copies, np.int32))
+        for stage in self.stages:
+            self._call(stage, self._copy, np.array(copies, np.int32))
 
-    def _fetch_logits(self, logits: Array, shortlist: Shortlist | None) -> np.ndarray:
-        """Brings logits [token, vocab] to the host: only the best few, if the device picks them."""
-        enough = [n for n in self._shortlists if shortlist and n >= shortlist.count]
-        if not (shortlist and enough):
-            return self._device.fetch(logits)
-        forbidden = self._mask(shortlist.forbidden_ids, logits.shape[1])
-        best = self._call(self._shortlists[min(enough)], logits, forbidden)
-        values, tokens = map(self._device.fetch, best)
-        whole = np.full(logits.shape, np.finfo(np.float32).min)
-        np.put_along_axis(whole, tokens, values, axis=1)
-        return whole
-
-    def _mask(self, token_ids: np.ndarray, vocabulary: int) -> Array:
+    def _mask(self, token_ids: np.ndarray) -> Array:
         """Returns a mask [replica, vocab] of some tokens. It is sent to the device only once."""
         key = token_ids.tobytes()
         if key not in self._masks:
             if len(self._masks) == MAX_MASKS:
                 del self._masks[next(iter(self._masks))]
-            mask = np.zeros((self._replicas, vocabulary), bool)
+            mask = np.zeros((self._replicas, self._vocabulary), bool)
             mask[:, token_ids] = True
-            sharding = self._model.partitioning.sharding(["tokens", None], mask.shape)
-            self._masks[key] = self._device.put(mask, sharding)
+            self._masks[key] = self._last.put(mask)
         return self._masks[key]
 
-    def _pack(self, batches: Batches, shape: Shape) -> Step:
+    def _pack(self, batches: Batches, shape: Shape, ahead: Sequence[Batches] = ()) -> Step:
         """Returns `batches` as a ragged batch of the given shape."""
         count, tokens, stride = shape
         lengths, positions, slots = np.zeros((3, self._replicas, count), np.int32)
@@ -203,7 +250,8 @@ class Runner:
                 table[replica, row, : len(work.sequence.pages)] = work.sequence.pages
             # A step's slots must be distinct, so padding rows get ones that the batch does not use.
             used = [work.sequence.slot for work in batch]
-            unused = set(range(count)).difference(used)
+            reserved = [work.sequence.slot for other in ahead for work in other[replica]]
+            unused = sorted(set(range(count + len(reserved))).difference(used, reserved))
             slots[replica] = [*used, *unused][:count]
         widths = np.full_like(lengths, stride) if stride else lengths
         starts = widths.cumsum(1, np.int32) - widths
@@ -227,33 +275,23 @@ class Runner:
         return step
 
     def _encode_image(self, patches: Patches) -> np.ndarray:
-        return self._device.fetch(self._call(programs.encode_image, patches))
+        first = self.stages[0]
+        return self._fetch(first, self._call(first, programs.encode_image, patches))
 
-    def _compile(self, program: programs.StepFunction, arguments: tuple[object, ...]) -> Function:
-        """Compiles a program if it must. That is timed, so that speeds can leave it out."""
-        if program not in self._programs:
-            drafts = self._size.drafts
-            self._programs[program] = programs.jit_on_each_rank(self._model, program, drafts)
-        function = self._programs[program]
-        leaves, structure = jax.tree.flatten(arguments)
-        key = program, structure, *(x.shape for x in leaves)
-        if key not in self._compiled:
-            started = time.perf_counter()
-            self._device.compile(function, self._weights, self.caches, arguments)
-            self.compile_seconds += time.perf_counter() - started
-            self._compiled.add(key)
-        return function
-
-    def _call(self, program: programs.StepFunction, *arguments: Any) -> Any:
-        """Runs a program."""
-        function = self._compile(program, arguments)
+    def _call(self, stage: Stage, program: programs.StepFunction, *arguments: Any) -> Any:
+        """Starts a program on a stage."""
         if self.log:
-            executable = cast(ascend.Jitted, function).compile(
-                self._weights, self.caches, arguments
-            )
-            self.log.add(self.now(), executable, arguments)
-        results, self.caches = function(self._weights, self.caches, arguments)
-        return results
+            executable = stage.executable(program, arguments)
+            self.log.add(self.now(), executable, arguments, stage.number)
+        return stage.call(program, arguments)
+
+    def _fetch(self, stage: Stage, x: Array) -> np.ndarray:
+        """Waits for one of a stage's results, and returns it on the host."""
+        if self.log:
+            self.log.wait()
+        if len(self.stages) > 1 and jax.process_count() > 1:
+            return stage.broadcast(x)
+        return self._device.fetch(x)
 
 
 def _flat(x: np.ndarray) -> Array:

@@ -6,6 +6,7 @@ from pathlib import Path
 import ascend_xla_backend as ascend
 from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.quantise import resolve_width
+from ling_jax.errors import LingError
 from ling_jax.exporter.folder import Check, write_model
 from ling_jax.exporter.steps import Batches
 from ling_jax.exporter.transcript import Transcript
@@ -36,6 +37,13 @@ class Options:
     max_model_len: int | None
     max_num_seqs: int
     prefill_chunk: int
+
+    def __post_init__(self) -> None:
+        if self.layout.pp > 1:
+            raise LingError(
+                f"An exported model is one library that every rank runs, so the layout "
+                f"{self.layout} cannot be exported. Leave out pp and stages."
+            )
 
     def batches(self, config: ModelConfig) -> Batches:
         limits = engine_limits(

@@ -7,12 +7,11 @@ from functools import partial
 from ling_jax.checkpoint.assets import Assets, read_assets
 from ling_jax.checkpoint.load import load_checkpoint
 from ling_jax.checkpoint.location import Location, locate
-from ling_jax.checkpoint.memory import rank_bytes
+from ling_jax.checkpoint.weights import weight_bytes
 from ling_jax.engine.compile_cache import use_compile_cache
 from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.limits import Limits, fit_caches, sequence_bytes, size_caches, smallest_caches
-from ling_jax.engine.programs import weights_of
 from ling_jax.files import JsonObject
 from ling_jax.images.processor import ImageProcessor
 from ling_jax.kernels.backend import resolve_backend
@@ -84,7 +83,7 @@ def start_engine(
     else:
         least = smallest_caches(described, limits)
         model = load_checkpoint(checkpoint.location, described, least, width, card_bytes=free)
-        size = fit_caches(described, limits, free, rank_bytes(weights_of(model)))
+        size = fit_caches(described, limits, free, weight_bytes(model))
     check_drafts(checkpoint.location.name, model.config, limits)  # its tensors may be missing
     processor = checkpoint.image_processor if model.vision else None
     return model, Engine(model, size, limits, device, processor)

@@ -70,7 +70,7 @@ class Module(nnx.Module):
         """Refuses a backend or a layout on which this module cannot be computed exactly."""
 
     def _check_whole(self) -> None:
-        if self.partitioning.ranks.devices > 1:
+        if self.partitioning.ranks.stage_devices > 1:
             raise LingError(
                 f"This {type(self).__name__} is one rank's part of a sharded model, so it cannot "
                 "be called alone. Call the model, or load it with no layout."

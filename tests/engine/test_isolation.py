@@ -32,7 +32,7 @@ def feed(runner, *pieces):
     for sequence, length in pieces:
         sequence.computed += length
     step = runner.pack([batch], is_decode=all(length == 1 for _, length in pieces))
-    return runner.forward(step)[1][0, :, 0]
+    return runner.collect(runner.forward(step))[0, :, 0]
 
 
 def held_for(runner, sequence):
@@ -71,7 +71,7 @@ def test_prompts_prefilled_together_in_pieces_then_decoded(runner):
 @pytest.mark.parametrize("length", [1, 20])
 def test_a_new_prompt_starts_from_nothing_whatever_its_slot_held(runner, length):
     feed(runner, (sequence(50, slot=0), 50))
-    runner.caches = jax.tree.map(lambda x: np.asarray(x) * np.nan, runner.caches)
+    runner.stages[0].caches = jax.tree.map(lambda x: np.asarray(x) * np.nan, runner.caches)
     new = sequence(length, slot=0)
     assert_as_if_alone(runner, [new], feed(runner, (new, length)))
 

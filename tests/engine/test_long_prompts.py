@@ -28,8 +28,10 @@ def working_bytes(llm):
     step = runner.pack([[Work(Sequence([1] * 128, 128, 129, slot=0, pages=[0]), 0, 128)]])
     forward = programs.jit_on_each_rank(llm._model, programs.forward)
     if llm.backend == "ascend":
-        return forward.compile(runner._weights, runner.caches, (step,)).activation_bytes
-    analysis = forward.lower(runner._weights, runner.caches, (step,)).compile().memory_analysis()
+        return forward.compile(runner.stages[0].weights, runner.caches, (step,)).activation_bytes
+    analysis = (
+        forward.lower(runner.stages[0].weights, runner.caches, (step,)).compile().memory_analysis()
+    )
     return (
         analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     )

@@ -73,10 +73,10 @@ def compiled_collectives(llm):
     step = runner.pack([[work]] * llm.layout.dp, is_decode=True)
     if llm.backend == "ascend":
         forward = programs.ascend_step(llm._model, programs.forward)
-        found = forward.compile(runner._weights, runner.caches, (step,)).collectives
+        found = forward.compile(runner.stages[0].weights, runner.caches, (step,)).collectives
         return [(x.kind.replace("_", "-"), math.prod(x.result.shape)) for x in found]
     forward = jax.jit(programs.on_each_rank(llm._model, programs.forward))
-    text = forward.lower(runner._weights, runner.caches, (step,)).compile().as_text()
+    text = forward.lower(runner.stages[0].weights, runner.caches, (step,)).compile().as_text()
     kinds = (
         "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
     )

@@ -81,7 +81,9 @@ def test_a_state_that_turns_to_nan_ends_its_request_and_is_not_kept(kind, model,
         llm._engine.step()
     [cache] = runner.caches
     poisoned = cache.states.at[stream._generation.slot].set(np.nan)
-    runner.caches = (replace(cache, states=jax.device_put(poisoned, cache.states.sharding)),)
+    runner.stages[0].caches = (
+        replace(cache, states=jax.device_put(poisoned, cache.states.sharding)),
+    )
     assert (stream.output.finish_reason, len(stream.output.token_ids)) == ("error", 3)
     longer = prompt + stream.output.token_ids + [1, 2]
     [later] = llm.generate([longer], GREEDY)

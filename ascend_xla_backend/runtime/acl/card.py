@@ -67,20 +67,23 @@ class Card:
                 f"`groups = {self.cube_cores}`.",
             )
 
-    def devices(self, ranks: Sequence[int]) -> Devices:
-        """Returns an open device for each of this process's ranks, in order from device 0."""
-        if len(ranks) > self.device_count:
+    def devices(self, ranks: Sequence[int], first: int = 0) -> Devices:
+        """Returns an open device for each of this process's ranks, in order from device `first`."""
+        end = first + len(ranks)
+        if end > self.device_count:
+            where = f" from number {first} on" if first else ""
             raise DeviceError(
-                f"{len(ranks)} ranks need a device each, but CANN finds {self.device_count}.",
+                f"{len(ranks)} ranks need a device each{where}, but CANN finds "
+                f"{self.device_count}.",
                 fix="Use a smaller layout, or list more in ASCEND_RT_VISIBLE_DEVICES.",
             )
         with self.lock:
             self._require_open()
-            numbers = range(len(self._devices), len(ranks))
+            numbers = range(len(self._devices), end)
             if new := {n: Device(self.acl, n, self.settings.timeout) for n in numbers}:
                 self._devices += new.values()
                 self.each(new, lambda _, device: device.open(), "starting")
-            return dict(zip(ranks, self._devices, strict=False))
+            return dict(zip(ranks, self._devices[first:end], strict=True))
 
     def each(
         self, devices: Devices, task: Callable[[int, Device], _T], doing: str

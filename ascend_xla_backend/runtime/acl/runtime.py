@@ -1,8 +1,8 @@
 """The `Runtime` that runs Executables and single kernels on a card."""
 
 import gc
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from weakref import WeakValueDictionary
 
 import jax
@@ -31,16 +31,17 @@ from ascend_xla_backend.runtime.protocol import Memory
 
 
 class AclRuntime:
-    """Runs one rank on each device of an open Card."""
+    """Runs one rank on each device of an open Card, from device number `first` on."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, first: int = 0) -> None:
         self.card = card
+        self._first = first
         self._workspaces: WeakValueDictionary[tuple[int, ...], Workspace] = WeakValueDictionary()
         # Connecting takes seconds, so communicators last as long as the card is open.
         self._communicators: dict[Groups, Mapping[int, Resource]] = {}
 
     def __repr__(self) -> str:
-        return f"AclRuntime({self.card})"
+        return f"AclRuntime({self.card}, {self._first})"
 
     def chip_for(self, asked: Chip | None) -> Chip:
         chip = asked or self.card.chip
@@ -51,7 +52,7 @@ class AclRuntime:
         if isinstance(memory, CardMemory) and memory.allocation.card is self.card:
             return memory
         parts = memory.read(ranks)
-        devices = self.card.devices(ranks)
+        devices = self.card.devices(ranks, self._first)
         held = allocate(self.card, devices, parts[ranks[0]].nbytes, "an array")
 
         def upload(rank: int, device: Device) -> None:
@@ -61,7 +62,7 @@ class AclRuntime:
         return CardMemory(held)
 
     def zeros(self, size: int, ranks: Sequence[int]) -> Memory:
-        devices = self.card.devices(ranks)
+        devices = self.card.devices(ranks, self._first)
         held = allocate(self.card, devices, size, "an array")
         self.card.each(devices, lambda n, x: x.clear(held.blocks[n], size), "clearing an array")
         return CardMemory(held)
@@ -69,7 +70,7 @@ class AclRuntime:
     def load(self, executable: Executable, ranks: Sequence[int]) -> CardFunction:
         card = self.card
         card.require_chip(executable.chip)
-        devices = card.devices(ranks)
+        devices = card.devices(ranks, self._first)
         library = Library(build_library({executable.name: executable}))
         with card.lock:
             communicators = [self._connected(devices, groups) for groups in library.groupings]
@@ -78,7 +79,7 @@ class AclRuntime:
 
     def free_bytes(self, device_count: int) -> int:
         """Returns the least free memory of the first few devices."""
-        devices = self.card.devices(range(device_count))
+        devices = self.card.devices(range(device_count), self._first)
         gc.collect()  # a model that was dropped may still hold its weights
         free = self.card.each(devices, lambda _, device: device.free_bytes(), "counting its memory")
         return min(free.values())
@@ -113,9 +114,11 @@ class AclRuntime:
         return self._communicators[groups]
 
 
-_runtime_of = lru_cache(maxsize=1)(AclRuntime)
+@lru_cache(maxsize=1)
+def _runtimes_of(card: Card) -> Callable[[int], AclRuntime]:
+    return cache(partial(AclRuntime, card))
 
 
-def acl_runtime() -> AclRuntime:
-    """Returns the runtime of this process's card, which it opens if need be."""
-    return _runtime_of(open_card())
+def acl_runtime(first: int = 0) -> AclRuntime:
+    """Returns a runtime of this process's card, which it opens if need be."""
+    return _runtimes_of(open_card())(first)
