@@ -234,12 +234,12 @@ class CausalLM(Module):
                 f"{type(self).__name__} has a `forward` of its own, which cannot be cut into "
                 "pipeline stages. Leave out pp."
             )
-        meshes = (stage.mesh for stage in self.partitioning.stages)
-        is_split = any(isinstance(mesh, Mesh) and mesh.is_multi_process for mesh in meshes)
-        if is_split and self.backend == "ascend":
+        pp = self.partitioning.layout.pp
+        has_devices = isinstance(self.partitioning.mesh, Mesh)
+        if has_devices and self.backend == "ascend" and pp % jax.process_count():
             raise LingError(
                 "On the ascend backend, each pipeline stage must lie in one process. Use a number "
-                f"of processes that divides pp={self.partitioning.layout.pp}."
+                f"of processes that divides pp={pp}."
             )
 
     @property
