@@ -340,12 +340,12 @@ def _nearest(layout: Layout, extents: Sequence[Extent]) -> list[Layout]:
     """Returns up to three valid layouts, on the same number of devices or one close to it."""
     devices = min(layout.devices, layout.topology.devices)
     counts = {devices, 2 ** int(math.log2(devices))}
-    for wanted in (layout.ep, layout.dp * layout.cp):
+    for wanted in (layout.pp * layout.ep, layout.pp * layout.dp * layout.cp):
         if wanted <= layout.topology.devices:
             counts.add(max(wanted, devices))
 
     def distance(other: Layout) -> float:
-        names = ("devices", *DEGREES)
+        names = ("devices", "pp", *DEGREES)
         return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in names)
 
     candidates = (x for count in sorted(counts) for x in valid_layouts(layout, count, extents))

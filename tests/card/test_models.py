@@ -119,6 +119,15 @@ def test_the_weights_leave_the_host_and_the_card_is_freed_with_the_model(stand_i
     assert stand_in.counters().live == {"live_streams": 1}
 
 
+def test_pipeline_stages_take_a_card_each(stand_in):
+    llm = LLM(DATA / "qwen3", dtype="float32", layout="pp=2", device="npu", max_num_seqs=1)
+    expected = np.load(DATA / "qwen3" / "expected.npz")
+    assert np.abs(llm.logits(expected["input_ids"][:20]) - expected["logits"][:20]).max() < 2e-4
+    for number, stage in enumerate(llm._engine.runner.stages):
+        arrays = jax.tree.leaves((stage.weights, stage.caches))
+        assert {x.memory.allocation.devices[0].number for x in arrays} == {number}
+
+
 def test_caches_shrink_to_fit_the_card_or_the_model_is_refused_unread(stand_in):
     def caches(llm):
         return sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.caches))
