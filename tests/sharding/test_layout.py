@@ -60,7 +60,10 @@ def test_any_text_gives_a_layout_or_a_refusal(text):
     [
         ("a4", "cannot hold 'a4'. Give a2, a3"),
         ("", "cannot hold ''"),
-        ("pp=2", "The keys are dp, sp, tp"),
+        ("xp=2", "The keys are pp, dp, sp, tp"),
+        ("pp=2,stages=3", "a count of layers for each stage"),
+        ("pp=2,stages=0+2", "Give a whole number from 1"),
+        ("pp=2,tp=2,ep=4", "ep=4 does not divide its 2 devices"),
         ("tp=0", "tp is 0. Give a whole number"),
         ("tp=2.5", "tp is '2.5'"),
         ("tp=2,tp=4", "gives tp twice"),
@@ -92,3 +95,10 @@ def test_a_layout_that_cuts_a_model_badly_names_the_nearest_that_do_not(text, re
     assert offered[0] == nearest
     for other in offered:
         parse_layout(other).check(MODEL)
+
+
+def test_stages_take_consecutive_layers_and_the_earlier_ones_take_any_extra():
+    assert Layout(pp=3).stage_layers(8) == [range(3), range(3, 6), range(6, 8)]
+    uneven = parse_layout("pp=2,tp=2,stages=3+5")
+    assert uneven.stage_layers(8) == [range(3), range(3, 8)]
+    assert (uneven.devices, uneven.stage_devices, str(uneven)) == (4, 2, "pp=2,tp=2,stages=3+5")
