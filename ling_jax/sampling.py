@@ -10,6 +10,7 @@ import numpy as np
 from ling_jax.errors import LingError
 
 MAX_LOGPROBS = 20
+MAX_FORM_CHARACTERS = 2**16  # in a regex, a grammar, or all of a list of choices
 # A model can supply defaults for these fields of `SamplingParams`.
 MODEL_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -46,6 +47,10 @@ class SamplingParams:
         logit_bias: Added to the logits of these token ids.
         logprobs: Report each token's log-probability, and this many of the likeliest beside it.
         json_schema: The reply, after any reasoning, is JSON that this schema accepts.
+        regex, choice, grammar: Or else it matches this regular expression, is one of these strings,
+            or follows this grammar in Lark or GBNF.
+        min_tokens: No stop id or stop string ends the reply until it has this many tokens.
+        prompt_logprobs: As `logprobs`, for the prompt's tokens. `max_tokens` may then be 0.
     """
 
     temperature: float | None = None
@@ -63,6 +68,11 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    min_tokens: int = 0
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         def store(name: str, value: Any) -> None:
@@ -72,10 +82,15 @@ class SamplingParams:
             _refuse("temperature", self.temperature, "a number from 0 to 1e6")
         if self.top_p is not None and not (_is_between(self.top_p, 0, 1) and self.top_p > 0):
             _refuse("top_p", self.top_p, "above 0 and at most 1")
-        for name, least in (("top_k", -1), ("seed", 0), ("logprobs", 0)):
+        for name, least in (("top_k", -1), ("seed", 0), ("logprobs", 0), ("prompt_logprobs", 0)):
             if getattr(self, name) is not None:
                 store(name, whole_number(name, getattr(self, name), least))
-        store("max_tokens", whole_number("max_tokens", self.max_tokens, 1))
+        fewest = 1 if self.prompt_logprobs is None else 0
+        store("max_tokens", whole_number("max_tokens", self.max_tokens, fewest))
+        why = ", which is max_tokens"
+        store(
+            "min_tokens", whole_number_up_to("min_tokens", self.min_tokens, self.max_tokens, why, 0)
+        )
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, Sequence) or not all(s and isinstance(s, str) for s in stop):
             _refuse("stop", self.stop, "a string or a list of strings, none empty")
@@ -94,12 +109,34 @@ class SamplingParams:
         ):
             if not _is_between(getattr(self, name), low, high):
                 _refuse(name, getattr(self, name), f"a number from {low} to {high}")
-        if (self.logprobs or 0) > MAX_LOGPROBS:
-            _refuse("logprobs", self.logprobs, f"at most {MAX_LOGPROBS}")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(self, name) or 0) > MAX_LOGPROBS:
+                _refuse(name, getattr(self, name), f"at most {MAX_LOGPROBS}")
         if self.logit_bias is not None:
             store("logit_bias", _checked_bias(self.logit_bias))
+        self._check_form()
+        if self.choice is not None:
+            store("choice", tuple(self.choice))
+
+    def _check_form(self) -> None:
+        """Checks the settings that constrain the reply's text."""
         if not isinstance(self.json_schema, Mapping | None):
             _refuse("json_schema", self.json_schema, "a JSON Schema, as an object")
+        forms = ("json_schema", "regex", "choice", "grammar")
+        given = [name for name in forms if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise LingError(f"{given[0]} and {given[1]} do not go together. Leave one out.")
+        for name in set(given) - {"json_schema"}:
+            value = getattr(self, name)
+            texts = value if name == "choice" else [value]
+            is_list = isinstance(texts, list | tuple) and len(texts) > 0
+            if not is_list or not all(text and isinstance(text, str) for text in texts):
+                kind = "a list of strings, none" if name == "choice" else "a string that is not"
+                _refuse(name, value, f"{kind} empty")
+            if sum(map(len, texts)) > MAX_FORM_CHARACTERS:
+                raise LingError(
+                    f"{name} passes the limit of {MAX_FORM_CHARACTERS:,} characters. Shorten it."
+                )
 
     def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
         """Returns a copy in which the settings that were not given come from `defaults`."""
@@ -114,6 +151,7 @@ class TokenLogprobs:
     token_id: int
     logprob: float
     top: dict[int, float]  # the likeliest token ids, in order
+    rank: int | None = field(default=None, compare=False)  # 1 for the likeliest token
 
 
 def _checked_bias(bias: Any) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 from ling_jax.chat.request import Segment
 from ling_jax.errors import LingError
@@ -31,12 +32,24 @@ class BaseTokenizer(ABC):
         """Returns the ids of text in which no special token is recognised."""
 
     @abstractmethod
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """Returns the text without control tokens. Bytes that are not valid UTF-8 become U+FFFD."""
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        """Returns the text of every token. Bytes that are not valid UTF-8 become U+FFFD."""
 
     @abstractmethod
     def token_bytes(self, count: int) -> list[bytes]:
         """Returns the bytes of each of the first `count` ids."""
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Returns the text without control tokens."""
+        return self.decode_all([token for token in token_ids if token not in self.control_tokens])
+
+    def spelling(self, token: int) -> str:
+        """Returns a token as its vocabulary spells it, or else as text."""
+        return self._spellings.get(token) or self.decode_all([token])
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in self.vocabulary.items()}
 
     def encode_continuation(self, text: str) -> list[int]:
         """Returns the ids of text that follows other text."""

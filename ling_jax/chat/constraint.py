@@ -1,4 +1,4 @@
-"""Writes the grammar of a reply that must be JSON of a schema, or must make valid tool calls."""
+"""Writes the grammar of a reply that must have a set form, or must make valid tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,11 +21,21 @@ class OutputConstraint:
         schema: The JSON Schema of its content. None allows any text.
         tools: The tools that it may call.
         must_call: It consists of calls, and has no content.
+        regex, choice, grammar: What its content must match, be one of, or parse as, if it has no
+            schema.
     """
 
     schema: Schema | None = None
     tools: Sequence[Tool] = ()
     must_call: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+
+    @property
+    def limits_content(self) -> bool:
+        """Whether the content is more than free text."""
+        return any(x is not None for x in (self.schema, self.regex, self.choice, self.grammar))
 
 
 def write_grammar(
@@ -49,13 +59,24 @@ def write_grammar(
     sequels = {reasoning.closing + chat_format.frame.opening: answer}
     barred = [reasoning.closing]
     if syntax and reasoning.ended_by_call:
-        barred += [syntax.section_opening, syntax.opening]
+        firsts = sorted(syntax.first_characters(constraint.tools)) or [""]
+        barred += [syntax.section_opening, *(syntax.opening + first for first in firsts)]
         if calls and not chat_format.frame.opening:
             sequels[syntax.section_opening + syntax.opening] = calls
     for tag, sequel in sequels.items():
         thought = rules.define_tagged("REASONING", f"{opening} {rules.text_before(*barred)}", tag)
         starts.append(f"{thought} {sequel}")
     return rules.source(" | ".join(starts))
+
+
+def _define_content(constraint: OutputConstraint, rules: Rules) -> str:
+    if constraint.schema is not None:
+        return rules.define_json(constraint.schema)
+    if constraint.regex is not None:
+        return rules.define_regex(constraint.regex)
+    if constraint.grammar is not None:
+        return rules.define_grammar(constraint.grammar)
+    return rules.define("choice", " | ".join(map(literal, constraint.choice or ())))
 
 
 def _define_calls(tools: Sequence[Tool], syntax: ToolSyntax, rules: Rules) -> str:
@@ -82,14 +103,14 @@ def _define_answer(
     before_calls = _GAP
     if constraint.must_call:
         assert calls, "a call can be required only where there are tools and a syntax for them"
-    elif constraint.schema is None:
+    elif not constraint.limits_content:
         before_calls = rules.define("PROSE", _prose(chat_format, state, rules))
         options.append(f"{before_calls}? {closing}")
     elif state is ReasoningState.CLOSED:
-        options.append(f"{rules.define_json(constraint.schema)} {closing}")
+        options.append(f"{_define_content(constraint, rules)} {closing}")
     else:
         gap = rules.define("GAP", _GAP)
-        options.append(f"{gap}? {rules.define_json(constraint.schema)} {closing}")
+        options.append(f"{gap}? {_define_content(constraint, rules)} {closing}")
     if syntax and calls:
         tag = frame.closing + syntax.section_opening + syntax.opening
         opening = rules.define_tagged("FIRST_CALL", before_calls, tag)

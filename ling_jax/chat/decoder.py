@@ -31,6 +31,7 @@ class ReplyDecoder:
         markers: MarkerTracker | None = None,
     ) -> None:
         self.pieces: list[Piece] = []
+        self.reasoning_tokens = 0
         self._detokeniser = detokeniser
         self._parser = parser
         self._markers = markers
@@ -46,8 +47,14 @@ class ReplyDecoder:
         """Whether the reply so far ends inside its reasoning."""
         return self._parser is not None and self._parser.section == "reasoning"
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._detokeniser.stop_string if self._detokeniser else None
+
     def push(self, token: int, logprobs: TokenLogprobs | None) -> bool:
         """Adds a token's piece. Returns whether a stop string or a tool call ends the reply."""
+        self.reasoning_tokens += self.is_reasoning
         text = self._detokeniser.push(token) if self._detokeniser else ""
         if self._markers and self._detokeniser:
             self._markers.note(token, self._detokeniser.decoded_length)
@@ -63,6 +70,9 @@ class ReplyDecoder:
         parts = self._parse(text)
         if self._parser:
             parts += self._parser.finish()
+        calls = [place for place, part in enumerate(parts) if isinstance(part, ToolCall)]
+        if calls and self._stops_after_call:  # calls in open reasoning are all returned at the end
+            del parts[calls[0] + 1 :]
         self.pieces.append(Piece(text, parts))
 
     def _parse(self, text: str) -> list[Part]:

@@ -1,7 +1,8 @@
 """Finds the tokens that a grammar allows next. llguidance does the matching."""
 
+import copy
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 
 import llguidance
@@ -11,6 +12,7 @@ from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.errors import LingError
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_KEPT_GRAMMARS = 8
 
 
 class Vocabulary:
@@ -27,6 +29,18 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.size = size
         self.end_ids = sorted(token for token in end_ids if token < size)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(lambda source: Grammar(self, source))
+
+    def compile(self, source: str) -> "Grammar":
+        """Returns a grammar at its start. One that was used lately is not compiled again."""
+        return self._compiled(source).copy()
+
+    def check(self, source: str) -> None:
+        """Raises a `LingError` if a grammar cannot be enforced. It is quicker than `compile`."""
+        if error := llguidance.LLMatcher.validate_grammar(
+            source, self.for_matching, limits=_LIMITS
+        ):
+            raise _unenforceable(error)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -74,6 +88,12 @@ class Grammar:
         )
         self._check()
 
+    def copy(self) -> "Grammar":
+        """Returns a grammar that goes on from the same place, for another reply."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
     def allowed(self) -> np.ndarray:
         """Returns a boolean mask [vocab] of the tokens that may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -90,5 +110,13 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
-            raise LingError(f"The schema cannot be enforced ({reason:.300}). Simplify it.")
+            raise _unenforceable(self._matcher.get_error())
+
+
+def _unenforceable(error: str) -> LingError:
+    """Keeps the first line of llguidance's message, and the line that explains a bad regex."""
+    first, *others = error.strip().split("\n")
+    reason = " ".join(
+        [first, *(x.removeprefix("error: ") for x in others if x.startswith("error: "))]
+    )
+    return LingError(f"The schema or grammar cannot be enforced ({reason:.300}). Simplify it.")

@@ -9,7 +9,14 @@ import json
 import re
 from collections.abc import Sequence
 
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ling_jax.chat.base_tokenizer import as_utf8
 from ling_jax.chat.schema import Schema
+from ling_jax.errors import LingError
+
+MAX_GRAMMAR_CHARACTERS = 2**21  # references can make a grammar much longer than its schemas
 
 # White space is bounded, because a model that has lost its way can write it for ever.
 _JSON_STYLE = {
@@ -26,9 +33,17 @@ class Rules:
     def __init__(self, markers: Sequence[str] = ()) -> None:
         self._markers = tuple(markers)
         self._lines = ["ANY: /(?s:.*)/"]
+        self._length = 0
 
     def define(self, prefix: str, body: str) -> str:
         """Adds a rule, or a terminal if `prefix` is in upper case, and returns its unique name."""
+        self._length += len(body)
+        if self._length > MAX_GRAMMAR_CHARACTERS:
+            raise LingError(
+                f"The grammar passes the limit of {MAX_GRAMMAR_CHARACTERS:,} characters. Simplify "
+                "the schemas."
+            )
+        as_utf8(body)
         name = f"{prefix}{len(self._lines)}"
         self._lines.append(f"{name}: {body}")
         return name
@@ -37,6 +52,22 @@ class Rules:
         """Adds a rule that matches the JSON values that `schema` accepts, and returns its name."""
         styled = {**schema, "x-guidance": _JSON_STYLE}
         return self.define("json", f"%json {json.dumps(styled, default=str)}")
+
+    def define_regex(self, pattern: str) -> str:
+        """Adds a rule that matches the texts that are whole matches of `pattern`."""
+        as_utf8(pattern)
+        unanchored = re.sub(r"^\^|(?<!\\)\$\Z", "", pattern)
+        return self.define("regex", f"/{llguidance.regex_to_lark(unanchored)}/")
+
+    def define_grammar(self, source: str) -> str:
+        """Adds a user's whole grammar, in Lark or in llama.cpp's GBNF, as one rule."""
+        try:
+            lark = any_to_lark(source)
+        except Exception as error:  # the converter raises a bare Exception
+            raise LingError(
+                f"The grammar is not valid GBNF ({error!s:.200}). Correct it."
+            ) from None
+        return self.define("grammar", f"%lark {{\n{lark}\n}}")
 
     def tag(self, tag: str) -> str:
         """Returns an expression for a rule that matches a tag. An empty tag gives an empty one."""

@@ -1,10 +1,11 @@
 """Checks messages and tools, which have the shapes of OpenAI's chat API."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ling_jax.chat.schema import load_strict_json, nests_deeper
 from ling_jax.errors import LingError
-from ling_jax.files import parse_json
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -14,6 +15,7 @@ ImagePart = Mapping[str, object]  # a part of a message's content, as the user g
 
 ROLES = ("system", "user", "assistant", "tool")
 IMAGE_TYPES = ("image_url", "image")
+_DEEPEST_ARGUMENTS = 64
 
 
 def normalise_messages(messages: Sequence[Message]) -> list[Message]:
@@ -45,7 +47,7 @@ def _normalise_message(message: Message, number: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or message.get("role") not in ROLES:
         raise LingError(f"Message {number} needs a `role`: one of {', '.join(ROLES)}.")
     content = message.get("content")
-    if content is None and (message["role"] == "assistant" or message.get("tools")):
+    if content is None and (message["role"] in ("assistant", "tool") or message.get("tools")):
         content = ""
     if isinstance(content, str):
         parts: list[str | ImagePart] = [content]
@@ -71,6 +73,8 @@ def _normalise_part(part: object, number: int) -> str | ImagePart:
             return part
         if part.get("type") == "text" and isinstance(part.get("text"), str):
             return part["text"]
+        if part.get("type") == "refusal" and isinstance(part.get("refusal"), str):
+            return part["refusal"]
     raise LingError(
         f"Message {number} has a part that is neither text nor an image. "
         'Give parts such as {"type": "text", "text": "Hi"}.'
@@ -81,9 +85,22 @@ def _normalise_call(call: Any, number: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise LingError(f"A tool call in message {number} has no function `name`.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, f"the tool call's arguments in message {number}")
-    if not isinstance(arguments, Mapping):
-        raise LingError(f"The tool call's `arguments` in message {number} must be a JSON object.")
-    return {**call, "function": {**function, "arguments": arguments}}
+    return {**call, "function": {**function, "arguments": _readable(function.get("arguments"))}}
+
+
+def _readable(arguments: object) -> Mapping[str, Any]:
+    """Returns an earlier call's arguments, or none if they are not a usable JSON object.
+
+    A model wrote them, and its client sends them again with every later turn. To refuse them
+    would end that conversation for good.
+    """
+    try:
+        if isinstance(arguments, str):
+            arguments = load_strict_json(arguments)
+        if not isinstance(arguments, Mapping) or nests_deeper(arguments, _DEEPEST_ARGUMENTS):
+            return {}
+        # Half of a surrogate pair cannot be tokenized, and raises a `ValueError` here.
+        json.dumps(arguments, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except ValueError:
+        return {}
+    return arguments

@@ -10,6 +10,7 @@ from ling_jax.chat.request import ChatRequest, Segment, refuse_image
 from ling_jax.chat.template import ChatTemplate
 from ling_jax.errors import LingError
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -31,11 +32,15 @@ def write_prompt(
         return placeholder.format(width=width, height=height)
 
     check_tools(request.tools)
-    _check_effort(request.effort, chat_format)
-    thinking = chat_format.thinks_by_default if request.thinking is None else request.thinking
+    effort = _nearest_effort(request.effort, chat_format)
+    thinking = request.thinking
+    if thinking is None:
+        thinking = chat_format.thinks_by_default if effort is None else request.effort != "none"
     messages = normalise_messages(request.messages)
+    if request.continue_final_message and "tool_calls" in messages[-1]:
+        raise LingError("A message with tool calls cannot be continued. Add the calls' results.")
     if chat_format.renderer:
-        checked = replace(request, messages=messages, thinking=thinking)
+        checked = replace(request, messages=messages, thinking=thinking, effort=effort)
         segments = chat_format.renderer(checked, write_image)
         _check_special_tokens(segments, tokenizer)
         return segments
@@ -49,8 +54,14 @@ def write_prompt(
         *_SPECIAL_TOKEN.findall(placeholder),
     }
     tools = None if request.tool_choice == "none" else request.tools
-    options = {} if thinking is None else {"enable_thinking": thinking}
-    pieces = template.render_apart(reserved, messages, tools, write_image, options)
+    is_open = request.continue_final_message
+    settings = {
+        "enable_thinking": thinking,
+        "reasoning_effort": effort,
+        "add_generation_prompt": request.add_generation_prompt and not is_open,
+    }
+    options = {**request.variables, **{key: x for key, x in settings.items() if x is not None}}
+    pieces = template.render_apart(reserved, messages, tools, write_image, options, is_open)
     return [Segment(piece, is_markup=True) for piece in pieces]
 
 
@@ -64,10 +75,11 @@ def _check_special_tokens(segments: list[Segment], tokenizer: BaseTokenizer) -> 
         )
 
 
-def _check_effort(effort: str | None, chat_format: ChatFormat) -> None:
-    if effort is None or effort in chat_format.efforts:
-        return
-    fix = "This model's thinking is either on or off, so leave it out"
-    if chat_format.efforts:
-        fix = f"Give one of {', '.join(chat_format.efforts)}"
-    raise LingError(f"`reasoning_effort` is {effort!r:.60}. {fix}.")
+def _nearest_effort(effort: str | None, chat_format: ChatFormat) -> str | None:
+    """Returns the format's lowest level that is at least `effort`, if it has levels."""
+    if effort is None:
+        return None
+    if effort not in EFFORTS:
+        raise LingError(f"`reasoning_effort` is {effort!r:.60}. Give one of {', '.join(EFFORTS)}.")
+    at_least = EFFORTS[EFFORTS.index(effort) :]
+    return next((level for level in at_least if level in chat_format.efforts), effort)

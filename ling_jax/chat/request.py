@@ -1,7 +1,7 @@
 """What a prompt is written from, and the segments of text that it is written as."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from ling_jax.chat.messages import ImagePart, Message, Tool, ToolChoice
@@ -27,6 +27,9 @@ class ChatRequest:
         schema: The JSON Schema that the reply must fit.
         measure_image: Is called once for each image, in the order that the prompt has them. That
             need not be the order of the messages, since a format may sort tool results.
+        add_generation_prompt: End with the start of a new turn for the assistant.
+        continue_final_message: End inside the last message instead, after its content.
+        variables: More variables for the template.
     """
 
     messages: Sequence[Message]
@@ -36,6 +39,9 @@ class ChatRequest:
     effort: str | None = None
     schema: Schema | None = None
     measure_image: ImageMeasurer = refuse_image
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, object] = field(default_factory=dict)
 
 
 class Segment(NamedTuple):

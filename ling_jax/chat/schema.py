@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 Schema = Mapping[str, Any]
 MAX_ALTERNATIVES = 1024  # expansion stops here, so that no schema can stall the engine
+_CONTAINERS = frozenset({dict, list})
 _TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
 
@@ -19,6 +20,15 @@ def load_strict_json(text: str) -> Any:
     except RecursionError:
         raise ValueError("The JSON nests too deeply.") from None
     return value
+
+
+def nests_deeper(value: object, depth: int) -> bool:
+    """Returns whether parsed JSON has more than `depth` levels of objects and arrays."""
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    for _ in range(depth):
+        contents = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for items in contents for item in items if type(item) in _CONTAINERS]
+    return bool(level)
 
 
 def lookup(value: Any, *path: str) -> Any:
@@ -56,7 +66,7 @@ def alternatives(schema: Any, root: Any) -> list[Schema]:
         elif key == "allOf":
             pending.append(_merge(rest, *listed(one, key)))
         elif key:
-            pending += [_merge(rest, branch) for branch in listed(one, key)]
+            pending += [_merge(rest, branch) for branch in listed(one, key)[:MAX_ALTERNATIVES]]
         elif values := [one["const"]] if "const" in one else listed(one, "enum"):
             found += [{"type": type_of(value), "const": value} for value in values]
         else:
@@ -67,13 +77,15 @@ def alternatives(schema: Any, root: Any) -> list[Schema]:
 def _merge(*parts: Any) -> dict[str, Any]:
     """Returns one schema with the keywords of all. Where two conflict, the later one counts."""
     joined: dict[str, Any] = {}
+    properties: dict[str, Any] = {}
+    required = []
     for part in (part for part in parts if isinstance(part, Mapping)):
-        earlier = joined.get("properties")
-        later = part.get("properties")
-        required = listed(joined, "required") + listed(part, "required")
         joined.update(part)
-        if required:
-            joined["required"] = required
-        if isinstance(earlier, Mapping) and isinstance(later, Mapping):
-            joined["properties"] = {**earlier, **later}
+        required += listed(part, "required")
+        if isinstance(declared := part.get("properties"), Mapping):
+            properties.update(declared)
+    if required:
+        joined["required"] = required
+    if properties:
+        joined["properties"] = properties
     return joined

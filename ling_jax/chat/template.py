@@ -1,6 +1,7 @@
 """Renders a checkpoint's Jinja chat template in a sandbox, with Hugging Face's settings."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
@@ -36,9 +37,16 @@ class ChatTemplate:
     """A compiled chat template, which turns messages and tools into the text of a prompt."""
 
     def __init__(
-        self, source: str, origin: str, variables: Mapping[str, str] | None = None
+        self,
+        source: str,
+        origin: str,
+        variables: Mapping[str, str] | None = None,
+        source_for_tools: str | None = None,
     ) -> None:
-        """`origin` names the file in errors. `variables` are extra names, such as `eos_token`."""
+        """`origin` names the file in errors. `variables` are extra names, such as `eos_token`.
+
+        Some checkpoints have a second template, named `tool_use`, for conversations with tools.
+        """
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -51,6 +59,9 @@ class ChatTemplate:
         self._origin = origin
         try:
             self._template = environment.from_string(source)
+            self._template_for_tools = (
+                environment.from_string(source_for_tools) if source_for_tools else self._template
+            )
         except jinja2.TemplateSyntaxError as error:
             raise LingError(
                 f"{origin}: line {error.lineno} of the chat template is not valid Jinja "
@@ -73,17 +84,24 @@ class ChatTemplate:
         tools: Sequence[Tool] | None,
         write_image: ImageWriter,
         options: Mapping[str, object],
+        is_last_open: bool = False,
     ) -> list[str]:
         """Renders normalised messages as pieces, cut inside each reserved string that they quote.
 
         When the pieces are tokenized one by one, a quoted control token stays plain text.
         Otherwise a message could end its own turn and write one for another role.
+
+        If `is_last_open`, the text ends with the last message's content.
         """
-        quoted = json.dumps([messages, tools], ensure_ascii=False, default=str, skipkeys=True)
-        separator = next((mark for mark in _SEPARATORS if mark not in quoted), None)
-        if separator is None:
+        given = [messages, tools, options]
+        quoted = json.dumps(given, ensure_ascii=False, default=str, skipkeys=True)
+        unused = [mark for mark in _SEPARATORS if mark not in quoted]
+        if len(unused) < 2:
             raise LingError("The messages use every Unicode noncharacter. Remove some.")
-        ordered = sorted(reserved)
+        separator, end_mark = unused[:2]
+        # This matches the first character of each reserved string, even where two overlap.
+        starts = (f"{re.escape(x[0])}(?={re.escape(x[1:])})" for x in sorted(reserved) if x)
+        reserved_start = re.compile("|".join(starts) or "(?!)")
 
         def marked(value: Any) -> Any:
             if isinstance(value, Mapping):
@@ -91,8 +109,7 @@ class ChatTemplate:
             if isinstance(value, list | tuple):
                 return [marked(item) for item in value]
             if isinstance(value, str):
-                for string in ordered:
-                    value = value.replace(string, string[:1] + separator + string[1:])
+                return reserved_start.sub(rf"\g<0>{separator}", value)
             return value
 
         def content(parts: Sequence[str | ImagePart]) -> str:
@@ -107,20 +124,35 @@ class ChatTemplate:
             marked({**message, "content": ""}) | {"content": content(message["content"])}
             for message in messages
         ]
-        variables = {"add_generation_prompt": True, "documents": None, **options}
-        marked_tools = marked(tools)
+        if is_last_open:
+            turns[-1]["content"] += f"{end_mark} "
+        variables = {"add_generation_prompt": True, "documents": None, **marked(options)}
+        variables |= {"messages": turns, "tools": marked(tools)}
+        template = self._template if tools is None else self._template_for_tools
         try:
-            text = self._template.render(messages=turns, tools=marked_tools, **variables)
+            text = template.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise LingError(
                 f"The chat template of {self._origin} rejected these messages: {error}"
             ) from None
-        return text.split(separator)
+        return (self._cut_at(end_mark, text) if is_last_open else text).split(separator)
+
+    def _cut_at(self, mark: str, text: str) -> str:
+        """Returns the text before a mark. The space after the mark shows if the template trims."""
+        before, found, after = text.partition(mark)
+        if not found:
+            raise LingError(
+                f"The chat template of {self._origin} leaves out the last message's content, so "
+                "that cannot be continued. Leave out continue_final_message."
+            )
+        return before if after.startswith(" ") else before.rstrip()
 
 
-def _to_json(value: JsonValue, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(
+    value: JsonValue, ensure_ascii: bool = False, indent: int | None = None, **options: Any
+) -> str:
     """Unlike Jinja's own filter, this keeps key order and escapes neither HTML nor Unicode."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -64,9 +64,8 @@ class TiktokenTokenizer(BaseTokenizer):
             )
         return [token for x in _short_pieces(text) for token in self._encoding.encode_ordinary(x)]
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        known = (token for token in token_ids if token in self.known_ids)
-        return self._encoding.decode([token for token in known if token not in self.control_tokens])
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        return self._encoding.decode([token for token in token_ids if token in self.known_ids])
 
     def token_bytes(self, count: int) -> list[bytes]:
         known = self._encoding.decode_tokens_bytes(range(min(count, len(self.known_ids))))

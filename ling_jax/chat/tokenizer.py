@@ -88,9 +88,8 @@ class Tokenizer(BaseTokenizer):
     def encode_plain(self, text: str) -> list[int]:
         return self._without_added_tokens.encode_continuation(text)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        shown = [token for token in token_ids if token not in self.control_tokens]
-        return str(self._inner.decode(shown, skip_special_tokens=False))
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(token_ids), skip_special_tokens=False))
 
     def token_bytes(self, count: int) -> list[bytes]:
         size = max(count, max(self.known_ids) + 1)

@@ -69,16 +69,19 @@ def _template(folder: Path, tokenizer_config: TokenizerConfig) -> ChatTemplate |
     named = tokenizer_config.named_tokens
     path = folder / "chat_template.jinja"
     if path.exists():
-        return ChatTemplate(read_text(path), str(path), named)
+        tool_path = folder / "additional_chat_templates" / "tool_use.jinja"
+        for_tools = read_text(tool_path) if tool_path.exists() else None
+        return ChatTemplate(read_text(path), str(path), named, for_tools)
     path = folder / "tokenizer_config.json"
     source = tokenizer_config.settings.get("chat_template")
-    if isinstance(source, list):  # several templates, by name
-        entries = (entry for entry in source if isinstance(entry, dict))
-        defaults = (entry.get("template") for entry in entries if entry.get("name") == "default")
-        source = next(defaults, source)
+    by_name = source if isinstance(source, dict) else {}
+    if isinstance(source, list):
+        by_name = {str(x.get("name")): x.get("template") for x in source if isinstance(x, dict)}
+    source = by_name.get("default", source)
+    for_tools = x if isinstance(x := by_name.get("tool_use"), str) else None
     if source is not None and not isinstance(source, str):
         raise LingError(f"{path}: `chat_template` must be a string, or list one named default.")
-    return ChatTemplate(source, str(path), named) if source else None
+    return ChatTemplate(source, str(path), named, for_tools) if source else None
 
 
 def _sampling(

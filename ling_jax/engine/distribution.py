@@ -35,7 +35,8 @@ def token_logprobs(logits: np.ndarray, token: int, top: int) -> TokenLogprobs:
     """Returns the log-probabilities of `token` and of the `top` likeliest tokens."""
     normaliser = float(logits.max() + np.log(_weights(logits, 1).sum()))
     likeliest = {int(other): float(logits[other]) - normaliser for other in _largest(logits, top)}
-    return TokenLogprobs(token, float(logits[token]) - normaliser, likeliest)
+    rank = 1 + int(np.count_nonzero(logits > logits[token]))
+    return TokenLogprobs(token, float(logits[token]) - normaliser, likeliest, rank)
 
 
 def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:

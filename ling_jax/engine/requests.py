@@ -1,6 +1,7 @@
-"""The two kinds of sequence: one samples its next tokens, and the other keeps its logits."""
+"""The kinds of sequence: one samples its next tokens, one keeps its logits, and one does both."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, Protocol
@@ -26,6 +27,11 @@ class Scoring(Sequence):
 
     of_mtp: bool = False  # keep the multi-token prediction (MTP) layer's logits instead
     logits: list[np.ndarray] = field(default_factory=list)  # a row for each token
+
+    @property
+    def wants_logits(self) -> bool:
+        """Whether the next pass must compute the logits after each of its tokens."""
+        return True
 
     def keep(self, start: int, logits: np.ndarray) -> None:
         """Stores the logits [token, vocab] of the tokens from position `start` on."""
@@ -61,6 +67,12 @@ class Generation(Sequence):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     error: str | None = None
+    stop_id: int | None = None  # the one that ended the reply
+    stop_logprobs: TokenLogprobs | None = None
+    started: float | None = None  # when its first step began, if a server has noted that
+    on_progress: Callable[[], None] | None = (
+        None  # is called at each pass that it is in, or failure
+    )
 
     @property
     def reply_length(self) -> int:
@@ -72,6 +84,7 @@ class Generation(Sequence):
 
         `logits` has a row for the last token that is not a draft, and then one for each draft.
         """
+        self._report_progress()
         drafts = self.drafts
         self.drafts = []
         certain = fed - len(drafts)
@@ -90,6 +103,11 @@ class Generation(Sequence):
         """Ends the reply with an error."""
         self.error = reason
         self.finish_reason = "error"
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        if report := self.on_progress:
+            report()
 
     def _emit(self, logits: np.ndarray, now: float) -> int | None:
         """Appends a sampled token, if any, and returns it. A fault ends only this sequence."""
@@ -106,13 +124,18 @@ class Generation(Sequence):
         return None
 
     def _append_token(self, logits: np.ndarray) -> int | None:
+        if len(self.token_ids) >= self.max_length:  # no token was asked for
+            self._finish("length")
+            return None
         token = self.sampler.choose(logits)
+        top = self.sampler.params.logprobs
+        logprobs = None if top is None else token_logprobs(logits, token, top)
         if token in self.stop_ids:
+            self.stop_id = token
+            self.stop_logprobs = logprobs
             self._finish("stop")
             return None
         self.token_ids.append(token)
-        top = self.sampler.params.logprobs
-        logprobs = None if top is None else token_logprobs(logits, token, top)
         must_stop = self.listener.push(token, logprobs)
         if must_stop:
             self._finish("stop")
@@ -123,3 +146,26 @@ class Generation(Sequence):
     def _finish(self, reason: FinishReason) -> None:
         self.listener.finish()
         self.finish_reason = reason
+
+
+@dataclass(eq=False, kw_only=True)
+class ScoredGeneration(Generation, Scoring):
+    """A generation that also finds the log-probability of each prompt token after the first."""
+
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def wants_logits(self) -> bool:
+        return len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def keep(self, start: int, logits: np.ndarray) -> None:
+        """Scores the tokens that the rows predict. After a preemption, some are already scored."""
+        first = len(self.prompt_logprobs)
+        rows = logits[first - start : max(0, self.prompt_length - 1 - start)]
+        if not np.isfinite(rows).all():
+            self.fail(NOT_FINITE)
+        if self.finish_reason:
+            return
+        top = self.sampler.params.prompt_logprobs or 0
+        for position, row in enumerate(rows, first + 1):
+            self.prompt_logprobs.append(token_logprobs(row, self.token_ids[position], top))

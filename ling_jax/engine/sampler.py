@@ -1,7 +1,7 @@
 """Chooses one reply's tokens. It remembers only that reply, so batching cannot change it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,7 +50,11 @@ class Sampler:
         prompt: list[int],
         forbidden_ids: np.ndarray,
         token_filter: TokenFilter | None = None,
+        stop_ids: Collection[int] = (),
     ) -> None:
+        """`stop_ids` are held back until the reply has `params.min_tokens`."""
+        self._stop_ids = stop_ids
+        self._tokens_owed = params.min_tokens
         self.params = params
         self._random = random
         self._forbidden_ids = forbidden_ids
@@ -64,8 +68,9 @@ class Sampler:
         params = self.params
         is_penalised = params.presence_penalty or params.frequency_penalty
         is_altered = is_penalised or params.repetition_penalty != 1 or params.logit_bias
+        is_masked = self._filter or self._tokens_owed > 0
         count = (params.top_k or 0) if params.temperature else 1
-        if is_altered or self._filter or params.logprobs is not None or count < 1:
+        if is_altered or is_masked or params.logprobs is not None or count < 1:
             return None
         return Shortlist(count, self._forbidden_ids)
 
@@ -80,11 +85,20 @@ class Sampler:
             logits[~self._filter.allowed()] = -np.inf
             if logits.max() == -np.inf:
                 raise LingError("No token can continue the reply in the form that was asked for.")
+        if self._tokens_owed > 0:
+            logits = self._without_stop_ids(logits)
+            self._tokens_owed -= 1
         token = sample(logits, self.params, self._random)
         if self._filter:
             self._filter.consume(token)
         self._counts[token] += 1
         return token
+
+    def _without_stop_ids(self, logits: np.ndarray) -> np.ndarray:
+        """Masks the stop ids, unless a grammar has ended and so allows nothing else."""
+        masked = logits.copy()
+        masked[[token for token in self._stop_ids if token < logits.size]] = -np.inf
+        return masked if masked.max() > -np.inf else logits
 
     def _penalise(self, logits: np.ndarray) -> None:
         params = self.params

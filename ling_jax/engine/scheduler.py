@@ -12,6 +12,7 @@ from ling_jax.engine.sequence import Sequence
 from ling_jax.modules.cache import CacheSize
 
 MAX_PREFILL_ROWS = 8  # so that prefill takes few shapes
+CHECKS_PER_STEP = 16  # of waiting sequences for cancellation, on average
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,12 @@ class Scheduler:
         self.prefixes = PrefixCache(self.slots, self.pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
+        self._checks_due = 0
 
     @property
     def load(self) -> int:
-        """The number of unfinished sequences."""
-        return sum(not sequence.finish_reason for sequence in (*self.running, *self.waiting))
+        """The number of unfinished sequences, with any cancelled ones that are still queued."""
+        return sum(not sequence.finish_reason for sequence in self.running) + len(self.waiting)
 
     @property
     def pages_in_use(self) -> set[int]:
@@ -101,7 +103,9 @@ class Scheduler:
         finished = [sequence for sequence in self.running if sequence.finish_reason]
         for sequence in finished:
             self._release(sequence)
-        if any(sequence.finish_reason for sequence in self.waiting):
+        self._checks_due += CHECKS_PER_STEP
+        if self._checks_due >= len(self.waiting):  # so a long queue is swept only now and then
+            self._checks_due = 0
             self.waiting = deque(other for other in self.waiting if not other.finish_reason)
 
     def _fill_chunk(self, plan: Plan) -> None:
@@ -120,6 +124,8 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> Sequence | None:
         """Starts the first waiting sequence from its longest cached prefix, if all of it fits."""
+        while self.waiting and self.waiting[0].finish_reason:
+            self.waiting.popleft()
         if not self.waiting or len(self.running) == self.most_running:
             return None
         sequence = self.waiting[0]

@@ -14,7 +14,7 @@ from ling_jax.chat.decoder import Piece, ReplyDecoder
 from ling_jax.chat.reply import Text
 from ling_jax.chat.tool_calls.syntax import ToolCall
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation
+from ling_jax.engine.requests import Generation, ScoredGeneration
 from ling_jax.engine.sequence import FinishReason
 from ling_jax.llm.request_builder import Request
 from ling_jax.sampling import TokenLogprobs
@@ -38,6 +38,7 @@ class Output:
         error: What went wrong, if the reason is `error`: logits that were not finite, for one.
         cached_tokens: The number of prompt tokens that the prefix cache supplied.
         drafted_tokens, accepted_tokens: The speculative tokens that were verified, and accepted.
+        prompt_logprobs: One for each prompt token after the first, if they were asked for.
     """
 
     text: str
@@ -55,6 +56,7 @@ class Output:
     cached_tokens: int = field(compare=False)
     drafted_tokens: int = field(compare=False)
     accepted_tokens: int = field(compare=False)
+    prompt_logprobs: list[TokenLogprobs] | None = field(default=None, compare=False, repr=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -140,7 +142,7 @@ class Stream:
             return None
         piece = pieces[self._pieces_read]
         self._pieces_read += 1
-        self._parts += piece.parts
+        self._parts += (part for part in piece.parts if isinstance(part, Text | ToolCall))
         return piece
 
     def _prefill_with_progress(self) -> None:
@@ -199,4 +201,7 @@ def _output_of(generation: Generation, decoder: ReplyDecoder) -> Output:
         cached_tokens=generation.cached_tokens,
         drafted_tokens=generation.drafted_tokens,
         accepted_tokens=generation.accepted_tokens,
+        prompt_logprobs=generation.prompt_logprobs
+        if isinstance(generation, ScoredGeneration)
+        else None,
     )

@@ -40,7 +40,11 @@ class Conversation:
         enable_thinking: By default the model's own choice, which is true for most.
         tool_choice: `auto`, `none`, `required`, or `{"function": {"name": ...}}` for one call.
         parallel_tool_calls: If false, the reply ends with its first call.
-        reasoning_effort: How much to think, for a model that has such levels: `low`, for one.
+        reasoning_effort: From `none`, which turns thinking off, through `minimal`, `low`, `medium`,
+            `high` and `xhigh` to `max`. For a model that has no such levels, the rest turn it on.
+        add_generation_prompt: If false, the prompt does not start the assistant's turn.
+        continue_final_message: The reply goes on with the last message, whose turn is left open.
+        chat_template_kwargs: More variables for the chat template.
     """
 
     messages: Sequence[Message]
@@ -49,6 +53,9 @@ class Conversation:
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, object] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,11 @@ class PromptEncoder:
         """Returns the ids that `prepare` gives."""
         return self.prepare(prompt, reply_room, schema).token_ids
 
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns the ids of raw text, which may be empty."""
+        self._check_characters(len(text))
+        return self.tokenizer.encode(text, add_special_tokens)
+
     def prepare(self, prompt: Any, reply_room: int, schema: Schema | None = None) -> EncodedPrompt:
         """Returns the prompt's ids and images, which must leave `reply_room` of the context free.
 
@@ -117,8 +129,7 @@ class PromptEncoder:
         if conversation := as_conversation(prompt):
             prompt, images = self._encode_conversation(conversation, schema)
         elif isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+            prompt = self.encode_text(prompt)
         else:
             is_text = False
         ids = self._checked_ids(prompt)
@@ -149,6 +160,9 @@ class PromptEncoder:
         self, conversation: Conversation, schema: Schema | None
     ) -> tuple[list[int], list[FittedImage]]:
         """Returns a conversation's ids, with one placeholder for each image, and those images."""
+        count = len(conversation.messages) if isinstance(conversation.messages, Sequence) else 0
+        if count > self.max_model_len:  # each takes a token at least
+            raise self._too_long(f"{count:,} messages", count)
         parts = image_parts(conversation.messages)
         opened = self._open(map(source_of, parts), self._placer) if parts else []
         by_part = dict(zip(map(id, parts), opened, strict=True))
@@ -182,6 +196,9 @@ class PromptEncoder:
             conversation.reasoning_effort,
             schema,
             measure_image,
+            conversation.add_generation_prompt,
+            conversation.continue_final_message,
+            conversation.chat_template_kwargs or {},
         )
         try:
             segments = write_prompt(request, chat_format, template, tokenizer)

@@ -43,6 +43,13 @@ def test_any_bytes_decode_as_python_decodes_them(data):
     assert "".join(pieces(DEMO, data)) == bytes(data).decode(errors="replace")
 
 
+@given(
+    st.lists(st.sampled_from([b"\x85" * 19, b"\xf0\x9f" * 9, "🙂".encode(), b"a"])).map(b"".join)
+)
+def test_so_do_long_runs_of_stray_bytes(data):
+    assert "".join(pieces(DEMO, data)) == data.decode(errors="replace")
+
+
 @given(st.text("ab中", max_size=12), st.lists(st.text("ab中", min_size=1, max_size=3), max_size=2))
 def test_nothing_of_a_stop_string_is_ever_given_out(text, stops):
     ends = (n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops)))

@@ -78,7 +78,7 @@ def test_a_forced_call_always_parses_and_fits_its_schema(thinking):
     keys = set()
     for seed in range(40):
         text = walk(Form(tools=TOOLS, must_call=True), thinking, seed)
-        _, content, calls = parse([text], thinking, TOOLS)
+        _, content, calls = parse([text], thinking, TOOLS, is_enforced=True)
         assert calls and not content, text
         for call in calls:
             jsonschema.validate(call.arguments, SCHEMA if call.name == "f" else {"const": {}})
@@ -100,6 +100,21 @@ def test_a_reply_that_may_call_can_also_just_answer():
     assert accepts(free, f"Hmm.{call}", thinking=True) and not accepts(free, "<tool_call>g")
     assert accepts(typed, "12") and accepts(typed, call) and not accepts(typed, "Well.")
     assert not accepts(Form(), call)
+    assert accepts(free, f"I will write a <tool_call> block.</think>{call}", thinking=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form(regex=r"^(yes|no)/?\d{0,2}$"),
+        Form(choice=["yes", "no/12", 'a "b"']),
+        Form(grammar='root ::= ("yes" | "no") ("/" [0-9]+)?'),
+        Form(grammar='start: "yes" | "no/" /[0-9]+/ // a comment'),
+    ],
+)
+def test_content_may_follow_a_regex_a_choice_or_a_grammar(form):
+    assert accepts(form, "yes") and accepts(form, "Hmm.</think>no/12", thinking=True)
+    assert not any(accepts(form, text) for text in ("", "ye", "yes!", "maybe"))
 
 
 @pytest.mark.parametrize(

@@ -85,13 +85,26 @@ def test_images_are_measured_in_the_order_that_the_prompt_has_them(tokenizer):
     ("request_", "message"),
     [
         (ChatRequest([{"role": "tool", "content": "7"}]), "answers no call"),
-        (ChatRequest(user("Hi"), effort="most"), "Give one of low"),
+        (ChatRequest(user("Hi"), effort="most"), "Give one of none"),
         (ChatRequest(user("Hi"), [{"name": "f", "x": {1}}]), "cannot be written as JSON"),
     ],
 )
 def test_what_cannot_be_written_is_refused(tokenizer, request_, message):
     with pytest.raises(LingError, match=message):
         write_prompt(request_, K3, None, tokenizer)
+
+
+def test_a_continued_message_is_left_open_and_an_effort_takes_the_nearest_level(tokenizer):
+    def text(*turns, **options):
+        segments = write_prompt(ChatRequest([*user("Hi"), *turns], **options), K3, None, tokenizer)
+        return "".join(segment.text for segment in segments)
+
+    started = text(
+        {"role": "assistant", "content": "So"}, thinking=False, continue_final_message=True
+    )
+    assert started == text(thinking=False) + "So"
+    assert text(effort="minimal") == text(effort="low") != text(effort="xhigh") == text()
+    assert text(effort="none") == text(thinking=False)
 
 
 def test_a_tokenizer_without_the_markers_is_refused():

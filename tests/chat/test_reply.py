@@ -1,3 +1,4 @@
+import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,9 +19,9 @@ CALL = (
 PARSED = ToolCall("f", {"n": 10, "code": "123", "opts": {"k": 1}})
 
 
-def parse(pieces, thinking=True, tools=TOOLS):
+def parse(pieces, thinking=True, tools=TOOLS, **options):
     state = ReasoningState.OPEN if thinking else ReasoningState.CLOSED
-    return parse_with(ReplyParser(LING, state, tools), pieces)
+    return parse_with(ReplyParser(LING, state, tools, **options), pieces)
 
 
 def parse_with(parser, pieces):
@@ -44,6 +45,61 @@ def test_a_reply_starts_inside_the_reasoning():
 
 def test_a_tool_call_ends_open_reasoning_and_its_arguments_follow_the_schema():
     assert parse([f"I need f.{CALL}\n{CALL}"]) == ("I need f.", "", [PARSED, PARSED])
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "I will write a <tool_call> block.",
+        "The tags are <tool_call>, <arg_key> and <arg_value>.",
+        "It ends with </tool_call> and starts with <tool_call>",
+        f"A draft: {CALL} But that is wrong.",
+        f"A draft:\n{CALL}",
+    ],
+)
+def test_a_tag_or_a_whole_call_that_reasoning_quotes_is_reasoning(thought):
+    text = f"{thought}</think>{CALL}"
+    assert parse([text]) == parse(text) == (thought, "", [PARSED])
+
+
+def test_a_quoted_tag_does_not_cost_the_real_call_after_it():
+    text = f"I will write a <tool_call> block. {CALL}"
+    assert parse(text) == ("I will write a <tool_call> block.", "", [PARSED])
+    assert parse(text, thinking=False) == ("", "I will write a <tool_call> block.", [PARSED])
+
+
+def test_a_call_in_open_reasoning_may_quote_the_end_of_reasoning():
+    [call] = parse(f"Hmm.{CALL.replace('123', '</think>')}")[2]
+    assert call.arguments["code"] == "</think>"
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def branch(required=(), **properties):
+    return {"properties": properties, "required": list(required)}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"oneOf": [branch(by={"const": 1}, id=INTEGER), branch(by={"const": 2}, id=STRING)]},
+        {"anyOf": [branch(["other"], id=INTEGER), branch(["by"], id=STRING)]},
+        {"anyOf": [branch(id=INTEGER) | {"additionalProperties": False}, branch(id=STRING)]},
+        {"if": branch(by={"const": 2}), "then": branch(id=STRING), "else": branch(id=INTEGER)},
+        {"allOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}],
+         "$defs": {"a": branch(id=STRING), "b": branch(by=INTEGER)}},
+        {"patternProperties": {"^i": STRING}},
+        branch(id={"anyOf": [INTEGER | {"minimum": 100}, STRING]}),
+        branch(id={"enum": ["17", 18]}),
+    ],
+)  # fmt: skip
+def test_an_argument_gets_the_reading_that_the_whole_schema_admits(parameters):
+    text = "<tool_call>f<arg_key>id</arg_key><arg_value>17</arg_value>"
+    text += "<arg_key>by</arg_key><arg_value>2</arg_value></tool_call>"
+    [call] = parse([text], False, [{"name": "f", "parameters": parameters}])[2]
+    assert call.arguments == {"id": "17", "by": 2}
+    jsonschema.validate(call.arguments, parameters)
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,15 @@ from ling_jax.chat.tool_calls.raw_grammar import (
     define_json_value,
     string_expression,
 )
+from ling_jax.chat.tool_calls.raw_stream import RawStream, ValueEnding
+from ling_jax.chat.tool_calls.streaming import ArgumentStream, CallStart
 from ling_jax.chat.tool_calls.syntax import ToolCall, ToolSyntax
 
 _TYPES = ("string", "number", "boolean", "null", "object", "array")
 _ATTRIBUTE = re.compile(r'\s(\w+)="([^"]*)"')
 _ATTRIBUTES = rf'(?P<attributes>(?:\s+\w+="[^"]*")*)\s*{re.escape(SEPARATOR)}'
 _CALL_HEAD = re.compile(_ATTRIBUTES)
+_ARGUMENT_HEAD = re.compile(rf"\s*{re.escape(OPEN)}argument{_ATTRIBUTES}")
 _CHILD = re.compile(
     rf"\s*{re.escape(OPEN)}(?P<tag>argument|json){_ATTRIBUTES}"
     rf"(?P<value>.*?){re.escape(CLOSE)}(?P=tag){re.escape(SEPARATOR)}",
@@ -72,6 +75,9 @@ class ElementSyntax(ToolSyntax):
             return None
         return ToolCall(name, arguments)
 
+    def stream(self, tools: Sequence[Tool]) -> ArgumentStream:
+        return _ElementStream(tools, ValueEnding((closing_tag("argument"),)))
+
     def write_rule(self, function: Function, rules: Rules) -> str:
         """The rule takes the arguments in the schema's order, each with its true type."""
         root = function.get("parameters")
@@ -89,6 +95,31 @@ class ElementSyntax(ToolSyntax):
         return " ".join(terms)
 
 
+class _ElementStream(RawStream):
+    """Streams `argument` elements, each of which states its own type."""
+
+    def _read_head(self) -> CallStart | None:
+        head = self._consume(_CALL_HEAD)
+        return CallStart(_attributes(head).get("tool", "")) if head else None
+
+    def _read_key(self) -> tuple[str, bool] | None:
+        head = self._consume(_ARGUMENT_HEAD)
+        if head is None:
+            return None
+        attributes = _attributes(head)
+        return attributes.get("key", ""), attributes.get("type", "string") == "string"
+
+    def _read_value(self, key: str, text: str) -> JsonValue:
+        return _json_or_text(text)
+
+
+def _json_or_text(text: str) -> JsonValue:
+    try:
+        return load_strict_json(text)
+    except ValueError:
+        return text
+
+
 def _attributes(match: re.Match[str]) -> dict[str, str]:
     pairs = _ATTRIBUTE.findall(undisguised(match["attributes"]))
     return {key: unescape(value) for key, value in pairs}
@@ -98,10 +129,7 @@ def _read_child(child: re.Match[str]) -> dict[str, JsonValue] | None:
     """Returns the one argument of an `argument`, all those of a `json`, or None if malformed."""
     attributes = _attributes(child)
     text = undisguised(child["value"])
-    try:
-        value = text if attributes.get("type", "string") == "string" else load_strict_json(text)
-    except ValueError:
-        value = text
+    value = text if attributes.get("type", "string") == "string" else _json_or_text(text)
     if child["tag"] == "json":
         return value if isinstance(value, dict) else None
     return {attributes["key"]: value} if "key" in attributes else None

@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from ling_jax.chat.lark import Rules, literal
 from ling_jax.chat.messages import Function, Tool
 from ling_jax.chat.schema import load_strict_json
+from ling_jax.chat.tool_calls.streaming import ArgumentStream, JsonStream
 from ling_jax.chat.tool_calls.syntax import ToolCall, ToolSyntax
 from ling_jax.errors import LingError
 
+_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
 _EVERY_STRING_CLOSED = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*+', re.DOTALL)
 
 
@@ -28,6 +30,8 @@ class JsonSyntax(ToolSyntax):
     opening = "<tool_call>"
     closing = "</tool_call>"
     body_start = '\n{"name"'
+    prose_start = re.compile(r"\s*+[^{]")
+    value_opening = '"'
 
     def is_inside_value(self, body: str) -> bool:
         return is_inside_string(body)
@@ -48,6 +52,9 @@ class JsonSyntax(ToolSyntax):
             return None
         return ToolCall(name, arguments)
 
+    def stream(self, tools: Sequence[Tool]) -> ArgumentStream:
+        return JsonStream(tools, _HEAD)
+
     def write_rule(self, function: Function, rules: Rules) -> str:
         quoted_name = json.dumps(function["name"], ensure_ascii=False)
         head = literal(f'\n{{"name": {quoted_name}, "arguments": ')
@@ -64,8 +71,5 @@ def define_arguments(function: Function, rules: Rules) -> str:
     """Defines a tool's arguments as one JSON object, and returns the rule's name."""
     parameters = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise LingError(
-            f"Calls of {function['name']!r:.60} cannot be enforced. Give it an object for its "
-            "parameters."
-        )
+        raise LingError("Its calls cannot be enforced. Give it an object for its parameters.")
     return rules.define_json({**parameters, "type": "object"})

@@ -28,10 +28,7 @@ def declared_arguments(function: Function) -> list[Argument]:
     root = function.get("parameters")
     options = alternatives(root, root)
     if len(options) != 1:
-        raise LingError(
-            f"Calls of {function['name']!r:.60} cannot be enforced. Give it one object for its "
-            "parameters."
-        )
+        raise LingError("Its calls cannot be enforced. Give it one object for its parameters.")
     [parameters] = options
     _check_keywords(parameters)
     declared = parameters.get("properties")
@@ -49,7 +46,7 @@ def declared_arguments(function: Function) -> list[Argument]:
 
 def define_json_value(schema: Schema, root: Any, rules: Rules) -> str:
     """Defines an argument's JSON, whose schema may refer to the definitions in `root`."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in (root or ())}
     return rules.define_json({**definitions, **schema})
 
 

@@ -16,10 +16,14 @@ from ling_jax.chat.lark import Rules, literal
 from ling_jax.chat.messages import Function, Message, Tool
 from ling_jax.chat.schema import load_strict_json
 from ling_jax.chat.tool_calls.json_object import define_arguments, is_inside_string
+from ling_jax.chat.tool_calls.streaming import ArgumentStream, JsonStream
 from ling_jax.chat.tool_calls.syntax import ToolCall, ToolSyntax
 
 _ARGUMENTS_TAG = "<|tool_call_argument_begin|>"
 _CALL_ID = re.compile(r"(?:functions\.)?(?P<name>.+):[0-9]+", re.DOTALL)
+_HEAD = re.compile(
+    rf"\s*(?P<id>(?:functions\.)?(?P<name>[^\s<]+):[0-9]+)\s*{re.escape(_ARGUMENTS_TAG)}\s*(?=\{{)"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class SectionSyntax(ToolSyntax):
     closing = "<|tool_call_end|>"
     section_opening = "<|tool_calls_section_begin|>"
     section_closing = "<|tool_calls_section_end|>"
+    inner_tags = (_ARGUMENTS_TAG,)
+    value_opening = f'{_ARGUMENTS_TAG}"'
 
     def is_inside_value(self, body: str) -> bool:
         _, _, arguments = body.partition(_ARGUMENTS_TAG)
@@ -46,19 +52,16 @@ class SectionSyntax(ToolSyntax):
             return None
         return ToolCall(call_id["name"], arguments, call_id[0])
 
+    def stream(self, tools: Sequence[Tool]) -> ArgumentStream:
+        return JsonStream(tools, _HEAD)
+
     def write_rule(self, function: Function, rules: Rules) -> str:
         head = literal(f"functions.{function['name']}:")
         number = rules.define("NUMBER", f"/0|[1-9][0-9]{{0,3}}/ {literal(_ARGUMENTS_TAG)}")
         return f"{head} {number} {define_arguments(function, rules)} {literal(self.closing)}"
 
 
-CALL_TAGS = (
-    SectionSyntax.section_opening,
-    SectionSyntax.opening,
-    _ARGUMENTS_TAG,
-    SectionSyntax.closing,
-    SectionSyntax.section_closing,
-)
+CALL_TAGS = SectionSyntax().tags
 
 
 def with_native_call_ids(messages: Sequence[Message]) -> list[Message]:

@@ -18,15 +18,19 @@ from dataclasses import dataclass
 from ling_jax.chat.lark import Rules, literal, text_without
 from ling_jax.chat.messages import Function, Tool
 from ling_jax.chat.tool_calls.raw_grammar import declared_arguments, value_expressions
-from ling_jax.chat.tool_calls.raw_values import read_arguments
+from ling_jax.chat.tool_calls.raw_stream import SchemaTypedStream, ValueEnding
+from ling_jax.chat.tool_calls.raw_values import ArgumentReader
+from ling_jax.chat.tool_calls.streaming import ArgumentStream
 from ling_jax.chat.tool_calls.syntax import ToolCall, ToolSyntax
 from ling_jax.errors import LingError
 
 _NAME = re.compile(r"[^\s<>](?:[^\n<>]*[^\s<>])?")
-_FUNCTION = re.compile(r"\s*<function=(?P<name>[^<>]*)>(?P<arguments>.*)</function>\s*", re.DOTALL)
+_HEAD = re.compile(r"\s*<function=(?P<name>[^<>]*)>")
+_KEY = re.compile(r"\s*<parameter=(?P<key>[^<>]*)>(?:\n|(?=[^\n]))")
+_FUNCTION = re.compile(rf"{_HEAD.pattern}(?P<arguments>.*)</function>\s*", re.DOTALL)
 # A raw string may quote any tag, so a value ends only where a parameter or the end follows.
 _ARGUMENT = re.compile(
-    r"\s*<parameter=(?P<key>[^<>]*)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+    rf"{_KEY.pattern}(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     re.DOTALL,
 )
 _RAW_STRING = text_without("</parameter>", "</tool_call>")
@@ -41,6 +45,8 @@ class XmlSyntax(ToolSyntax):
     opening = "<tool_call>"
     closing = "</tool_call>"
     body_start = "\n<function="
+    prose_start = re.compile(r"\s*+[^<]")
+    value_opening = "<parameter="
 
     def is_inside_value(self, body: str) -> bool:
         opened = body.rfind("<parameter=")
@@ -60,7 +66,11 @@ class XmlSyntax(ToolSyntax):
             position = match.end()
         if not name or arguments[position:].strip():
             return None
-        return ToolCall(name, read_arguments(written, name, tools, _PYTHON_SPELLINGS))
+        return ToolCall(name, ArgumentReader(name, tools, _PYTHON_SPELLINGS).read(written))
+
+    def stream(self, tools: Sequence[Tool]) -> ArgumentStream:
+        ending = ValueEnding(("\n</parameter>", "</parameter>"), "<parameter=", "</function>")
+        return SchemaTypedStream(tools, _HEAD, _KEY, ending, _PYTHON_SPELLINGS)
 
     def write_rule(self, function: Function, rules: Rules) -> str:
         """The rule has the template's spacing, and takes the arguments in the schema's order."""

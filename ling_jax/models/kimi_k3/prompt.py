@@ -47,21 +47,40 @@ def render(request: ChatRequest, write_image: ImageWriter) -> list[Segment]:
         segments += _notice("tool-declare", _TOOLS + _json_block(request.tools))
     if request.thinking:
         segments += _notice("thinking-effort", _EFFORT.format(request.effort or "max"))
-    for message, attributes in _attributed(request.messages):
+    *earlier, final = request.messages
+    for message, attributes in _attributed(
+        earlier if request.continue_final_message else [*earlier, final]
+    ):
         if message["role"] == "system" and message.get("tools"):
             segments += _notice("tool-declare", _MORE_TOOLS + _json_block(message["tools"]))
             continue
-        body = [
-            Segment(part) if isinstance(part, str) else Segment(write_image(part), is_markup=True)
-            for part in message["content"]
-        ]
+        body = _content(message, write_image)
         if message["role"] == "assistant":
             body = _assistant_body(message, body, bool(request.thinking))
         segments += _message(attributes, body)
     segments += _demands(request)
-    segments += open_element("message", {"role": "assistant"})
-    segments += open_element("think" if request.thinking else "response", {})
+    if request.continue_final_message:
+        segments += open_element("message", {"role": final["role"]})
+        if final["role"] == "assistant":
+            segments += _thought(final) if request.thinking else []
+            segments += open_element("response", {})
+        segments += _content(final, write_image)
+    elif request.add_generation_prompt:
+        segments += open_element("message", {"role": "assistant"})
+        segments += open_element("think" if request.thinking else "response", {})
     return [segment for segment in segments if segment.text]
+
+
+def _content(message: Message, write_image: ImageWriter) -> list[Segment]:
+    return [
+        Segment(part) if isinstance(part, str) else Segment(write_image(part), is_markup=True)
+        for part in message["content"]
+    ]
+
+
+def _thought(message: Message) -> list[Segment]:
+    reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
+    return element("think", {}, [Segment(reasoning)] if reasoning.strip() else [])
 
 
 def _message(attributes: Mapping[str, object], body: Iterable[Segment]) -> list[Segment]:
@@ -135,10 +154,7 @@ def _match_results(
 
 
 def _assistant_body(message: Message, content: list[Segment], thinking: bool) -> list[Segment]:
-    body = []
-    if thinking:
-        reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
-        body += element("think", {}, [Segment(reasoning)] if reasoning.strip() else [])
+    body = _thought(message) if thinking else []
     body += element("response", {}, content)
     calls = []
     for index, call in enumerate(message.get("tool_calls", ()), 1):
