@@ -1,10 +1,16 @@
-"""Reads the command line's prompts: a single one, or a text or JSON Lines file of many."""
+"""Reads the command line's prompts: a single one, or a file of many as text, CSV or JSON."""
 
+import csv
+import io
+import json
+import logging
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +23,12 @@ from ling_jax.images.reading import OpenedImage
 from ling_jax.llm.prompts import Conversation, ImagePrompt, Prompt, Thinking
 from ling_jax.sampling import SamplingParams
 
+logger = logging.getLogger(__name__)
 _PROMPT_KEYS = ("prompt", "messages", "token_ids")
+_SAMPLING_KEYS = tuple(field.name for field in fields(SamplingParams))
+_KEYS = (*_PROMPT_KEYS, *_SAMPLING_KEYS, "id", "tools", "enable_thinking", "reasoning_effort")
+_TEXT_COLUMNS = ("prompt", "id", "reasoning_effort", "regex", "grammar")  # the others hold JSON
+_MOST_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -99,30 +110,88 @@ def read_tools(path: Path) -> list[Tool]:
 
 
 def read_jobs(path: Path, options: PromptOptions) -> list[Job]:
-    """Returns a job for each line of a prompt file that is not blank."""
-    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if not lines:
-        raise LingError(f"{path} has no prompts. Put one on each line.")
-    _, first_line = lines[0]
-    if not _is_json_lines(path, first_line):
-        return [options.job(line, f"{path}:{number}") for number, line in lines]
+    """Returns a job for each prompt in a file, and warns once of each key that is not used."""
     jobs = []
-    for number, line in lines:
-        value = parse_json(line, str(path), number)
-        origin = f"{path}:{number}"
+    unused: dict[str, str] = {}  # where each first occurs
+    for origin, value in _records(path, read_text(path)):
         try:
             jobs.append(replace(_json_job(value, options), origin=origin))
         except LingError as error:
             raise LingError(f"{origin}: {error}") from None
+        for key in value if isinstance(value, dict) else ():
+            if key not in _KEYS:
+                unused.setdefault(key, origin)
+    if not jobs:
+        raise LingError(f"{path} has no prompts. Put one on each line.")
+    for key, origin in list(unused.items())[:_MOST_WARNINGS]:
+        hint = "".join(f" Did you mean `{x}`?" for x in get_close_matches(key, _KEYS, n=1))
+        logger.warning("%s: the key %.60r is not used.%s", origin, key, hint)
     return jobs
 
 
-def _is_json_lines(path: Path, first_line: str) -> bool:
-    """Decides a file's format by its suffix or, if that says nothing, by its first line."""
+def _records(path: Path, text: str) -> Iterator[tuple[str, JsonValue]]:
+    """Yields each prompt's place and its JSON. The suffix, or else the start, gives the format."""
     suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return True
-    return suffix != ".txt" and re.match(r'\s*\{\s*"', first_line) is not None
+    if suffix in (".csv", ".tsv"):
+        yield from _csv_records(path, text)
+        return
+    is_json = suffix in (".jsonl", ".ndjson", ".json")
+    is_json |= suffix != ".txt" and re.match(r'\s*(\[\s*)?\{\s*"', text) is not None
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if is_json and lines and _is_one_document(suffix, [line for _, line in lines[:2]]):
+        value = parse_json(text, str(path))
+        is_many = isinstance(value, list) and not _is_one_prompt(value)
+        for number, item in enumerate(value if is_many else [value], 1):
+            yield f"{path}, item {number}", item
+        return
+    for number, line in lines:
+        yield f"{path}:{number}", parse_json(line, str(path), number) if is_json else line
+
+
+def _is_one_document(suffix: str, first_lines: list[str]) -> bool:
+    """Returns whether a file is one JSON value, and not one on each line."""
+    try:
+        json.loads(first_lines[0])
+    except (ValueError, RecursionError):
+        return suffix not in (".jsonl", ".ndjson") or first_lines[0].strip() in ("[", "{")
+    return len(first_lines) == 1 and first_lines[0].lstrip().startswith("[")
+
+
+def _is_one_prompt(items: list[JsonValue]) -> bool:
+    """Returns whether a list holds one prompt's token ids or messages."""
+    return bool(items) and (isinstance(items[0], int) or _role(items[0]) is not None)
+
+
+def _csv_records(path: Path, text: str) -> Iterator[tuple[str, JsonValue]]:
+    """Yields each row as an object with the header's keys. Empty cells are left out."""
+    header_line = text.lstrip().partition("\n")[0]
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=header_line.count)
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+    rows = (row for row in reader if any(map(str.strip, row)))
+    try:
+        header = [name.strip().lower() for name in next(rows, ["prompt"])]
+        if not set(header) & set(_PROMPT_KEYS):
+            raise LingError(f"{path} has no `prompt` column. Name one so in its first row.")
+        for row in rows:
+            origin = f"{path}:{reader.line_num}"
+            if any(row[len(header) :]):
+                raise LingError(
+                    f"{origin}: the row has more cells than the header. Put quotes round a prompt "
+                    f"that holds {delimiter!r}."
+                )
+            cells = zip(header, row, strict=False)
+            yield origin, {key: _cell_value(key, cell) for key, cell in cells if cell}
+    except csv.Error as error:
+        raise LingError(f"{path}:{reader.line_num}: invalid CSV ({error}). Correct it.") from None
+
+
+def _cell_value(key: str, cell: str) -> JsonValue:
+    if key in _TEXT_COLUMNS or (key == "stop" and not cell.startswith("[")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+    return cell
 
 
 def _json_job(value: Any, options: PromptOptions) -> Job:
@@ -133,7 +202,7 @@ def _json_job(value: Any, options: PromptOptions) -> Job:
     given = [value[key] for key in _PROMPT_KEYS if key in value]
     if len(given) != 1:
         raise LingError(f"a line needs exactly one of the keys {', '.join(_PROMPT_KEYS)}.")
-    own = {field.name: value[field.name] for field in fields(SamplingParams) if field.name in value}
+    own = {key: value[key] for key in _SAMPLING_KEYS if key in value}
     options = replace(
         options,
         params=replace(options.params, **own),
