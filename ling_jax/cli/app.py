@@ -20,6 +20,7 @@ from ling_jax.cli.plan import plan
 from ling_jax.cli.search import search
 from ling_jax.cli.serve import serve
 from ling_jax.cli.tune import tune
+from ling_jax.cli.vllm_arguments import VllmCommand
 from ling_jax.cli.vllm_plugin import vllm_plugin
 from ling_jax.errors import LingError
 from sharding import ShardingError
@@ -33,15 +34,19 @@ def main() -> None:
     app = _new_app(no_args_is_help=True)
     app.callback()(_options)
     for command in (generate, serve, convert, export, plan, search, coverage, tune, vllm_plugin):
-        app.command()(command)
+        _add_command(app, command)
     _run(app)
 
 
 def run_command(command: Callable[..., None]) -> None:
     """Runs one subcommand as a program of its own."""
     app = _new_app(no_args_is_help=False)
-    app.command()(command)
+    _add_command(app, command)
     _run(app)
+
+
+def _add_command(app: typer.Typer, command: Callable[..., None]) -> None:
+    app.command(cls=VllmCommand if command is serve else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

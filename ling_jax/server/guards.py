@@ -3,20 +3,27 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from ling_jax.chat.schema import nests_deeper
 from ling_jax.server.errors import ApiError
 from ling_jax.server.settings import BODY_SECONDS, MAX_NESTING
 
 
-def check_key(request: Request, key: str | None) -> None:
-    """Raises a 401 unless the request carries `key`, or the server has none."""
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
-    if key is not None and not (scheme.lower() == "bearer" and is_right):
+def check_key(request: Request, keys: Sequence[str]) -> None:
+    """Raises a 401 unless the request has one of `keys`, as a bearer token or as `x-api-key`."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    matches = [
+        secrets.compare_digest(one.strip().encode("latin-1"), key.encode())
+        for one in given
+        for key in keys
+    ]
+    if keys and not any(matches):
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         raise ApiError(401, message, code="invalid_api_key")
 
@@ -54,11 +61,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise ApiError(400, f"The body is not valid JSON: {error!s:.200}.") from None
     if not isinstance(value, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        contents = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [item for items in contents for item in items if isinstance(item, dict | list)]
-    if level:
+    if nests_deeper(value, MAX_NESTING):
         raise too_deep
     return value
 

@@ -2,50 +2,66 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
+from ling_jax.checkpoint.assets import Assets
 from ling_jax.llm import LLM
 from ling_jax.llm.internals import internals_of
-from ling_jax.llm.prompts import Prompt
+from ling_jax.llm.prompts import Conversation, Prompt
 from ling_jax.llm.request_builder import Request
+from ling_jax.sampling import SamplingParams
 from ling_jax.server.errors import ApiError
 from ling_jax.server.metrics import Metrics
-from ling_jax.server.protocol import Body
-from ling_jax.server.settings import MAX_CHOICES, Settings
+from ling_jax.server.request import ReplyRequest, with_template_kwargs
+from ling_jax.server.settings import MAX_CHOICES, MAX_COUNTED_TOKENS, MAX_PROMPT_LOGPROBS, Settings
 from ling_jax.server.worker import Job, Worker
 
 
 class Service:
     """The state that all routes share: the engine, its worker thread, the queue and the metrics."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self.engine, self.request_builder = internals_of(llm)
+    def __init__(self, llm: LLM, settings: Settings, assets: Assets | None = None) -> None:
+        """`assets` replace the checkpoint's own, for another chat template or parser."""
+        self.engine, builder = internals_of(llm)
+        self.request_builder = builder.with_changes(assets, settings.seed)
+        encoder = self.request_builder.encoder
+        longest = max(encoder.max_model_len, MAX_COUNTED_TOKENS)
+        self.counting_encoder = replace(encoder, max_model_len=longest)
         self.settings = settings
         self.worker = Worker(self.engine)
-        self.metrics = Metrics(self.engine)
+        self.metrics = Metrics(self.engine, settings.model_name)
         most_running = sum(scheduler.most_running for scheduler in self.engine.schedulers)
         self._capacity = settings.max_queue + most_running
         self._admitted = 0  # sequences
         self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
     def check_model(self, name: str | None) -> None:
-        """Raises a 404 unless `name` is the served model's name, or None."""
-        if name not in (None, self.settings.model_name):
+        """Raises a 404 unless `name` is one of the served model's names, or None."""
+        if name not in (None, *self.settings.model_names):
             message = f"There is no model {name!r:.80} here. Ask for {self.settings.model_name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    async def start(self, body: Body, until_closed: Callable[[], Awaitable[object]]) -> Job:
+    def encode(self, asked: ReplyRequest) -> list[int]:
+        """Returns the ids of a request's one prompt, even if they are too many for the context."""
+        self.check_model(asked.model)
+        [prompt] = map(self._with_defaults, asked.prompts)
+        schema = SamplingParams(json_schema=asked.sampling.get("json_schema")).json_schema
+        return self.counting_encoder.encode(prompt, reply_room=0, schema=schema)
+
+    async def start(
+        self, asked: ReplyRequest, until_closed: Callable[[], Awaitable[object]]
+    ) -> Job:
         """Admits a request and submits its replies to the engine.
 
         `until_closed` must return when the response has been sent or the client has gone.
         """
-        self.check_model(body.model)
-        prompts = body.prompts
-        count = len(prompts) * body.n
+        self.check_model(asked.model)
+        count = len(asked.prompts) * asked.n
         self._check_room(count)
         self._admitted += count
         try:
-            requests = await asyncio.to_thread(self._build_requests, body, prompts)
-            job = Job(requests, body.stream)
+            requests = await asyncio.to_thread(self._build_requests, asked)
+            job = Job(requests, asked.is_streamed)
         except BaseException:
             self._admitted -= count
             raise
@@ -64,36 +80,66 @@ class Service:
             message = f"The queue of {self.settings.max_queue:,} is full. Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
-    def _build_requests(self, body: Body, prompts: list[Prompt]) -> list[Request]:
-        """Builds a body's requests. This runs off the event loop, since it can take a while."""
-        context = self.engine.limits.max_model_len
-        asked = body.asked_tokens or 0
-        most = self.settings.max_output_tokens
-        if most and asked > most:
-            message = f"max_tokens is {asked:,}, and this server's limit is {most:,}. Lower it."
-            raise ApiError(400, message, param="max_tokens")
-        params = body.sampling(most or context)
+    def _build_requests(self, asked: ReplyRequest) -> list[Request]:
+        """Builds the engine's requests. This runs off the event loop, since it can take a while."""
+        params = self._sampling_params(asked)
         builder = self.request_builder
-        if params.logprobs is not None and builder.encoder.assets.tokenizer:
+        has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
+        if has_logprobs and builder.encoder.assets.tokenizer:
             _ = builder.vocabulary.token_bytes  # computed now, while a failure can still be a 400
         requests = []
-        for prompt in prompts:
-            requests += builder.build(prompt, params, body.n)
-        longest = max(request.generation.prompt_length for request in requests)
-        if longest + asked > context:
+        prompt_tokens = 0
+        for prompt in map(self._with_defaults, asked.prompts):
+            requests += builder.build(prompt, params, asked.n, streams_arguments=asked.is_streamed)
+            length = requests[-1].generation.prompt_length
+            prompt_tokens += length * asked.n
+            self._check_context(length, asked.max_tokens or 0)
+            _check_scored(prompt_tokens, params.prompt_logprobs)
+        return requests
+
+    def _sampling_params(self, asked: ReplyRequest) -> SamplingParams:
+        most = self.settings.max_output_tokens
+        max_tokens = asked.max_tokens
+        if max_tokens is None:
+            most = most or self.engine.limits.max_model_len
+            max_tokens = min(asked.default_max_tokens or most, most)
+        elif most and max_tokens > most:
             message = (
-                f"The prompt has {longest:,} tokens and max_tokens is {asked:,}, but the maximum "
-                f"context length is {context:,}. Shorten the prompt, or lower max_tokens."
+                f"max_tokens is {max_tokens:,}, and this server's limit is {most:,}. Lower it."
+            )
+            raise ApiError(400, message, param="max_tokens")
+        return SamplingParams(**asked.sampling, max_tokens=max_tokens)
+
+    def _with_defaults(self, prompt: Prompt) -> Prompt:
+        if isinstance(prompt, Conversation):
+            return with_template_kwargs(prompt, self.settings.chat_template_kwargs)
+        return prompt
+
+    def _check_context(self, prompt_length: int, max_tokens: int) -> None:
+        context = self.engine.limits.max_model_len
+        if prompt_length + max_tokens > context:
+            message = (
+                f"The prompt has {prompt_length:,} tokens and max_tokens is {max_tokens:,}, but "
+                f"the maximum context length is {context:,}. Shorten the prompt, or lower "
+                "max_tokens."
             )
             raise ApiError(400, message, param="max_tokens", code="context_length_exceeded")
-        return requests
 
     async def _watch(self, job: Job, until_closed: Callable[[], Awaitable[object]]) -> None:
         """Waits for the connection to close, then cancels what is left and records the metrics."""
         try:
             await until_closed()
         finally:
-            job.close()
+            self.worker.release(job)
             self._admitted -= len(job.generations)
             for generation in job.generations:
                 self.metrics.record(generation)
+
+
+def _check_scored(prompt_tokens: int, alternatives: int | None) -> None:
+    if alternatives is not None and prompt_tokens * (1 + alternatives) > MAX_PROMPT_LOGPROBS:
+        message = (
+            f"The request passes the limit of {MAX_PROMPT_LOGPROBS:,} log-probabilities of prompt "
+            "tokens and their alternatives. Split it, or ask for fewer alternatives."
+        )
+        raise ApiError(400, message, param="prompt_logprobs")

@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ascend_xla_backend import DeviceError, DeviceLost
 from ling_jax.chat.decoder import Piece
 from ling_jax.engine.engine import Engine
+from ling_jax.engine.requests import Generation
 from ling_jax.engine.sequence import FinishReason
 from ling_jax.llm.request_builder import Request
 
@@ -73,17 +75,15 @@ class Job:
         self._started.set()
         self.finished.set()
 
-    def notify(self, flush_seconds: float) -> bool:
-        """Wakes the reader from the engine's thread, and returns whether the job has ended."""
+    def notify(self, flush_seconds: float) -> None:
+        """Wakes the reader from the engine's thread, if the job has started or ended."""
         self._flush_seconds = flush_seconds
         reasons = [generation.finish_reason for generation in self.generations]
         if all(reasons) or "error" in reasons:
             self._loop.call_soon_threadsafe(self.close)
-            return True
-        if self._awaits_start and any(decoder.pieces for decoder in self.decoders):
+        elif self._awaits_start and any(decoder.pieces for decoder in self.decoders):
             self._awaits_start = False
             self._loop.call_soon_threadsafe(self._started.set)
-        return False
 
 
 class Worker:
@@ -91,7 +91,9 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._jobs: set[Job] = set()
+        self._active_jobs = 0
+        self._advanced: set[Job] = set()  # in this step, so that waiting jobs cost it nothing
+        self._step_start = 0.0
         self._has_work = threading.Event()
         self._is_stopping = False
         self.on_failure: Callable[[], None] = lambda: None  # called if the engine fails for good
@@ -114,10 +116,23 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         """Hands a job's generations to the engine, and wakes the thread."""
-        self._jobs.add(job)
+        self._active_jobs += 1
         for generation in job.generations:
+            generation.on_progress = partial(self._note_progress, job, generation)
             self._engine.submit(generation)
         self._has_work.set()
+
+    def release(self, job: Job) -> None:
+        """Cancels what is left of a job whose connection has closed."""
+        job.close()
+        self._active_jobs -= 1
+        for generation in job.generations:
+            generation.on_progress = None  # it makes a cycle of references
+
+    def _note_progress(self, job: Job, generation: Generation) -> None:
+        self._advanced.add(job)
+        if generation.started is None:
+            generation.started = self._step_start
 
     def _run(self) -> None:
         while not self._is_stopping:
@@ -125,12 +140,12 @@ class Worker:
                 self._has_work.wait()
                 self._has_work.clear()
                 continue
+            self._step_start = self._engine.runner.now()
             self._step()
-            jobs = self._jobs.copy()
-            interval = max(FLUSH_SECONDS, len(jobs) * FLUSH_SECONDS_PER_JOB)
-            interval = min(interval, LONGEST_FLUSH_SECONDS)
-            with suppress(RuntimeError):  # the loop has closed, at a forced exit
-                self._jobs.difference_update([job for job in jobs if job.notify(interval)])
+            interval = max(FLUSH_SECONDS, self._active_jobs * FLUSH_SECONDS_PER_JOB)
+            while self._advanced:
+                with suppress(RuntimeError):  # the loop has closed, at a forced exit
+                    self._advanced.pop().notify(min(interval, LONGEST_FLUSH_SECONDS))
 
     def _step(self) -> None:
         try:

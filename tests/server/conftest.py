@@ -3,7 +3,9 @@ import threading
 import time
 import warnings
 from contextlib import contextmanager
+from functools import cached_property
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -27,6 +29,13 @@ class Api:
         self.http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120)
 
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body).raise_for_status().json()
+
     def chat(self, messages, **options):
         return self.client.chat.completions.create(model="demo", messages=messages, **options)
 
@@ -37,9 +46,9 @@ class Api:
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=60)
 
-    def metric(self, name, **labels):
+    def metric(self, name, prefix="ling_jax_", **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (x for family in families for x in family.samples if x.name == f"ling_jax_{name}")
+        samples = (x for family in families for x in family.samples if x.name == prefix + name)
         return sum(x.value for x in samples if labels.items() <= x.labels.items())
 
     def wait_for(self, name, value, **labels):

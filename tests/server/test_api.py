@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import signal
+from importlib.metadata import version
 from itertools import accumulate
 
 import jsonschema
@@ -166,15 +168,108 @@ def test_a_repeated_prefix_is_counted_as_cached(api):
     api.wait_for("cached_tokens_total", before + 128)
 
 
+def test_echo_scores_the_prompt_as_generating_would_have(api):
+    prompt = api.post("/tokenize", messages=SUM)["tokens"]  # with the reply, it spans two chunks
+    [made] = api.complete(
+        prompt, max_tokens=20, logprobs=2, extra_body={"return_token_ids": True}
+    ).choices
+    ids = prompt + made.token_ids
+    scoring = api.complete(
+        ids, max_tokens=0, echo=True, logprobs=2, extra_body={"prompt_logprobs": 0}
+    )
+    [scored] = scoring.choices
+    table = scored.logprobs
+    assert (scored.finish_reason, scoring.usage.completion_tokens) == ("length", 0)
+    assert (
+        len(table.tokens) == len(ids) and table.token_logprobs[0] is table.top_logprobs[0] is None
+    )
+    assert table.token_logprobs[-20:] == pytest.approx(made.logprobs.token_logprobs, abs=0.01)
+    assert scored.text[table.text_offset[-20] :] == made.text
+    last = {"logprob": table.token_logprobs[-1], "rank": 1, "decoded_token": table.tokens[-1]}
+    assert scored.prompt_logprobs[0] is None and scored.prompt_logprobs[-1] == {str(ids[-1]): last}
+    chunks = api.complete(ids, max_tokens=0, echo=True, logprobs=2, stream=True)
+    assert [chunk.choices[0].logprobs for chunk in chunks] == [table]
+
+
+def test_after_an_echo_even_an_end_token_has_its_entry(api):
+    """An evaluation harness drops the last entry, which would otherwise be the prompt's."""
+    [choice] = api.complete(
+        [49, 50], max_tokens=1, echo=True, logprobs=1, logit_bias={"452": 100}
+    ).choices
+    assert (choice.text, choice.logprobs.tokens) == ("12", ["1", "2", "<|role_end|>"])
+
+
+def test_tokenize_gives_the_prompts_ids_and_detokenize_their_text(api):
+    found = api.post("/tokenize", messages=SUM, return_token_strs=True)
+    assert (
+        found["count"]
+        == len(found["token_strs"])
+        == api.chat(SUM, max_tokens=1).usage.prompt_tokens
+    )
+    text = api.post("/detokenize", tokens=found["tokens"])["prompt"]
+    assert text.endswith("What is 12 + 30?<|role_end|><role>ASSISTANT</role>\n<think>")
+    assert api.post("/tokenize", prompt=text)["tokens"] == found["tokens"]
+    assert [api.post("/tokenize", prompt="1" * n)["count"] for n in (0, 600)] == [0, 600]
+    assert api.http.post("/detokenize", json={"tokens": [512]}).status_code == 400
+    assert api.http.get("/version").json() == {"version": version("ling-jax")}
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"structured_outputs": {"json": '{"enum": [7]}'}}, "7"),
+        ({"guided_regex": "[a-c]{3}"}, "[a-c]{3}"),
+        ({"guided_grammar": 'root ::= "x" [0-9]'}, "x[0-9]"),
+    ],
+)
+def test_vllms_structured_outputs_constrain_the_content(api, options, pattern):
+    assert re.fullmatch(pattern, api.chat(SUM, extra_body=options).choices[0].message.content)
+
+
+def test_min_tokens_holds_back_end_tokens_and_stop_strings(api):
+    def reply(token, **options):
+        more = {"min_tokens": 5}
+        return api.complete("a", logit_bias={str(token): 100}, extra_body=more, **options)
+
+    assert reply(452).usage.completion_tokens == 5
+    [stopped] = reply(ord("x"), stop="x").choices
+    assert (stopped.text, stopped.stop_reason) == ("xxxxx", "x")
+
+
+def test_the_final_message_can_be_continued(api):
+    started = [*SUM, {"role": "assistant", "content": "12 +"}]
+    options = {"continue_final_message": True, "add_generation_prompt": False, **NO_THINKING}
+    assert api.chat(started, extra_body=options).choices[0].message.content == " 30 = 42"
+
+
+def test_every_reasoning_effort_but_none_thinks(api):
+    efforts = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+    replies = (api.chat(SUM, reasoning_effort=effort, max_tokens=1) for effort in efforts)
+    assert [reply.choices[0].message.reasoning for reply in replies] == [None] + ["Ones"] * 6
+
+
+def test_metrics_also_have_vllms_names(api):
+    def total(name, **labels):
+        return api.metric(name, prefix="vllm:", model_name="demo", **labels)
+
+    ended = api.metric("requests_total")
+    api.chat(SUM, max_tokens=3)
+    api.wait_for("requests_total", ended + 1)
+    assert total("generation_tokens_total") == api.metric("generation_tokens_total") > 0
+    assert total("request_success_total", finished_reason="length") > 0
+    phases = [total(f"request_{x}_time_seconds_sum") for x in ("queue", "prefill", "decode")]
+    assert min(phases) > 0 and sum(phases) == pytest.approx(
+        total("e2e_request_latency_seconds_sum")
+    )
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else []
 
 
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-
-
-DEEP_CALL = {"function": {"name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 600}}
 
 
 @pytest.mark.parametrize(
@@ -189,7 +284,7 @@ DEEP_CALL = {"function": {"name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 
         ({"messages": user("1" * 600)}, 400, "must fit in 512 tokens"),
         ({"messages": user("1" * 200), "max_tokens": 400}, 400, "maximum context length is 512"),
         ({"messages": user("1" * 70_000)}, 413, "limit of 65,536 bytes"),
-        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, 400, "nest"),
+        ({"messages": SUM * 600}, 400, "600 messages"),
         ({"metadata": nested(64)}, 400, "nests more than 64"),
         ({"max_tokens": 401}, 400, "limit is 400"),
         ({"max_tokens": 0}, 400, "`max_tokens`"),
@@ -201,10 +296,19 @@ DEEP_CALL = {"function": {"name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 
         ({"logit_bias": {"512": 1}}, 400, "does not have"),
         ({"top_logprobs": 2}, 400, "needs `logprobs: true`"),
         ({"best_of": 2}, 400, "`best_of`: it is not supported"),
-        ({"guided_regex": "a"}, 400, "`guided_regex`: it is not supported"),
+        ({"guided_regex": "a", "structured_outputs": {"choice": ["a"]}}, 400, "more than one form"),
+        (
+            {"structured_outputs": {"structural_tag": "a"}},
+            400,
+            "`structured_outputs.structural_tag`",
+        ),
+        ({"stop_token_ids": [1] * 1025}, 400, "at most 1024"),
+        ({"logit_bias": dict.fromkeys(range(4097), 1)}, 400, "the limit is 4,096"),
+        ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens is 9"),
+        ({"prompt_logprobs": 1, "stream": True}, 400, "not streamed"),
         ({"\ud800": 1}, 400, "`"),
-        ({"reasoning_effort": "high"}, 400, "`reasoning_effort`"),
-        ({"chat_template_kwargs": {"x": 1}}, 400, "`chat_template_kwargs.x`: it is not supported"),
+        ({"reasoning_effort": "most"}, 400, "`reasoning_effort`"),
+        ({"chat_template_kwargs": {"enable_thinking": "no"}}, 400, "true or false"),
         ({"tool_choice": "required"}, 400, "there are no tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}, 400, "not in tools"),
         ({"tools": [{"type": "web_search"}]}, 400, "type `function`"),
@@ -224,7 +328,7 @@ def test_a_bad_request_is_refused_in_openais_shape(api, changes, status, message
     "body",
     [b"", b"{", b"[]", b"\xff", b"[" * 60_000, b'{"prompt": []}', b'{"prompt": [1, "a"]}',
      b'{"prompt": [[512]]}', b'{"prompt": [{"role": "user", "content": "Hi"}]}',
-     b'{"prompt": "a", "echo": true, "logprobs": 1}'],
+     b'{"prompt": "a", "max_tokens": -1}'],
     ids=range(10),
 )  # fmt: skip
 def test_a_malformed_body_is_a_400(api, body):
@@ -247,7 +351,11 @@ def test_a_body_is_refused_by_its_stated_length_or_as_it_grows(api):
 def test_the_api_needs_the_key_and_health_does_not(api):
     with pytest.raises(openai.AuthenticationError):
         api.client.with_options(api_key="wrong").models.list()
-    for path, status in (("/v1/completions", 401), ("/v1/embeddings", 404), ("/health", 405)):
+    guarded = (
+        "/v1/completions /v1/responses /v1/messages /v1/messages/count_tokens /tokenize /detokenize"
+    )
+    others = {"/v1/embeddings": 404, "/health": 405}
+    for path, status in (dict.fromkeys(guarded.split(), 401) | others).items():
         response = api.http.post(path, headers={"Authorization": b"Bearer \xe9"})
         assert response.status_code == status and response.json()["error"]["message"]
     assert api.http.get("/health", headers={"Authorization": ""}).status_code == 200

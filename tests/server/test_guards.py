@@ -79,6 +79,8 @@ def test_a_nan_is_an_error_for_its_own_request_only(api):
         ids(api, [1, POISON])
     with pytest.raises(openai.APIError, match="not finite"):
         list(api.complete([1, POISON], stream=True))
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        api.complete([1, POISON, 2], max_tokens=0, echo=True, logprobs=1)
     assert ids(api, [1, 2]) == before
 
 
