@@ -23,7 +23,7 @@ from ling_jax.models.qwen3_5.chat import CHAT_FORMAT as XML
 from ling_jax.modules.cache import CacheSize
 
 SIZE = 2000
-ROUNDS = 3
+ROUNDS = 5
 TOKENIZER = Tokenizer.from_file(DEMO_FOLDER / "tokenizer.json")  # its first 256 ids are the bytes
 TOOLS = [{"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}}]
 CALLS = {

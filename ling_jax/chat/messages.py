@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-from ling_jax.chat.schema import load_strict_json, nests_deeper
+from ling_jax.chat.schema import levels, load_strict_json
 from ling_jax.errors import LingError
 
 Message = Mapping[str, Any]
@@ -97,7 +98,8 @@ def _readable(arguments: object) -> Mapping[str, Any]:
     try:
         if isinstance(arguments, str):
             arguments = load_strict_json(arguments)
-        if not isinstance(arguments, Mapping) or nests_deeper(arguments, _DEEPEST_ARGUMENTS):
+        is_too_deep = any(islice(levels(arguments), _DEEPEST_ARGUMENTS, None))
+        if is_too_deep or not isinstance(arguments, Mapping):
             return {}
         # Half of a surrogate pair cannot be tokenized, and raises a `ValueError` here.
         json.dumps(arguments, ensure_ascii=False, default=str, skipkeys=True).encode()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal
 
 from ling_jax.chat.detokeniser import unfinished_length
@@ -25,6 +26,12 @@ class Text:
 
 
 Part = Text | ToolCall | CallStart | ArgumentDelta
+
+
+@cache
+def _any_of(tags: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern for any of the tags that are not empty."""
+    return re.compile("|".join(re.escape(tag) for tag in tags if tag) or "(?!)")
 
 
 class _OpenCall:
@@ -176,9 +183,8 @@ class ReplyParser:
             self._held = "".join(self._call.pieces) + self._held
             self._call.pieces.clear()
             self._abandon_call(self._call)
-        tags = [*self._tags[self.section], self._reasoning_closing if self._doubt else ""]
-        tags = [tag for tag in tags if tag]
-        found = re.search("|".join(map(re.escape, tags)), self._held) if tags else None
+        tags = (*self._tags[self.section], self._reasoning_closing if self._doubt else "")
+        found = _any_of(tags).search(self._held)
         if found is None:
             ready = len(self._held) - unfinished_length(self._held, tags)
             self._read(self._held[:ready])

@@ -1,7 +1,7 @@
 """Reads what is needed of tools' JSON Schemas, which may be malformed in any way."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import JsonValue
@@ -22,13 +22,13 @@ def load_strict_json(text: str) -> Any:
     return value
 
 
-def nests_deeper(value: object, depth: int) -> bool:
-    """Returns whether parsed JSON has more than `depth` levels of objects and arrays."""
+def levels(value: object) -> Iterator[list[Any]]:
+    """Yields the objects and arrays of parsed JSON, one level of nesting at a time."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
-    for _ in range(depth):
+    while level:
+        yield level
         contents = (node.values() if isinstance(node, dict) else node for node in level)
         level = [item for items in contents for item in items if type(item) in _CONTAINERS]
-    return bool(level)
 
 
 def lookup(value: Any, *path: str) -> Any:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from ling_jax.chat.schema import nests_deeper
+from ling_jax.chat.schema import levels
 from ling_jax.server.errors import ApiError
-from ling_jax.server.settings import BODY_SECONDS, MAX_NESTING
+from ling_jax.server.settings import BODY_SECONDS, MAX_CONTAINERS, MAX_NESTING
 
 
 def check_key(request: Request, keys: Sequence[str]) -> None:
@@ -51,7 +51,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """Parses the body as a JSON object of limited depth, or raises a 400."""
+    """Parses the body as a JSON object of limited depth and breadth, or raises a 400."""
     too_deep = ApiError(400, f"The JSON nests more than {MAX_NESTING} deep. Flatten it.")
     try:
         value = json.loads(body, parse_constant=_refuse_constant)
@@ -61,8 +61,14 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise ApiError(400, f"The body is not valid JSON: {error!s:.200}.") from None
     if not isinstance(value, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    if nests_deeper(value, MAX_NESTING):
-        raise too_deep
+    containers = 0
+    for depth, level in enumerate(levels(value), 1):
+        containers += len(level)
+        if depth > MAX_NESTING:
+            raise too_deep
+        if containers > MAX_CONTAINERS:
+            message = f"The JSON has over {MAX_CONTAINERS:,} objects and arrays. Send fewer."
+            raise ApiError(400, message)
     return value
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 MAX_NESTING = 64
+MAX_CONTAINERS = 100_000  # objects and arrays in a body, each of which is validated
 MAX_CHOICES = 128  # n, times the prompts
 MAX_STOPS = 32  # the engine's thread looks for every stop string after every token
 MAX_STOP_LENGTH = 256

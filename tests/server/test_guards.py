@@ -73,6 +73,17 @@ def test_more_replies_than_could_ever_be_queued_is_a_400(api):
         api.complete([1], n=3)
 
 
+def test_a_body_of_too_many_objects_is_refused_before_they_are_read(api):
+    response = api.http.post("/v1/responses", json={"input": [{}] * 100_000})
+    assert response.status_code == 400 and "100,000 objects and arrays" in response.text
+
+
+def test_a_request_for_too_many_logprobs_of_prompts_is_a_400(api, monkeypatch):
+    monkeypatch.setattr("ling_jax.server.service.MAX_PROMPT_LOGPROBS", 100)
+    with pytest.raises(openai.BadRequestError, match="limit of 100 log-probabilities"):
+        api.complete([1, 2, 3], n=2, echo=True, logprobs=20)
+
+
 def test_a_nan_is_an_error_for_its_own_request_only(api):
     before = ids(api, [1, 2])
     with pytest.raises(openai.InternalServerError, match="not finite"):
