@@ -8,7 +8,7 @@ import typer
 
 from ling_jax.cli.display import write
 from ling_jax.cli.options import LAYOUT_HELP
-from ling_jax.cli.plan import MODEL_HELP, ChipOption, JsonOption, WeightsOption
+from ling_jax.cli.planning import MODEL_HELP, ChipOption, JsonOption, WeightsOption
 from ling_jax.planner.inputs import find_deployment, workload_for
 from sharding import parse_layout
 

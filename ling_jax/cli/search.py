@@ -84,7 +84,7 @@ def search(
     if picture:
         check_picture(picture, overwrite=False)
     name = shared.one_model(preset, model)
-    bases = []
+    bases: list[Deployment] = []
     for machines in dict.fromkeys(topology or ["a2"]):
         one_device = Layout(topology=machines)
         serving = shared.read_stack(stack, hccl_test, one_device.topology)

@@ -12,7 +12,7 @@ from ascend_xla_backend.runtime.selection import find_runtime
 from ascend_xla_backend.tuning.space import describe
 from ascend_xla_backend.tuning.store import is_stored
 from ling_jax.cli.options import LAYOUT_HELP
-from ling_jax.cli.plan import MODEL_HELP
+from ling_jax.cli.planning import MODEL_HELP
 from ling_jax.errors import LingError
 from ling_jax.models.config import MAX_CONTEXT
 from ling_jax.planner.inputs import (

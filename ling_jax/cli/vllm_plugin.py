@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ascend_xla_backend.chip import find_chip
-from ling_jax.cli.plan import MODEL_HELP
+from ling_jax.cli.planning import MODEL_HELP
 from ling_jax.errors import LingError
 from ling_jax.planner.inputs import find_deployment
 from sharding import Layout

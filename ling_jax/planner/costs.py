@@ -94,6 +94,7 @@ class _Key(NamedTuple):
     is_whole: bool
 
 
+_ADAPTERS: dict[type, TypeAdapter] = {kind: TypeAdapter(kind) for kind in (Buffers, PassCost)}
 _known: dict[_Key, object] = {}
 
 
@@ -214,16 +215,11 @@ def _sources() -> str:
 
 def _load(key: _Key, kind: type[_Kept]) -> _Kept | None:
     if key not in _known and key.is_whole:
-        _known[key] = disk.load(key.digest, _adapter(kind).validate_json)
+        _known[key] = disk.load(key.digest, _ADAPTERS[kind].validate_json)
     return cast(_Kept | None, _known.get(key))
 
 
 def _save(key: _Key, value: Buffers | PassCost) -> None:
     _known[key] = value
     if key.is_whole:
-        disk.save(key.digest, _adapter(type(value)).dump_json(value).decode())
-
-
-@cache
-def _adapter(kind: type[_Kept]) -> TypeAdapter[_Kept]:
-    return TypeAdapter(kind)
+        disk.save(key.digest, _ADAPTERS[type(value)].dump_json(value).decode())

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pydantic import JsonValue
+
 from ling_jax.files import JsonObject
 from ling_jax.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig, common_fields
 from ling_jax.models.keys import ConfigKeys, is_number, is_whole
@@ -126,7 +128,7 @@ def shrink(raw: JsonObject, ranks: int) -> JsonObject:
     """Keeps the heads, experts and routing, in two narrow layers: KDA and dense, MLA and MoE."""
     config = parse_config(ConfigKeys(raw, "config.json"))
     widths = ("hidden_size", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    indexer: JsonObject = {"index_num_heads": 4, "index_head_dim": 16, "index_topk": 16}
+    indexer: JsonValue = {"index_num_heads": 4, "index_head_dim": 16, "index_topk": 16}
     return {
         **raw,
         **dict.fromkeys(widths, 16),

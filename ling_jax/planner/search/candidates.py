@@ -110,7 +110,7 @@ def _layouts(base: Deployment, devices: int) -> Iterator[Layout]:
             for tp, exchange in product(widths, ("all_gather", "all_to_all")):
                 if each % tp == 0:
                     degrees = {"pp": pp, "dp": each // tp, "tp": tp, "ep": each}
-                    yield Layout(**degrees, exchange=exchange, topology=topology)  # type: ignore[arg-type]
+                    yield Layout(**degrees, exchange=exchange, topology=topology)
 
 
 def _that_fit(
