@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ling_jax.checkpoint.memory import rank_bytes
 from ling_jax.errors import LingError
@@ -17,6 +18,8 @@ DEFAULT_SAVED_BYTES = 2**30
 # The share of a card's free memory for weights and caches. The rest is for activations and HCCL.
 CARD_SHARE = 0.9
 
+Eviction = Literal["importance", "lru"]
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -29,6 +32,7 @@ class Limits:
     drafts: int = 0
     prefix_caching: bool = False
     cache_bytes: int | None = None  # on each device
+    prefix_eviction: Eviction = "importance"
 
     @property
     def sequences(self) -> int:

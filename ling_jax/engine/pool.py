@@ -17,6 +17,10 @@ class Pool:
         self._references[number] = 1
         return number
 
+    def has_one_holder(self, number: int) -> bool:
+        """Whether one more release would free a number."""
+        return self._references[number] == 1
+
     def share(self, numbers: Iterable[int]) -> None:
         """Adds a reference to each number."""
         for number in numbers:

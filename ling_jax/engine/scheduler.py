@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.pool import Pool
 from ling_jax.engine.prefix_cache import SAVE_ALIGNMENT, PrefixCache, Snapshot
+from ling_jax.engine.reuse import Kind, Place
 from ling_jax.engine.sequence import Sequence
 from ling_jax.modules.cache import CacheSize
 
@@ -58,7 +59,7 @@ class Scheduler:
         self.most_running = min(limits.sequences, size.slots)
         self.slots = Pool(size.slots)
         self.pages = Pool(size.pages)
-        self.prefixes = PrefixCache(self.slots, self.pages)
+        self.prefixes = PrefixCache(self.slots, self.pages, self._limits.prefix_eviction)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self._checks_due = 0
@@ -97,7 +98,7 @@ class Scheduler:
             self._preempt()
         self.slots = Pool(self.slots.size)
         self.pages = Pool(self.pages.size)
-        self.prefixes = PrefixCache(self.slots, self.pages)
+        self.prefixes = PrefixCache(self.slots, self.pages, self._limits.prefix_eviction)
 
     def _drop_finished(self) -> None:
         finished = [sequence for sequence in self.running if sequence.finish_reason]
@@ -145,6 +146,7 @@ class Scheduler:
         if found:
             self.prefixes.touch(sequence.prefix_ids[:start])
         if is_cacheable and not sequence.preemptions:
+            self.prefixes.note_prompt(sequence.prefix_ids)
             points = self.prefixes.save_points(sequence.prefix_ids, self._limits.prefill_chunk)
             sequence.cached_tokens = start
             sequence.save_points = [point for point in points if point > start]
@@ -175,7 +177,7 @@ class Scheduler:
 
     def _make_room(self, pool: Pool) -> bool:
         """Evicts cached prefixes until the pool has a free entry. Returns whether it has one."""
-        while not pool.free and self.prefixes.evict():
+        while not pool.free and self.prefixes.evict(pool):
             pass
         return bool(pool.free)
 
@@ -194,7 +196,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """Frees a sequence's cache. The prefix cache may keep it for a conversation's next turn."""
         if self._is_worth_saving(sequence):
-            self._save(sequence, sequence.slot)
+            self._save(sequence, sequence.slot, "reply")
         self.running.remove(sequence)
         self.slots.release([sequence.slot])
         self.pages.release(sequence.pages)
@@ -208,13 +210,14 @@ class Scheduler:
             if self._is_worth_saving(sequence) and self._make_room(self.slots):
                 slot = self.slots.take()
                 plan.copies.append(Copy(sequence.slot, slot))
-                self._save(sequence, slot)
+                self._save(sequence, slot, "inside" if sequence.save_points else "prompt")
                 self.slots.release([slot])
 
-    def _save(self, sequence: Sequence, slot: int) -> None:
+    def _save(self, sequence: Sequence, slot: int, place: Place) -> None:
         length = sequence.computed
         pages = tuple(sequence.pages[: math.ceil(length / self._page_size)])
-        self.prefixes.add(sequence.prefix_ids[:length], Snapshot(length, slot, pages))
+        kind = Kind.of(place, sequence.prefill_length - sequence.cached_tokens)
+        self.prefixes.add(sequence.prefix_ids[:length], Snapshot(length, slot, pages), kind)
 
     def _is_worth_saving(self, sequence: Sequence) -> bool:
         return (

@@ -50,6 +50,8 @@ class LLM:
         prefill_chunk: The most prompt tokens in one step, for each data-parallel replica.
         drafts: The tokens, 0 to 3, that the MTP layer guesses for each step to check.
         prefix_caching: Keep computed prefixes, for later prompts that begin with them.
+        prefix_eviction: Which of them go when memory is short: the least by `importance`, or the
+            least recently used (`lru`).
         cache_bytes: The memory on each device for cache pages and state slots. By default there
             are pages for 32,768 tokens or one full context, and up to 1 GiB of saved states, or
             as much of that as fits on a card.
@@ -75,6 +77,7 @@ class LLM:
         prefill_chunk: int = 512,
         drafts: int = 0,
         prefix_caching: bool = False,
+        prefix_eviction: str = "importance",
         cache_bytes: int | None = None,
         coordinator: str | None = None,
         num_processes: int | None = None,
@@ -101,6 +104,7 @@ class LLM:
             drafts=drafts,
             prefix_caching=prefix_caching,
             cache_bytes=cache_bytes,
+            prefix_eviction=prefix_eviction,
         )
         options.check_drafts(checkpoint.location.name, config, limits)
         self._assets = checkpoint.assets

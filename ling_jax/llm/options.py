@@ -1,10 +1,10 @@
 """Checks the options of an `LLM` that concern its engine, its device and its processes."""
 
-from typing import cast
+from typing import cast, get_args
 
 import ascend_xla_backend as ascend
 from ling_jax.engine.devices import AscendRuntime, JaxDevices
-from ling_jax.engine.limits import MAX_DRAFTS, Limits
+from ling_jax.engine.limits import MAX_DRAFTS, Eviction, Limits
 from ling_jax.errors import LingError
 from ling_jax.kernels.backend import check_backend
 from ling_jax.models.config import ModelConfig
@@ -26,7 +26,10 @@ def engine_limits(
     drafts: int,
     prefix_caching: bool,
     cache_bytes: int | None,
+    prefix_eviction: str = "importance",
 ) -> Limits:
+    if prefix_eviction not in get_args(Eviction):
+        raise LingError(f"prefix_eviction is {prefix_eviction!r:.40}. Choose importance or lru.")
     context = config.context_length
     if max_model_len is None:
         max_model_len = min(context, DEFAULT_MAX_MODEL_LEN)
@@ -39,6 +42,7 @@ def engine_limits(
         drafts=whole_number_up_to("drafts", drafts, MAX_DRAFTS, least=0),
         prefix_caching=bool(prefix_caching),
         cache_bytes=None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1),
+        prefix_eviction=cast(Eviction, prefix_eviction),
     )
 
 

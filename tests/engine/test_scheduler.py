@@ -16,8 +16,9 @@ PAGE = 48  # so that saved states fall inside pages
 class Simulation:
     """A slot holds the tokens that its state has seen, and a page the tokens written to it."""
 
-    def __init__(self, slots=8, pages=64, sequences=4, chunk=512, drafts=0, prefix_caching=True):
-        self.limits = Limits(10**6, sequences, chunk, drafts=drafts, prefix_caching=prefix_caching)
+    def __init__(self, slots=8, pages=64, sequences=4, chunk=512, drafts=0, **options):
+        options = {"drafts": drafts, "prefix_caching": True} | options
+        self.limits = Limits(10**6, sequences, chunk, **options)
         self.scheduler = Scheduler(CacheSize(slots, pages, PAGE), self.limits)
         self.states, self.pages = [None] * slots, [[None] * PAGE for _ in range(pages)]
         self.random, self.fed = Random(0), 0
@@ -76,7 +77,7 @@ def assert_books_balance(scheduler):
 
 
 def assert_everything_comes_back(scheduler):
-    while scheduler.prefixes.evict():
+    while scheduler.prefixes.evict(scheduler.pages):
         pass
     assert not scheduler.running and not scheduler.waiting
     assert_books_balance(scheduler)
@@ -93,6 +94,7 @@ def test_whatever_happens_each_sequence_sees_its_own_past_and_ends():
             chunk=random.choice([7, 64, 100, 512]),
             drafts=random.randint(0, 3),
             prefix_caching=random.random() < 0.8,
+            prefix_eviction="importance" if seed % 4 else "lru",
         )
         sequences, scheduler = [], simulation.scheduler
         for step in range(5000):
@@ -142,7 +144,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
 
 
 def test_the_least_recently_used_prefix_is_evicted():
-    simulation = Simulation(slots=3, sequences=1)
+    simulation = Simulation(slots=3, sequences=1, prefix_eviction="lru")
     a, b, c, d = ([n] * 64 for n in range(4))
     simulation.run(a, b, c)
     simulation.scheduler.prefixes.touch(a)
@@ -151,7 +153,7 @@ def test_the_least_recently_used_prefix_is_evicted():
 
 
 def test_a_hit_counts_as_a_use():
-    simulation = Simulation(slots=4, sequences=1)
+    simulation = Simulation(slots=4, sequences=1, prefix_eviction="lru")
     a, b, c = ([n] * 64 for n in range(3))
     simulation.run(a, b, [*a, 9], c, [9] * 64)
     assert a in simulation.scheduler.prefixes and b not in simulation.scheduler.prefixes
