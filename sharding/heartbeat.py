@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
@@ -25,14 +25,16 @@ from sharding.errors import ShardingError
 Address = tuple[str, int]
 
 _MAX_MESSAGE_BYTES = 2**16
+_MAX_DATA_BYTES = 2**32
 _HANDSHAKE_SECONDS = 2.0
 
 
 class _Message(NamedTuple):
     """One line of JSON on a connection.
 
-    The kinds that are sent are `hello`, `ready`, `heartbeat`, `value` and `abort`. A read that
-    fails gives `timeout` or `closed`.
+    The kinds that are sent are `hello`, `ready`, `heartbeat`, `value`, `data` and `abort`. The line
+    of `data` gives a length, and so many bytes follow it. A read that fails gives `timeout` or
+    `closed`.
     """
 
     kind: str
@@ -46,30 +48,39 @@ class _Peer:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(timeout)
         self.connection = connection
-        self.values: SimpleQueue[Any] = SimpleQueue()  # received for `all_gather`
+        self.values: SimpleQueue[Any] = SimpleQueue()  # received for `all_gather` and `broadcast`
         self._lines = connection.makefile("rb")
         self._send_lock = threading.Lock()
 
-    def send(self, kind: str, value: Any = None) -> None:
+    def send(self, kind: str, value: Any = None, data: bytes = b"") -> None:
         """Sends a message. If the connection is broken, the thread that reads it reports that."""
         with self._send_lock, suppress(OSError):
-            self.connection.sendall(json.dumps([kind, value]).encode() + b"\n")
+            self.connection.sendall(json.dumps([kind, value]).encode() + b"\n" + data)
 
     def receive(self) -> _Message:
         """Waits for the next message, until the connection's timeout."""
         try:
             kind, value = json.loads(self._lines.readline(_MAX_MESSAGE_BYTES))
+            if kind == "data":
+                return self._receive_data(value)
         except TimeoutError:
             return _Message("timeout")
         except (OSError, ValueError, TypeError):
             return _Message("closed")
         return _Message(kind, value)
 
+    def _receive_data(self, length: int) -> _Message:
+        data = self._lines.read(length) if 0 <= length <= _MAX_DATA_BYTES else b""
+        return _Message("value", data) if len(data) == length else _Message("closed")
+
 
 class HeartbeatMonitor:
     """Connects this process to the others, and aborts the run if one dies or stops answering.
 
     The constructor returns once every process has joined, or raises after `timeout` seconds.
+
+    Attributes:
+        before_exit: Is given the reason for an abort, on any thread, and must soon return.
     """
 
     def __init__(
@@ -81,6 +92,7 @@ class HeartbeatMonitor:
             self._peers = _accept_peers(address, num_processes, timeout)
         else:
             self._peers = {0: _connect_to_coordinator(address, num_processes, process_id, timeout)}
+        self.before_exit: Callable[[str], None] = lambda reason: None
         self._is_monitoring = True
         self._abort_lock = threading.Lock()
         for peer_id in self._peers:
@@ -103,6 +115,14 @@ class HeartbeatMonitor:
             peer.send("value", values)
         return values
 
+    def broadcast(self, data: bytes) -> bytes:
+        """Returns process 0's data in every process. Only the others wait."""
+        if self._process_id != 0:
+            return self._peers[0].values.get()
+        for peer in self._peers.values():
+            peer.send("data", len(data), data)
+        return data
+
     def stop(self) -> None:
         """Stops treating a closed connection as a failure, once all have agreed to exit."""
         self._is_monitoring = False
@@ -121,6 +141,7 @@ class HeartbeatMonitor:
                     stream.flush()
             for peer in self._peers.values():
                 peer.send("abort", reason)
+            self.before_exit(reason)
             os._exit(1)
 
     def _monitor(self, peer_id: int) -> None:

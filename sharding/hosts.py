@@ -5,7 +5,7 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -33,6 +33,7 @@ class _Run:
     process_id: int
     monitor: HeartbeatMonitor
     failure: str | None = None  # set once this process has failed inside `together`
+    is_led: bool = False  # process 0 alone decides the work
 
 
 _run: _Run | None = None  # like JAX, a process joins at most one run in its life
@@ -94,15 +95,37 @@ def together(*work: object) -> Iterator[None]:
     if _run.failure:
         _run.monitor.abort(_run.failure)
     try:
-        text = repr([x.tobytes() if isinstance(x, np.ndarray) else x for x in work])
-        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        _require_agreement(_run.monitor, digest)
+        if not (work and _run.is_led):
+            text = repr([x.tobytes() if isinstance(x, np.ndarray) else x for x in work])
+            _require_agreement(_run.monitor, hashlib.sha256(text.encode()).hexdigest()[:16])
         yield
     except BaseException as error:
         if isinstance(error, jax.errors.JaxRuntimeError):
             time.sleep(1)  # if a peer's death broke a collective, the monitor reports it now
         _run.failure = f"Process {_run.process_id} failed: {str(error)[:1000] or repr(error)}"
         raise
+
+
+@contextmanager
+def led() -> Iterator[None]:
+    """Lets process 0 decide the work, and `broadcast` it. `together` then has none to compare."""
+    with together():
+        if _run:
+            _run.is_led = True
+        yield
+        if _run:
+            _run.is_led = False
+
+
+def broadcast(data: bytes = b"") -> bytes:
+    """Returns process 0's data in every process. The others may wait for it for any time."""
+    return _run.monitor.broadcast(data) if _run else data
+
+
+def before_abort(callback: Callable[[str], None]) -> None:
+    """Has `callback` told why, just before this process ends because the run has failed."""
+    if _run:
+        _run.monitor.before_exit = callback
 
 
 def shared_entropy() -> list[int]:

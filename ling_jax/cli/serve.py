@@ -3,13 +3,14 @@
 import json
 import os
 import re
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ling_jax.cli.display import note
+from ling_jax.cli.display import note, silence_native_output
 from ling_jax.cli.generate import DEMO_NOTICE
 from ling_jax.cli.options import (
     CHECKPOINT_HELP,
@@ -22,13 +23,17 @@ from ling_jax.cli.options import (
     panel,
 )
 from ling_jax.cli.served_model import DEMO_NAME, AssetOptions, ServedModel, json_object
+from ling_jax.engine.followers import follow, leading
 from ling_jax.errors import LingError
 from ling_jax.files import parse_json
 from ling_jax.llm import LLM
+from ling_jax.llm.internals import internals_of
 from ling_jax.server.settings import Settings
+from sharding import hosts
 
 _model, _parallel, _engine, _http = map(panel, ("Model", "Layout, as in vLLM", "Engine", "HTTP"))
-_chat = panel("Chat and sampling")
+_chat, _hosts = map(panel, ("Chat and sampling", "Several hosts"))
+_VLLM_MASTER_PORT = 29501
 _DTYPES = {"auto": "bfloat16", "float": "float32"}  # vLLM's other names
 _UNITS = {"": 1} | {
     f"{prefix}{binary}": (1024 if binary else 1000) ** power
@@ -92,6 +97,7 @@ def serve(
         _engine("Each device's caches, such as 4GiB.", "--cache-bytes", "--kv-cache-memory-bytes"),
     ] = None,
     enable_prefix_caching: Annotated[bool, _engine("Reuse the prefixes of prompts.")] = True,
+    prefix_eviction: Annotated[str, _engine("importance or lru.")] = "importance",
     drafts: Annotated[int | None, _engine(DRAFTS_HELP)] = None,
     speculative_config: Annotated[
         str | None, _engine("--drafts, as vLLM's JSON.", "--speculative-config", "-sc")
@@ -126,6 +132,18 @@ def serve(
     shutdown_timeout: Annotated[
         int, _http("Seconds for requests to finish after SIGTERM.", min=1)
     ] = 600,
+    coordinator: Annotated[str | None, _hosts("The host:port at which process 0 listens.")] = None,
+    master_addr: Annotated[str | None, _hosts("That host, as in vLLM.")] = None,
+    master_port: Annotated[int, _hosts("That port, as in vLLM.")] = _VLLM_MASTER_PORT,
+    num_processes: Annotated[
+        int | None, _hosts("How many run this same command.", "--num-processes", "--nnodes")
+    ] = None,
+    process_id: Annotated[
+        int | None, _hosts("From 0, which has the HTTP server.", "--process-id", "--node-rank")
+    ] = None,
+    peer_timeout: Annotated[
+        float, _hosts("Seconds to wait for a process that is missing or silent.")
+    ] = hosts.DEFAULT_TIMEOUT,
 ) -> None:
     """Serve a checkpoint through OpenAI's and Anthropic's APIs.
 
@@ -160,7 +178,14 @@ def serve(
         generation_config,
         override_generation_config,
     )
-    with run.reserve(host, port) as bound:
+    coordinator = choose_coordinator(coordinator, master_addr, master_port)
+    if coordinator:
+        silence_native_output()
+    elif num_processes == 1 and not process_id:  # vLLM's defaults
+        num_processes = process_id = None
+    if master_addr and process_id is None:
+        process_id = 0
+    with nullcontext() if process_id else run.reserve(host, port) as bound:
         served = ServedModel.find(model, rope_scaling)
         served.check_quantization(quantization)
         assets = served.assets(asset_options)
@@ -179,17 +204,38 @@ def serve(
             drafts=choose_drafts(drafts, speculative_config),
             prefix_caching=enable_prefix_caching,
             cache_bytes=None if cache_bytes is None else parse_bytes("--cache-bytes", cache_bytes),
+            prefix_eviction=prefix_eviction,
+            coordinator=coordinator,
+            num_processes=num_processes,
+            process_id=process_id,
+            peer_timeout=peer_timeout,
         )
         if model is None:
             note(DEMO_NOTICE)
-        service = Service(llm, settings, assets)
-        if warm_up:
-            note("Compiling every step.")
-            service.engine.warm_up()
-        server = run.make_server(service, shutdown_timeout)
-        run.stop_on_signals(server)
-        note(f"Serving {settings.model_name} at {run.listen(bound)}")
-        run.run(server, service, bound)
+        engine = internals_of(llm).engine
+        with hosts.together(warm_up):
+            if warm_up:
+                note("Compiling every step.")
+                engine.warm_up()
+        if bound is None:
+            note("Following process 0, which takes the requests.")
+            return follow(engine.runner, engine.device)
+        with leading(engine.runner) if coordinator else nullcontext():
+            service = Service(llm, settings, assets)
+            hosts.before_abort(service.lose_host)
+            server = run.make_server(service, shutdown_timeout)
+            run.stop_on_signals(server)
+            note(f"Serving {settings.model_name} at {run.listen(bound)}")
+            run.run(server, service, bound)
+
+
+def choose_coordinator(coordinator: str | None, address: str | None, port: int) -> str | None:
+    """Returns `--coordinator`, or the same from vLLM's `--master-addr` and `--master-port`."""
+    if address is None:
+        return coordinator
+    if coordinator is not None:
+        raise LingError("--coordinator and --master-addr say the same. Give only one.")
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def choose_model(argument: str | None, option: str | None) -> str | None:

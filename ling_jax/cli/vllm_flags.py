@@ -126,11 +126,13 @@ VLLM_FLAGS = {
         "--uds",
         harmless=(),
     ),
+    **_flags("process 0 takes the requests, and no other does", switches="--headless"),
     **_flags(
-        "the server is one process",
-        "--kv-transfer-config --data-parallel-address --data-parallel-size-local "
-        "--data-parallel-start-rank --nnodes --node-rank --master-addr --master-port",
-        "--headless",
+        "separate prefill and decode pools are planned only", "--kv-transfer-config", harmless=()
+    ),
+    **_flags(
+        "replicas are spread over hosts by --nnodes, --node-rank and --master-addr",
+        "--data-parallel-address --data-parallel-size-local --data-parallel-start-rank",
         harmless=(),
     ),
     **_flags(

@@ -80,7 +80,7 @@ class Engine:
         self.schedulers = [Scheduler(size, limits) for _ in range(limits.replicas)]
         self._arrivals: deque[Sequence] = deque()
         self.failure: ascend.DeviceLost | None = None  # why it can take no more steps
-        self._device = device
+        self.device = device
         self._lock = threading.Lock()
 
     @property
@@ -101,7 +101,7 @@ class Engine:
     @as_ling_errors()
     def warm_up(self) -> None:
         """Compiles every shape of step ahead of time."""
-        with self._lock, self._device.context():
+        with self._lock, self.device.context():
             self.runner.warm_up()
 
     @as_ling_errors()
@@ -118,7 +118,7 @@ class Engine:
             try:
                 if self.failure:
                     raise self.failure.with_traceback(None)
-                with self._device.context():
+                with self.device.context():
                     self._step()
             except ascend.DeviceLost as error:
                 self.failure = error

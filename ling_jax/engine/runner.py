@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -94,8 +94,10 @@ class Runner:
         self._masks: dict[bytes, Array] = {}  # of forbidden tokens, by their ids
         self._copy = partial(programs.copy, drafts=size.drafts)
         self.log: StepLog | None = None  # if set, it is told of each Executable that is called
+        # It is told of each call on the devices first, if other processes are to repeat them.
+        self.announce: Callable[..., None] = lambda *call: None
         self._images = image_processor and ImageRunner(
-            image_processor, self._encode_image, model.config.hidden_size, limits
+            image_processor, self.encode_image, model.config.hidden_size, limits
         )
 
         rows = min(limits.sequences, size.slots)
@@ -169,6 +171,7 @@ class Runner:
 
     def forward(self, step: Step, shortlist: Shortlist | None = None) -> InFlight:
         """Starts a step through every stage. Others may be started before it is collected."""
+        self.announce("forward", step, shortlist if self._shortlists else None)
         incoming: tuple[Stream, ...] = ()
         for stage, following in pairwise(self.stages):
             stream = self._call(stage, programs.advance, step, *incoming)
@@ -189,6 +192,7 @@ class Runner:
         The logits follow each row's last token or, in a speculative step, each of its tokens.
         If it had a shortlist, those outside that may come back as the lowest finite value.
         """
+        self.announce("collect")
         logits = self._fetch(self._last, started.logits)
         if started.tokens is not None:
             best = logits
@@ -208,24 +212,40 @@ class Runner:
         lengths = [[work.length for work in batch] for batch in accepted]
         step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
         wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
-        if step.is_speculative:
+        return self.draft(hidden, self._shifted(step, accepted), wanted)
+
+    def draft(self, hidden: Array, shifted: Step, wanted: np.ndarray) -> np.ndarray:
+        """Runs the part of `propose` that is on the devices."""
+        self.announce("draft", shifted, wanted)
+        if shifted.is_speculative:
             for stage in self.stages[:-1]:
-                self._call(stage, programs.commit, step.rows)
-        shifted = self._shifted(step, accepted)
+                self._call(stage, programs.commit, shifted.rows)
         drafts = self._call(self._last, programs.propose, hidden, shifted, wanted)
         return self._fetch(self._last, drafts).reshape(self._replicas, -1, self._size.drafts)
 
     def logits(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> np.ndarray:
         """Returns a finished step's logits [replica, token, vocab], or the MTP layer's."""
-        if of_mtp:
-            hidden, _ = self._call(self._last, programs.draft, hidden, self._shifted(step, batches))
+        return self.all_logits(hidden, self._shifted(step, batches) if of_mtp else None)
+
+    def all_logits(self, hidden: Array, shifted: Step | None) -> np.ndarray:
+        """Runs the part of `logits` that is on the devices. `shifted` asks for the MTP layer's."""
+        self.announce("all_logits", shifted)
+        if shifted:
+            hidden, _ = self._call(self._last, programs.draft, hidden, shifted)
         logits = self._fetch(self._last, self._call(self._last, programs.logits, hidden))
         return logits.reshape(self._replicas, -1, self._vocabulary)
 
     def copy(self, copies: list[Copy]) -> None:
         """Makes one copy in each replica."""
+        self.announce("copy", copies)
         for stage in self.stages:
             self._call(stage, self._copy, np.array(copies, np.int32))
+
+    def encode_image(self, patches: Patches) -> np.ndarray:
+        """Runs the vision tower on an image for each replica."""
+        self.announce("encode_image", patches)
+        first = self.stages[0]
+        return self._fetch(first, self._call(first, programs.encode_image, patches))
 
     def _mask(self, token_ids: np.ndarray) -> Array:
         """Returns a mask [replica, vocab] of some tokens. It is sent to the device only once."""
@@ -273,10 +293,6 @@ class Runner:
         if self._images and (step.is_image is not None or step.axis_positions is not None):
             return self._images.with_features(step, batches, shift=1)
         return step
-
-    def _encode_image(self, patches: Patches) -> np.ndarray:
-        first = self.stages[0]
-        return self._fetch(first, self._call(first, programs.encode_image, patches))
 
     def _call(self, stage: Stage, program: programs.StepFunction, *arguments: Any) -> Any:
         """Starts a program on a stage."""

@@ -38,10 +38,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/health")
     @app.get("/ping")
     async def health() -> Response:
-        if failure := service.engine.failure:
-            raise ApiError(503, str(failure))
-        if not service.worker.is_alive:
-            raise ApiError(503, "The engine has stopped. See the server's log, and restart it.")
+        service.check_health()
         return _json({"status": "ok"})
 
     @app.get("/version")

@@ -1,6 +1,7 @@
 """Admits HTTP requests within the server's limits, and frees their places when they end."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from ling_jax.server.metrics import Metrics
 from ling_jax.server.request import ReplyRequest, with_template_kwargs
 from ling_jax.server.settings import MAX_CHOICES, MAX_COUNTED_TOKENS, MAX_PROMPT_LOGPROBS, Settings
 from ling_jax.server.worker import Job, Worker
+
+LAST_WORDS_SECONDS = 2.0  # for which the server still answers, after it has lost a host
 
 
 class Service:
@@ -33,7 +36,22 @@ class Service:
         most_running = sum(scheduler.most_running for scheduler in self.engine.schedulers)
         self._capacity = settings.max_queue + most_running
         self._admitted = 0  # sequences
+        self._lost_host: str | None = None
         self._watchers: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+
+    def check_health(self) -> None:
+        """Raises a 503 if no request can be served any more."""
+        if failure := self._lost_host or self.engine.failure:
+            raise ApiError(503, str(failure))
+        if not self.worker.is_alive:
+            raise ApiError(503, "The engine has stopped. See the server's log, and restart it.")
+
+    def lose_host(self, reason: str) -> None:
+        """Fails the requests in hand and all later ones, and returns once they have had time."""
+        self._lost_host = reason
+        for _ in range(2):  # some may have been between admission and the engine
+            self.worker.fail_all(reason)
+            time.sleep(LAST_WORDS_SECONDS / 2)
 
     def check_model(self, name: str | None) -> None:
         """Raises a 404 unless `name` is one of the served model's names, or None."""
@@ -55,6 +73,8 @@ class Service:
 
         `until_closed` must return when the response has been sent or the client has gone.
         """
+        if self._lost_host:
+            raise ApiError(503, self._lost_host)
         self.check_model(asked.model)
         count = len(asked.prompts) * asked.n
         self._check_room(count)

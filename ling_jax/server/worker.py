@@ -91,7 +91,7 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._active_jobs = 0
+        self._active_jobs: set[Job] = set()
         self._advanced: set[Job] = set()  # in this step, so that waiting jobs cost it nothing
         self._step_start = 0.0
         self._has_work = threading.Event()
@@ -116,7 +116,7 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         """Hands a job's generations to the engine, and wakes the thread."""
-        self._active_jobs += 1
+        self._active_jobs.add(job)
         for generation in job.generations:
             generation.on_progress = partial(self._note_progress, job, generation)
             self._engine.submit(generation)
@@ -125,9 +125,18 @@ class Worker:
     def release(self, job: Job) -> None:
         """Cancels what is left of a job whose connection has closed."""
         job.close()
-        self._active_jobs -= 1
+        self._active_jobs.discard(job)
         for generation in job.generations:
             generation.on_progress = None  # it makes a cycle of references
+
+    def fail_all(self, reason: str) -> None:
+        """Ends every job with an error, from any thread, even if the engine is stuck in a step."""
+        for job in self._active_jobs.copy():
+            for generation in job.generations:
+                if not generation.finish_reason:
+                    generation.fail(reason)
+            with suppress(RuntimeError):  # the loop has closed
+                job.notify(FLUSH_SECONDS)
 
     def _note_progress(self, job: Job, generation: Generation) -> None:
         self._advanced.add(job)
@@ -142,7 +151,7 @@ class Worker:
                 continue
             self._step_start = self._engine.runner.now()
             self._step()
-            interval = max(FLUSH_SECONDS, self._active_jobs * FLUSH_SECONDS_PER_JOB)
+            interval = max(FLUSH_SECONDS, len(self._active_jobs) * FLUSH_SECONDS_PER_JOB)
             while self._advanced:
                 with suppress(RuntimeError):  # the loop has closed, at a forced exit
                     self._advanced.pop().notify(min(interval, LONGEST_FLUSH_SECONDS))
