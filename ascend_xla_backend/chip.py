@@ -292,7 +292,10 @@ def _explain(fault: Violation) -> AscendError:
 
 def _read_chip(path: Path) -> Chip:
     values = _read_keys(path)
-    name = str(values.pop("name", path.stem))
+    if not values:
+        fix = f'Name a chip to start from, as in extends = "{DEFAULT_CHIP}".'
+        raise AscendError(f"{path} is empty.", fix=fix)
+    name = str(values.pop("name", re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)[:64]))
     base = str(values.pop("extends", DEFAULT_CHIP))
     try:
         if not is_format(values.pop("format", 1), 1):

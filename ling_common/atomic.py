@@ -71,7 +71,11 @@ def _staged(path: Path, error: type[UserError]) -> Iterator[Path]:
             for file in filter(Path.is_file, (staged, *staged.rglob("*"))):
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
-            staged.rename(destination)
+            if destination.is_dir():  # it is empty, but a shell may be in it
+                for entry in list(staged.iterdir()):
+                    entry.rename(destination / entry.name)
+            else:
+                staged.rename(destination)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from ling_jax.checkpoint.formats import InputScheme
 from ling_jax.checkpoint.names import part_name, stored_parameters
-from ling_jax.checkpoint.packed import PackedTensor
+from ling_jax.checkpoint.packed import CentredInt4, PackedTensor
 from ling_jax.checkpoint.stored import StoredTensor, Tensors
 from ling_jax.checkpoint.w8a8 import INPUT_SCALE, INPUT_ZERO_POINT, W8A8Tensor
 from ling_jax.checkpoint.weights import common_packing, stored_names
@@ -131,6 +131,8 @@ def with_quantised_inputs(
         ):
             weights = tensors.get(name)
             if not (isinstance(weights, PackedTensor) and weights.format == "int8"):
+                continue
+            if isinstance(weights, CentredInt4):
                 continue
             scheme = schemes((name if name.endswith(".weight") else published).rpartition(".")[0])
             if scheme and scheme.is_static and not has_static_scales:

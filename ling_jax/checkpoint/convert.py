@@ -18,7 +18,7 @@ from ling_jax.checkpoint.load import open_checkpoint, progress
 from ling_jax.checkpoint.location import locate
 from ling_jax.checkpoint.names import Parameter, part_name, stored_parameters
 from ling_jax.checkpoint.orbax_read import MANIFEST_FILE, is_orbax
-from ling_jax.checkpoint.packed import PackedTensor, packed_size
+from ling_jax.checkpoint.packed import CentredInt4, PackedTensor, packed_size
 from ling_jax.checkpoint.quantise import resolve_width
 from ling_jax.checkpoint.shards import INDEX_FILE, MODELSLIM_DESCRIPTION, MODELSLIM_INDEX
 from ling_jax.checkpoint.stored import Tensors
@@ -73,7 +73,8 @@ def convert_checkpoint(
         # The config is copied last, so that what a killed run leaves behind cannot be loaded.
         for file in filter(_is_copied, location.folder.iterdir()):
             shutil.copyfile(file, folder / file.name)
-        if width or location.modelslim_description:
+        is_widened = any(isinstance(tensor, CentredInt4) for tensor in tensors.values())
+        if width or is_widened or location.modelslim_description:
             raw = read_json_object(folder / "config.json")
             declared = declaration(model, tensors, width)
             write_json(folder / "config.json", raw | {"quantization_config": declared})

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from ling_jax.checkpoint.formats import PACKED_MXFP4, QUANTISATIONS, SCALED_FP8, Block, Quantisation
+from ling_jax.checkpoint.formats import (
+    INT8,
+    PACKED_MXFP4,
+    QUANTISATIONS,
+    SCALED_FP8,
+    Block,
+    Quantisation,
+)
 from ling_jax.checkpoint.stored import DTYPES, FLOATS, DerivedTensor, Index, StoredTensor, Tensors
 from ling_jax.errors import LingError
 from ling_jax.kernels.library import GROUP
@@ -105,6 +112,41 @@ class _Companions(PackedTensor):
         return data, exponents.view(DTYPES["F8_E8M0"]).astype(np.float32)
 
 
+@dataclass(frozen=True)
+class CentredInt4(PackedTensor):
+    """INT4 with zero points, read as the int8 that is left when they are subtracted."""
+
+    nibbles: PackedTensor
+    zero_points: StoredTensor  # [out, groups] in int8, or eight rows to an int32
+
+    def read_blocks(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
+        data, scales = self.nibbles.read_blocks(index)
+        values = np.stack([data & 15, data >> 4], -1).reshape(len(data), -1).astype(np.int8) - 8
+        zeros = self._read_zero_points()[_in_blocks(index, self.block)]
+        values -= zeros.repeat(self.block[1], axis=1)[:, : values.shape[1]]
+        return values.view(np.uint8), scales
+
+    def _read_zero_points(self) -> np.ndarray:
+        stored = self.zero_points.read_flat().reshape(self.zero_points.shape)
+        if stored.dtype == np.int8:
+            return stored
+        nibbles = stored[:, None] >> np.arange(0, 32, 4)[:, None] & 15
+        return nibbles.reshape(-1, stored.shape[1]).astype(np.int8) - 8
+
+
+def _centred(nibbles: PackedTensor, zero_points: StoredTensor) -> CentredInt4:
+    rows, inputs = nibbles.shape[-2:]
+    groups = math.ceil(inputs / nibbles.block[1])
+    forms = {"I32": (math.ceil(rows / 8), groups), "I8": (rows, groups)}
+    if len(nibbles.shape) != 2 or forms.get(zero_points.dtype) != zero_points.shape:
+        raise LingError(
+            f"{zero_points.where} is {zero_points.dtype}{list(zero_points.shape)}, but the zero "
+            f"points of this int4 matrix would be I32{list(forms['I32'])}. Download it again."
+        )
+    described = nibbles.name, nibbles.path, nibbles.dtype, nibbles.shape
+    return CentredInt4(*described, INT8, nibbles.block, nibbles.scale_dtype, nibbles, zero_points)
+
+
 def _in_blocks(index: Index, block: Block) -> Index:
     """Converts an index over values to the index over the blocks that contain them."""
     pairs = zip(index[-2:], block, strict=True)
@@ -117,7 +159,8 @@ def fold_companions(tensors: Tensors, fp8_block: Block) -> dict[str, StoredTenso
     for name, storage, data, scales in _find_companions(tensors):
         # Some writers store the zero points of a symmetric 8-bit matrix.
         zeros = tensors.get(f"{name}_zero_point")
-        if zeros and values_in_element(storage.format) == 1 and not zeros.read_flat().any():
+        is_8_bit = values_in_element(storage.format) == 1
+        if zeros and (storage.format == "int4" or (is_8_bit and not zeros.read_flat().any())):
             del folded[zeros.name]
         for suffix in _UNSUPPORTED:
             if extra := folded.get(name + suffix):
@@ -129,7 +172,8 @@ def fold_companions(tensors: Tensors, fp8_block: Block) -> dict[str, StoredTenso
             part.check_bytes()
             del folded[part.name]
         folded.pop(f"{name}_shape", None)
-        folded[name] = _packed_tensor(name, storage, data, scales, fp8_block)
+        packed = _packed_tensor(name, storage, data, scales, fp8_block)
+        folded[name] = _centred(packed, zeros) if zeros and storage.format == "int4" else packed
     return folded
 
 

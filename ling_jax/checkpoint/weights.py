@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -31,13 +32,18 @@ from ling_jax.kernels.weight import (
 )
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.models.family import TensorNames
+from ling_jax.models.registry import family_of
 
 logger = logging.getLogger(__name__)
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+# Tables that are computed anew, and the scales of activations and caches that stay floats here.
+_HARMLESS = re.compile(
+    r"(inv_freq|_cached|_extra_state|\.(input|output|prob|[qkv]|kv)_(scale|zero_point)(_ub)?)$"
+)
 
 
 def check_tensors(model: CausalLM, tensors: Tensors, origin: str) -> None:
-    """Refuses missing and misshapen tensors, and warns of unused ones."""
+    """Refuses missing and misshapen tensors, and unused ones that might change the results."""
     expected: dict[str, tuple[int, ...]] = {}
     for parameter in parameters(model):
         expected |= _pieces(parameter, tensors)
@@ -50,6 +56,15 @@ def check_tensors(model: CausalLM, tensors: Tensors, origin: str) -> None:
     unused = dict(tensors)
     for name, shape in expected.items():
         unused.pop(name).check(shape)
+    naming = family_of(model.config).tensors
+    layers = [naming.name(("layers", str(n)), model) + "." for n in range(len(model.layers))]
+    in_layers = [name for name in unused if name.startswith(tuple(layers))]
+    if unknown := [name for name in in_layers if not _HARMLESS.search(name)]:
+        raise LingError(
+            f"{origin} has tensor {_some(unknown)}, inside a layer that runs, and the model has "
+            "no use for it. The logits would be wrong. Check that config.json belongs to these "
+            "weights, or remove the tensor if it has no effect."
+        )
     if unused:
         logger.warning("%s: the model does not use tensor %s.", origin, _some(list(unused)))
 

@@ -13,6 +13,7 @@ from ling_jax.models.keys import ConfigKeys, is_whole
 from ling_jax.modules.rope import LinearScaling, Llama3Scaling, Scaling, Yarn
 
 MAX_LAYERS = 1024
+MAX_VOCABULARY = 2**22
 MAX_EXPERTS = 16384
 MAX_CONTEXT = 2**24  # so that float32 holds every position
 OWN_QUANTISATION = "ling-jax"  # the method that `convert` declares
@@ -114,7 +115,7 @@ def common_fields(
         keys.refuse("rope_theta", "above 1")
     quantisation, fp8_block = _quantisation(keys)
     return {
-        "vocab_size": keys.integer("vocab_size"),
+        "vocab_size": keys.integer("vocab_size", most=MAX_VOCABULARY),
         "hidden_size": keys.integer("hidden_size"),
         "max_position_embeddings": keys.integer("max_position_embeddings", 32768),
         "rms_norm_eps": keys.positive("rms_norm_eps", 1e-6),

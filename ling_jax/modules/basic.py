@@ -118,7 +118,7 @@ class Embedding(Module):
         return project(x, self.weight.as_weight(), self.dtype, self.backend)
 
     def extents(self) -> list[Extent]:
-        return [Extent("vocab", self.vocab_size, "tokens of the vocabulary")]
+        return [Extent("vocab", self.vocab_size, "tokens of the vocabulary", may_replicate=True)]
 
 
 class RMSNorm(Module):

@@ -45,6 +45,7 @@ def test_what_cannot_be_cut_to_fit_is_an_error_that_lists_the_tiles(tmp_path):
         ('groups = "many"', "`groups` is 'many'"),
         ("groups = ", "not valid TOML.*line 1"),
         ('extends = "TPU"', "no chip 'TPU'"),
+        ("# nothing yet", "is empty"),
         ('name = "a b"', "cannot be named"),
         ("format = 2", "format 1"),
     ],
@@ -69,3 +70,9 @@ def test_a_chips_file_sets_a_vector_operations_cost(tmp_path):
 
     extra_us = (20 - 2) * (64 * 128 * 4 / 256) / 1800  # for each repeat of 256 bytes
     assert time_on(tmp_path / "slow.toml") - time_on("910B3") == pytest.approx(extra_us, rel=0.05)
+
+
+def test_a_chip_file_may_have_any_name_and_its_format_in_quotes(tmp_path):
+    (path := tmp_path / "my chip (2).toml").write_text('format = "1"\nextends = "910B4"')
+    chip = find_chip(path)
+    assert (chip.name, chip.base) == ("my_chip__2_", "910B4")

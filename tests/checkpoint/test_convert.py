@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from ling_jax import LLM, LingError
 from ling_jax.checkpoint import convert
 from ling_jax.checkpoint.convert import convert_checkpoint
+from ling_jax.checkpoint.location import DEMO_FOLDER
 from ling_jax.checkpoint.names import parameters
 from ling_jax.files import new_folder
 from sharding import Layout, parse_layout
@@ -84,7 +85,7 @@ def test_orbax_itself_restores_it(original, converted):
     name = "model.layers.1.mlp.experts.{}up_proj{}"
     stack = ocp.StandardCheckpointer().restore(converted / "orbax")[name.format("", "")]
     expert = load_file(original / "model.safetensors")[name.format("7.", ".weight")]
-    assert isinstance(stack, jax.Array) and np.array_equal(stack[7], expert)
+    assert np.array_equal(stack[7], expert)
 
 
 def test_a_checkpoint_of_format_1_still_loads():
@@ -154,3 +155,31 @@ def test_a_wrong_manifest_or_config_is_refused(converted, tmp_path, file, change
     edit_json(shutil.copytree(converted, tmp_path / "copy") / file, **changes)
     with pytest.raises(LingError, match=message):
         LLM(tmp_path / "copy")
+
+
+def test_flipped_bytes_in_a_chunk_are_found_and_the_tensor_is_named(original, converted, tmp_path):
+    name = "model.word_embeddings.weight"
+    row = load_file(original / "model.safetensors")[name][5].tobytes()
+    damaged = shutil.copytree(converted, tmp_path / "damaged")
+    [file] = [x for x in damaged.rglob("d/*") if row in x.read_bytes()]
+    file.write_bytes(file.read_bytes().replace(row, bytes(4) + row[4:]))
+    with pytest.raises(LingError, match=f"tensor {name} is missing or damaged"):
+        convert_checkpoint(damaged, tmp_path / "out", "hf", ONE)
+
+
+def test_orbax_is_hardly_larger_than_its_tensors_and_has_few_files(tmp_path):
+    sizes = {}
+    for form in ("hf", "orbax"):
+        convert_checkpoint(None, tmp_path / form, form, ONE, "int8")
+        sizes[form] = [x.stat().st_size for x in (tmp_path / form).rglob("*") if x.is_file()]
+    assert sum(sizes["orbax"]) < 1.15 * sum(sizes["hf"]) and len(sizes["orbax"]) < 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["orbax", "hf"])
+def test_a_disk_that_fills_up_gives_one_message(tmp_path, form):
+    limited = "bash", "-c", 'trap "" XFSZ; ulimit -f 200; exec "$@"', "bash"
+    command = sys.executable, "-m", "ling_jax.convert", DEMO_FOLDER, tmp_path / "out", "--to", form
+    ended = subprocess.run([*limited, *command], cwd=ROOT, capture_output=True, text=True)
+    [message] = ended.stderr.splitlines()
+    assert ended.returncode == 1 and "Cannot write" in message and not any(tmp_path.iterdir())

@@ -169,3 +169,15 @@ def test_config_and_memory_are_checked_before_downloading(
 
 def test_an_unknown_hub_id_is_refused(hub, refused):
     refused("owner/other", "owner/other is not a local folder.*404")
+
+
+def test_a_vocabulary_past_the_limit_is_refused_at_once(tmp_path):
+    edit_json(small_checkpoint(tmp_path / "model") / "config.json", vocab_size=2**31 - 1)
+    with pytest.raises(LingError, match=r"vocab_size.*4194304"):
+        LLM(tmp_path / "model")
+
+
+def test_a_vocabulary_that_the_ranks_do_not_divide_gives_the_logits_of_one_device(tmp_path):
+    folder, ids = small_checkpoint(tmp_path / "model", vocab_size=291), [0, 145, 146, 290]
+    split, whole = (LLM(folder, "xla", "float32", x).logits(ids) for x in ("tp=2", None))
+    assert split.shape == (4, 291) and abs(split - whole).max() < 2e-5

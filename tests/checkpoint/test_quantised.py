@@ -109,6 +109,40 @@ def test_ranks_that_cut_through_blocks_get_the_right_scales(release, releases):
     jax.tree.map(np.testing.assert_array_equal, values(packed, layout="tp=8"), values(twin))
 
 
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_int4_with_zero_points_holds_its_twins_values(source, tmp_path, is_packed):
+    name, random = "model.layers.0.mlp.down_proj.weight", np.random.default_rng(0)
+    steps, zeros = (random.integers(-8, 8, (160, n)) for n in (96, 3))
+    scales = random.uniform(0.01, 0.1, (160, 3)).astype("f4")
+
+    def pack(x):
+        return ((x + 8).reshape(len(x), -1, 8) << np.arange(0, 32, 4)).sum(-1).astype("i4")
+
+    def change(tensors):
+        del tensors[name]
+        tensors[f"{name}_packed"], tensors[f"{name}_scale"] = pack(steps), scales
+        tensors[f"{name}_zero_point"] = pack(zeros.T).T.copy() if is_packed else zeros.astype("i1")
+
+    folder = shutil.copytree(source, tmp_path / "asymmetric")
+    edit_tensors(folder, change)
+    convert_checkpoint(folder, tmp_path / "converted", "hf", Layout())
+    expected = (steps - zeros.repeat(32, 1)).astype("f4") * scales.repeat(32, 1)
+    for path, layout in ((folder, None), (folder, "tp=8"), (tmp_path / "converted", None)):
+        np.testing.assert_array_equal(values(path, layout=layout)[name], expected)
+
+
+def test_an_unused_tensor_is_refused_inside_a_layer_that_runs(source, tmp_path, caplog):
+    folder, one = shutil.copytree(source, tmp_path / "extra"), np.ones(1, "f4")
+    harmless = "value_head.weight", "model.layers.9.x", "model.layers.1.attention.k_scale"
+    edit_tensors(folder, lambda tensors: tensors.update(dict.fromkeys(harmless, one)))
+    weights(folder)
+    assert "does not use tensor" in caplog.text
+    rotation = "model.layers.0.mlp.down_proj.R4_input.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({rotation: one}))
+    with pytest.raises(LingError, match=f"{rotation}, inside a layer that runs"):
+        weights(folder)
+
+
 def test_a_stack_of_mixed_formats_and_a_quantised_router_are_widened(source, tmp_path):
     folder, expected = shutil.copytree(source, tmp_path / "mixed"), {}
 
@@ -126,7 +160,8 @@ def test_a_stack_of_mixed_formats_and_a_quantised_router_are_widened(source, tmp
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        ({"_zero_point": np.zeros(1, "i1")}, "weight_zero_point belongs to a kind of int4"),
+        ({"_zero_point": np.zeros(1, "i1")}, r"zero_point is I8\[1\].*I32\[24, 5\]"),
+        ({"_g_idx": np.zeros(160, "i4")}, "weight_g_idx belongs to a kind of int4"),
         ({"_packed": np.zeros((192, 40), "i2")}, r"weight_packed is I16\[192, 40\].*not block FP8"),
         ({"_scale": np.ones((96, 5), "f")}, r"weight_scale has shape \[96, 5\].*needs \[192, 5\]"),
         ({"_scale": None}, f"lacks tensor {EXPERT}"),

@@ -1,5 +1,6 @@
 """The shared reader, writer and validator."""
 
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -110,3 +111,11 @@ def test_a_violation_has_its_place_its_value_and_the_fix(part, message):
     with pytest.raises(Mine) as caught:
         validate(Machine, {"parts": [part]}, explain)
     assert str(caught.value) == message
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with new_folder(Path(), Mine, may_be_empty=True) as staged:
+        (staged / "file").write_text("text")
+    assert Path("file").read_text() == "text"

@@ -68,7 +68,7 @@ def test_a_layout_gives_the_same(name, layout):
     ],
 )
 def test_heads_are_split_as_far_as_they_divide(name, backend, layout):
-    layout += ",rules.vocab=none,rules.mlp=none" if "tp=3" in layout else ""
+    layout += ",rules.mlp=none" if "tp=3" in layout else ""
     check_against_transformers(load(name, backend, layout), name)
 
 
