@@ -99,7 +99,7 @@ def _fit(runs: Sequence[PublishedRun]) -> dict[str, float]:
     def residuals(logs: np.ndarray) -> np.ndarray:
         return np.append(np.log1p([*_errors(runs, constants(logs)).values()]), PRIOR * logs)
 
-    options = {"loss": "soft_l1", "f_scale": ROBUST_FROM, "ftol": 1e-3}
+    options = {"loss": "cauchy", "f_scale": ROBUST_FROM, "ftol": 1e-3}
     return constants(least_squares(residuals, np.zeros(len(GUESSES)), **options).x)
 
 

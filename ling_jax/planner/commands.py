@@ -16,6 +16,8 @@ from ling_jax.planner.inputs import Deployment, Workload
 from ling_jax.planner.steps import deployed_model
 from sharding import parse_layout
 
+_AIV = "HCCL_OP_EXPANSION_MODE=AIV"  # runs collectives on the vector cores
+
 
 @dataclass(frozen=True)
 class Command:
@@ -110,11 +112,13 @@ def vllm_command(
         if changes
         else "The official recipe's settings. It needs cann-recipes-infer's patches to 0.20.2."
     )
-    return Command(
-        " ".join([*_vllm_variables(deployment), shlex.join(words)]),
-        not changes,
-        " ".join([status, *_caveats(deployment)]),
-    )
+    variables = _vllm_variables(deployment)
+    if deployment.mode.name == "aiv" and changes:
+        variables.append(_AIV)
+    elif deployment.mode.name == "aiv":
+        status += f" The plan also assumes {_AIV}, which the recipe does not set."
+    line = " ".join([*variables, shlex.join(words)])
+    return Command(line, not changes, " ".join([status, *_caveats(deployment)]))
 
 
 def _engine_options(deployment: Deployment, workload: Workload) -> list[str]:
@@ -135,8 +139,6 @@ def _follows_recipe(deployment: Deployment) -> bool:
 def _vllm_variables(deployment: Deployment) -> list[str]:
     variables = ["VLLM_VERSION=0.20.2", "VLLM_USE_V1=1"] if _follows_recipe(deployment) else []
     variables.append("HCCL_BUFFSIZE=400")
-    if deployment.mode.name == "aiv":
-        variables.append("HCCL_OP_EXPANSION_MODE=AIV")
     if deployment.layout.pp > 1:
         stages = deployment.layout.stage_layers(len(footprint(deployment).layers))
         variables.append(f"VLLM_PP_LAYER_PARTITION={','.join(str(len(x)) for x in stages)}")
@@ -193,7 +195,6 @@ def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list
         "RoPE scaling": deployment.config.yarn is None,
         "weight format": deployment.weights == "bfloat16",
         "graph capture": not deployment.stack.constants.decode_launch_us,
-        "mode of collectives": deployment.mode.name != "aiv",
     }
     for name in ("context", "concurrency", "batched_tokens", "drafts", "memory_share"):
         same[name.replace("_", " ")] = getattr(workload, name) == getattr(Workload, name)
@@ -204,8 +205,6 @@ def _caveats(deployment: Deployment) -> list[str]:
     """Returns a sentence for each part of the layout that vLLM cannot reproduce."""
     layout = deployment.layout
     caveats = []
-    if _follows_recipe(deployment):
-        caveats.append("Run it beside the checkpoint's chat_template.jinja.")
     spreads_experts = deployment.has_experts and (layout.ep > 1 or layout.dp > 1)
     if spreads_experts and layout.ep != layout.stage_devices:
         caveats.append(
@@ -220,4 +219,6 @@ def _caveats(deployment: Deployment) -> list[str]:
         caveats.append("It has no option for sharding rules.")
     if layout.devices > layout.topology.server_devices:
         caveats.append("Add vLLM's own options for several servers.")
+    if _follows_recipe(deployment):
+        caveats.append("Run it beside the checkpoint's chat_template.jinja.")
     return caveats

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import TypeAdapter
 
@@ -94,7 +94,7 @@ class _Key(NamedTuple):
     is_whole: bool
 
 
-_ADAPTERS: dict[type, TypeAdapter] = {kind: TypeAdapter(kind) for kind in (Buffers, PassCost)}
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {x: TypeAdapter(x) for x in (Buffers, PassCost)}
 _known: dict[_Key, object] = {}
 
 

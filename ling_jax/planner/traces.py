@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from ling_jax.errors import LingError
@@ -97,7 +97,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, object]]:
     try:
         names = next(rows, [])
         for cells in rows:
-            yield reader.line_num, dict(zip(names, cells, strict=False))
+            yield reader.line_num, dict(zip_longest(names, cells[: len(names)], fillvalue=""))
     except csv.Error as error:
         raise LingError(f"{path}:{reader.line_num}: this is not CSV ({error}). Mend it.") from None
 
@@ -171,4 +171,4 @@ def _number(value: object) -> float:
 
 
 def _shown(record: Record, key: str) -> str:
-    return f"{record[key]!r:.60}" if key in record else "missing"
+    return f"{record[key]!r:.60}" if record.get(key, "") != "" else "missing"
