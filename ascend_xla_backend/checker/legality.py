@@ -111,6 +111,7 @@ def _operand_faults(item: Instruction, form: Form) -> Iterator[str]:
         fits = all(sizes.setdefault(a, n) == n for a, n in zip(letters, x.shape, strict=False))
         if not fits or not 0 < x.rows <= MAX_SIDE or x.columns < 1:
             yield f"does not take shapes {', '.join(f'{x.rows}x{x.columns}' for x, _ in placed)}"
+            return
     if "b" in sizes and sizes["b"] != ceil_div(sizes["c"], 8):
         yield f"needs a mask of one bit for each of {sizes['c']} columns"
     if "corner" in form.operands and not _is_window(item):

@@ -23,13 +23,16 @@ def build(
         str | None, typer.Option(help="For words: the base URL of an OpenAI-compatible server.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model to ask there.")] = None,
+    constrain: Annotated[
+        bool, typer.Option("--constrain", help="Have ling-jax or vLLM there enforce the grammar.")
+    ] = False,
     rounds: Annotated[
         int, typer.Option(min=0, max=20, help="The most repairs, and the most refused replies.")
     ] = Options.rounds,
     in_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
 ) -> None:
     """Take a function, or words, to a verified and tuned operator. Run it again to resume."""
-    options = Options(Endpoint(endpoint, model) if endpoint else None, rounds, _say)
+    options = Options(Endpoint(endpoint, model, constrain) if endpoint else None, rounds, _say)
     try:
         state = orchestrator.build(read_request(request), out, options)
     except AscendError as error:
@@ -42,6 +45,8 @@ def build(
         _say(f"error: the {state.error['stage']} gate stopped the build. See {out / 'log.md'}")
     else:
         print(f"Built. The report is {out / 'package' / 'report.md'}")
+        if endpoint:
+            print("If a model wrote the formula, confirm it there: no gate knows what you meant.")
     if state.error:
         raise typer.Exit(1)
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from ascend_xla_backend.files import Json
 from ascend_xla_backend.operators.gate import GateError
+from ascend_xla_backend.operators.reply_grammar import REPLY_GRAMMAR
 
 KEY_VARIABLE = "ASCEND_API_KEY"  # not OPENAI_API_KEY, which would then go to any host named
 TIMEOUT_SECONDS = 600
@@ -20,16 +21,23 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An OpenAI-compatible server. `url` is its base, as in http://127.0.0.1:8000/v1."""
+    """An OpenAI-compatible server. `url` is its base, as in http://127.0.0.1:8000/v1.
+
+    Attributes:
+        constrains: Asks it to keep replies to their grammar, by vLLM's `structured_outputs`.
+    """
 
     url: str
     model: str | None = None
+    constrains: bool = False
 
     def ask(self, messages: Sequence[Mapping[str, str]]) -> str:
         """Returns the text of the model's reply."""
         body: dict[str, Json] = {"messages": messages, "temperature": 0}
         if self.model:
             body["model"] = self.model
+        if self.constrains:
+            body["structured_outputs"] = {"grammar": REPLY_GRAMMAR}
         try:
             data = self._post(json.dumps(body).encode())
         except HTTPError as error:

@@ -46,7 +46,7 @@ class FlatTensor(StoredTensor):
             return
         buffer = target if target.dtype == stored else np.empty(target.shape, stored)
         with self.path.open("rb", buffering=0) as file:
-            row_bytes = self.size // self.shape[0]
+            row_bytes = self.size // max(1, self.shape[0])
             file.seek(self.offset + (index[0].start or 0) * row_bytes)
             rest = buffer.reshape(-1).view(np.uint8).data
             while rest:
@@ -121,13 +121,13 @@ def _read_header(path: Path) -> list[FlatTensor]:
         for name, entry in json.loads(text).items():
             if name != "__metadata__":
                 begin, end = map(int, entry["data_offsets"])
-                if not 0 <= begin <= end:
+                shape = tuple(map(int, entry["shape"]))
+                if not 0 <= begin <= end or not all(0 <= size < 2**48 for size in shape):
                     raise ValueError(name)
                 dtype = str(entry["dtype"])
-                shape = tuple(map(int, entry["shape"]))
                 offset = 8 + length + begin
                 tensors.append(FlatTensor(name, path, dtype, shape, offset, end - begin))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise LingError(
             f"{path} has a truncated or damaged safetensors header. Download it again "
             "(in a Git clone, run `git lfs pull`)."

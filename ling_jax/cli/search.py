@@ -67,7 +67,12 @@ def search(
     acceptance: shared.AcceptanceOption = Workload.acceptance,
     routing_skew: shared.SkewOption = Workload.routing_skew,
     memory_share: shared.ShareOption = Workload.memory_share,
-    finalists: Annotated[int, workload_option("The most candidates to compile and time.")] = 3,
+    finalists: Annotated[
+        int | None,
+        workload_option(
+            "The most candidates to time. By default up to 3, until the answer is known."
+        ),
+    ] = None,
     picture: shared.PictureOption = None,
     as_json: shared.JsonOption = False,
 ) -> None:
@@ -78,7 +83,8 @@ def search(
     from ling_jax.planner.search.sizing import Goal
 
     limits = LatencyLimits(max_token_ms, max_first_token_ms)
-    whole_number_up_to("finalists", finalists, MAX_FINALISTS)
+    if finalists is not None:
+        whole_number_up_to("finalists", finalists, MAX_FINALISTS)
     if not 0 < attainment <= 1:
         raise LingError(f"The attainment is {attainment}. Give more than 0, up to 1.")
     if picture:

@@ -7,7 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
+from ascend_xla_backend.operators.reply_grammar import REPLY_GRAMMAR
 from tests.operators.support import assert_stopped
 
 WORDS = "Halve x, <b>which</b> is 2 by 4."
@@ -103,3 +105,28 @@ def test_what_the_user_fixed_overrides_the_model(build, server):
     Path("request.toml").write_text(f'words = "{WORDS}"\ntarget_us = 0.01\ncases = ["ties"]')
     server.replies.append(reply("def f(x):\n    return x / 2", target_us=999))
     assert_stopped(build(*server.options), "tune", "too_slow")
+
+
+@pytest.mark.parametrize(
+    ("body", "is_allowed"),
+    [
+        ("y = x / 2.5\n    return nn.softmax(-y[:, None], axis=-1).astype(jnp.float16)", True),
+        ("def step(h, t):\n        return h + t, h\n    return lax.scan(step, x[0], x)", True),
+        ("import os\n    return x", False),
+        ("return jnp.load(x)", False),
+        ("return x.__class__", False),
+    ],
+)
+def test_the_grammar_admits_formulas_in_the_vocabulary_and_no_others(body, is_allowed):
+    inputs = {"x": {"shape": [2, 4], "dtype": "float32", "range": [-8, 8]}}
+    text = json.dumps({"name": "f", "inputs": inputs, "formula": f"def f(x):\n    {body}"})
+    matcher = LLMatcher(LLTokenizer("byte"), REPLY_GRAMMAR, log_level=0)
+    assert (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()) == is_allowed
+
+
+def test_a_wrong_formula_is_shown_for_confirming_and_the_grammar_is_sent_if_asked(build, server):
+    server.replies.append(reply("def halve(x):\n    return x * 2"))
+    build(*server.options, "--constrain", request=WORDS)
+    assert server.asked[0][2]["structured_outputs"] == {"grammar": REPLY_GRAMMAR}
+    report = Path("out/package/report.md").read_text()
+    assert report.index("cannot tell whether it is what you meant") < report.index("return x * 2")

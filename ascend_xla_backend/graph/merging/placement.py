@@ -121,21 +121,24 @@ def _deal(chains: Sequence[Chain], groups: int, traffic: float, chip: Chip) -> P
     firsts = {0}  # the groups that are worth trying as a chain's first
     seats = []
 
-    def starts_of(seat: Seat) -> dict[int, float]:
-        """Returns when each of a seat's groups could begin. None of them waits for another."""
-        span = (x % groups for x in range(seat.first_group, seat.first_group + seat.chain.groups))
-        return {x: max((free[x][core] for core in seat.cores), default=0.0) for x in span}
-
-    def lateness(seat: Seat) -> tuple[float, float]:
-        times = starts_of(seat).values()
-        return max(times), sum(times)
-
     for chain in chains:
         swaps = (False, True) if chain.cores == {Core.FIRST_LANE} else (False,)
-        seat = min((Seat(chain, x, swap) for x in sorted(firsts) for swap in swaps), key=lateness)
-        for group, start in starts_of(seat).items():
-            for core in seat.cores:
-                free[group][core] = start + chain.cycles
+        # When each group could begin, twice over so that a span may wrap round. None of a seat's
+        # groups waits for another.
+        starts = {}
+        for swap in swaps:
+            cores = Seat(chain, 0, swap).cores
+            starts[swap] = 2 * [max([own[core] for core in cores], default=0.0) for own in free]
+        spans = {
+            (first, swap): starts[swap][first : first + chain.groups]
+            for first in sorted(firsts)
+            for swap in swaps
+        }
+        (first, swap), span = min(spans.items(), key=lambda x: (max(x[1]), sum(x[1])))
+        seat = Seat(chain, first, swap)
+        for core in seat.cores:
+            for group, start in enumerate(span, first):
+                free[group % groups][core] = start + chain.cycles
         firsts.add((seat.first_group + chain.groups) % groups)
         seats.append(seat)
 

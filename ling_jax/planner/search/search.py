@@ -11,6 +11,8 @@ from ling_jax.planner.search.frontier import Point, simulated_frontier, steady_p
 from ling_jax.planner.search.instance import Correction, Instance
 from ling_jax.planner.search.sizing import Goal, Sizing
 
+DEFAULT_FINALISTS = 3
+
 Progress = Callable[[str], None]
 
 
@@ -40,17 +42,23 @@ def run_search(
     bases: Sequence[Deployment],
     workloads: Sequence[Workload],
     goal: Goal,
-    finalists: int,
+    finalists: int | None,
     progress: Progress,
 ) -> Findings:
-    """Searches each base's topology and weight format. It times at most `finalists` candidates."""
+    """Searches each base's topology and weight format. It times at most `finalists` candidates.
+
+    By default it stops as soon as no estimate needs fewer cards than a timed answer.
+    """
     found: list[Candidate | Rejection] = []
     for base in bases:
         progress(f"Fitting layouts on {base.layout.topology.name} in {base.weights}")
         found += candidates_of(base, workloads, goal.traffic)
     search = _Search([x for x in found if isinstance(x, Candidate)], goal)
-    while len(search.timed) < finalists and (candidate := search.next_to_time()):
-        number = f"{len(search.timed) + 1} of at most {finalists}"
+    most = finalists or DEFAULT_FINALISTS
+    while len(search.timed) < most and (candidate := search.next_to_time()):
+        if finalists is None and search.timed and not search.could_do_better:
+            break
+        number = f"{len(search.timed) + 1} of at most {most}"
         progress(f"Timing finalist {number}: {describe(candidate)}")
         search.time(candidate)
     progress("Simulating the frontier")
@@ -85,15 +93,28 @@ class _Search:
         instances += (point.instance for point in frontier[-1:] + frontier[:1])
         return next((x.candidate for x in instances if not x.is_timed), None)
 
+    @property
+    def answer(self) -> Sizing | None:
+        return next(
+            (x for x in self._sizings if x.result and _is_possible(x) and x.is_on_offer), None
+        )
+
+    @property
+    def runner_up(self) -> Sizing | None:
+        best = next(filter(_is_possible, self._sizings), None)
+        answer = self.answer
+        return best if best and (not answer or best.cards < answer.cards) else None
+
+    @property
+    def could_do_better(self) -> bool:
+        return self.runner_up is not None and self.runner_up.is_on_offer
+
     def findings(self, misfits: list[Rejection]) -> Findings:
-        possible = [x for x in self._sizings if _is_possible(x)]
-        answer = next((x for x in possible if x.result and x.is_on_offer), None)
-        best = next(iter(possible), None)
-        is_better = best and (not answer or best.cards < answer.cards)
+        answer = self.answer
         return Findings(
             self._goal,
             answer,
-            runner_up=best if is_better else None,
+            self.runner_up,
             apart=next((x for x in self._sizings if len(x.pools) == 2), None),
             frontier=simulated_frontier(self._points),
             points=self._points,
