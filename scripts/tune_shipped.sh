@@ -17,11 +17,14 @@ for chip in 910B3 910_9382; do
     --kernel gqa_prefill --kernel gqa_decode
 done
 for tp in 8 2 1; do
-  set -- --layout "tp=$tp" --chip 910B3 --sequences 32 --tokens 512 --tokens 4096
+  set -- --layout "tp=$tp" --chip 910B3 --sequences 32 --tokens 4096
   tune --model moonshotai/Kimi-Linear-48B-A3B-Instruct "$@" --kernel kda_unbounded
   tune --model Qwen/Qwen3-Next-80B-A3B-Instruct "$@" --kernel gdn
-  tune --model inclusionAI/Ling-2.6-flash "$@" --kernel lightning --kernel lightning_decode
 done
+set -- --chip 910B3 --sequences 32 --tokens 4096
+tune --model Qwen/Qwen3-Next-80B-A3B-Instruct --layout tp=8 --chip 910B3 --tokens 512 --kernel gdn
+tune --model inclusionAI/Ling-2.6-flash --layout tp=8 "$@" --kernel lightning --kernel lightning_decode
+tune --model inclusionAI/Ling-2.6-flash --layout tp=2 "$@" --kernel lightning
 
 # A generated kernel goes by its fingerprint, so a change to a model or to the tiler retires these.
 generated=ascend_xla_backend/graph/tiling/schedules.json

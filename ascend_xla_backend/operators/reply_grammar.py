@@ -17,7 +17,8 @@ def _any_of(texts: Iterable[str]) -> str:
 
 # The formula is inside a JSON string, so each of its lines ends in a backslash and an n.
 REPLY_GRAMMAR = rf"""
-start: "{{\"name\": \"" NAME "\", \"inputs\": {{" inputs "}}, \"formula\": \"" formula "\"" more "}}"
+start: "{{" name ", \"inputs\": {{" inputs "}}, \"formula\": \"" formula "\"" more "}}"
+name: "\"name\": \"" NAME "\""
 inputs: input (", " input)~0..7
 input: "\"" NAME "\": {{\"shape\": [" sizes? "], \"dtype\": \"" DTYPE "\", \"range\": [" range "]}}"
 sizes: SIZE (", " SIZE)~0..5

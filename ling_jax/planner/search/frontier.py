@@ -53,10 +53,15 @@ def unbeaten(points: Iterable[Point]) -> list[Point]:
 
 
 def simulated_frontier(steady: Sequence[Point]) -> list[Point]:
-    """Simulates some points that are spread along the steady frontier."""
-    frontier = unbeaten(steady)
-    places = np.linspace(0, len(frontier) - 1, min(MAX_POINTS, len(frontier))).round().astype(int)
-    return unbeaten(_simulated(frontier[place]) for place in places)
+    """Simulates some points along the steady frontier, and along that of the timed candidates."""
+    timed = [point for point in steady if point.instance.is_timed]
+    chosen = dict.fromkeys([*_spread(unbeaten(steady)), *_spread(unbeaten(timed))])
+    return unbeaten(map(_simulated, chosen))
+
+
+def _spread(points: list[Point]) -> list[Point]:
+    places = np.linspace(0, len(points) - 1, min(MAX_POINTS, len(points))).round().astype(int)
+    return [points[place] for place in places]
 
 
 def _simulated(point: Point) -> Point:
