@@ -28,6 +28,6 @@ RUN python3 -m venv /opt/ling-jax/venv && \
 ENV PATH="/opt/ling-jax/venv/bin:${PATH}"
 
 # There is no ENTRYPOINT here, so a base image's own can still set up CANN's environment.
-WORKDIR /work
+WORKDIR /data
 EXPOSE 8000
 CMD ["ling-jax", "--help"]

@@ -36,19 +36,22 @@ class _Line(NamedTuple):
     bandwidth: float
 
 
-def fit_mode(name: str, measurements: Sequence[Measurement], topology: Topology) -> Mode:
+def fit_mode(
+    name: str, measurements: Sequence[Measurement], topology: Topology, base: Mode | None = None
+) -> Mode:
     """Returns the mode with the least absolute error in the logarithms of the times.
 
     That pays little heed to outliers, which small messages have. An all-to-all has constants of
-    its own. Those for which there is no measurement stay as in the topology's default mode.
+    its own. Those for which there is no measurement stay as in `base`, or the default mode.
     """
-    mode = replace(topology.mode(), name=name, small_bytes=0, small_us=0.0)
+    mode = replace(base or topology.mode(), name=name)
     if exchanges := [x for x in measurements if x.kind == "all-to-all"]:
         line, _ = _fit_line(exchanges, topology)
         mode = replace(mode, all_to_all_us=line.startup_us, all_to_all_bandwidth=line.bandwidth)
     if others := [x for x in measurements if x.kind != "all-to-all"]:
         line, error = _fit_line(others, topology)
         mode = replace(mode, startup_us=line.startup_us, bandwidth=line.bandwidth)
+        mode = replace(mode, small_bytes=0, small_us=0.0)
         mode = _with_small_messages(mode, others, topology, error)
     return mode
 

@@ -25,7 +25,7 @@ from sharding.errors import ShardingError
 Address = tuple[str, int]
 
 _MAX_MESSAGE_BYTES = 2**16
-_MAX_DATA_BYTES = 2**32
+_MAX_DATA_BYTES = 2**18  # in one message, so that heartbeats pass between the pieces of more
 _HANDSHAKE_SECONDS = 2.0
 
 
@@ -54,8 +54,14 @@ class _Peer:
 
     def send(self, kind: str, value: Any = None, data: bytes = b"") -> None:
         """Sends a message. If the connection is broken, the thread that reads it reports that."""
-        with self._send_lock, suppress(OSError):
-            self.connection.sendall(json.dumps([kind, value]).encode() + b"\n" + data)
+        with self._send_lock:
+            try:
+                self.connection.sendall(json.dumps([kind, value]).encode() + b"\n" + data)
+            except TimeoutError:  # part of it may have gone, so nothing more can be understood
+                with suppress(OSError):
+                    self.connection.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
 
     def receive(self) -> _Message:
         """Waits for the next message, until the connection's timeout."""
@@ -118,9 +124,14 @@ class HeartbeatMonitor:
     def broadcast(self, data: bytes) -> bytes:
         """Returns process 0's data in every process. Only the others wait."""
         if self._process_id != 0:
-            return self._peers[0].values.get()
-        for peer in self._peers.values():
-            peer.send("data", len(data), data)
+            pieces = [self._peers[0].values.get()]
+            while len(pieces[-1]) == _MAX_DATA_BYTES:
+                pieces.append(self._peers[0].values.get())
+            return b"".join(pieces)
+        for start in range(0, len(data) + 1, _MAX_DATA_BYTES):  # the last piece is never full
+            piece = data[start : start + _MAX_DATA_BYTES]
+            for peer in self._peers.values():
+                peer.send("data", len(piece), piece)
         return data
 
     def stop(self) -> None:

@@ -22,7 +22,7 @@ from ling_jax.planner.traffic import (
     uniform,
 )
 from ling_jax.sampling import whole_number_up_to
-from sharding import Topology
+from sharding import Topology, find_topology
 from sharding.hccl_test import mode_from_logs
 
 deployment_option, workload_option, traffic_option, output_option = map(
@@ -110,7 +110,17 @@ class TrafficOptions:
 
 def read_stack(name: str, hccl_test: list[Path] | None, topology: Topology) -> Stack:
     stack = find_stack(name)
-    return replace(stack, measured_mode=mode_from_logs(hccl_test, topology)) if hccl_test else stack
+    known = {mode.name for each in (topology, find_topology("a3")) for mode in each.modes}
+    if stack.constants.collectives not in known:
+        raise LingError(
+            f"`collectives` in {name} is {stack.constants.collectives!r:.40}. Choose one of "
+            f"{', '.join(sorted(known))}."
+        )
+    if not hccl_test:
+        return stack
+    return replace(
+        stack, measured_mode=mode_from_logs(hccl_test, topology, stack.mode_on(topology))
+    )
 
 
 def one_model(positional: str | None, option: str | None) -> str:

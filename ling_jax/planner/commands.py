@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import PurePath
 
 import jax
 
@@ -38,19 +39,24 @@ class Commands:
     for_agents: str | None
 
 
-def launch_commands(deployment: Deployment, workload: Workload, shares_prefixes: bool) -> Commands:
+def launch_commands(
+    deployment: Deployment, workload: Workload, shares_prefixes: bool, cache_bytes: int = 0
+) -> Commands:
     return Commands(
         ling_jax_command(deployment, workload),
-        serve_command(deployment, workload),
+        serve_command(deployment, workload, cache_bytes),
         vllm_command(deployment, workload, shares_prefixes),
         _agent_flags(deployment),
     )
 
 
-def serve_command(deployment: Deployment, workload: Workload) -> Command:
+def serve_command(deployment: Deployment, workload: Workload, cache_bytes: int) -> Command:
     """Returns the command that would serve the deployment with ling-jax, on the cards."""
     words = ["python", "-m", "ling_jax.serve", *_engine_options(deployment, workload)]
-    return Command(shlex.join([*words, "--device", "npu"]), False, "It has never met a card.")
+    if cache_bytes:  # by default the engine keeps a far smaller pool than was planned
+        words += _flags(cache_bytes=f"{cache_bytes >> 20}MiB")
+    status = " ".join(["It has never met a card.", *_conversion(deployment)])
+    return Command(shlex.join([*words, "--device", "npu"]), False, status)
 
 
 def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
@@ -58,8 +64,7 @@ def ling_jax_command(deployment: Deployment, workload: Workload) -> Command:
     words = ["python", "-m", "ling_jax.generate", *_engine_options(deployment, workload)]
     status = "It emulates the cards on a CPU"
     status += ", and has not been run on real weights." if deployment.preset else "."
-    if deployment.preset and deployment.weights == "w8a8":
-        status += " First write that folder with ling-jax convert."
+    status = " ".join([status, *_conversion(deployment)])
     if workload.drafts > MAX_DRAFTS:
         status += f" It drafts at most {MAX_DRAFTS} tokens."
     if deployment.chip.name == deployment.chip.base:
@@ -178,12 +183,24 @@ def _rope_scaling(deployment: Deployment, flag: str, wrap: Callable[[object], ob
 def _checkpoint(deployment: Deployment) -> str:
     """Returns the checkpoint's name. A preset's quantised releases add their format to it.
 
-    No release is in W8A8, so that is named as a local folder.
+    One that has yet to be quantised is named as a local folder.
     """
-    if deployment.preset and deployment.weights == "w8a8":
-        return f"./{deployment.model.rpartition('/')[2]}-w8a8"
+    if _conversion(deployment):
+        path = PurePath(deployment.model)
+        name = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+        return f"./{name or 'model'}-{deployment.weights}"
     is_other_release = deployment.preset is not None and deployment.weights != "bfloat16"
     return deployment.model + (f"-{deployment.weights}" if is_other_release else "")
+
+
+def _conversion(deployment: Deployment) -> list[str]:
+    """Says how to get the weights in their format, unless a known checkpoint has them so."""
+    is_published = deployment.is_quantised or (deployment.preset and deployment.weights != "w8a8")
+    if is_published or deployment.weights == "bfloat16":
+        return []
+    if deployment.weights == "w8a8":
+        return ["First write that folder with ling-jax convert --quantize w8a8 --to hf."]
+    return [f"First put a checkpoint in {deployment.weights} in that folder."]
 
 
 def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list[str]:
@@ -204,7 +221,7 @@ def _changes_from_the_recipe(deployment: Deployment, workload: Workload) -> list
 def _caveats(deployment: Deployment) -> list[str]:
     """Returns a sentence for each part of the layout that vLLM cannot reproduce."""
     layout = deployment.layout
-    caveats = []
+    caveats = _conversion(deployment)
     spreads_experts = deployment.has_experts and (layout.ep > 1 or layout.dp > 1)
     if spreads_experts and layout.ep != layout.stage_devices:
         caveats.append(

@@ -39,6 +39,7 @@ class Deployment:
     layout: Layout
     chip: ascend.Chip
     stack: Stack = field(default_factory=find_stack)
+    is_quantised: bool = field(default=False, compare=False)  # as its config says
 
     @property
     def mode(self) -> Mode:
@@ -124,7 +125,8 @@ def find_deployment(
     if weights not in FORMATS:
         raise LingError(f"The weight format is {weights!r:.60}. Choose {', '.join(FORMATS)}.")
     config = parse_config(with_rope_scaling(raw, rope_scaling), model)
-    return Deployment(name, config, weights, layout, find_chip(chip or layout.topology.chip))
+    found = find_chip(chip or layout.topology.chip)
+    return Deployment(name, config, weights, layout, found, is_quantised=bool(quantisation))
 
 
 def workload_for(config: ModelConfig, **given: Any) -> Workload:

@@ -1,8 +1,10 @@
 """What the users of a deployment would see under some traffic."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +14,11 @@ from ling_jax.planner.inputs import Deployment, Workload
 from ling_jax.planner.samples import Samples
 from ling_jax.planner.simulation import Outcome, Run, simulate
 from ling_jax.planner.step_times import StepTimes
-from ling_jax.planner.traffic import ATTAINMENT, NO_LIMITS, LatencyLimits, Traffic
+from ling_jax.planner.traffic import ATTAINMENT, NO_LIMITS, LatencyLimits, Traffic, poisson
 
-_MOST_UNSTARTED = 0.05  # of random arrivals when the last one comes, if the queue is not growing
+_MOST_UNSTARTED = 0.05  # of the arrivals when the last one comes, if the queue is not growing
+_STEADY_REPLIES = 8  # the length of a run, in times that a reply takes
+_MOST_STEADY_REQUESTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Load:
         within_limits: The share of requests.
         cached_share: The share of prompt tokens that the prefix cache supplied.
         bubble_share: The share of a step in which the mean pipeline stage waits.
-        is_overloaded: Random arrivals come faster than they are served, so waits grow without end.
+        is_overloaded: Requests arrive faster than they are served, so waits grow without end.
     """
 
     requests: int
@@ -76,8 +80,23 @@ def serve(
     stack = deployment.stack.constants
     times = StepTimes(samples, stack, deployment.layout.topology, deployment.mode, workload.drafts)
     engine = engine_limits(workload, traffic, deployment.layout.dp)
-    run = simulate(traffic, times, size, engine, workload.acceptance)
-    return summarise(run, traffic, limits, stack.request_us / 1e6)
+    run = partial(simulate, clock=times, size=size, limits=engine, acceptance=workload.acceptance)
+    return steady_load(run, traffic, limits, stack.request_us / 1e6)
+
+
+def steady_load(
+    run: Callable[[Traffic], Run], traffic: Traffic, limits: LatencyLimits, delay_s: float
+) -> Load:
+    """Runs an endless stream for several times as long as a reply takes, so that a queue shows."""
+    load = summarise(run(traffic), traffic, limits, delay_s)
+    if not traffic.is_endless or load.is_overloaded:
+        return load
+    repeats = math.ceil(_STEADY_REPLIES * load.concurrency / len(traffic.requests))
+    repeats = min(repeats, _MOST_STEADY_REQUESTS // len(traffic.requests))
+    if repeats <= 1:
+        return load
+    longer = poisson(traffic.requests * repeats, traffic.offered_rate, is_endless=True)
+    return summarise(run(longer), longer, limits, delay_s)
 
 
 def engine_limits(workload: Workload, traffic: Traffic, replicas: int) -> Limits:
@@ -103,16 +122,19 @@ def summarise(
     ttft_ms = 1000 * (first_tokens - arrivals + delay_s)
     tpot_ms = 1000 * (ends - first_tokens) / np.maximum(1, later_tokens)
     latency_s = ends - arrivals + delay_s
+    unstarted = int((first_tokens > arrivals.max() + np.percentile(ttft_ms, 5) / 1000).sum())
+    is_overloaded = not traffic.clients and unstarted > max(10, _MOST_UNSTARTED * len(outcomes))
     if traffic.clients:
         requests_per_s, tokens_per_s = _closed_loop_rates(outcomes, delay_s)
         concurrency = float(traffic.clients)
     else:
         duration = float(ends.max() - arrivals.min()) + delay_s
+        if traffic.is_endless and not is_overloaded:  # its last replies would overlap later ones
+            duration = len(outcomes) / traffic.offered_rate
         requests_per_s = len(outcomes) / duration
         tokens_per_s = float((later_tokens + 1).sum()) / duration
         concurrency = float(latency_s.sum()) / duration
     is_within = (ttft_ms <= limits.first_token_ms) & (tpot_ms <= limits.token_ms)
-    unstarted = int((first_tokens > arrivals.max()).sum())
     return Load(
         requests=len(outcomes),
         ttft_ms=Summary.of(ttft_ms),
@@ -125,8 +147,7 @@ def summarise(
         preemptions=sum(x.preemptions for x in outcomes),
         cached_share=sum(x.cached_tokens for x in outcomes) / sum(traffic.prompts),
         bubble_share=max(0.0, run.bubble_share),
-        is_overloaded=bool(traffic.request_rate)
-        and unstarted > max(10, _MOST_UNSTARTED * len(outcomes)),
+        is_overloaded=is_overloaded,
     )
 
 

@@ -49,6 +49,13 @@ class Fit:
     latent_bytes_per_token: int
     latent_bytes_per_token_with_mtp: int
 
+    @property
+    def cache_room(self) -> int:
+        """What the budget leaves for a rank's caches."""
+        held = self.rank_bytes
+        others = held.weights + held.mtp_weights + held.activations + held.kernel_workspace
+        return max(0, self.budget_bytes - others)
+
 
 @dataclass(frozen=True)
 class StepBytes:

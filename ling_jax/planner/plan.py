@@ -97,7 +97,7 @@ def make_plan(
         _startup(deployment, speed),
         _count_launches(deployment, workload),
         model_load(deployment, workload, traffic, memory, limits),
-        launch_commands(deployment, workload, traffic.shares_prefixes),
+        launch_commands(deployment, workload, traffic.shares_prefixes, memory.cache_room),
         plan_notes(deployment, workload, memory),
     )
 

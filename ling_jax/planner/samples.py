@@ -132,10 +132,12 @@ def _decode_steps(deployment: Deployment, workload: Workload, traffic: Traffic) 
     layout = deployment.layout
     most = workload.sequences(layout)
     counts = [RATIO**n for n in range(math.ceil(math.log(most, RATIO))) if 2 * RATIO**n <= most]
-    longest = traffic.context
-    typical = longest if longest < _NEAR * traffic.typical_context else traffic.typical_context
+    shortest = 1 + workload.drafts
+    longest = max(shortest, traffic.context)
+    typical = max(shortest, traffic.typical_context)
+    typical = longest if longest < _NEAR * typical else typical
     steps = [decode_passes(layout, workload, rows, typical) for rows in (*counts, most)]
-    lengths = sorted({1 + workload.drafts, longest} - {typical})
+    lengths = sorted({shortest, longest} - {typical})
     others = [decode_passes(layout, workload, most, length) for length in lengths]
     return Grid(steps, [steps[-1], *others])
 

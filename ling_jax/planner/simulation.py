@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from typing import Protocol
 
 import numpy as np
@@ -123,7 +123,9 @@ class _Simulation:
         request = requests[number % len(requests)]
         if is_counted := 0 <= number < len(requests):
             return Outcome(request, self._now, client, is_counted)
-        return Outcome(Request(request.prompt, request.output), self._now, client, is_counted)
+        # Its own text must not be in the cache before, or after, the counted request has it.
+        common = takewhile(lambda block: block in self._traffic.common_blocks, request.blocks)
+        return Outcome(replace(request, blocks=tuple(common)), self._now, client, is_counted)
 
     def _hand_over(self) -> None:
         while self._queue and self._queue[0].arrival <= self._now:

@@ -67,6 +67,7 @@ def read_trace(path: Path) -> Trace:
             raise LingError(f"{path}:{line}: {error}") from None
     requests.sort(key=lambda request: request.arrival_s)
     start = requests[0].arrival_s
+    has_times = requests[-1].arrival_s > start  # equal times give no rate
     return Trace(tuple(replace(x, arrival_s=x.arrival_s - start) for x in requests), has_times)
 
 

@@ -1,6 +1,7 @@
 """Describes the requests that a deployment is to serve, and the limits that they are held to."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, median_low
@@ -18,6 +19,7 @@ MIN_RATE = 1e-6
 POISSON_REQUESTS = 1000  # by default, or 20 for each sequence that may run if that is more
 CLOSED_LOOP_REQUESTS = 256  # by default, in whole rounds of one for each client
 MAX_ROUNDS = 4
+COMMON_SHARE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +43,13 @@ class Traffic:
     Attributes:
         clients: In a closed loop, each sends its next request as soon as its last is answered.
         request_rate: That of the Poisson process that gave the arrival times, if one did.
+        is_endless: Its requests only stand for a steady stream, so more of them may be added.
     """
 
     requests: tuple[Request, ...]
     clients: int | None = None
     request_rate: float | None = None
+    is_endless: bool = False
 
     @cached_property
     def prompts(self) -> list[int]:
@@ -78,6 +82,13 @@ class Traffic:
     @cached_property
     def shares_prefixes(self) -> bool:
         return any(request.blocks for request in self.requests)
+
+    @cached_property
+    def common_blocks(self) -> set[tuple[int, int]]:
+        """The blocks that many prompts have, as a system prompt's are, and a chat's are not."""
+        counts = Counter(block for request in self.requests for block in request.blocks)
+        least = max(2, COMMON_SHARE * len(self.requests))
+        return {block for block, count in counts.items() if count >= least}
 
     @cached_property
     def mean_reused(self) -> float:
@@ -113,7 +124,7 @@ class Traffic:
         if self.clients:
             return self.with_clients(-(-self.clients // copies))
         if self.request_rate:  # a whole run of its own, and at random, which is the harder case
-            return poisson(self.requests, self.request_rate / copies)
+            return poisson(self.requests, self.request_rate / copies, self.is_endless)
         return replace(self, requests=self.requests[::copies])
 
     def with_clients(self, clients: int) -> "Traffic":
@@ -170,15 +181,16 @@ def uniform(
 ) -> Traffic:
     """Returns equal requests: in a closed loop of `concurrency` clients, or at a rate."""
     if request_rate is not None:
-        return poisson(
-            (request,) * (count or max(POISSON_REQUESTS, 20 * concurrency)), request_rate
-        )
+        requests = (request,) * (count or max(POISSON_REQUESTS, 20 * concurrency))
+        return poisson(requests, request_rate, is_endless=count is None)
     if count:
         return Traffic((request,) * count, min(concurrency, count))
     return Traffic((request,)).with_clients(concurrency)
 
 
-def poisson(requests: tuple[Request, ...], request_rate: float) -> Traffic:
+def poisson(
+    requests: tuple[Request, ...], request_rate: float, is_endless: bool = False
+) -> Traffic:
     """Gives requests random arrivals, which are the same in every run and keep to the mean rate."""
     if not MIN_RATE <= request_rate <= MAX_RATE:
         raise LingError(
@@ -187,4 +199,4 @@ def poisson(requests: tuple[Request, ...], request_rate: float) -> Traffic:
     span = len(requests) / request_rate
     arrivals = np.sort(np.random.default_rng(0).uniform(0, span, len(requests))).tolist()
     timed = (replace(x, arrival_s=at) for x, at in zip(requests, arrivals, strict=True))
-    return Traffic(tuple(timed), request_rate=request_rate)
+    return Traffic(tuple(timed), request_rate=request_rate, is_endless=is_endless)

@@ -152,7 +152,8 @@ def test_a_trace_puts_each_launch_inside_its_scopes(program, layers, tmp_path):
 def test_a_long_launch_is_extrapolated_closely(monkeypatch):
     executable = ascend.jit(absolute).compile(jax.ShapeDtypeStruct((2**18, COLUMNS), jnp.float32))
     exact = ascend.profile(executable)
-    monkeypatch.setattr(stream, "SAMPLE_EVENTS", exact.steps[0].simulated.outcome.events // 10)
+    events = exact.steps[0].simulated.outcome.events
+    monkeypatch.setattr(stream, "REGULAR_SAMPLE_EVENTS", events // 10)
     sampled = ascend.profile(executable)
     assert "extrapolated" in str(sampled)
     assert sampled.time_us == pytest.approx(exact.time_us, rel=0.05)

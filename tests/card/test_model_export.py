@@ -66,6 +66,8 @@ def test_the_demo_gives_the_emulators_logits_on_huaweis_simulator(export, tmp_pa
     result = make(folder, "simulate")
     assert result.returncode == 0 and "PASS" in result.stdout, result.stdout + result.stderr[-3000:]
 
+    assert "msprof op simulator" in make(folder, "cycles", "--dry-run", "ASCEND_HOME_PATH=.").stdout
+
     # The check can fail.
     logits = np.fromfile(folder / "vectors" / "logits.bin", np.float32)
     logits[-1] += 0.05 * abs(logits).max()

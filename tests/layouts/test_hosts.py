@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from sharding import ShardingError, hosts
+from sharding.heartbeat import HeartbeatMonitor
 from tests.support import DATA, ROOT, small_checkpoint
 
 slow = pytest.mark.slow
@@ -174,3 +176,15 @@ def test_processes_that_were_given_different_prompts_say_so(generate):
 def test_bad_options_are_refused_before_any_connection(arguments, message):
     with pytest.raises(ShardingError, match=message):
         hosts.join(*arguments)
+
+
+def test_a_broadcast_of_any_length_arrives_whole(coordinator):
+    host, port = coordinator.split(":")
+    with ThreadPoolExecutor() as pool:
+        leader, follower = pool.map(lambda n: HeartbeatMonitor((host, int(port)), 2, n, 60), (0, 1))
+    for monitor in (leader, follower):
+        monitor.stop()  # so that it cannot end the tests' own process
+    for length in (0, 5, 2**18, 2**20 + 1):
+        data = np.random.default_rng(0).bytes(length)
+        leader.broadcast(data)
+        assert follower.broadcast(b"") == data

@@ -15,7 +15,7 @@ from ling_jax.planner.inputs import Workload, find_deployment
 from ling_jax.planner.sweep import all_layouts
 from sharding import Layout, parse_layout
 from tests.planner.support import command
-from tests.support import ROOT, small_config
+from tests.support import DATA, ROOT, small_config
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +164,11 @@ def test_the_experiment_ranks_plots_and_verifies(config, tmp_path):
     assert first["verified"]["passed"] and second["verified"]["passed"]
     written = {path.name for path in (tmp_path / "out").iterdir()}
     assert written == {"sweep.json", "throughput.png", "memory.png"}
+
+
+def test_the_commands_have_the_planned_caches_and_weights():
+    deployment = find_deployment(str(DATA / "qwen3"), parse_layout(None), weights="w8a8")
+    commands = launch_commands(deployment, Workload(drafts=0), False, cache_bytes=2**30)
+    assert "--cache-bytes 1024MiB" in commands.ling_jax_serve.line
+    for each in (commands.ling_jax, commands.ling_jax_serve, commands.vllm_ascend):
+        assert "./qwen3-w8a8" in each.line and "--quantize w8a8" in each.status

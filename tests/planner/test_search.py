@@ -104,3 +104,26 @@ def test_a_search_gives_an_answer_a_frontier_reasons_and_commands(config, tmp_pa
 )
 def test_bad_input_is_refused_with_the_reason(config, arguments, message):
     assert message in command(search, config, *arguments.split())
+
+
+def test_clients_that_find_no_room_fail_and_those_that_divide_unevenly_count_once(config):
+    def result(clients, copies):
+        traffic = uniform(Request(100, 20), clients, None, count=clients)
+        goal = Goal(traffic, LatencyLimits(), attainment=0.9)
+        instance = instance_for(config, traffic)
+        on_offer = replace(instance.candidate.deployment, layout=Layout(topology="a2"))
+        instance = replace(instance, candidate=replace(instance.candidate, deployment=on_offer))
+        found = goal.confirm(goal.together(instance))
+        assert found.cards == copies
+        return found.result
+
+    assert not result(200, 8).passes
+    uneven, even = result(31, 2), result(32, 2)
+    assert uneven.output_tokens_per_s == pytest.approx(31 / 32 * even.output_tokens_per_s)
+
+
+def test_a_context_may_be_shorter_than_a_step_with_its_drafts():
+    traffic = uniform(Request(1, 4), 1, None)
+    deployment = find_deployment("tiny", Layout())
+    candidate = Candidate(deployment, Workload(5, 1, 64, drafts=3, prompt=1))
+    assert Instance.estimated(candidate, traffic, Correction()).steady(1).token_ms > 0

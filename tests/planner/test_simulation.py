@@ -1,6 +1,7 @@
 """The simulated clock, on steps whose times are made up."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from ling_jax.engine.limits import Limits
 from ling_jax.modules.cache import CacheSize
 from ling_jax.planner import simulation
-from ling_jax.planner.load import summarise
+from ling_jax.planner.load import steady_load, summarise
 from ling_jax.planner.routing import busiest_rank
 from ling_jax.planner.simulation import simulate
 from ling_jax.planner.step_times import StepTime
@@ -145,3 +146,28 @@ def test_a_step_waits_for_its_busiest_rank():
     assert busiest_rank(1, 512, 8, ranks=8, skew=0) == pytest.approx(2.6, rel=0.06)
     even, skewed = (busiest_rank(8192, 512, 8, 8, skew) for skew in (0, 1))
     assert 1 < even < 1.05 and skewed > 1.5
+
+
+def test_a_trace_that_outruns_the_service_is_an_overload_too():
+    traffic = replace(uniform(Request(100, 1), 1, 1000, count=500), request_rate=None)
+    assert load(traffic, sequences=1).is_overloaded
+
+
+@pytest.mark.parametrize(("rate", "is_overloaded"), [(0.2, False), (2, True)])
+def test_a_stream_of_long_replies_is_run_until_it_is_steady(rate, is_overloaded):
+    """A reply takes 75 s, so 64 at a time are 0.85 a second. The first 60 never wait."""
+    served = partial(run, clock=Clock(0.05, 0), sequences=64)
+    traffic = replace(uniform(Request(10, 1501), 1, rate, count=60), is_endless=True)
+    found = steady_load(served, traffic, LatencyLimits(), 0)
+    assert found.is_overloaded == is_overloaded
+    if not is_overloaded:
+        assert (found.requests_per_s, found.concurrency) == pytest.approx((0.2, 15), rel=0.01)
+
+
+def test_the_requests_that_load_a_closed_loop_share_its_prefix_too():
+    request = Request(2048, 8, blocks=((0, 1920),))
+    short, long = (
+        load(uniform(request, 16, None, count), sequences=16, prefix_caching=True)
+        for count in (16, 160)
+    )
+    assert short.output_tokens_per_s == pytest.approx(long.output_tokens_per_s, rel=0.25)

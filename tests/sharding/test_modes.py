@@ -88,3 +88,24 @@ def test_machines_are_counted_as_their_maker_counts_them(name, devices, words):
 def test_a_layout_that_outgrows_its_topology_is_told_of_more_of_the_same_machine():
     with pytest.raises(ShardingError, match="topology=a3x2, which is 16 dies on 8 cards, 1 server"):
         Layout(tp=16, topology="a3")
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "ranks"),
+    [
+        ("all_reduce_910b_8.log", "", 8),
+        ("allreduce_a2_fp16_8p.log", "", 8),
+        ("x.log", "mpirun -n 8 ./bin/all_reduce_test \\\n -b 8K -n 20 -p 8", 8),
+        ("x.log", "mpirun -n 16 \\\n ./bin/all_reduce_test -p 8", 16),
+        ("x.log", "./bin/all_reduce_test -n 20 -p 4", 4),
+    ],
+)
+def test_no_other_number_is_taken_for_the_ranks(tmp_path, name, command, ranks):
+    (tmp_path / name).write_text(f"{command}\n8192 | 40.0 | 0.2 | success")
+    assert read_hccl_test(tmp_path / name) == [("all-reduce", ranks, 8192, 40.0)]
+
+
+def test_what_a_log_does_not_measure_stays_as_in_the_stacks_mode(tmp_path):
+    a3 = find_topology("a3")
+    (tmp_path / "alltoall_8.log").write_text(log("all-to-all", 8, A2.mode()))
+    assert mode_from_logs([tmp_path / "alltoall_8.log"], a3, a3.mode("aiv")).small_us == 5.3

@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ling_jax.engine.scheduler import Plan, Work
 from ling_jax.engine.sequence import Sequence
-from ling_jax.planner.load import Load, engine_limits, summarise
+from ling_jax.planner.load import Load, engine_limits, steady_load
 from ling_jax.planner.memory import Fit, cache_size, fit_memory
 from ling_jax.planner.samples import (
     Grid,
@@ -129,6 +129,13 @@ class Instance:
         )
         return self.steady(most, prefills) if most else None
 
+    def clients_at(self, requests_per_s: float, prefills: bool = True) -> int:
+        """Returns the requests that it has in hand at a rate, up to all that fit."""
+        counts = range(1, self.most_clients)
+        return 1 + bisect_right(
+            counts, False, key=lambda n: self.steady(n, prefills).requests_per_s >= requests_per_s
+        )
+
     def simulate(self, traffic: Traffic, limits: LatencyLimits, prefills: bool = True) -> Load:
         """Serves its share of the traffic with the engine's scheduler."""
         deployment = self.candidate.deployment
@@ -137,9 +144,11 @@ class Instance:
         size = cache_size(deployment, self.candidate.workload, self.memory, caching)
         clock: Clock = self._times if prefills else _DecodeOnly(self._times)
         engine = engine_limits(workload, traffic, deployment.layout.dp)
-        run = simulate(traffic, clock, size, engine, workload.acceptance)
+        run = partial(
+            simulate, clock=clock, size=size, limits=engine, acceptance=workload.acceptance
+        )
         delay_s = deployment.stack.constants.request_us / 1e6 if prefills else 0.0
-        return summarise(run, traffic, limits, delay_s)
+        return steady_load(run, traffic, limits, delay_s)
 
     def sequences_for(self, traffic: Traffic) -> int:
         """Returns the limit on running sequences that it would be launched with."""

@@ -120,7 +120,8 @@ def _commands(findings: Findings, pool: Pool) -> Commands:
     traffic = findings.goal.traffic
     candidate = pool.instance.candidate
     workload = candidate.serving(pool.instance.sequences_for(traffic.shared_among(pool.copies)))
-    return launch_commands(candidate.deployment, workload, traffic.shares_prefixes)
+    cache_bytes = pool.instance.memory.cache_room
+    return launch_commands(candidate.deployment, workload, traffic.shares_prefixes, cache_bytes)
 
 
 def _rejections(findings: Findings) -> Iterator[str]:

@@ -199,6 +199,8 @@ def _rejection(instance: Instance, reason: str) -> Rejection:
 
 
 def _why_not(sizing: Sizing, answer: Sizing | None) -> str:
+    if sizing.result and sizing.result.is_overloaded:
+        return f"on all {sizing.cards} cards, requests would always be queuing"
     if sizing.result and not sizing.result.passes:
         result = sizing.result
         return (

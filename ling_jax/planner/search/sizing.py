@@ -28,6 +28,7 @@ class Result(NamedTuple):
     token_ms: float
     output_tokens_per_s: float
     within_limits: float
+    is_overloaded: bool
     passes: bool
 
 
@@ -130,11 +131,15 @@ class Goal:
         self, prefilled: Load, decoded: Load, delay_ms: float, copies: int, within: float
     ) -> Result:
         is_overloaded = prefilled.is_overloaded or decoded.is_overloaded
+        clients = self.traffic.clients
+        # The copy that was simulated has the most clients, where they do not divide evenly.
+        busy_copies = clients / math.ceil(clients / copies) if clients else copies
         return Result(
             first_token_ms=prefilled.ttft_ms.p90 + delay_ms,
             token_ms=decoded.tpot_ms.p90,
-            output_tokens_per_s=copies * decoded.output_tokens_per_s,
+            output_tokens_per_s=busy_copies * decoded.output_tokens_per_s,
             within_limits=within,
+            is_overloaded=is_overloaded,
             passes=within >= self.attainment and not is_overloaded,
         )
 
@@ -146,8 +151,9 @@ class Goal:
         def passes(copies: int) -> bool:
             share = traffic.shared_among(copies)
             loads[copies] = pool.instance.simulate(share, limits, pool.role != "decode")
-            has_room = (share.clients or 0) <= pool.instance.most_clients
-            return has_room and loads[copies].passes(self.attainment)
+            if (share.clients or 0) > pool.instance.most_clients:  # some would always be queuing
+                loads[copies] = replace(loads[copies], is_overloaded=True)
+            return loads[copies].passes(self.attainment)
 
         copies = _least_passing(passes, pool.copies, max(1, most))
         return pool._replace(copies=copies), loads[copies]
@@ -162,8 +168,12 @@ class Goal:
         return Pool("prefill and decode" if prefills else "decode", instance, math.ceil(copies))
 
     def _token_ms(self, pool: Pool) -> float:
-        clients = math.ceil((self.traffic.clients or 1) / pool.copies)
-        return pool.instance.steady(clients, pool.role != "decode").token_ms
+        prefills = pool.role != "decode"
+        if self.traffic.clients:
+            clients = math.ceil(self.traffic.clients / pool.copies)
+        else:
+            clients = pool.instance.clients_at(self.traffic.offered_rate / pool.copies, prefills)
+        return pool.instance.steady(clients, prefills).token_ms
 
     def _with_prefill(self, decode: Pool, instance: Instance) -> Sizing | None:
         """Sizes the prefill pool as queues of random arrivals and even service, or M/D/1."""
