@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -15,6 +16,7 @@ settings.load_profile("seeded")
 os.environ["ASCEND_VERIFY_IR"] = "1"  # check the kernel compiler's IR after every pass
 jax.config.update("jax_num_cpu_devices", 8)  # for layouts; it is too late once a test has run
 # Compiling is most of the tests' time. The variables reach the processes that they start.
+gc.set_threshold(50_000)  # as the commands do
 for option, value in (
     ("jax_disable_most_optimizations", True),
     ("jax_persistent_cache_min_compile_time_secs", 0.2),

@@ -36,9 +36,11 @@ from ling_jax.models.registry import family_of
 
 logger = logging.getLogger(__name__)
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
-# Tables that are computed anew, and the scales of activations and caches that stay floats here.
+# Tables that are computed anew, the scales of activations and caches that stay floats here, and an
+# indexer, without which attention is dense.
 _HARMLESS = re.compile(
     r"(inv_freq|_cached|_extra_state|\.(input|output|prob|[qkv]|kv)_(scale|zero_point)(_ub)?)$"
+    r"|\.indexer\."
 )
 
 

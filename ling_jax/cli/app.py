@@ -1,5 +1,6 @@
 """Assembles the ling-jax command, and turns errors into messages with no traceback."""
 
+import gc
 import inspect
 import io
 import logging
@@ -74,6 +75,7 @@ def _new_app(no_args_is_help: bool) -> typer.Typer:
 
 def _run(app: typer.Typer) -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    gc.set_threshold(50_000)  # compiling makes many objects, and spends a tenth of its time on them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     for command in app.registered_commands:

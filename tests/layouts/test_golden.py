@@ -17,10 +17,10 @@ pytestmark = pytest.mark.slow  # each layout is compiled afresh
     [
         ("a2", "ascend"),
         ("a3", "ascend"),
-        ("tp=8,topology=a3,all_reduce=hierarchical", "xla"),
+        ("tp=8,topology=a3,all_reduce=hierarchical", "cpu"),
         ("dp=2,tp=4,ep=8", "xla"),
-        ("dp=8,ep=8,exchange=all_to_all", "xla"),
-        ("dp=3,tp=2,ep=2", "xla"),
+        ("dp=8,ep=8,exchange=all_to_all", "cpu"),
+        ("dp=3,tp=2,ep=2", "cpu"),
         ("tp=8,cp=8", "cpu"),
         ("sp=4,cp=4", "xla"),
         ("sp=2,tp=4,cp=8", "ascend"),

@@ -92,9 +92,9 @@ def assert_ends_with(process, message):
 @pytest.mark.parametrize(
     ("name", "backend", "layout"),
     [
-        ("flash-shaped", "xla", "dp=2,tp=4,ep=8,exchange=all_to_all"),
+        ("flash-shaped", "cpu", "dp=2,tp=4,ep=8,exchange=all_to_all"),
         ("llama", "ascend", "dp=2,tp=4"),
-        ("qwen3_moe", "cpu", "pp=2,dp=2,tp=2,ep=2"),
+        ("qwen3_moe", "xla", "pp=2,dp=2,tp=2,ep=2"),
     ],
 )
 def test_two_processes_of_four_devices_give_the_golden_logits_and_tokens(
