@@ -38,6 +38,7 @@ def start(monkeypatch, capsys, tmp_path):
 
         def load(model, backend, dtype, layout, **options):
             vars(found).update(options, model=model, dtype=dtype, layout=parse_layout(layout))
+            return SimpleNamespace(_engine=None, _request_builder=None)
 
         def stop(llm, settings, assets):
             vars(found).update(settings=settings, assets=assets)
