@@ -78,9 +78,10 @@ def test_flashs_steps_are_clean_under_the_checker_and_decode_in_few_launches():
 
 
 @pytest.mark.slow
-def test_across_servers_the_hierarchical_all_reduce_is_quicker():
+def test_across_servers_the_hierarchical_all_reduce_is_quicker_for_large_messages():
+    """For small ones, its three start-ups cost more than it saves."""
     flat, tiered = (
-        decode(f"tp=16,ep=16,all_reduce={x}", rows=256) for x in ("flat", "hierarchical")
+        decode(f"tp=16,ep=16,all_reduce={x}", rows=1024) for x in ("flat", "hierarchical")
     )
     steps = [(x.kind, x.ranks) for x in tiered.collectives if x.place == "kda"]
     assert steps == [("reduce-scatter", 8), ("all-reduce", 2), ("all-gather", 8)]
