@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import ascend_xla_backend as ascend
 from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.steps import Buffer, Collective, Launch
-from ascend_xla_backend.runtime.emulator.unrolling import runs_in, unroll
+from ascend_xla_backend.runtime.emulator.unrolling import Iterations, runs_in, unroll
 from ascend_xla_backend.timing import stream
 from ascend_xla_backend.timing.executable_report import executable_data
 from ascend_xla_backend.timing.overlap import overlapped_us
@@ -189,6 +189,21 @@ def test_loops_and_branches_are_followed():
     assert [runs(count)[0] for count in (0, 3, 40, None)] == [0, 3, 41, 2]
     exact = ascend.profile(executable, [None, 40], exact=True)
     assert runs(40)[1].time_us == pytest.approx(exact.time_us, rel=0.01)
+
+
+def test_equal_loops_are_timed_once_whichever_launch_wrote_their_counters():
+    def function(x):
+        for layer in range(4):
+            with jax.named_scope(f"layer_{layer}"):
+                x = lax.fori_loop(0, 3, lambda n, x: absolute(x, n + 1), x)
+        return x
+
+    executable = ascend.jit(function).compile(jax.ShapeDtypeStruct((ROWS, COLUMNS), jnp.float32))
+    loops = [x for x in unroll(executable).items if isinstance(x, Iterations)]
+    controls = [[[*run.controls.values()] for run in runs_in([loop])] for loop in loops]
+    assert len(loops) == 4
+    assert any(controls[0])
+    assert all(x == controls[0] for x in controls)
 
 
 def test_each_rank_draws_its_own_choices_and_all_see_the_same_ones():

@@ -9,6 +9,7 @@ integers follow from data, as a router's choices do from its logits, the data is
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -111,6 +112,7 @@ class PartialEvaluator:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[object, ...], Node] = {}
+        self._by_bytes: dict[bytes, Value] = {}
 
     def launch(self, step: Launch, inputs: Sequence[Content]) -> list[Content]:
         """Returns the content of each of a launch's results."""
@@ -138,6 +140,12 @@ class PartialEvaluator:
             self._nodes[key] = _collective_node(step, sent)
         return Value(self._nodes[key])
 
+    def shared(self, content: Content) -> Content:
+        """Computes a value, and returns one for all that have its bytes in every view."""
+        if not isinstance(content, Value) or content.node.by_rank or content.node.is_drawn:
+            return content
+        return self._by_bytes.setdefault(content.bytes_in(View(0)).tobytes(), content)
+
     def _launch_node(self, step: Launch, inputs: Sequence[Content]) -> Node:
         program = step.program
         values = [x for x in inputs if isinstance(x, Value)]
@@ -147,7 +155,7 @@ class PartialEvaluator:
             arrays = {}
             for number, tensor in enumerate(program.operands):
                 if inputs[number] == "data":
-                    arrays[tensor] = _draw(step.operands[number], [view.seed, number])
+                    arrays[tensor] = _draw(step.operands[number], (view.seed, number))
                 else:
                     arrays[tensor] = next(remaining)
             for tensor in program.results:
@@ -196,22 +204,30 @@ def _collective_node(step: Collective, sent: Value) -> Node:
     return Node(compute, needs, by_rank=True, is_drawn=sent.node.is_drawn)
 
 
-def _draw(buffer: Buffer, seed: Sequence[int]) -> np.ndarray:
+def _draw(buffer: Buffer, seed: tuple[int, int]) -> np.ndarray:
     """Draws a buffer's bytes, as they would be in a model that has just been initialised.
 
     A matrix among the arguments keeps the variance of what it multiplies. A vector there is taken
     for a scale or a bias, and is so nearly constant that it favours no channel.
     """
-    random = np.random.default_rng(seed)
     if buffer.dtype not in FLOATS:
+        random = np.random.default_rng(seed)
         drawn = random.integers(256, size=min(buffer.size, _LONGEST_DRAW), dtype=np.uint8)
         return np.resize(drawn, buffer.size)
     count = prod(buffer.shape)
-    values: np.ndarray = random.standard_normal(min(count, _LONGEST_DRAW), np.float32)
+    draw = _remembered_normal if count > _LONGEST_DRAW // 4 else _normal
+    values = draw(min(count, _LONGEST_DRAW), seed)
     if buffer.role == "argument":
         is_vector = count == max(buffer.shape, default=1)
         values = 1 + values / 10_000 if is_vector else values / np.sqrt(buffer.shape[-1])
     return _as_bytes(np.resize(values.astype(NUMPY[buffer.dtype]), count))
+
+
+def _normal(count: int, seed: tuple[int, int]) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(count, np.float32)
+
+
+_remembered_normal = lru_cache(maxsize=8)(_normal)  # since every layer and pass draws the same
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:

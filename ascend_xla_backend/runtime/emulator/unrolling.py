@@ -18,7 +18,7 @@ from ascend_xla_backend.program.executable import Executable
 from ascend_xla_backend.program.memo import once_per_program
 from ascend_xla_backend.program.memory import Tensor
 from ascend_xla_backend.program.scalar_operands import controlling_operands
-from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps
+from ascend_xla_backend.program.steps import Branch, Buffer, Collective, Launch, Loop, Steps, reads
 from ascend_xla_backend.program.storage import stored_type, to_stored
 from ascend_xla_backend.runtime.emulator.partial_values import (
     Content,
@@ -129,6 +129,7 @@ class _Unroller:
                     self._contents[step.result] = self._evaluator.collective(step, sent)
                     items.append(Run(step))
                 case Loop():
+                    self._share_counters(step)
                     items += self.unroll(step.head)
                     items.append(self._loop(step))
                 case Branch():
@@ -144,6 +145,12 @@ class _Unroller:
         self._contents.update(zip(step.results, self._evaluator.launch(step, inputs), strict=True))
         operands = dict(zip(program.operands, inputs, strict=True))
         return Run(step, {x: operands[x] for x in _controlling_operands(program)})
+
+    def _share_counters(self, loop: Loop) -> None:
+        """Equal loops that start from equal counts stay equal, whichever launches wrote those."""
+        for buffer in (x for step in loop.head + loop.body for x in reads(step)):
+            if buffer.dtype == "i32" and not buffer.shape:
+                self._contents[buffer] = self._evaluator.shared(self._content(buffer))
 
     def _loop(self, loop: Loop) -> Iterations:
         each: list[Unrolled] = []

@@ -144,9 +144,9 @@ def _frontier(findings: Findings) -> Iterator[str]:
 
 def _notes(findings: Findings, stack: Stack) -> list[str]:
     notes = [
-        f"Every time is modelled. Of {findings.candidates:,} candidates that fit, {findings.timed} "
-        "were timed from their Executables. The others' steps are roofline estimates, corrected by "
-        "those. Raise --finalists to time more: what has been timed is kept.",
+        f"Every time is modelled. Of {findings.candidates:,} candidates that fit, the search "
+        f"timed {findings.timed} from Executables. The others' steps are roofline estimates, "
+        "corrected by those. Raise --finalists to time more: what has been timed is kept.",
         expected_error(stack),
     ]
     if (apart := findings.apart) and apart is not findings.answer:
