@@ -6,8 +6,8 @@ A cost holds the sizes of collectives and not their times, so it serves every st
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -32,7 +32,6 @@ from ling_jax.planner.steps import Pass, arguments_of, compile_pass, deployed_mo
 from sharding import cost
 
 OUTSIDE_LAYERS = ("embedding", "head")  # named scopes that belong to no module
-_PROFILING_THREADS = 2  # the simulation is native, so it runs beside the compiler
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES_OF_A_STEP = ("checkpoint", "engine", "kernels", "models", "modules")
 _Kept = TypeVar("_Kept")
@@ -116,18 +115,9 @@ def pass_costs(
     keys = {run: _key(what, deployment, run) for run in passes}
     costs = {run: found for run, key in keys.items() if (found := _load(key, PassCost))}
     missing = sorted(keys.keys() - costs.keys(), key=_largest_first)
-    pool = ThreadPoolExecutor(_PROFILING_THREADS)
-    try:
-        profiles: dict[Pass, Future[ascend.ExecutableProfile]] = {}
-        for run in missing:
-            step = compile_pass(deployment, run), arguments_of(deployment, run)
-            profiles[run] = pool.submit(_profile, deployment, *step)
-            pass_buffers(deployment, run)  # while its Executable is at hand
-        for run, profile in profiles.items():
-            costs[run] = _summarise(deployment, run, profile.result(), overlap)
-            _save(keys[run], costs[run])
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    for run, profile in _profile_all(deployment, missing):
+        costs[run] = _summarise(deployment, run, profile, overlap)
+        _save(keys[run], costs[run])
     return {run: costs[run] for run in keys}
 
 
@@ -140,6 +130,30 @@ def layer_scopes(deployment: Deployment) -> list[str]:
 def _largest_first(run: Pass) -> tuple[int, str, int]:
     """The longest profiles start first, and passes that share an Executable come together."""
     return -run.batch.tokens, run.program.__name__, run.batch.position
+
+
+def _profile_all(
+    deployment: Deployment, passes: Iterable[Pass]
+) -> Iterator[tuple[Pass, ascend.ExecutableProfile]]:
+    """The simulation is native, so a second thread runs it while this one compiles.
+
+    This one then takes on the profiles that have not begun.
+    """
+    pool = ThreadPoolExecutor(1)
+    try:
+        steps, futures = {}, {}
+        for run in passes:
+            steps[run] = compile_pass(deployment, run), arguments_of(deployment, run)
+            futures[run] = pool.submit(_profile, deployment, *steps[run])
+            pass_buffers(deployment, run)  # while its Executable is at hand
+        for run, future in futures.items():
+            if future.cancel():
+                yield run, _profile(deployment, *steps[run])
+        for run, future in futures.items():
+            if not future.cancelled():
+                yield run, future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _profile(
