@@ -131,13 +131,22 @@ def test_each_collective_gives_what_xla_gives(mesh):
             lax.psum_scatter(x, "b", scatter_dimension=1, tiled=True),
             lax.all_to_all(x, "a", 1, 0, tiled=True),
             lax.all_to_all(x, "a", 0, 1),
-            lax.ppermute(x, ("b", "a"), [(0, 1), (1, 2)]),
+            lax.ppermute(x, ("a", "b"), [(0, 1), (1, 2)]),
         )
 
     specs = {"in_specs": P("a", "b"), "out_specs": P(("a", "b"))}
     executable = agrees(jax.shard_map(on_rank, mesh=mesh, check_vma=False, **specs), normal(4, 8))
     assert (executable.ranks, len(executable.collectives)) == (4, 8)
     assert executable.arguments[0].shape == (2, 4)
+
+
+def test_a_permutation_over_axes_out_of_the_meshs_order_is_refused(mesh):
+    def on_rank(x):
+        return lax.ppermute(x, ("b", "a"), [(0, 1), (1, 2)])
+
+    function = jax.shard_map(on_rank, mesh=mesh, in_specs=P("a", "b"), out_specs=P("a", "b"))
+    with pytest.raises(ascend.AscendError, match="in the mesh's order"):
+        ascend.jit(function)(normal(4, 8))
 
 
 def test_work_outside_a_shard_map_is_done_by_every_rank(mesh):

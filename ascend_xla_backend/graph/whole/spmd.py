@@ -92,8 +92,13 @@ def recipe(equation: JaxprEqn, mesh: AnyMesh, shape: Shape, result_shape: Shape)
     if name == "all_to_all":
         axes = params["split_axis"], params["concat_axis"]
         return Recipe("all_to_all", groups, result_shape, *axes)
-    in_mesh_order = map(sorted, groups)  # as JAX numbers a permutation's ranks
-    pairs = ((group[sender], group[to]) for group in in_mesh_order for sender, to in params["perm"])
+    if any(list(group) != sorted(group) for group in groups):
+        # Versions of JAX number the ranks of such a permutation differently, or refuse it.
+        raise AscendError(
+            f"a `ppermute` over {names} does not name its axes in the mesh's order.",
+            fix=f"Order them as in {mesh.axis_names}, and number the pairs to match.",
+        )
+    pairs = ((group[sender], group[to]) for group in groups for sender, to in params["perm"])
     return Recipe("permute", tuple(pairs), result_shape)
 
 
