@@ -18,7 +18,7 @@ class Piece(NamedTuple):
 
 
 class ReplyDecoder:
-    """Detokenises and parses one reply. The engine calls it as a `TokenListener`.
+    """Detokenises and parses one reply.
 
     With no detokeniser the pieces have no text, and with no parser all their text is content.
     """
@@ -41,6 +41,11 @@ class ReplyDecoder:
     def has_text(self) -> bool:
         """Whether the pieces have text, which needs a tokenizer."""
         return self._detokeniser is not None
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether the text may end the reply, so that each token should be pushed promptly."""
+        return self._stops_after_call or bool(self._detokeniser and self._detokeniser.stops)
 
     @property
     def is_reasoning(self) -> bool:

@@ -39,7 +39,7 @@ class Detokeniser:
         """
         self._protected_tokens = min_tokens
         self._tokenizer = tokenizer
-        self._stops = stops
+        self.stops = stops
         # SentencePiece decoders drop the space that starts a text. So new tokens are decoded in a
         # window that begins with context: tokens whose text has been taken, or a stand-in for them.
         self._window = tokenizer.encode("a") if continues_text else []
@@ -89,14 +89,14 @@ class Detokeniser:
         text = self._held + new
         found = [
             (at + len(stop), at, stop)
-            for stop in (self._stops if self._protected_tokens < 0 else ())
+            for stop in (self.stops if self._protected_tokens < 0 else ())
             if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         if found:
             # The stop string that ends first wins, however the text was cut into tokens.
             _, start, self.stop_string = min(found)
             return text[:start]
-        undecided = 0 if is_last else unfinished_length(text, self._stops)
+        undecided = 0 if is_last else unfinished_length(text, self.stops)
         ready = len(text) - undecided
         self._held = text[ready:]
         return text[:ready]

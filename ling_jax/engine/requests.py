@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
 
 from ling_jax.engine.distribution import token_logprobs
 from ling_jax.engine.sampler import Sampler
-from ling_jax.engine.sequence import FinishReason, Sequence
+from ling_jax.engine.sequence import Sequence
 from ling_jax.engine.speculation import verify_drafts
 from ling_jax.errors import LingError
 from ling_jax.sampling import TokenLogprobs
@@ -40,28 +40,18 @@ class Scoring(Sequence):
             self.finish_reason = "length"
 
 
-class TokenListener(Protocol):
-    """Receives a generation's tokens on the engine's thread, and may end it."""
-
-    def push(self, token: int, logprobs: TokenLogprobs | None) -> bool:
-        """Takes the next token, and returns whether the reply must stop there."""
-
-    def finish(self) -> None:
-        """Takes notice that the reply has stopped, or has reached its length limit."""
-
-
 @dataclass(eq=False, kw_only=True)
 class Generation(Sequence):
     """A sequence that grows by sampled tokens until it stops.
 
-    Another thread may read it as it runs. The listener has had every token by the time that
-    `finish_reason` is set.
+    Another thread may read it as it runs. It has every token by the time that it stops or
+    reaches its length, and a token's log-probabilities come before the token.
     """
 
     prompt_length: int
     sampler: Sampler
     stop_ids: frozenset[int]
-    listener: TokenListener
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # of the reply, if asked for
     # These are on the engine's clock: when it was submitted, then when each token was chosen.
     times: list[float] = field(default_factory=list)
     drafted_tokens: int = 0
@@ -70,9 +60,7 @@ class Generation(Sequence):
     stop_id: int | None = None  # the one that ended the reply
     stop_logprobs: TokenLogprobs | None = None
     started: float | None = None  # when its first step began, if a server has noted that
-    on_progress: Callable[[], None] | None = (
-        None  # is called at each pass that it is in, or failure
-    )
+    on_progress: Callable[[], None] | None = None  # called after each of its passes, or failure
 
     @property
     def reply_length(self) -> int:
@@ -84,7 +72,17 @@ class Generation(Sequence):
 
         `logits` has a row for the last token that is not a draft, and then one for each draft.
         """
+        kept = self._advance(fed, logits, now)
         self._report_progress()
+        return kept
+
+    def fail(self, reason: str) -> None:
+        """Ends the reply with an error."""
+        self.error = reason
+        self.finish_reason = "error"
+        self._report_progress()
+
+    def _advance(self, fed: int, logits: np.ndarray, now: float) -> int:
         drafts = self.drafts
         self.drafts = []
         certain = fed - len(drafts)
@@ -98,12 +96,6 @@ class Generation(Sequence):
         accepted = verify_drafts(drafts, logits, partial(self._emit, now=now))
         self.accepted_tokens += accepted
         return certain + accepted
-
-    def fail(self, reason: str) -> None:
-        """Ends the reply with an error."""
-        self.error = reason
-        self.finish_reason = "error"
-        self._report_progress()
 
     def _report_progress(self) -> None:
         if report := self.on_progress:
@@ -125,7 +117,7 @@ class Generation(Sequence):
 
     def _append_token(self, logits: np.ndarray) -> int | None:
         if len(self.token_ids) >= self.max_length:  # no token was asked for
-            self._finish("length")
+            self.finish_reason = "length"
             return None
         token = self.sampler.choose(logits)
         top = self.sampler.params.logprobs
@@ -133,19 +125,14 @@ class Generation(Sequence):
         if token in self.stop_ids:
             self.stop_id = token
             self.stop_logprobs = logprobs
-            self._finish("stop")
+            self.finish_reason = "stop"
             return None
+        if logprobs:
+            self.logprobs.append(logprobs)
         self.token_ids.append(token)
-        must_stop = self.listener.push(token, logprobs)
-        if must_stop:
-            self._finish("stop")
-        elif len(self.token_ids) >= self.max_length:
-            self._finish("length")
+        if len(self.token_ids) >= self.max_length:
+            self.finish_reason = "length"
         return token
-
-    def _finish(self, reason: FinishReason) -> None:
-        self.listener.finish()
-        self.finish_reason = reason
 
 
 @dataclass(eq=False, kw_only=True)

@@ -10,13 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from ling_jax.chat.decoder import Piece, ReplyDecoder
+from ling_jax.chat.decoder import Piece
 from ling_jax.chat.reply import Text
 from ling_jax.chat.tool_calls.syntax import ToolCall
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation, ScoredGeneration
+from ling_jax.engine.requests import ScoredGeneration
 from ling_jax.engine.sequence import FinishReason
-from ling_jax.llm.request_builder import Request
+from ling_jax.llm.request import Request
 from ling_jax.sampling import TokenLogprobs
 
 SHORTEST_WITH_PROGRESS = 4096  # tokens in a prompt
@@ -91,11 +91,13 @@ class Stream:
 
     def __init__(self, engine: Engine, request: Request) -> None:
         self._engine = engine
+        self._request = request
         self._generation = request.generation
         self._decoder = request.decoder
         self._pieces_read = 0
         self._parts: deque[Text | ToolCall] = deque()
-        self._cancel = weakref.finalize(self, request.generation.cancel)
+        self._cancel = weakref.finalize(self, request.cancel)
+        request.generation.on_progress = request.decode  # any open stream may take the step
         engine.submit(request.generation)
 
     @property
@@ -127,7 +129,7 @@ class Stream:
         """The whole reply. Reading this runs it to its end."""
         while self._next_piece():
             pass
-        return _output_of(self._generation, self._decoder)
+        return _output_of(self._request)
 
     def _next_piece(self) -> Piece | None:
         """Steps the engine until there is an unread piece. Returns None at the reply's end."""
@@ -138,6 +140,7 @@ class Stream:
             self._prefill_with_progress()
         while not generation.finish_reason and self._pieces_read == len(pieces):
             self._engine.step()
+        self._request.decode()  # another thread's step may not have come to that yet
         if self._pieces_read == len(pieces):
             return None
         piece = pieces[self._pieces_read]
@@ -171,9 +174,11 @@ def modelled_times(stream: Stream) -> ModelledTimes | None:
     return ModelledTimes(first_token_ms, token_ms)
 
 
-def _output_of(generation: Generation, decoder: ReplyDecoder) -> Output:
-    """Collects the output of a generation that has finished."""
-    assert generation.finish_reason
+def _output_of(request: Request) -> Output:
+    """Collects the output of a request that has finished."""
+    assert request.finish_reason
+    generation = request.generation
+    decoder = request.decoder
     pieces = decoder.pieces
     times = generation.times
     parts = [part for piece in pieces for part in piece.parts]
@@ -187,17 +192,17 @@ def _output_of(generation: Generation, decoder: ReplyDecoder) -> Output:
     seconds = times[-1] - times[1] if len(times) > 2 else 0
     return Output(
         text="".join(piece.text for piece in pieces),
-        token_ids=generation.token_ids[generation.prompt_length :],
-        finish_reason=generation.finish_reason,
+        token_ids=request.token_ids,
+        finish_reason=request.finish_reason,
         prompt_token_ids=generation.token_ids[: generation.prompt_length],
         reasoning=section("reasoning"),
         content=section("content"),
         tool_calls=[part for part in parts if isinstance(part, ToolCall)],
-        thinking_cut_short=decoder.is_reasoning and generation.finish_reason == "length",
+        thinking_cut_short=decoder.is_reasoning and request.finish_reason == "length",
         first_token_seconds=times[1] - times[0] if len(times) > 1 else None,
         tokens_per_second=(len(times) - 2) / seconds if seconds else None,
         logprobs=logprobs if has_logprobs else None,
-        error=generation.error,
+        error=request.error,
         cached_tokens=generation.cached_tokens,
         drafted_tokens=generation.drafted_tokens,
         accepted_tokens=generation.accepted_tokens,

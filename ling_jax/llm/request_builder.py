@@ -1,7 +1,7 @@
 """Turns a prompt and its sampling parameters into requests that the engine can run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -22,17 +22,10 @@ from ling_jax.engine.sampler import Sampler
 from ling_jax.errors import LingError
 from ling_jax.llm.images import EncodedPrompt
 from ling_jax.llm.prompts import Conversation, Prompt, PromptEncoder, as_conversation
+from ling_jax.llm.request import Request
 from ling_jax.sampling import SamplingParams
 
 _ENDING_TOKENS = 16  # enough of a prompt's end to show whether it opens the reasoning
-
-
-@dataclass(frozen=True)
-class Request:
-    """One reply in the making. The engine runs `generation`, and its text collects in `decoder`."""
-
-    generation: Generation
-    decoder: ReplyDecoder
 
 
 class RequestBuilder:
@@ -116,7 +109,7 @@ class RequestBuilder:
             random = np.random.default_rng(seed)
             token_filter = grammar.copy() if grammar else None
             sampler = Sampler(params, random, ids, self._unknown_ids, token_filter, stop_ids)
-            requests.append(Request(self._generation(encoded, sampler, stop_ids, decoder), decoder))
+            requests.append(Request(self._generation(encoded, sampler, stop_ids), decoder))
         return requests
 
     def _check_logit_bias(self, params: SamplingParams) -> None:
@@ -165,11 +158,7 @@ class RequestBuilder:
         return Detokeniser(tokenizer, params.stop, has_text and not is_new_turn, params.min_tokens)
 
     def _generation(
-        self,
-        prompt: EncodedPrompt,
-        sampler: Sampler,
-        stop_ids: frozenset[int],
-        decoder: ReplyDecoder,
+        self, prompt: EncodedPrompt, sampler: Sampler, stop_ids: frozenset[int]
     ) -> Generation:
         ids = prompt.token_ids
         params = sampler.params
@@ -182,7 +171,6 @@ class RequestBuilder:
             images=prompt.images,
             sampler=sampler,
             stop_ids=stop_ids,
-            listener=decoder,
         )
 
 

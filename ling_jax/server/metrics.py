@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ling_jax.engine.engine import Engine
-from ling_jax.engine.requests import Generation
 from ling_jax.engine.scheduler import Scheduler
+from ling_jax.llm.request import Request
 
 _Metric = TypeVar("_Metric", Counter, Gauge, Histogram)
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
@@ -43,16 +43,16 @@ _GAUGES: list[tuple[str, str, Callable[[Scheduler], int]]] = [
     ),
     ("ling_jax_cached_prefixes", "Entries in the prefix cache.", lambda x: len(x.prefixes.entries)),
 ]
-_TOTALS: list[tuple[str, str, Callable[[Generation], int]]] = [
+_TOTALS: list[tuple[str, str, Callable[[Request], int]]] = [
     (
         "ling_jax_prompt_tokens vllm:prompt_tokens vllm:prefix_cache_queries",
         "Tokens of prompts.",
-        lambda x: x.prompt_length,
+        lambda x: x.generation.prompt_length,
     ),
     (
         "ling_jax_cached_tokens vllm:prefix_cache_hits",
         "Prompt tokens from the prefix cache.",
-        lambda x: x.cached_tokens,
+        lambda x: x.generation.cached_tokens,
     ),
     (
         "ling_jax_generation_tokens vllm:generation_tokens",
@@ -62,21 +62,21 @@ _TOTALS: list[tuple[str, str, Callable[[Generation], int]]] = [
     (
         "ling_jax_drafted_tokens vllm:spec_decode_num_draft_tokens",
         "Draft tokens that were verified.",
-        lambda x: x.drafted_tokens,
+        lambda x: x.generation.drafted_tokens,
     ),
     (
         "ling_jax_accepted_tokens vllm:spec_decode_num_accepted_tokens",
         "Draft tokens that were accepted.",
-        lambda x: x.accepted_tokens,
+        lambda x: x.generation.accepted_tokens,
     ),
     (
         "ling_jax_preemptions vllm:num_preemptions",
         "Times that a sequence was preempted.",
-        lambda x: x.preemptions,
+        lambda x: x.generation.preemptions,
     ),
 ]
-_LENGTHS: list[tuple[str, str, Callable[[Generation], int]]] = [
-    ("vllm:request_prompt_tokens", "Tokens in a prompt.", lambda x: x.prompt_length),
+_LENGTHS: list[tuple[str, str, Callable[[Request], int]]] = [
+    ("vllm:request_prompt_tokens", "Tokens in a prompt.", lambda x: x.generation.prompt_length),
     (
         "vllm:request_generation_tokens vllm:request_max_num_generation_tokens",
         "Tokens in a reply.",
@@ -85,7 +85,7 @@ _LENGTHS: list[tuple[str, str, Callable[[Generation], int]]] = [
     (
         "vllm:request_params_max_tokens",
         "The most tokens that a reply could have had.",
-        lambda x: x.max_length - x.prompt_length,
+        lambda x: x.generation.max_length - x.generation.prompt_length,
     ),
 ]
 # These take the times at which a reply was submitted, was first run, and got each of its tokens.
@@ -168,16 +168,17 @@ class Metrics:
         )
         self.errors = counter("ling_jax_errors", "Responses that were errors.", ["status"])
 
-    def record(self, generation: Generation) -> None:
+    def record(self, request: Request) -> None:
         """Counts a reply that has ended."""
-        reason = str(generation.finish_reason)
+        generation = request.generation
+        reason = str(request.finish_reason)
         self._finished.labels(reason).inc()
         self._successes.labels(*self._vllm_labels.values(), _VLLM_REASONS.get(reason, reason)).inc()
         for counters, read in self._totals:
             for counter in counters:
-                counter.inc(read(generation))
+                counter.inc(read(request))
         for histograms, read in self._lengths:
-            _observe(histograms, [read(generation)])
+            _observe(histograms, [read(request)])
         submitted, *tokens = generation.times
         if tokens and generation.started is not None:
             for histograms, measure in self._durations:

@@ -9,7 +9,7 @@ from ling_jax.checkpoint.assets import Assets
 from ling_jax.llm import LLM
 from ling_jax.llm.internals import internals_of
 from ling_jax.llm.prompts import Conversation, Prompt
-from ling_jax.llm.request_builder import Request
+from ling_jax.llm.request import Request
 from ling_jax.sampling import SamplingParams
 from ling_jax.server.errors import ApiError
 from ling_jax.server.metrics import Metrics
@@ -152,8 +152,8 @@ class Service:
         finally:
             self.worker.release(job)
             self._admitted -= len(job.generations)
-            for generation in job.generations:
-                self.metrics.record(generation)
+            for request in job.requests:
+                self.metrics.record(request)
 
 
 def _check_scored(prompt_tokens: int, alternatives: int | None) -> None:

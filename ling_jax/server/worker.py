@@ -14,7 +14,7 @@ from ling_jax.chat.decoder import Piece
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.requests import Generation
 from ling_jax.engine.sequence import FinishReason
-from ling_jax.llm.request_builder import Request
+from ling_jax.llm.request import Request
 
 logger = logging.getLogger(__name__)
 # Python runs one thread at a time, so a write for each token of a fast model would slow it.
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 FLUSH_SECONDS = 0.025
 FLUSH_SECONDS_PER_JOB = 0.005
 LONGEST_FLUSH_SECONDS = 0.15
+MAX_UNDECODED_STEPS = 64  # so that a long reply does not hold up the event loop when it ends
 
 
 class Update(NamedTuple):
@@ -34,32 +35,34 @@ class Update(NamedTuple):
 
 
 class Job:
-    """The replies to one HTTP request. It is made and read on the event loop."""
+    """The replies to one HTTP request. It is made, decoded and read on the event loop."""
 
     def __init__(self, requests: list[Request], is_streamed: bool) -> None:
+        self.requests = requests
         self.generations = [request.generation for request in requests]
-        self.decoders = [request.decoder for request in requests]
         self.finished = asyncio.Event()
         self._started = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._awaits_start = is_streamed
+        self._can_stop = any(request.decoder.can_stop for request in requests)
+        self._undecoded_steps = 0
         self._flush_seconds = FLUSH_SECONDS
 
     async def updates(self) -> AsyncIterator[list[Update]]:
         """Yields new pieces. The first and last come at once, and the rest at short intervals."""
-        unfinished = dict.fromkeys(range(len(self.generations)), 0)  # pieces read, by choice
+        unfinished = dict.fromkeys(range(len(self.requests)), 0)  # pieces read, by choice
         await self._started.wait()
         while True:
+            self._decode()
             updates = []
             for choice, read in list(unfinished.items()):
-                # The reason is read before the pieces, or the last piece could be lost.
-                reason = self.generations[choice].finish_reason
-                pieces = self.decoders[choice].pieces[read:]
+                request = self.requests[choice]
+                pieces = request.decoder.pieces[read:]
                 unfinished[choice] += len(pieces)
-                if reason:
+                if request.finish_reason:
                     del unfinished[choice]
-                if reason or pieces:
-                    updates.append(Update(choice, read, pieces, reason))
+                if request.finish_reason or pieces:
+                    updates.append(Update(choice, read, pieces, request.finish_reason))
             if updates:
                 yield updates
             if not unfinished:
@@ -70,20 +73,38 @@ class Job:
 
     def close(self) -> None:
         """Cancels whatever has not finished, and wakes the reader."""
-        for generation in self.generations:
-            generation.cancel()
+        for request in self.requests:
+            request.decode()
+            request.cancel()
         self._started.set()
         self.finished.set()
 
     def notify(self, flush_seconds: float) -> None:
-        """Wakes the reader from the engine's thread, if the job has started or ended."""
+        """Is told of a step by the engine's thread, and wakes the event loop if that is urgent."""
         self._flush_seconds = flush_seconds
-        reasons = [generation.finish_reason for generation in self.generations]
-        if all(reasons) or "error" in reasons:
-            self._loop.call_soon_threadsafe(self.close)
-        elif self._awaits_start and any(decoder.pieces for decoder in self.decoders):
+        self._undecoded_steps += 1
+        has_ended = _has_ended([generation.finish_reason for generation in self.generations])
+        has_started = self._awaits_start and any(x.reply_length for x in self.generations)
+        if has_started:
             self._awaits_start = False
-            self._loop.call_soon_threadsafe(self._started.set)
+        is_behind = self._undecoded_steps >= MAX_UNDECODED_STEPS
+        if has_ended or has_started or is_behind or self._can_stop:
+            self._loop.call_soon_threadsafe(self._decode)
+
+    def _decode(self) -> None:
+        """Detokenises and parses the tokens that have come since it was last called."""
+        self._undecoded_steps = 0
+        for request in self.requests:
+            request.decode()
+        if _has_ended([request.finish_reason for request in self.requests]):
+            self.close()
+        elif any(request.decoder.pieces for request in self.requests):
+            self._started.set()
+
+
+def _has_ended(reasons: list[FinishReason | None]) -> bool:
+    """A job ends with its last reply, or with one that fails."""
+    return all(reasons) or "error" in reasons
 
 
 class Worker:
@@ -126,8 +147,6 @@ class Worker:
         """Cancels what is left of a job whose connection has closed."""
         job.close()
         self._active_jobs.discard(job)
-        for generation in job.generations:
-            generation.on_progress = None  # it makes a cycle of references
 
     def fail_all(self, reason: str) -> None:
         """Ends every job with an error, from any thread, even if the engine is stuck in a step."""

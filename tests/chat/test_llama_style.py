@@ -158,6 +158,7 @@ def test_a_schema_is_enforced_over_byte_fallback_tokens(builder):
         logits = random.standard_normal((1, len(VOCAB)))
         generation.advance(len(generation.token_ids), logits, now=0)
     assert generation.finish_reason == "stop", generation.error
+    request.decode()
     text = "".join(piece.text for piece in request.decoder.pieces)
     assert text in ('["a b","é"]', '["a b", "é"]')
 

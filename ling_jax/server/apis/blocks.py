@@ -42,8 +42,9 @@ class BlockWriter(Writer[_Body]):
         self._id = new_id("")
         self._blocks: list[Block] = []
         self._has_ended = False
-        [self._generation] = job.generations
-        [self._decoder] = job.decoders
+        [self._request] = job.requests
+        self._generation = self._request.generation
+        self._decoder = self._request.decoder
 
     @abstractmethod
     def _reply_started(self) -> Iterable[Json]: ...

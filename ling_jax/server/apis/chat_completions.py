@@ -139,7 +139,8 @@ class ChatWriter(ChoicesWriter[ChatBody]):
     def _finish_reason(self, update: Update) -> str | None:
         if update.finish_reason != "stop":
             return update.finish_reason
-        parts = (part for piece in self._job.decoders[update.choice].pieces for part in piece.parts)
+        pieces = self._job.requests[update.choice].decoder.pieces
+        parts = (part for piece in pieces for part in piece.parts)
         return "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
 
     def _logprobs(self, update: Update) -> Json:

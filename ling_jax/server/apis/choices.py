@@ -133,23 +133,28 @@ class ChoicesWriter(Writer[_Body]):
         if update.finish_reason:
             choice["stop_reason"] = self._stop_reason(update.choice)
         if self._body.return_token_ids:
-            start = generation.prompt_length + update.first_token
-            choice["token_ids"] = generation.token_ids[start : start + len(update.pieces)]
+            choice["token_ids"] = self._token_ids(update)
         return choice
+
+    def _token_ids(self, update: Update) -> list[int]:
+        """A reply's last piece has no token."""
+        request = self._job.requests[update.choice]
+        end = min(update.first_token + len(update.pieces), request.reply_length)
+        start = request.generation.prompt_length
+        return request.generation.token_ids[start + update.first_token : start + end]
 
     def _stop_reason(self, choice: int) -> str | int | None:
         """Returns the request's own stop string or stop id that ended a reply, as vLLM does."""
-        generation = self._job.generations[choice]
-        if generation.stop_id in generation.sampler.params.stop_token_ids:
-            return generation.stop_id
-        return self._job.decoders[choice].stop_string
+        request = self._job.requests[choice]
+        if request.stop_id in request.generation.sampler.params.stop_token_ids:
+            return request.stop_id
+        return request.decoder.stop_string
 
     def _usage(self) -> Json:
-        generations = self._job.generations
-        firsts = generations[:: self._body.n]  # a prompt counts once
+        firsts = self._job.generations[:: self._body.n]  # a prompt counts once
         read = sum(generation.prompt_length for generation in firsts)
         cached = sum(generation.cached_tokens for generation in firsts)
-        written = sum(generation.reply_length for generation in generations)
+        written = sum(request.reply_length for request in self._job.requests)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

@@ -102,7 +102,8 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
             rows.append((generation.token_ids[0], None))  # nothing predicts the first token
             scored[:0] = self._prompt_logprobs(update.choice)
         # An evaluation harness asks for one token after an echo, and drops the last entry unseen.
-        if self._body.echo and update.finish_reason:
+        has_stop_id = self._job.requests[update.choice].stop_id is not None
+        if self._body.echo and update.finish_reason and has_stop_id:
             scored.append(generation.stop_logprobs)
         rows += [(x.token_id, x) for x in scored if x]
         return {

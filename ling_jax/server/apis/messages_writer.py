@@ -41,7 +41,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _reply_ended(self) -> Iterator[Json]:
-        usage = self._usage(self._generation.reply_length)
+        usage = self._usage(self._request.reply_length)
         yield {"type": "message_delta", "delta": self._ending(), "usage": usage}
         yield {"type": "message_stop"}
 
@@ -50,7 +50,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
 
     def _finished_reply(self) -> Json:
         content = [_content(block) for block in self._blocks]
-        return self._message(self._generation.reply_length) | self._ending() | {"content": content}
+        return self._message(self._request.reply_length) | self._ending() | {"content": content}
 
     def _message(self, output_tokens: int) -> Json:
         """Returns the message with no content."""
@@ -67,7 +67,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
 
     def _ending(self) -> Json:
         stop_string = self._decoder.stop_string
-        if self._generation.finish_reason == "length":
+        if self._request.finish_reason == "length":
             reason = "max_tokens"
         elif stop_string is not None:
             reason = "stop_sequence"

@@ -71,7 +71,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         yield self._event({"type": "response.failed", "response": response})
 
     def _finished_reply(self) -> Json:
-        is_cut_short = self._generation.finish_reason == "length"
+        is_cut_short = self._request.finish_reason == "length"
         output = [_item(x, self._status_of(x, is_last=x is self._blocks[-1])) for x in self._blocks]
         return self._response("incomplete" if is_cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
@@ -82,7 +82,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
     def _status_of(self, block: Block, is_last: bool) -> str:
         if block.section == "call":
             return "completed" if block.call else "incomplete"
-        is_cut_short = is_last and self._generation.finish_reason == "length"
+        is_cut_short = is_last and self._request.finish_reason == "length"
         return "incomplete" if is_cut_short else "completed"
 
     def _response(self, status: str) -> Json:
@@ -110,9 +110,9 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         return {
             "input_tokens": generation.prompt_length,
             "input_tokens_details": cached,
-            "output_tokens": generation.reply_length,
+            "output_tokens": self._request.reply_length,
             "output_tokens_details": {"reasoning_tokens": self._decoder.reasoning_tokens},
-            "total_tokens": generation.prompt_length + generation.reply_length,
+            "total_tokens": generation.prompt_length + self._request.reply_length,
         }
 
 

@@ -27,10 +27,9 @@ class Writer(ABC, Generic[_Body]):
         """Returns the response to a job that has finished."""
         if failure := self._failure():
             raise failure
-        replies = enumerate(zip(self._job.generations, self._job.decoders, strict=True))
         updates = [
-            Update(choice, 0, decoder.pieces, generation.finish_reason)
-            for choice, (generation, decoder) in replies
+            Update(choice, 0, request.decoder.pieces, request.finish_reason)
+            for choice, request in enumerate(self._job.requests)
         ]
         return self._whole(updates)
 
@@ -61,7 +60,7 @@ class Writer(ABC, Generic[_Body]):
         """Returns the events that end a stream in which a reply has failed."""
 
     def _failure(self) -> ApiError | None:
-        errors = (generation.error for generation in self._job.generations)
+        errors = (request.error for request in self._job.requests)
         reason = next(filter(None, errors), None)
         return ApiError(500, reason, code="generation_failed") if reason else None
 
