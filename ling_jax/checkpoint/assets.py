@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ling_jax.chat.base_tokenizer import BaseTokenizer
 from ling_jax.chat.format import ChatFormat, SamplingDefaults
 from ling_jax.chat.template import ChatTemplate
@@ -27,6 +29,11 @@ class Assets:
     stop_ids: frozenset[int]
     sampling: SamplingParams
     chat_format: ChatFormat
+
+    def unknown_ids(self, vocab_size: int) -> np.ndarray:
+        """Returns the ids that the model has logits for, but that the tokenizer lacks."""
+        unknown = set(range(vocab_size)) - self.tokenizer.known_ids if self.tokenizer else set()
+        return np.array(sorted(unknown), np.int64)
 
 
 def read_assets(folder: Path, config: ModelConfig, chat_format: ChatFormat) -> Assets:

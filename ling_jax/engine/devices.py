@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 import ascend_xla_backend as ascend
+from ling_jax.engine.drawing import Method
 from ling_jax.engine.programs import weights_of
 from ling_jax.models.causal_lm import CausalLM
 from sharding import Layout, hosts
@@ -21,9 +22,10 @@ from sharding.spmd import Function
 
 
 class JaxDevices:
-    """XLA compiles each step, and the host samples from whole logits."""
+    """XLA compiles each step."""
 
-    shortlist_sizes: tuple[int, ...] = ()  # the counts of highest logits that a step can pick out
+    methods: tuple[Method, ...] = ("greedy", "top_k", "whole")  # by which it draws tokens
+    is_asynchronous = True  # a call returns before its results are ready
 
     def context(self) -> AbstractContextManager[None]:
         """Returns the context in which steps are compiled and called."""
@@ -72,7 +74,9 @@ class AscendRuntime(JaxDevices):
     chip: ascend.Chip
     first: int = 0  # the card of the first rank
 
-    shortlist_sizes = (1, 64)
+    # The host would have to read each condition of the loop that draws from the whole vocabulary.
+    methods = ("greedy", "top_k")
+    is_asynchronous = False
 
     def context(self) -> AbstractContextManager[None]:
         """On the emulator, an enclosing `ascend.emulate` may name another chip."""

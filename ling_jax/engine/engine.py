@@ -13,13 +13,15 @@ from jax import Array
 
 import ascend_xla_backend as ascend
 from ling_jax.engine.devices import JaxDevices
+from ling_jax.engine.drawing import Draws
 from ling_jax.engine.limits import Limits
-from ling_jax.engine.micro_batches import micro_batches
+from ling_jax.engine.passes import Pass, passes_for
 from ling_jax.engine.requests import Generation, Scoring
+from ling_jax.engine.run_ahead import link
 from ling_jax.engine.runner import InFlight, Runner
-from ling_jax.engine.sampler import Shortlist, joint_shortlist
-from ling_jax.engine.scheduler import Batches, Copy, Plan, Scheduler, Work, choose_replica
+from ling_jax.engine.scheduler import Batches, Copy, Scheduler, Work, choose_replica
 from ling_jax.engine.sequence import Sequence
+from ling_jax.engine.speculation import Prediction
 from ling_jax.errors import as_ling_errors
 from ling_jax.images.processor import ImageProcessor
 from ling_jax.models.causal_lm import CausalLM
@@ -28,36 +30,12 @@ from ling_jax.modules.step import Step
 from sharding import hosts
 
 
-class _Pass(NamedTuple):
-    """One pass through the model, with a micro-batch for each replica."""
+class _Started(NamedTuple):
+    """A pass that is on the devices. If it is awaited, the next may start before it ends."""
 
-    batches: Batches
-    is_decode: bool
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return [work.sequence for batch in self.batches for work in batch]
-
-    @property
-    def scored(self) -> list[bool]:
-        """The values of `of_mtp` among its scoring sequences."""
-        return sorted({x.of_mtp for x in self.sequences if isinstance(x, Scoring)})
-
-    @property
-    def shortlist(self) -> Shortlist | None:
-        return joint_shortlist(x.sampler for x in self.sequences if isinstance(x, Generation))
-
-
-def _passes(plans: list[Plan], stages: int) -> list[_Pass]:
-    """Pairs up the replicas' micro-batches, those that decode and then those that prefill."""
-    split = [micro_batches(plan, stages) for plan in plans]
-    decodes = [[each.decode for each in own if each.decode] for own in split]
-    prefills = [[each.prefill for each in own if each.prefill] for own in split]
-    return [
-        _Pass([batch or [] for batch in batches], is_decode)
-        for kind, is_decode in ((decodes, True), (prefills, False))
-        for batches in zip_longest(*kind)
-    ]
+    plan: Pass
+    in_flight: InFlight
+    is_awaited: bool
 
 
 class Engine:
@@ -72,13 +50,16 @@ class Engine:
         size: CacheSize,
         limits: Limits,
         device: JaxDevices,
+        forbidden_ids: np.ndarray,
         image_processor: ImageProcessor | None = None,
     ) -> None:
         self.limits = limits
-        self.runner = Runner(model, size, limits, device, image_processor)
+        self.runner = Runner(model, size, limits, device, forbidden_ids, image_processor)
         # Each data-parallel replica has its own caches, and all take their steps together.
         self.schedulers = [Scheduler(size, limits) for _ in range(limits.replicas)]
         self._arrivals: deque[Sequence] = deque()
+        self._started: deque[_Started] = deque()  # between steps, at most one decode pass
+        self._at_risk: list[Pass] = []  # those that an exception would now be blamed on
         self.failure: ascend.DeviceLost | None = None  # why it can take no more steps
         self.device = device
         self._lock = threading.Lock()
@@ -112,6 +93,8 @@ class Engine:
         else is in the batch. If a step raises an exception, the engine can still be used. A
         sequence that is in two failed steps ends with an error.
 
+        If it can, it leaves its decode pass running, and gives out the tokens of the one before.
+
         Only the loss of a card, with the weights on it, ends every sequence and the engine too.
         """
         with self._lock:
@@ -126,7 +109,7 @@ class Engine:
                 raise
 
     def _step(self) -> None:
-        in_flight: list[_Pass] = []
+        self._at_risk = []
         try:
             while self._arrivals:
                 sequence = self._arrivals.popleft()
@@ -136,15 +119,18 @@ class Engine:
                 with hosts.together(copies):
                     self.runner.copy(list(copies))
             stages = len(self.runner.stages)
-            passes = _passes(plans, stages)
+            passes = passes_for(plans, stages, self.runner.methods)
             # One stage has nothing to overlap, so its decoded tokens do not wait for the prefill.
-            for in_flight in [passes] if stages > 1 and passes else [[each] for each in passes]:
-                self._run(in_flight)
+            for group in [passes] if stages > 1 or not passes else [[each] for each in passes]:
+                self._run(group)
         except ascend.DeviceLost:
             raise
         except BaseException as error:
+            while self._started:
+                for work in self._started.pop().plan.works:
+                    work.sequence.awaited = 0
             if isinstance(error, Exception):
-                self._blame([sequence for each in in_flight for sequence in each.sequences], error)
+                self._blame([work.sequence for each in self._at_risk for work in each.works], error)
             # The caches were donated to the pass that failed, so their contents are gone.
             for scheduler in self.schedulers:
                 scheduler.restart()
@@ -172,35 +158,64 @@ class Engine:
             reason = str(error)
         running = [sequence for scheduler in self.schedulers for sequence in scheduler.running]
         for sequence in dict.fromkeys(present or running):  # a prompt may be in several passes
-            if sequence.is_suspect and isinstance(sequence, Generation):
+            is_at_fault = sequence.is_suspect and not sequence.finish_reason
+            if is_at_fault and isinstance(sequence, Generation):
                 sequence.fail(reason)
             sequence.is_suspect = True
 
-    def _run(self, passes: list[_Pass]) -> None:
-        """Starts all the passes, so that the stages overlap, and then finishes each in turn."""
+    def _run(self, passes: list[Pass]) -> None:
+        """Starts all the passes, so that the stages overlap, and then finishes each in turn.
+
+        A pass that was left running is finished once they have started.
+        """
+        self._at_risk = passes
         steps = [
             self.runner.pack(each.batches, each.is_decode, [x.batches for x in passes[:number]])
             for number, each in enumerate(passes)
         ]
-        scored = [each.scored for each in passes]
-        shortlists = [each.shortlist for each in passes]
-        counts = [shortlist.count if shortlist else 0 for shortlist in shortlists]
-        with hosts.together(scored, counts, *jax.tree.leaves(steps)):
-            in_flight = list(map(self.runner.forward, steps, shortlists))
-            for each, started in zip(passes, in_flight, strict=True):
-                self._finish(each, started)
+        draws = list(map(Pass.draws, passes, steps))
+        wanted = [(each.scored, each.wants_logits) for each in passes]
+        arrays, structure = jax.tree.flatten((steps, draws))
+        with hosts.together(wanted, structure, *arrays):
+            for each, step, own_draws in zip(passes, steps, draws, strict=True):
+                self._start(each, step, own_draws)
+            self._at_risk = [each.plan for each in self._started]
+            left_running = bool(passes) and self._started[-1].is_awaited
+            while len(self._started) > left_running:
+                self._finish(self._started[0])
+                self._started.popleft()
+                self._at_risk = self._at_risk[1:]
 
-    def _finish(self, done: _Pass, started: InFlight) -> None:
-        """Gives the sequences of a pass their logits, and then their next drafts."""
-        logits = self.runner.collect(started)
-        for of_mtp in done.scored:
-            self._score(started.hidden, started.step, done.batches, of_mtp)
-        accepted = [
-            [self._advance(work, rows[row]) for row, work in enumerate(batch)]
-            for batch, rows in zip(done.batches, logits, strict=True)
-        ]
+    def _start(self, plan: Pass, step: Step, draws: Draws | None) -> None:
+        """Starts a pass, and counts its tokens as computed."""
+        links = drawn = None
+        if self.runner.runs_ahead and plan.is_decode and self._started:
+            [last] = self._started
+            links = link(plan.batches, step.rows.count, last.plan.rows)
+            drawn = last.in_flight.tokens
+        in_flight = self.runner.forward(step, draws, plan.wants_logits, links, drawn)
+        is_awaited = self.runner.runs_ahead and plan.can_feed_next
+        self._started.append(_Started(plan, in_flight, is_awaited))
+        for work in plan.works:
+            work.sequence.computed += work.length
+            work.sequence.awaited += is_awaited
+
+    def _finish(self, started: _Started) -> None:
+        """Gives the sequences of a pass their predictions, and then their next drafts."""
+        plan, in_flight, is_awaited = started
+        results = self.runner.collect(in_flight)
+        for of_mtp in plan.scored:
+            self._score(in_flight.hidden, in_flight.step, plan.batches, of_mtp)
+        now = self.runner.now()
+        accepted: Batches = [list(batch) for batch in plan.batches]
+        for replica, batch in enumerate(accepted):
+            for row, work in enumerate(batch):
+                if isinstance(work.sequence, Generation):
+                    work.sequence.awaited -= is_awaited
+                    predictions = plan.predictions(results, replica, row)
+                    batch[row] = _advance(work.sequence, work, predictions, now)
         if self.limits.drafts:
-            self._draft(started.hidden, started.step, accepted)
+            self._draft(in_flight.hidden, in_flight.step, accepted)
 
     def _score(self, hidden: Array, step: Step, batches: Batches, of_mtp: bool) -> None:
         """Computes every token's logits for the scoring sequences of a pass."""
@@ -210,14 +225,6 @@ class Engine:
             for work, start in zip(batch, starts[replica], strict=False):
                 if isinstance(work.sequence, Scoring) and work.sequence.of_mtp == of_mtp:
                     work.sequence.keep(work.start, logits[replica, start : start + work.length])
-
-    def _advance(self, work: Work, logits: np.ndarray) -> Work:
-        """Gives a sequence its logits [token, vocab]. Returns `work` without rejected drafts."""
-        sequence = work.sequence
-        if isinstance(sequence, Generation):
-            work = replace(work, length=sequence.advance(work.length, logits, self.runner.now()))
-        sequence.computed += work.length
-        return work
 
     def _draft(self, hidden: Array, step: Step, accepted: Batches) -> None:
         """Commits the accepted tokens to the caches, and proposes the next step's drafts."""
@@ -235,3 +242,12 @@ class Engine:
         if not (isinstance(sequence, Generation) and is_next and work.length):
             return 0
         return max(0, min(self.limits.drafts, sequence.max_length - length - 1))
+
+
+def _advance(sequence: Generation, work: Work, predictions: list[Prediction], now: float) -> Work:
+    """Gives a sequence its predictions. Returns `work` without the tokens that were not kept."""
+    kept = sequence.advance(work.start, work.length, predictions, now)
+    # Rejected drafts are not computed, and nor is a stop id that a later pass was to be fed.
+    most = work.start + kept if kept < work.length else len(sequence.token_ids)
+    sequence.computed = min(sequence.computed, most)
+    return work if kept == work.length else replace(work, length=kept)

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from ling_jax.engine.devices import JaxDevices
+from ling_jax.engine.drawing import Draws, Settings
 from ling_jax.engine.runner import InFlight, Runner
-from ling_jax.engine.sampler import Shortlist
 from ling_jax.kernels.rows import Rows
 from ling_jax.modules.step import Patches, Step
 from sharding import hosts
 
-_CLASSES = {kind.__name__: kind for kind in (Step, Rows, Shortlist)}
+_CLASSES = {kind.__name__: kind for kind in (Step, Rows, Draws, Settings)}
 
 
 @contextmanager
@@ -47,8 +47,8 @@ def follow(runner: Runner, device: JaxDevices) -> None:
                     runner.copy(copies)
                 case "encode_image", patches:
                     runner.encode_image(Patches(*patches))
-                case "forward", step, shortlist:
-                    in_flight.append(runner.forward(step, shortlist))
+                case "forward", step, draws, wants_logits:
+                    in_flight.append(runner.forward(step, draws, wants_logits))
                 case ("collect",):
                     latest = in_flight.popleft()
                     runner.collect(latest)

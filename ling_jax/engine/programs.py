@@ -1,12 +1,13 @@
 """Defines what each rank runs in a step. The engine compiles it, and the planner traces it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 import ascend_xla_backend as ascend
 from ling_jax.engine.progress import CompileProgress
@@ -21,6 +22,20 @@ from sharding.partitioning import Partitioning
 
 # It takes a model, its caches and a step's arrays, and returns results and the updated caches.
 StepFunction = Callable[..., tuple[Any, Caches]]
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """A program that takes only its arguments, so a call does not pay to pass the weights."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, weights: list[Array], caches: Caches, arguments: Any) -> tuple[Any, Caches]:
+        return self.function(*arguments), caches
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
 
 
 def forward(
@@ -109,24 +124,6 @@ def logits(model: CausalLM, caches: Caches, hidden: Array) -> tuple[Array, Cache
     return model.head(hidden), caches
 
 
-def shortlist(
-    model: CausalLM, caches: Caches, scores: Array, forbidden: Array, *, count: int
-) -> tuple[tuple[Array, Array], Caches]:
-    """Returns the `count` highest logits of each row, and their tokens. Greedy decoding needs one.
-
-    `forbidden` [1, vocab] marks tokens to pass over. A row with any logit that is not finite gets
-    NaN for all of its values.
-    """
-    allowed = jnp.where(forbidden, jnp.finfo(scores.dtype).min, scores)
-    if count == 1:
-        values = allowed.max(-1, keepdims=True)
-        tokens = allowed.argmax(-1, keepdims=True)
-    else:
-        values, tokens = lax.top_k(allowed, count)
-    is_finite = jnp.isfinite(scores).all(-1, keepdims=True)
-    return (jnp.where(is_finite, values, jnp.nan), tokens), caches
-
-
 def _last(x: Array, rows: Rows) -> Array:
     """Returns the entry of `x` for each row's last token, and zeros for a padding row."""
     return jnp.where(rows.lengths[:, None] > 0, x[rows.starts + rows.lengths - 1], 0)
@@ -159,6 +156,8 @@ def _for_partitioner(
     model: CausalLM, function: StepFunction, drafts: int
 ) -> tuple[spmd.Function, Partitioning, spmd.Specs, spmd.Specs]:
     """Returns one rank's function, the partitioning, and the weights' and caches' specs."""
+    if isinstance(function, Standalone):
+        return function, model.partitioning, [], ()
     graph, state = nnx.split(model)
     structure = jax.tree.structure(state)
 

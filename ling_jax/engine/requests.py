@@ -8,10 +8,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from ling_jax.engine import drawing
 from ling_jax.engine.distribution import token_logprobs
 from ling_jax.engine.sampler import Sampler
 from ling_jax.engine.sequence import Sequence
-from ling_jax.engine.speculation import verify_drafts
+from ling_jax.engine.speculation import Prediction, verify_drafts
 from ling_jax.errors import LingError
 from ling_jax.sampling import TokenLogprobs
 
@@ -67,12 +68,14 @@ class Generation(Sequence):
         """The number of tokens generated so far."""
         return len(self.token_ids) - self.prompt_length
 
-    def advance(self, fed: int, logits: np.ndarray, now: float) -> int:
+    def advance(self, start: int, fed: int, predictions: list[Prediction], now: float) -> int:
         """Takes the result of a pass that was fed `fed` tokens, and returns how many to keep.
 
-        `logits` has a row for the last token that is not a draft, and then one for each draft.
+        Args:
+            start: The position of the first of them.
+            predictions: One after the last token that is not a draft, and one after each draft.
         """
-        kept = self._advance(fed, logits, now)
+        kept = self._advance(start, fed, predictions, now)
         self._report_progress()
         return kept
 
@@ -82,18 +85,20 @@ class Generation(Sequence):
         self.finish_reason = "error"
         self._report_progress()
 
-    def _advance(self, fed: int, logits: np.ndarray, now: float) -> int:
+    def _advance(self, start: int, fed: int, predictions: list[Prediction], now: float) -> int:
         drafts = self.drafts
         self.drafts = []
         certain = fed - len(drafts)
-        if not np.isfinite(logits[: 1 + len(drafts)]).all():
+        if start + certain > len(self.token_ids):  # the pass ran ahead, past the reply's end
+            return 0
+        if not all(map(_is_finite, predictions[: 1 + len(drafts)])):
             if drafts:  # one of them may be the cause, so the token is fed again alone
                 return 0
             self.fail(NOT_FINITE)
-        if self.computed + certain < len(self.token_ids):  # the next token is already known
+        if start + certain < len(self.token_ids):  # the next token is already known
             return certain
         self.drafted_tokens += len(drafts)
-        accepted = verify_drafts(drafts, logits, partial(self._emit, now=now))
+        accepted = verify_drafts(drafts, predictions, partial(self._emit, now=now))
         self.accepted_tokens += accepted
         return certain + accepted
 
@@ -101,13 +106,16 @@ class Generation(Sequence):
         if report := self.on_progress:
             report()
 
-    def _emit(self, logits: np.ndarray, now: float) -> int | None:
-        """Appends a sampled token, if any, and returns it. A fault ends only this sequence."""
-        if self.finish_reason:
+    def _emit(self, prediction: Prediction, now: float) -> int | None:
+        """Appends a sampled token, if any, and returns it. A fault ends only this sequence.
+
+        A cancelled sequence still takes its token, which the next pass may already have been fed.
+        """
+        if self.finish_reason not in (None, "cancelled"):
             return None
         self.times.append(now)
         try:
-            return self._append_token(logits)
+            return self._append_token(prediction)
         except LingError as error:
             self.fail(str(error))
         except Exception as error:
@@ -115,13 +123,11 @@ class Generation(Sequence):
             self.fail(f"Choosing a token failed with {type(error).__name__}.")
         return None
 
-    def _append_token(self, logits: np.ndarray) -> int | None:
+    def _append_token(self, prediction: Prediction) -> int | None:
         if len(self.token_ids) >= self.max_length:  # no token was asked for
             self.finish_reason = "length"
             return None
-        token = self.sampler.choose(logits)
-        top = self.sampler.params.logprobs
-        logprobs = None if top is None else token_logprobs(logits, token, top)
+        token, logprobs = self._choose(prediction)
         if token in self.stop_ids:
             self.stop_id = token
             self.stop_logprobs = logprobs
@@ -133,6 +139,13 @@ class Generation(Sequence):
         if len(self.token_ids) >= self.max_length:
             self.finish_reason = "length"
         return token
+
+    def _choose(self, prediction: Prediction) -> tuple[int, TokenLogprobs | None]:
+        if isinstance(prediction, int):
+            return prediction, None
+        token = self.sampler.choose(prediction)
+        top = self.sampler.params.logprobs
+        return token, None if top is None else token_logprobs(prediction, token, top)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -156,3 +169,9 @@ class ScoredGeneration(Generation, Scoring):
         top = self.sampler.params.prompt_logprobs or 0
         for position, row in enumerate(rows, first + 1):
             self.prompt_logprobs.append(token_logprobs(row, self.token_ids[position], top))
+
+
+def _is_finite(prediction: Prediction) -> bool:
+    if isinstance(prediction, int):
+        return prediction != drawing.NOT_FINITE
+    return bool(np.isfinite(prediction).all())

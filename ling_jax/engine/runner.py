@@ -5,20 +5,21 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax import Array
 
-from ling_jax.engine import programs
+from ling_jax.engine import drawing, programs, run_ahead
 from ling_jax.engine.devices import JaxDevices
+from ling_jax.engine.drawing import Draws
 from ling_jax.engine.images import ImageRunner
 from ling_jax.engine.limits import Limits
 from ling_jax.engine.micro_batches import piece_tokens
 from ling_jax.engine.modelled import StepLog
-from ling_jax.engine.sampler import Shortlist
+from ling_jax.engine.run_ahead import Links
 from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Batches, Copy
 from ling_jax.engine.stage import Stage, start_stages
 from ling_jax.images.processor import ImageProcessor
@@ -30,7 +31,8 @@ from ling_jax.modules.step import Patches, Step
 
 SMALLEST_PREFILL = 32
 BUCKET_RATIO = 4
-MAX_MASKS = 4
+_DRAW = programs.Standalone(drawing.draw)
+_FEED = programs.Standalone(run_ahead.feed)
 
 
 class Shape(NamedTuple):
@@ -46,13 +48,26 @@ class InFlight(NamedTuple):
 
     Attributes:
         hidden: Every token's hidden state.
-        logits: [token, vocab]. Only the best of them, if there are `tokens` to say which they are.
+        logits: [token, vocab], if the host wants them.
+        tokens: [token], if they were drawn on the device.
     """
 
     step: Step
     hidden: Array
-    logits: Array
-    tokens: Array | None = None
+    logits: Array | None
+    tokens: Array | None
+
+
+class Results(NamedTuple):
+    """A step's predictions after each row's last token or, if it is speculative, each token.
+
+    Attributes:
+        logits: [replica, row, token, vocab].
+        tokens: [replica, row, token].
+    """
+
+    logits: np.ndarray | None
+    tokens: np.ndarray | None
 
 
 def _buckets(smallest: int, largest: int) -> list[int]:
@@ -69,6 +84,10 @@ class Runner:
 
     Every data-parallel replica pads its batch to the same shape, and the step's arrays hold the
     replicas' parts end to end.
+
+    Attributes:
+        methods: Those by which its devices draw tokens.
+        runs_ahead: Whether a decode pass can take its tokens from the last, on the device.
     """
 
     def __init__(
@@ -77,8 +96,10 @@ class Runner:
         size: CacheSize,
         limits: Limits,
         device: JaxDevices,
+        forbidden_ids: np.ndarray,
         image_processor: ImageProcessor | None = None,
     ) -> None:
+        """`forbidden_ids` are never drawn on the device."""
         self._vocabulary = model.config.vocab_size
         self._size = size
         self._replicas = limits.replicas
@@ -86,12 +107,13 @@ class Runner:
         self._device = device
         self.stages = start_stages(model, size, device)
         self._last = self.stages[-1]
-        self._shortlists = {
-            count: partial(programs.shortlist, count=count)
-            for count in self._device.shortlist_sizes
-            if count < self._vocabulary
-        }
-        self._masks: dict[bytes, Array] = {}  # of forbidden tokens, by their ids
+        self.methods = device.methods
+        is_whole_model = len(self.stages) == jax.process_count() == 1
+        self.runs_ahead = device.is_asynchronous and is_whole_model and not limits.drafts
+        forbidden = np.zeros((self._replicas, self._vocabulary), bool)
+        forbidden[:, forbidden_ids] = True
+        self._forbidden = self._last.put(forbidden)
+        self._no_tokens = self._last.put(np.zeros(self._replicas, np.int32))
         self._copy = partial(programs.copy, drafts=size.drafts)
         self.log: StepLog | None = None  # if set, it is told of each Executable that is called
         # It is told of each call on the devices first, if other processes are to repeat them.
@@ -143,13 +165,17 @@ class Runner:
                 # The largest are slow to run.
                 self.stages[0].compile(programs.encode_image, (patches,))
             steps = [self._with_images(step, nothing) for step in steps] + steps
+        drawn: dict[int, Array | None] = {}  # by their number
         for step in steps:
-            started = self.forward(step)
-            self.collect(started)
-            for count in self._shortlists:
-                self.collect(self.forward(step, Shortlist(count, np.empty(0, int))))
+            for draws in drawing.every_kind(self.methods, logit_rows(step)):
+                started = self.forward(step, draws)
+                self.collect(started)
             if self._size.drafts:
                 self.propose(started.hidden, step, nothing, [[] for _ in nothing])
+            if self.runs_ahead and step.rows.stride:
+                drawn[step.rows.count] = started.tokens
+        for step, tokens in product(steps[-len(self._decode_shapes) :], drawn.values()):
+            self._fed(step, None, tokens)
         self.copy([Copy()] * self._replicas)
 
     def pack(
@@ -169,37 +195,42 @@ class Runner:
         has_images = any(work.sequence.images for batch in batches for work in batch)
         return self._with_images(step, batches) if has_images else step
 
-    def forward(self, step: Step, shortlist: Shortlist | None = None) -> InFlight:
-        """Starts a step through every stage. Others may be started before it is collected."""
-        self.announce("forward", step, shortlist if self._shortlists else None)
+    def forward(
+        self,
+        step: Step,
+        draws: Draws | None = None,
+        wants_logits: bool = True,
+        links: Links | None = None,
+        drawn: Array | None = None,
+    ) -> InFlight:
+        """Starts a step through every stage. Others may be started before it is collected.
+
+        Args:
+            draws: Has the device draw a token from each row of logits.
+            links: Has some rows take their tokens from those that an earlier step has `drawn`.
+        """
+        self.announce("forward", step, draws, wants_logits)
+        fed = self._fed(step, links, drawn) if self.runs_ahead and step.rows.stride else step
         incoming: tuple[Stream, ...] = ()
         for stage, following in pairwise(self.stages):
-            stream = self._call(stage, programs.advance, step, *incoming)
+            stream = self._call(stage, programs.advance, fed, *incoming)
             incoming = (stage.hand_over(stream, following),)
         program = programs.verify if step.is_speculative else programs.forward
-        hidden, logits = self._call(self._last, program, step, *incoming)
+        hidden, logits = self._call(self._last, program, fed, *incoming)
+        tokens = self._call(self._last, _DRAW, logits, self._forbidden, draws) if draws else None
+        return InFlight(step, hidden, logits if wants_logits else None, tokens)
 
-        enough = [n for n in self._shortlists if shortlist and n >= shortlist.count]
-        if not (shortlist and enough):
-            return InFlight(step, hidden, logits)
-        forbidden = self._mask(shortlist.forbidden_ids)
-        best = self._call(self._last, self._shortlists[min(enough)], logits, forbidden)
-        return InFlight(step, hidden, *best)
-
-    def collect(self, started: InFlight) -> np.ndarray:
-        """Waits for a step, and returns its logits [replica, row, token, vocab].
-
-        The logits follow each row's last token or, in a speculative step, each of its tokens.
-        If it had a shortlist, those outside that may come back as the lowest finite value.
-        """
+    def collect(self, started: InFlight) -> Results:
+        """Waits for a step, and returns what the host wanted of it."""
         self.announce("collect")
-        logits = self._fetch(self._last, started.logits)
-        if started.tokens is not None:
-            best = logits
-            logits = np.full((len(best), self._vocabulary), np.finfo(np.float32).min)
-            np.put_along_axis(logits, self._fetch(self._last, started.tokens), best, axis=1)
         rows = started.step.rows.count // self._replicas
-        return logits.reshape(self._replicas, rows, -1, self._vocabulary)
+
+        def by_row(x: Array | None) -> np.ndarray | None:
+            if x is None:
+                return None
+            return self._fetch(self._last, x).reshape(self._replicas, rows, -1, *x.shape[1:])
+
+        return Results(by_row(started.logits), by_row(started.tokens))
 
     def propose(
         self, hidden: Array, step: Step, accepted: Batches, counts: list[list[int]]
@@ -247,16 +278,17 @@ class Runner:
         first = self.stages[0]
         return self._fetch(first, self._call(first, programs.encode_image, patches))
 
-    def _mask(self, token_ids: np.ndarray) -> Array:
-        """Returns a mask [replica, vocab] of some tokens. It is sent to the device only once."""
-        key = token_ids.tobytes()
-        if key not in self._masks:
-            if len(self._masks) == MAX_MASKS:
-                del self._masks[next(iter(self._masks))]
-            mask = np.zeros((self._replicas, self._vocabulary), bool)
-            mask[:, token_ids] = True
-            self._masks[key] = self._last.put(mask)
-        return self._masks[key]
+    def _fed(self, step: Step, links: Links | None, drawn: Array | None) -> Step:
+        """Returns a decode step whose tokens and lengths are on the device.
+
+        One with no links takes this way too. JAX would compile the model again for host arrays.
+        """
+        rows = step.rows
+        links = links or run_ahead.link([[]] * self._replicas, rows.count, {})
+        drawn = self._no_tokens if drawn is None else drawn
+        fed = self._call(self._last, _FEED, step.token_ids, rows.lengths, drawn, links)
+        token_ids, lengths = fed
+        return replace(step, token_ids=token_ids, rows=replace(rows, lengths=lengths))
 
     def _pack(self, batches: Batches, shape: Shape, ahead: Sequence[Batches] = ()) -> Step:
         """Returns `batches` as a ragged batch of the given shape."""
@@ -308,6 +340,11 @@ class Runner:
         if len(self.stages) > 1 and jax.process_count() > 1:
             return stage.broadcast(x)
         return self._device.fetch(x)
+
+
+def logit_rows(step: Step) -> int:
+    """Returns the number of predictions that a step makes, for all replicas."""
+    return len(step.token_ids) if step.is_speculative else step.rows.count
 
 
 def _flat(x: np.ndarray) -> Array:

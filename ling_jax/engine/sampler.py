@@ -1,13 +1,14 @@
 """Chooses one reply's tokens. It remembers only that reply, so batching cannot change it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
 from ling_jax.engine.distribution import sample
+from ling_jax.engine.drawing import Method, method_for
 from ling_jax.errors import LingError
 from ling_jax.sampling import SamplingParams
 
@@ -22,26 +23,12 @@ class TokenFilter(Protocol):
         """Moves past the token that was chosen."""
 
 
-@dataclass(frozen=True)
-class Shortlist:
-    """The `count` highest logits, among the tokens that are not forbidden."""
-
-    count: int
-    forbidden_ids: np.ndarray
-
-
-def joint_shortlist(samplers: Iterable["Sampler"]) -> Shortlist | None:
-    """Returns one shortlist that serves several samplers, if there is one."""
-    wanted = [sampler.shortlist for sampler in samplers]
-    lists = [x for x in wanted if x]
-    if not lists or len(lists) < len(wanted):
-        return None
-    are_alike = all(np.array_equal(x.forbidden_ids, lists[0].forbidden_ids) for x in lists)
-    return max(lists, key=lambda x: x.count) if are_alike else None
-
-
 class Sampler:
-    """Applies the bias, the penalties and the filter to logits, and then draws a token."""
+    """Applies the bias, the penalties and the filter to logits, and then draws a token.
+
+    Attributes:
+        method: How a device can draw the tokens instead, if they need nothing of the host.
+    """
 
     def __init__(
         self,
@@ -61,18 +48,17 @@ class Sampler:
         self._filter = token_filter
         self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
         self._counts: Counter[int] = Counter()
+        self.method: Method | None = None
+        if not (token_filter or _needs_host(params)):
+            self.method = method_for(params)
 
-    @property
-    def shortlist(self) -> Shortlist | None:
-        """The highest logits that decide the next token, or None if it takes all of them."""
-        params = self.params
-        is_penalised = params.presence_penalty or params.frequency_penalty
-        is_altered = is_penalised or params.repetition_penalty != 1 or params.logit_bias
-        is_masked = self._filter or self._tokens_owed > 0
-        count = (params.top_k or 0) if params.temperature else 1
-        if is_altered or is_masked or params.logprobs is not None or count < 1:
-            return None
-        return Shortlist(count, self._forbidden_ids)
+    def key(self, position: int) -> tuple[int, int]:
+        """Returns the key with which a device draws the token at a position."""
+        return self._number, position
+
+    @cached_property
+    def _number(self) -> int:
+        return int(self._random.integers(2**32))
 
     def choose(self, logits: np.ndarray) -> int:
         """Returns the next token, given finite logits [vocab]."""
@@ -110,3 +96,11 @@ class Sampler:
         if params.presence_penalty or params.frequency_penalty:
             times = np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= params.presence_penalty + params.frequency_penalty * times
+
+
+def _needs_host(params: SamplingParams) -> bool:
+    """A seed names a stream of NumPy's generator, which gives the same reply in every release."""
+    is_penalised = params.presence_penalty or params.frequency_penalty
+    is_altered = is_penalised or params.repetition_penalty != 1 or params.logit_bias
+    is_seeded = params.temperature and params.seed is not None
+    return bool(is_altered or is_seeded or params.min_tokens or params.logprobs is not None)

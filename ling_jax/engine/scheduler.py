@@ -88,7 +88,8 @@ class Scheduler:
             self._grow(sequence)
         self._fill_chunk(plan)
         for sequence in self.running:
-            if sequence.is_decoding:
+            awaits_last_token = sequence.awaited and sequence.length == sequence.max_length
+            if sequence.is_decoding and not awaits_last_token:
                 plan.decode.append(Work(sequence, sequence.computed, 1 + len(sequence.drafts)))
         return plan
 
@@ -172,7 +173,7 @@ class Scheduler:
 
     def _pages_wanted(self, sequence: Sequence) -> int:
         """Counts a sequence's pages, with room for the drafts that a step verifies and proposes."""
-        tokens = len(sequence.token_ids) + 2 * self._limits.drafts
+        tokens = sequence.length + 2 * self._limits.drafts
         return math.ceil(min(tokens, sequence.max_length) / self._page_size)
 
     def _make_room(self, pool: Pool) -> bool:
@@ -185,7 +186,8 @@ class Scheduler:
         """Moves the youngest running sequence to the head of the queue, and returns it."""
         sequence = self.running[-1]
         self._release(sequence)
-        sequence.prefill_length = max(sequence.prefill_length, sequence.computed)
+        known = min(sequence.computed, len(sequence.token_ids))  # a failed pass may have fed more
+        sequence.prefill_length = max(sequence.prefill_length, known)
         sequence.computed = 0
         sequence.drafts = []
         sequence.save_points = []

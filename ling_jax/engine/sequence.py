@@ -20,7 +20,8 @@ class Sequence:
     token_ids: list[int]
     prefill_length: int  # the prompt; after a preemption, all that had been computed
     max_length: int  # the most tokens that the caches will hold for it
-    computed: int = 0  # tokens that the caches hold now
+    computed: int = 0  # tokens that the caches hold, once the passes in flight have ended
+    awaited: int = 0  # tokens after `token_ids` that those passes draw, if the engine runs ahead
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     save_points: list[int] = field(default_factory=list)  # where its state is yet to be saved
@@ -35,6 +36,11 @@ class Sequence:
     def prefix_ids(self) -> list[int]:
         """The token ids as the prefix cache knows them, with digests in place of images."""
         return with_digests(self.token_ids, self.images)
+
+    @property
+    def length(self) -> int:
+        """The number of its tokens, with those that are awaited."""
+        return len(self.token_ids) + self.awaited
 
     @property
     def is_decoding(self) -> bool:

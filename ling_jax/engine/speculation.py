@@ -8,20 +8,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+# What a pass gives for one position: the token that the device drew, or logits [vocab] to draw by.
+Prediction = int | np.ndarray
+
 
 def verify_drafts(
-    drafts: Sequence[int], logits: np.ndarray, emit: Callable[[np.ndarray], int | None]
+    drafts: Sequence[int],
+    predictions: Sequence[Prediction],
+    emit: Callable[[Prediction], int | None],
 ) -> int:
     """Emits tokens up to the first that differs from its draft, and returns the number accepted.
 
     Args:
         drafts: The guessed tokens that were fed after the sequence's last token.
-        logits: [1 + drafts, vocab], after the last token and after each draft.
-        emit: Samples a token from one row, appends it and returns it. It returns None instead if
-            the reply has ended.
+        predictions: One after the last token, and one after each draft.
+        emit: Appends a prediction's token, and returns it, or None if the reply has ended.
     """
     for position, draft in enumerate(drafts):
-        if emit(logits[position]) != draft:
+        if emit(predictions[position]) != draft:
             return position
-    emit(logits[len(drafts)])  # the bonus token, which follows the last accepted draft
+    emit(predictions[len(drafts)])  # the bonus token, which follows the last accepted draft
     return len(drafts)

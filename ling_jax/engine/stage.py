@@ -67,7 +67,8 @@ class Stage:
         """Starts a program. On JAX's devices, this does not wait for its results."""
         function = self.compile(program, arguments)
         with self._device.context():
-            results, self.caches = function(self.weights, self.caches, arguments)
+            results, caches = function(*self._state(program), arguments)
+        self.caches = caches or self.caches
         return results
 
     def executable(
@@ -76,7 +77,7 @@ class Stage:
         """Returns what `call` runs on the ascend backend."""
         function = cast("ascend.Jitted", self.compile(program, arguments))
         started = time.perf_counter()
-        executable = function.compile(self.weights, self.caches, arguments)
+        executable = function.compile(*self._state(program), arguments)
         self.compile_seconds += time.perf_counter() - started
         return executable
 
@@ -99,8 +100,12 @@ class Stage:
     def _hold(self) -> list[Array]:
         return self._device.hold(self._model)
 
+    def _state(self, program: programs.StepFunction) -> tuple[list[Array], Caches]:
+        """Returns the weights and the caches that a program takes."""
+        return ([], ()) if isinstance(program, programs.Standalone) else (self.weights, self.caches)
+
     def _prepare(self, program: programs.StepFunction, arguments: Arguments) -> None:
-        self._device.compile(self._functions[program], self.weights, self.caches, arguments)
+        self._device.compile(self._functions[program], *self._state(program), arguments)
 
     def _as_jax(self, x: Array) -> Array:
         return self._device.as_jax(x, self.sharding)
@@ -128,7 +133,7 @@ class RemoteStage(Stage):
 
     def _prepare(self, program: programs.StepFunction, arguments: Arguments) -> None:
         function = programs.on_each_rank(self._model, program, self._size.drafts)
-        shapes, _ = jax.eval_shape(function, self.weights, self.caches, arguments)
+        shapes, _ = jax.eval_shape(function, *self._state(program), arguments)
         results = jax.tree.map(lambda x: pipeline.held_elsewhere(x, self.sharding), shapes)
         self._results[_key(program, arguments)] = results
 

@@ -85,5 +85,6 @@ def start_engine(
         model = load_checkpoint(checkpoint.location, described, least, width, card_bytes=free)
         size = fit_caches(described, limits, free, weight_bytes(model))
     check_drafts(checkpoint.location.name, model.config, limits)  # its tensors may be missing
+    unknown_ids = checkpoint.assets.unknown_ids(model.config.vocab_size)
     processor = checkpoint.image_processor if model.vision else None
-    return model, Engine(model, size, limits, device, processor)
+    return model, Engine(model, size, limits, device, unknown_ids, processor)

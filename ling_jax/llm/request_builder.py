@@ -38,8 +38,7 @@ class RequestBuilder:
         self._format = encoder.assets.chat_format
         self._seeds = seeds
         tokenizer = encoder.assets.tokenizer
-        unknown = set(range(encoder.vocab_size)) - tokenizer.known_ids if tokenizer else set()
-        self._unknown_ids = np.array(sorted(unknown), np.int64)
+        self._unknown_ids = encoder.assets.unknown_ids(encoder.vocab_size)
         spelt = tokenizer.vocabulary if tokenizer else {}
         self._markers = {spelt[tag]: tag for tag in self._format.markers if tag in spelt}
 

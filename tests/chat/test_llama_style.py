@@ -156,7 +156,7 @@ def test_a_schema_is_enforced_over_byte_fallback_tokens(builder):
     generation, random = request.generation, np.random.default_rng(0)
     while not generation.finish_reason:
         logits = random.standard_normal((1, len(VOCAB)))
-        generation.advance(len(generation.token_ids), logits, now=0)
+        generation.advance(0, len(generation.token_ids), list(logits), now=0)
     assert generation.finish_reason == "stop", generation.error
     request.decode()
     text = "".join(piece.text for piece in request.decoder.pieces)

@@ -232,10 +232,10 @@ def test_a_request_that_breaks_every_step_it_is_in_is_found_and_ended(load, alon
     llm, prompts = load(), [[1, 2], [3, 500], [4, 5]]
     expected, forward = [alone(prompt) for prompt in prompts], llm._engine.runner.forward
 
-    def fragile(step, shortlist):
+    def fragile(step, *others):
         if step.rows.stride is None and 500 in step.token_ids:
             raise MemoryError
-        return forward(step, shortlist)
+        return forward(step, *others)
 
     monkeypatch.setattr(llm._engine.runner, "forward", fragile)
     streams, failures = [llm.stream(prompt, GREEDY) for prompt in prompts], 0

@@ -6,13 +6,14 @@ import pytest
 
 import ascend_xla_backend as ascend
 from ling_jax import LLM, SamplingParams
+from tests.engine.test_run_ahead import numbered
 from tests.support import DATA
 
 LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 PROMPT = list(range(1, 20))
 SAMPLINGS = [
     SamplingParams(temperature=0, max_tokens=6),
-    SamplingParams(temperature=3, top_k=20, top_p=0.9, seed=1, max_tokens=6),
+    SamplingParams(temperature=3, top_k=20, top_p=0.9, max_tokens=6),
     SamplingParams(temperature=3, top_k=0, presence_penalty=1, seed=1, max_tokens=6),
 ]
 
@@ -42,8 +43,8 @@ def lowerings_in(action):
 def test_each_way_of_sampling_gives_xlas_tokens_in_shuffled_order(llms, params):
     before = ascend.launches()
     with ascend.emulate(shuffle=7):
-        [found] = llms["ascend"].generate([PROMPT], params)
-    assert found.token_ids == llms["xla"].generate([PROMPT], params)[0].token_ids
+        found = numbered(llms["ascend"], PROMPT, params, 1).output
+    assert found.token_ids == numbered(llms["xla"], PROMPT, params, 1).output.token_ids
     picks = [name for name, _ in ascend.launches() - before if "argmax" in name or "top_k" in name]
     assert bool(picks) == (not params.presence_penalty)
 

@@ -32,7 +32,7 @@ def feed(runner, *pieces):
     for sequence, length in pieces:
         sequence.computed += length
     step = runner.pack([batch], is_decode=all(length == 1 for _, length in pieces))
-    return runner.collect(runner.forward(step))[0, :, 0]
+    return runner.collect(runner.forward(step)).logits[0, :, 0]
 
 
 def held_for(runner, sequence):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -150,5 +151,6 @@ def test_a_bad_prompt_is_refused_with_the_reason(llm, prompts, message):
     ],
 )
 def test_a_bad_option_is_refused_with_the_reason(options, message):
+    jax.devices()  # or the layout could still make as many as it needs
     with pytest.raises(LingError, match=message):
         LLM(**options)
