@@ -86,6 +86,8 @@ class Detokeniser:
         self._taken = max(0, len(self._tokenizer.decode(self._window)) - untaken)
 
     def _release(self, new: str, is_last: bool) -> str:
+        if not self.stops:
+            return new
         text = self._held + new
         found = [
             (at + len(stop), at, stop)

@@ -3,18 +3,19 @@
 The figures appear under this project's names, and also under vLLM's, for its dashboards.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from ling_jax.engine.engine import Engine
 from ling_jax.engine.scheduler import Scheduler
 from ling_jax.llm.request import Request
+from ling_jax.server.histogram import Histogram
 
-_Metric = TypeVar("_Metric", Counter, Gauge, Histogram)
+_Metric = TypeVar("_Metric", Counter, Gauge)
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _TOKENS = [scale * 10**power for power in range(7) for scale in (1, 2, 5)]
 
@@ -89,7 +90,7 @@ _LENGTHS: list[tuple[str, str, Callable[[Request], int]]] = [
     ),
 ]
 # These take the times at which a reply was submitted, was first run, and got each of its tokens.
-_DURATIONS: list[tuple[str, str, Callable[[float, float, list[float]], Iterable[float]]]] = [
+_DURATIONS: list[tuple[str, str, Callable[[float, float, list[float]], list[float]]]] = [
     (
         "ling_jax_time_to_first_token_seconds vllm:time_to_first_token_seconds",
         "Includes queueing, not compiling.",
@@ -153,12 +154,10 @@ class Metrics:
             gauge.set_function(self._share_in_use)
         self._totals = [(self._series(Counter, names, text), read) for names, text, read in _TOTALS]
         self._lengths = [
-            (self._series(Histogram, names, text, buckets=_TOKENS), read)
-            for names, text, read in _LENGTHS
+            (self._histogram(names, text, _TOKENS), read) for names, text, read in _LENGTHS
         ]
         self._durations = [
-            (self._series(Histogram, names, text, buckets=_SECONDS), read)
-            for names, text, read in _DURATIONS
+            (self._histogram(names, text, _SECONDS), read) for names, text, read in _DURATIONS
         ]
         counter = partial(Counter, registry=self.registry)
         ended = "Replies that have ended."
@@ -177,30 +176,32 @@ class Metrics:
         for counters, read in self._totals:
             for counter in counters:
                 counter.inc(read(request))
-        for histograms, read in self._lengths:
-            _observe(histograms, [read(request)])
+        for histogram, read in self._lengths:
+            histogram.observe([read(request)])
         submitted, *tokens = generation.times
         if tokens and generation.started is not None:
-            for histograms, measure in self._durations:
-                _observe(histograms, measure(submitted, generation.started, tokens))
+            for histogram, measure in self._durations:
+                histogram.observe(measure(submitted, generation.started, tokens))
 
-    def _series(self, kind: type[_Metric], names: str, text: str, **options: Any) -> list[_Metric]:
-        """Registers a metric under each of its names. vLLM's have its labels."""
+    def _series(self, kind: type[_Metric], names: str, text: str) -> list[_Metric]:
+        """Registers a metric under each of its names."""
         series = []
-        for name in names.split():
-            labels = self._vllm_labels if name.startswith("vllm:") else {}
-            metric = kind(name, text, list(labels), registry=self.registry, **options)
+        for name, labels in self._labels_by_name(names).items():
+            metric = kind(name, text, list(labels), registry=self.registry)
             series.append(metric.labels(**labels) if labels else metric)
         return series
+
+    def _histogram(self, names: str, text: str, bounds: Sequence[float]) -> Histogram:
+        histogram = Histogram(self._labels_by_name(names), text, bounds)
+        self.registry.register(histogram)
+        return histogram
+
+    def _labels_by_name(self, names: str) -> dict[str, dict[str, str]]:
+        """vLLM's names have its labels."""
+        return {x: self._vllm_labels if x.startswith("vllm:") else {} for x in names.split()}
 
     def _sum(self, read: Callable[[Scheduler], int]) -> int:
         return sum(map(read, self._schedulers))
 
     def _share_in_use(self) -> float:
         return self._sum(lambda x: len(x.pages_in_use)) / max(1, self._sum(lambda x: x.pages.size))
-
-
-def _observe(histograms: Sequence[Histogram], values: Iterable[float]) -> None:
-    for value in values:
-        for histogram in histograms:
-            histogram.observe(max(0, value))

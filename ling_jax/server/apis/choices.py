@@ -1,5 +1,6 @@
 """What OpenAI's two completion APIs share: a list of choices, and their log-probabilities."""
 
+import json
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -95,23 +96,24 @@ class ChoicesWriter(Writer[_Body]):
         choices = [self._choice(update, is_whole=True) for update in updates]
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    def _events(self, update: Update) -> Iterator[str]:
-        for choice in self._streamed(update):
-            yield self._chunk([choice], usage=None)
+    @cached_property
+    def _chunk_head(self) -> Json:
+        return self._head | {"object": self.chunk_kind}
+
+    def _events(self, update: Update) -> list[str]:
+        """The fields that every event repeats are formatted once."""
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        empty = data_event(self._chunk_head | {"choices": []} | usage)
+        before, _, after = empty.rpartition("[]")
+        return [f"{before}[{json.dumps(choice)}]{after}" for choice in self._streamed(update)]
 
     def _last_events(self) -> Iterator[str]:
         if self._body.stream_options.include_usage:
-            yield self._chunk([], self._usage())
+            yield data_event(self._chunk_head | {"choices": [], "usage": self._usage()})
         yield _DONE
 
     def _failure_events(self, failure: ApiError) -> list[str]:
         return [data_event(failure.openai_body), _DONE]
-
-    def _chunk(self, choices: list[Json], usage: Json | None) -> str:
-        chunk = self._head | {"object": self.chunk_kind, "choices": choices}
-        if self._body.stream_options.include_usage:
-            chunk["usage"] = usage
-        return data_event(chunk)
 
     def _streamed(self, update: Update) -> Iterator[Json]:
         choice, first, pieces, reason = update
