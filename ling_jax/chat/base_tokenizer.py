@@ -1,11 +1,13 @@
 """What every tokenizer offers, whichever file it was read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 
 from ling_jax.chat.request import Segment
 from ling_jax.errors import LingError
+
+_CACHED_WINDOWS = 2**14
 
 
 class BaseTokenizer(ABC):
@@ -42,6 +44,16 @@ class BaseTokenizer(ABC):
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text without control tokens."""
         return self.decode_all([token for token in token_ids if token not in self.control_tokens])
+
+    @cached_property
+    def decode_window(self) -> Callable[[tuple[int, ...]], str]:
+        """`decode` for the few tokens that a streamed reply needs at a time, which often recur."""
+        return lru_cache(_CACHED_WINDOWS)(self.decode)
+
+    @cached_property
+    def stand_in_ids(self) -> tuple[int, ...]:
+        """A short text, which stands for whatever came before a reply."""
+        return tuple(self.encode("a"))
 
     def spelling(self, token: int) -> str:
         """Returns a token as its vocabulary spells it, or else as text."""

@@ -42,9 +42,9 @@ class Detokeniser:
         self.stops = stops
         # SentencePiece decoders drop the space that starts a text. So new tokens are decoded in a
         # window that begins with context: tokens whose text has been taken, or a stand-in for them.
-        self._window = tokenizer.encode("a") if continues_text else []
+        self._window = tokenizer.stand_in_ids if continues_text else ()
         self._context_length = len(self._window)
-        self._taken = len(tokenizer.decode(self._window))  # characters of the window's text
+        self._taken = len(tokenizer.decode_window(self._window))  # characters of the window's text
         self._held = ""
         self.decoded_length = 0  # in characters, with those that are held back
         self.stop_string: str | None = None  # the one that ended the text
@@ -59,8 +59,8 @@ class Detokeniser:
         self._protected_tokens -= 1
         if token in self._tokenizer.control_tokens or token not in self._tokenizer.known_ids:
             return ""
-        self._window.append(token)
-        text = self._tokenizer.decode(self._window)
+        self._window += (token,)
+        text = self._tokenizer.decode_window(self._window)
         complete = max(len(text.rstrip("\ufffd")), len(text) - _UNDECIDED)
         new = text[self._taken : complete]
         self.decoded_length += len(new)
@@ -75,7 +75,7 @@ class Detokeniser:
         """Returns the text that was held back."""
         if self.stopped:
             return ""
-        rest = self._tokenizer.decode(self._window)[self._taken :]
+        rest = self._tokenizer.decode_window(self._window)[self._taken :]
         return self._release(rest, is_last=True)
 
     def _shorten_window(self, length: int, untaken: int) -> None:
@@ -83,7 +83,7 @@ class Detokeniser:
         self._window = self._window[-length:]
         # A cut after a window that ends inside a character would split that character.
         self._context_length = 0 if untaken else length
-        self._taken = max(0, len(self._tokenizer.decode(self._window)) - untaken)
+        self._taken = max(0, len(self._tokenizer.decode_window(self._window)) - untaken)
 
     def _release(self, new: str, is_last: bool) -> str:
         if not self.stops:
