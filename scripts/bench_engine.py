@@ -17,7 +17,7 @@ import numpy as np
 import typer
 from bench_serving import PLAIN_IDS
 from demo_tasks import TOOLS, Tasks
-from serving_client import Timed, complete, make_client, running_server, send_all
+from serving_client import Timed, complete, make_client, running_server, seconds_to_serve
 
 from ling_jax import LLM, Conversation, SamplingParams
 
@@ -48,19 +48,12 @@ def overhead(
     llm = LLM(backend=backend, prefix_caching=True)  # as the server has it
     params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
 
-    async def serve(url: str, batch: list[list[int]]) -> float:
-        async with make_client(url) as client:
-            started = time.perf_counter()
-            results = await send_all(client, batch, output_len, [0] * prompts, prompts)
-            assert all(isinstance(result, Timed) for result in results), results
-            return time.perf_counter() - started
-
     offline, served = [], []
     with running_server("--backend", backend) as server:
         for _ in range(rounds + 1):
             batch = _random.integers(PLAIN_IDS, size=(prompts, input_len)).tolist()
             offline.append(seconds_of(partial(llm.generate, batch, params)))
-            served.append(asyncio.run(serve(server.url, batch)))
+            served.append(asyncio.run(seconds_to_serve(server.url, batch, output_len, prompts)))
     for name, times in (("offline", offline), ("served", served)):
         print(f"{name:<9}{prompts * output_len / statistics.median(times[1:]):,.0f} tokens/s")
     print(f"ratio    {ratios(offline[1:], served[1:])}")

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from typing import Annotated, Any
 
-import httpx
+import aiohttp
 import numpy as np
 import typer
 from serving_client import Timed, make_client, running_server, send_all
@@ -67,7 +67,7 @@ def main(
     gaps = random.exponential(1 / request_rate, num_prompts)
     delays = (gaps.cumsum() - gaps[0]).tolist()
 
-    async def measure(url: str) -> tuple[list[Timed | httpx.HTTPError], float]:
+    async def measure(url: str) -> tuple[list[Timed | aiohttp.ClientError], float]:
         async with make_client(url, api_key) as client:
             started = time.perf_counter()
             sent = prompts.tolist(), output_len, delays, max_concurrency

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+import aiohttp
 
 
 @dataclass(frozen=True)
@@ -51,55 +51,69 @@ def running_server(*options: object) -> Iterator[Server]:
             process.kill()
 
 
-def make_client(url: str, api_key: str | None = None) -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        base_url=url.rstrip("/").removesuffix("/v1"),
+def make_client(url: str, api_key: str | None = None) -> aiohttp.ClientSession:
+    """Call it on the event loop. httpx would take four times as much of the processor."""
+    return aiohttp.ClientSession(
+        url.rstrip("/").removesuffix("/v1") + "/",
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        timeout=httpx.Timeout(3600, connect=10),
-        limits=httpx.Limits(max_connections=None),
-        trust_env=False,  # a proxy's delays are not the server's
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=3600),
+        connector=aiohttp.TCPConnector(limit=0),
     )
 
 
-async def complete(client: httpx.AsyncClient, prompt: list[int], tokens: int, **more: Any) -> Timed:
-    """A streamed completion of exactly `tokens` tokens. A refusal raises `httpx.HTTPError`."""
+async def complete(
+    client: aiohttp.ClientSession, prompt: list[int], tokens: int, **more: Any
+) -> Timed:
+    """A streamed completion of exactly `tokens` tokens. A refusal raises `aiohttp.ClientError`."""
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
     # With the ids, there is an event even for a token that has no text.
     body |= {"stream_options": {"include_usage": True}, "return_token_ids": True, **more}
     sent, first, tail = time.perf_counter(), 0.0, b""
-    async with client.stream("POST", "/v1/completions", json=body) as response:
-        if response.is_error:
-            raise httpx.HTTPError(
-                f"{response.status_code} {(await response.aread()).decode():.300}"
-            )
+    async with client.post("v1/completions", json=body) as response:
+        if not response.ok:
+            raise aiohttp.ClientError(f"{response.status} {await response.text():.300}")
         # Only the last event is parsed, so that this client leaves the processor to the server.
-        async for data in response.aiter_bytes():
+        async for data in response.content.iter_any():
             first, tail = first or time.perf_counter() - sent, (tail + data)[-4096:]
     last = time.perf_counter() - sent
     events = re.findall(rb"(?m)^data: (\{.*)$", tail)
     usage = json.loads(events[-1]).get("usage") if events else None
     if not usage:
-        raise httpx.HTTPError(f"The reply broke off: {tail[-300:].decode(errors='replace')}")
+        raise aiohttp.ClientError(f"The reply broke off: {tail[-300:].decode(errors='replace')}")
     return Timed(first, last, usage)
 
 
 async def send_all(
-    client: httpx.AsyncClient,
+    client: aiohttp.ClientSession,
     prompts: list[list[int]],
     tokens: int,
     delays: list[float],
     concurrency: int,
     **more: Any,
-) -> list[Timed | httpx.HTTPError]:
+) -> list[Timed | aiohttp.ClientError]:
     """Sends each prompt after its delay from now, with at most `concurrency` in flight."""
     places = asyncio.Semaphore(concurrency)
 
-    async def send(prompt: list[int], delay: float) -> Timed | httpx.HTTPError:
+    async def send(prompt: list[int], delay: float) -> Timed | aiohttp.ClientError:
         await asyncio.sleep(delay)
         async with places:
             try:
                 return await complete(client, prompt, tokens, **more)
-            except httpx.HTTPError as error:
+            except aiohttp.ClientError as error:
                 return error
 
     return await asyncio.gather(*map(send, prompts, delays))
+
+
+async def seconds_to_serve(
+    url: str, prompts: list[list[int]], tokens: int, concurrency: int, **more: Any
+) -> float:
+    """Times replies to all the prompts, and checks that each has `tokens` tokens."""
+    async with make_client(url) as client:
+        started = time.perf_counter()
+        results = await send_all(client, prompts, tokens, [0] * len(prompts), concurrency, **more)
+        seconds = time.perf_counter() - started
+    for result in results:
+        if not isinstance(result, Timed) or result.usage["completion_tokens"] != tokens:
+            sys.exit(f"error: a request to {url} did not give {tokens} tokens: {result}")
+    return seconds

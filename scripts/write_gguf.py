@@ -1,4 +1,4 @@
-"""Writes a Ling or Llama checkpoint's weights as a bfloat16 GGUF file with no tokenizer."""
+"""Writes a Ling or Llama checkpoint as a bfloat16 GGUF file, for prompts of token ids."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -74,7 +74,14 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     unfinished = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(unfinished, architecture, use_temp_file=True)
     writer.add_uint32("general.file_type", gguf.LlamaFileType.MOSTLY_BF16)
-    writer.add_string("tokenizer.ggml.model", "none")
+    if (checkpoint / "tokenizer.json").exists():  # llama.cpp's server needs the tokens' text
+        tokens, _, kinds = zip(*gguf.BpeVocab(checkpoint).all_tokens(), strict=True)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_token_list(tokens)
+        writer.add_token_types(kinds)
+        gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer, quiet=True)
+    else:
+        writer.add_tokenizer_model("none")
     adders: dict[type, Callable[..., None]] = {
         int: writer.add_uint32,
         float: writer.add_float32,
