@@ -28,7 +28,6 @@ from ling_jax.server.request import ReplyRequest
 from ling_jax.server.service import Service
 
 _Route = Callable[[Request], Awaitable[Response]]
-SMALL_BODY_BYTES = 4096  # such a body is read sooner than another thread could be woken for it
 
 
 def create_app(service: Service) -> FastAPI:
@@ -122,8 +121,7 @@ def _replying(service: Service, kind: type[ReplyBody], writer_kind: type[Writer[
             return body, body.translate()
 
         data = await guards.read_body(request, settings.max_body_bytes)
-        is_small = len(data) <= SMALL_BODY_BYTES
-        body, asked = read(data) if is_small else await asyncio.to_thread(read, data)
+        body, asked = await asyncio.to_thread(read, data)
         job = await service.start(asked, until_closed)
         writer = writer_kind(body, job, service.request_builder, settings.model_name)
         if body.stream:
