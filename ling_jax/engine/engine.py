@@ -120,7 +120,7 @@ class Engine:
                     self.runner.copy(list(copies))
             stages = len(self.runner.stages)
             passes = passes_for(plans, stages, self.runner.methods)
-            # One stage has nothing to overlap, so its decoded tokens do not wait for the prefill.
+            # One stage takes its passes in turn, so its decoded tokens do not wait for the prefill.
             for group in [passes] if stages > 1 or not passes else [[each] for each in passes]:
                 self._run(group)
         except ascend.DeviceLost:
@@ -238,7 +238,7 @@ class Engine:
         """Returns how many drafts a sequence can use in its next step."""
         sequence = work.sequence
         length = len(sequence.token_ids)
-        is_next = sequence.is_decoding and sequence.computed == length - 1
+        is_next = sequence.is_decoding and work.start + work.length == length - 1
         if not (isinstance(sequence, Generation) and is_next and work.length):
             return 0
         return max(0, min(self.limits.drafts, sequence.max_length - length - 1))

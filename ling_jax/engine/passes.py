@@ -7,9 +7,10 @@ from itertools import zip_longest
 
 from ling_jax.engine.drawing import Draw, Draws, Method, pack_draws
 from ling_jax.engine.micro_batches import micro_batches
+from ling_jax.engine.packing import logit_rows
 from ling_jax.engine.requests import Generation, Scoring
 from ling_jax.engine.run_ahead import MAX_STOP_IDS
-from ling_jax.engine.runner import Results, logit_rows
+from ling_jax.engine.runner import Results
 from ling_jax.engine.scheduler import Batches, Plan, Work
 from ling_jax.engine.sequence import Sequence
 from ling_jax.engine.speculation import Prediction

@@ -1,12 +1,11 @@
-"""Runs steps on the model. Each is padded to one of a few shapes, so that few are compiled."""
+"""Runs steps on the model's devices, and brings their results back."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,30 +16,26 @@ from ling_jax.engine.devices import JaxDevices
 from ling_jax.engine.drawing import Draws
 from ling_jax.engine.images import ImageRunner
 from ling_jax.engine.limits import Limits
-from ling_jax.engine.micro_batches import piece_tokens
 from ling_jax.engine.modelled import StepLog
+from ling_jax.engine.packing import (
+    decode_shapes,
+    logit_rows,
+    pack,
+    padded,
+    prefill_shapes,
+    with_successors,
+)
 from ling_jax.engine.run_ahead import Links
-from ling_jax.engine.scheduler import MAX_PREFILL_ROWS, Batches, Copy
+from ling_jax.engine.scheduler import Batches, Copy
 from ling_jax.engine.stage import Stage, start_stages
 from ling_jax.images.processor import ImageProcessor
-from ling_jax.kernels.rows import Rows
 from ling_jax.models.causal_lm import CausalLM
 from ling_jax.modules.base import Stream
 from ling_jax.modules.cache import Caches, CacheSize
 from ling_jax.modules.step import Patches, Step
 
-SMALLEST_PREFILL = 32
-BUCKET_RATIO = 4
 _DRAW = programs.Standalone(drawing.draw)
 _FEED = programs.Standalone(run_ahead.feed)
-
-
-class Shape(NamedTuple):
-    """The padded shape of a replica's step. A stride above 1 has room for drafts."""
-
-    rows: int
-    tokens: int
-    stride: int | None
 
 
 class InFlight(NamedTuple):
@@ -70,20 +65,8 @@ class Results(NamedTuple):
     tokens: np.ndarray | None
 
 
-def _buckets(smallest: int, largest: int) -> list[int]:
-    """Returns sizes that grow geometrically from `smallest`, and end with `largest`."""
-    sizes = []
-    while smallest < largest:
-        sizes.append(smallest)
-        smallest *= BUCKET_RATIO
-    return [*sizes, largest]
-
-
 class Runner:
     """Packs the scheduler's work into arrays, and runs the model's pipeline stages on them.
-
-    Every data-parallel replica pads its batch to the same shape, and the step's arrays hold the
-    replicas' parts end to end.
 
     Attributes:
         methods: Those by which its devices draw tokens.
@@ -123,15 +106,8 @@ class Runner:
         )
 
         rows = min(limits.sequences, size.slots)
-        stride = 1 + limits.drafts
-        decode_rows = math.ceil(rows / len(self.stages))
-        prefill_tokens = piece_tokens(limits.prefill_chunk, len(self.stages))
-        self._decode_shapes = [Shape(n, n * stride, stride) for n in _buckets(1, decode_rows)]
-        self._prefill_shapes = [
-            Shape(n, tokens, None)
-            for n in sorted({1, min(rows, MAX_PREFILL_ROWS)})
-            for tokens in _buckets(SMALLEST_PREFILL, prefill_tokens)
-        ]
+        self._decode_shapes = decode_shapes(rows, limits.drafts, len(self.stages))
+        self._prefill_shapes = prefill_shapes(rows, limits.prefill_chunk, len(self.stages))
         self.reset()
 
     @property
@@ -159,7 +135,8 @@ class Runner:
         Decoding comes last, so that it meets the runtime's memory as the larger steps leave it.
         """
         nothing: Batches = [[] for _ in range(self._replicas)]
-        steps = [self._pack(nothing, shape) for shape in self._prefill_shapes + self._decode_shapes]
+        shapes = self._prefill_shapes + self._decode_shapes
+        steps = [pack(nothing, shape, self._table_width) for shape in shapes]
         if self._images:
             for patches in self._images.every_shape():
                 # The largest are slow to run.
@@ -191,7 +168,7 @@ class Runner:
         tokens = max(sum(work.length for work in batch) for batch in batches)
         shapes = self._decode_shapes if is_decode else self._prefill_shapes
         fitting = (shape for shape in shapes if shape.rows >= rows and shape.tokens >= tokens)
-        step = self._pack(batches, next(fitting), ahead if is_decode else ())
+        step = pack(batches, next(fitting), self._table_width, ahead if is_decode else ())
         has_images = any(work.sequence.images for batch in batches for work in batch)
         return self._with_images(step, batches) if has_images else step
 
@@ -241,8 +218,8 @@ class Runner:
         """
         rows = step.rows
         lengths = [[work.length for work in batch] for batch in accepted]
-        step = replace(step, rows=replace(rows, lengths=_padded(lengths, rows.count)))
-        wanted = np.arange(self._size.drafts) < _padded(counts, rows.count)[:, None]
+        step = replace(step, rows=replace(rows, lengths=padded(lengths, rows.count)))
+        wanted = np.arange(self._size.drafts) < padded(counts, rows.count)[:, None]
         return self.draft(hidden, self._shifted(step, accepted), wanted)
 
     def draft(self, hidden: Array, shifted: Step, wanted: np.ndarray) -> np.ndarray:
@@ -290,38 +267,14 @@ class Runner:
         token_ids, lengths = fed
         return replace(step, token_ids=token_ids, rows=replace(rows, lengths=lengths))
 
-    def _pack(self, batches: Batches, shape: Shape, ahead: Sequence[Batches] = ()) -> Step:
-        """Returns `batches` as a ragged batch of the given shape."""
-        count, tokens, stride = shape
-        lengths, positions, slots = np.zeros((3, self._replicas, count), np.int32)
-        table = np.zeros((self._replicas, count, self._table_width), np.int32)
-        for replica, batch in enumerate(batches):
-            for row, work in enumerate(batch):
-                lengths[replica, row] = work.length
-                positions[replica, row] = work.start
-                table[replica, row, : len(work.sequence.pages)] = work.sequence.pages
-            # A step's slots must be distinct, so padding rows get ones that the batch does not use.
-            used = [work.sequence.slot for work in batch]
-            reserved = [work.sequence.slot for other in ahead for work in other[replica]]
-            unused = sorted(set(range(count + len(reserved))).difference(used, reserved))
-            slots[replica] = [*used, *unused][:count]
-        widths = np.full_like(lengths, stride) if stride else lengths
-        starts = widths.cumsum(1, np.int32) - widths
-        rows = Rows(_flat(starts), _flat(lengths), _flat(positions), _flat(slots), stride)
-        page_table = _flat(table).reshape(-1, self._table_width)
-        token_ids = _token_ids(batches, starts, tokens, shift=0)
-        return Step(token_ids, rows, page_table, is_speculative=(stride or 1) > 1)
-
     def _with_images(self, step: Step, batches: Batches) -> Step:
         """A step in which no sequence has an image does without this, as a text model's does."""
         assert self._images, "Prompts with images are refused if the model has no tower."
         return self._images.with_features(self._images.with_positions(step, batches), batches)
 
     def _shifted(self, step: Step, batches: Batches) -> Step:
-        """Returns the step as the MTP layer takes it, with each token's successor in its place."""
-        starts = np.reshape(step.rows.starts, (len(batches), -1))
-        replica_tokens = len(step.token_ids) // len(batches)
-        step = replace(step, token_ids=_token_ids(batches, starts, replica_tokens, shift=1))
+        """Returns the step as the MTP layer takes it."""
+        step = with_successors(step, batches)
         if self._images and (step.is_image is not None or step.axis_positions is not None):
             return self._images.with_features(step, batches, shift=1)
         return step
@@ -340,32 +293,3 @@ class Runner:
         if len(self.stages) > 1 and jax.process_count() > 1:
             return stage.broadcast(x)
         return self._device.fetch(x)
-
-
-def logit_rows(step: Step) -> int:
-    """Returns the number of predictions that a step makes, for all replicas."""
-    return len(step.token_ids) if step.is_speculative else step.rows.count
-
-
-def _flat(x: np.ndarray) -> Array:
-    """Flattens a host array for a step, which takes it in place of a JAX array."""
-    return cast(Array, x.ravel())
-
-
-def _padded(values: list[list[int]], size: int) -> Array:
-    """Pads each replica's values with zeros, and joins them into one array of `size`."""
-    width = size // len(values)
-    padded = [row + [0] * (width - len(row)) for row in values]
-    return _flat(np.array(padded, np.int32))
-
-
-def _token_ids(batches: Batches, starts: np.ndarray, size: int, shift: int) -> Array:
-    """Lays out each row's tokens and drafts, from `shift` tokens past the row's start."""
-    flat = np.zeros((len(batches), size), np.int32)
-    for replica, batch in enumerate(batches):
-        for work, start in zip(batch, starts[replica].tolist(), strict=False):
-            first = work.start + shift
-            known = work.sequence.token_ids[first : first + work.length]
-            ids = (known + work.sequence.drafts)[: work.length]
-            flat[replica, start : start + len(ids)] = ids
-    return _flat(flat)

@@ -61,11 +61,11 @@ def test_the_demo_generates_and_a_decode_step_moves_only_its_batch_and_token(
         engine.step()
     spent = stand_in.counters() - before
     assert spent.allocations == spent.calls["LAUNCH"] == spent.calls["aclmdlRICaptureBegin"] == 0
-    assert spent.replays == steps * ranks * 2  # the model, and the choice of its best logit
-    # A token, and its row's start, length, position, slot and pages. Back come a token and a logit.
+    assert spent.replays == steps * ranks * 2  # the model, and the drawing of its token
+    # A token, and its row's start, length, position, slot and pages. Back comes a token.
     pages = -(-engine.limits.max_model_len // engine.runner._size.page_size)
     assert spent.bytes_to_device == steps * ranks * 4 * (5 + pages)
-    assert spent.bytes_to_host == steps * llm.layout.dp * 8
+    assert spent.bytes_to_host == steps * llm.layout.dp * 4
 
     assert stream.output.content == ANSWER
     assert stand_in.counters().open_devices == ranks

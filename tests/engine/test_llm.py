@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import ascend_xla_backend as ascend
-from ling_jax import LLM, LingError, SamplingParams
+from ling_jax import LLM, Conversation, LingError, SamplingParams
 from ling_jax.chat.tokenizer import Tokenizer
 from tests.support import edit_json, edit_tensors, small_checkpoint, user
 
@@ -154,3 +154,19 @@ def test_a_bad_option_is_refused_with_the_reason(options, message):
     jax.devices()  # or the layout could still make as many as it needs
     with pytest.raises(LingError, match=message):
         LLM(**options)
+
+
+@pytest.mark.parametrize("ending", [{"max_tokens": 12}, {}], ids=["length", "stop id"])
+def test_tokens_past_a_stop_string_are_not_part_of_the_reply(ending):
+    """A server decodes on another thread, and so may come to a stop string late."""
+    llm = LLM(max_num_seqs=1, prefill_chunk=32)
+    chat, params = Conversation(user("What is 12 + 30?")), SamplingParams(stop="2", **ending)
+    [prompt] = llm.generate([chat], params)
+    [late] = llm._request_builder.build(chat, params)
+    llm._engine.submit(late.generation)
+    while not late.generation.finish_reason:
+        llm._engine.step()
+    late.decode()
+    assert late.generation.reply_length > late.reply_length
+    assert (late.token_ids, late.finish_reason, late.stop_id) == (prompt.token_ids, "stop", None)
+    assert "".join(piece.text for piece in late.decoder.pieces) == prompt.text

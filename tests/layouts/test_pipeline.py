@@ -79,6 +79,10 @@ def test_micro_batches_with_drafts_and_cached_prefixes_give_each_prompt_its_own_
         for stream, reply in zip(streams, expected, strict=True):
             set_drafts(stream, reply, right=random.randint(0, 2))
         split._engine.step()
+        youngest = streams[-1]._generation
+        if youngest.reply_length >= 17 and not youngest.preemptions:  # it is read again in pieces
+            while youngest.slot >= 0:
+                split._engine.schedulers[0]._preempt()
     outputs = [stream.output for stream in streams]
     assert outputs == expected
     assert outputs[5].cached_tokens == 128

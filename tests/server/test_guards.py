@@ -136,3 +136,18 @@ def test_a_bad_option_is_refused_with_the_reason(options, message):
 def test_a_port_that_is_taken_is_refused_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(LingError, match="--port"):
         serve(model="never read", port=taken.getsockname()[1])
+
+
+def test_replies_are_decoded_off_the_engines_thread_and_a_fault_there_ends_only_its_own(
+    api, monkeypatch
+):
+    before, threads = ids(api, [1, 2]), []
+
+    def push(*_):
+        threads.append(threading.current_thread().name)
+        raise ZeroDivisionError
+
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError, match="Zero"):
+        patch.setattr("ling_jax.chat.decoder.ReplyDecoder.push", push)
+        ids(api, [1, 2])
+    assert len(threads) == 1 and threads != ["engine"] and ids(api, [1, 2]) == before
