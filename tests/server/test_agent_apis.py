@@ -45,6 +45,7 @@ def script(monkeypatch):
 
     def script(text, ending=END):
         tokens = iter([*TOKENIZER.encode(text), ending])
+        monkeypatch.setattr("ling_jax.engine.sampler._needs_host", lambda _: True)
         monkeypatch.setattr("ling_jax.engine.sampler.sample", lambda *_: next(tokens) + 0)
 
     return script
