@@ -102,7 +102,7 @@ def test_every_micro_batch_is_started_before_any_is_waited_for(monkeypatch):
         llm._engine.runner, "collect", lambda x: events.append("wait") or collect(x)
     )
     llm._engine.step()
-    assert events == [0, 1, 0, 1, "wait", "wait"]
+    assert events == [0, 1, 1, 0, 1, 1, "wait", "wait"]  # the last stage also draws the tokens
     assert [stream._generation.reply_length for stream in streams] == [2, 2]
 
 
