@@ -238,7 +238,8 @@ class Engine:
         """Returns how many drafts a sequence can use in its next step."""
         sequence = work.sequence
         length = len(sequence.token_ids)
-        is_next = sequence.is_decoding and work.start + work.length == length - 1
+        end = work.start + work.length  # `computed` also counts a prompt's later pieces
+        is_next = end >= sequence.prefill_length and end == length - 1
         if not (isinstance(sequence, Generation) and is_next and work.length):
             return 0
         return max(0, min(self.limits.drafts, sequence.max_length - length - 1))

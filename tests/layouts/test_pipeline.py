@@ -88,6 +88,10 @@ def test_micro_batches_with_drafts_and_cached_prefixes_give_each_prompt_its_own_
     assert outputs[5].cached_tokens == 128
     assert all(0 < x.accepted_tokens < x.drafted_tokens for x in outputs)
 
+    cut_before_its_last_token = Random(2).choices(range(512), k=17)
+    replies = [llm.generate([cut_before_its_last_token], params[0]) for llm in (split, whole)]
+    assert replies[0] == replies[1]
+
 
 def test_every_micro_batch_is_started_before_any_is_waited_for(monkeypatch):
     llm = LLM(DATA / "llama3", "cpu", layout="pp=2", max_model_len=64, max_num_seqs=2)
