@@ -75,7 +75,7 @@ def bench(
     random = np.random.default_rng(0)
     print("| Width | Clients | Ours | llama.cpp | Ratio |\n|---|---|---|---|---|")
     for name in width or WIDTHS:
-        gguf = gguf_file(checkpoint, folder, name, quantiser)
+        gguf = gguf_file(checkpoint, folder / "served", name, quantiser, with_tokenizer=True)
         options = ["--max-num-seqs", SLOTS, "--max-model-len", CONTEXT, "--warm-up"]
         options += [] if name == "bfloat16" else ["--quantize", name]
         with running_server(checkpoint, *options) as own, running_peer(llama_server, gguf) as peer:

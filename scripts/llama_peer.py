@@ -32,12 +32,14 @@ def fetch_checkpoint(model: str, folder: Path) -> tuple[Path, Path]:
     return location.folder, folder / Path(model).resolve().name
 
 
-def gguf_file(checkpoint: Path, folder: Path, width: str, quantiser: Path) -> Path:
+def gguf_file(
+    checkpoint: Path, folder: Path, width: str, quantiser: Path, with_tokenizer: bool = False
+) -> Path:
     """Returns the checkpoint as a GGUF file in `folder`, which is written if it is not there."""
     plain = folder / "BF16.gguf"
     if not plain.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        write_gguf(checkpoint, plain)
+        write_gguf(checkpoint, plain, with_tokenizer)
     path = folder / f"{PEERS[width]}.gguf"
     if not path.exists():
         unfinished = path.with_suffix(".partial")

@@ -53,7 +53,7 @@ _OUTER_NAMES = {
 }
 
 
-def write_gguf(checkpoint: Path, path: Path) -> None:
+def write_gguf(checkpoint: Path, path: Path, with_tokenizer: bool = False) -> None:
     import gguf
 
     config = read_config(checkpoint / "config.json")
@@ -74,7 +74,7 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     unfinished = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(unfinished, architecture, use_temp_file=True)
     writer.add_uint32("general.file_type", gguf.LlamaFileType.MOSTLY_BF16)
-    if (checkpoint / "tokenizer.json").exists():  # llama.cpp's server needs the tokens' text
+    if with_tokenizer:  # llama.cpp's server needs the tokens' text, which must be byte-level BPE
         tokens, _, kinds = zip(*gguf.BpeVocab(checkpoint).all_tokens(), strict=True)
         writer.add_tokenizer_model("gpt2")
         writer.add_token_list(tokens)
