@@ -19,7 +19,15 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 import typer
-from llama_peer import PEERS, THREADS, fetch_checkpoint, find_quantiser, gguf_file, run
+from llama_peer import (
+    PEERS,
+    THREADS,
+    check_widths,
+    fetch_checkpoint,
+    find_quantiser,
+    gguf_file,
+    run,
+)
 
 from ling_jax import LLM, LingError, SamplingParams
 from ling_jax.checkpoint.location import find_config
@@ -48,8 +56,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     """Print tokens a second for prefill and decode, as medians of alternating rounds."""
-    if unknown := set(width or ()) - set(WIDTHS):
-        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(WIDTHS)}.")
+    check_widths(width, WIDTHS)
     quantiser = find_quantiser(llama_bench)
     if model:
         checkpoint, folder = fetch_checkpoint(model, folder)

@@ -21,7 +21,7 @@ import numpy as np
 import typer
 from bench_engine import ratios
 from bench_serving import PLAIN_IDS
-from llama_peer import PEERS, THREADS, fetch_checkpoint, find_quantiser, gguf_file
+from llama_peer import PEERS, THREADS, check_widths, fetch_checkpoint, find_quantiser, gguf_file
 from serving_client import running_server, seconds_to_serve
 
 from ling_jax import LingError
@@ -68,8 +68,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     """Print output tokens a second, and ours over llama.cpp's, as medians of the rounds."""
-    if unknown := set(width or ()) - set(WIDTHS):
-        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(WIDTHS)}.")
+    check_widths(width, WIDTHS)
     quantiser = find_quantiser(llama_server)
     checkpoint, folder = fetch_checkpoint(model, folder)
     random = np.random.default_rng(0)

@@ -15,6 +15,12 @@ PEERS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 THREADS = len(os.sched_getaffinity(0))
 
 
+def check_widths(given: list[str] | None, known: tuple[str, ...]) -> None:
+    """Refuses a width that a script does not measure."""
+    if unknown := set(given or ()) - set(known):
+        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(known)}.")
+
+
 def find_quantiser(program: Path) -> Path:
     """Returns the llama-quantize beside one of llama.cpp's programs, if all needs are met."""
     quantiser = program.with_name("llama-quantize")

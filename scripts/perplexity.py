@@ -15,7 +15,15 @@ from typing import Annotated, NamedTuple
 import jax
 import numpy as np
 import typer
-from llama_peer import PEERS, THREADS, fetch_checkpoint, find_quantiser, gguf_file, run
+from llama_peer import (
+    PEERS,
+    THREADS,
+    check_widths,
+    fetch_checkpoint,
+    find_quantiser,
+    gguf_file,
+    run,
+)
 
 from ling_jax import LLM, LingError
 from ling_jax.chat.tokenizer import Tokenizer
@@ -45,8 +53,7 @@ def measure(
     llama_perplexity: Annotated[Path | None, typer.Option(help="llama.cpp's program.")] = None,
 ) -> None:
     """Print the perplexity at each width, and the KL divergence from float32."""
-    if unknown := set(width or ()) - set(WIDTHS):
-        raise LingError(f"There is no width {min(unknown)!r}. Choose from {', '.join(WIDTHS)}.")
+    check_widths(width, WIDTHS)
     quantiser = find_quantiser(llama_perplexity) if llama_perplexity else None
     with TemporaryDirectory() as scratch:
         checkpoint, folder = fetch_checkpoint(model, Path(scratch))

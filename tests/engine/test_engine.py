@@ -64,6 +64,13 @@ def tokens(seed, count):
     return Random(seed).choices(range(POISON), k=count)
 
 
+def assert_same_until_cancelled(output, expected):
+    if output.finish_reason == "cancelled":
+        assert output.token_ids == expected.token_ids[: len(output.token_ids)]
+    else:
+        assert output == expected
+
+
 def set_drafts(stream, expected, right):
     """Random weights draft badly. This makes the first `right` drafts right, and the rest wrong."""
     sequence = stream._generation
@@ -109,10 +116,7 @@ def test_each_reply_is_what_it_would_be_alone(load, alone, drafts, backend, layo
                 assert_books_balance(scheduler)
         for stream, expected in streams:
             output = stream.output
-            if output.finish_reason == "cancelled":
-                assert output.token_ids == expected.token_ids[: len(output.token_ids)]
-            else:
-                assert output == expected
+            assert_same_until_cancelled(output, expected)
             seen.update(
                 {output.finish_reason: 1},
                 hits=output.cached_tokens,

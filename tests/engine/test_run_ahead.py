@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ling_jax import LLM, SamplingParams
-from tests.engine.test_engine import POISON, SIZES, forget, tokens
+from tests.engine.test_engine import POISON, SIZES, assert_same_until_cancelled, forget, tokens
 from tests.engine.test_scheduler import assert_books_balance
 from tests.support import edit_tensors, small_checkpoint
 
@@ -98,10 +98,7 @@ def test_each_reply_is_what_it_would_be_alone(load, layout, drafts, seeds):
                 assert_books_balance(scheduler)
         for stream, expected in streams:
             output = stream.output
-            if output.finish_reason == "cancelled":
-                assert output.token_ids == expected.token_ids[: len(output.token_ids)]
-            else:
-                assert output == expected
+            assert_same_until_cancelled(output, expected)
             seen.update({output.finish_reason: 1}, preemptions=stream._generation.preemptions)
         forget(llm)
     assert set(+seen) >= {"length", "stop", "cancelled"} and (seen["preemptions"] or layout)
